@@ -1,0 +1,72 @@
+"""What the compiler tells its user about their input."""
+
+import dataclasses
+import enum
+from collections.abc import Iterable
+
+
+class Severity(enum.StrEnum):
+    ERROR = "error"
+    WARNING = "warning"
+
+
+@dataclasses.dataclass(frozen=True)
+class Location:
+    """A place in a file. Lines and columns count from 1; 0 means the file as a whole."""
+
+    file: str
+    line: int = 0
+    column: int = 0
+    source_line: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}" if self.line else self.file
+
+
+@dataclasses.dataclass(frozen=True)
+class Diagnostic:
+    """One problem: what was found, where, and a way out."""
+
+    severity: Severity
+    message: str
+    help: str = ""
+    field: str = ""  # The spec's field path, such as "federated_learning.learning_process.metrics[0].name".
+    location: Location | None = None
+
+    def __str__(self) -> str:
+        place = self.location
+        lines = [f"{place or 'build_task'}: {self.severity}: {self.message}"]
+        if place and place.source_line:
+            gutter = f"{place.line:>5}"
+            lines.append(f"{gutter} | {place.source_line}")
+            lines.append(f"{' ' * len(gutter)} | {' ' * (place.column - 1)}^")
+        if self.help:
+            lines.append(f"  help: {self.help}")
+        return "\n".join(lines)
+
+
+def error(message: str, help: str = "", *, field: str = "", location: Location | None = None) -> Diagnostic:
+    return Diagnostic(Severity.ERROR, message, help, field, location)
+
+
+def warning(message: str, help: str = "", *, field: str = "", location: Location | None = None) -> Diagnostic:
+    return Diagnostic(Severity.WARNING, message, help, field, location)
+
+
+def has_errors(diagnostics: Iterable[Diagnostic]) -> bool:
+    return any(diagnostic.severity is Severity.ERROR for diagnostic in diagnostics)
+
+
+class TaskBuilderError(Exception):
+    """A failure that its diagnostics explain in full. The command line exits with status 1."""
+
+    def __init__(self, *diagnostics: Diagnostic) -> None:
+        super().__init__(*diagnostics)
+        self.diagnostics = diagnostics
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.diagnostics))
+
+
+class InputError(TaskBuilderError):
+    """The user's input is at fault. The command line exits with status 2."""

@@ -1,0 +1,1 @@
+"""Privacy accounting. Nothing here imports TensorFlow."""

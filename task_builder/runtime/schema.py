@@ -1,0 +1,27 @@
+"""The tf.train.Example that a device must hold."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Feature:
+    name: str
+    dtype: str  # What the model takes: "float32", "float64", "int32", "int64", "bool", "string" and the like.
+    shape: tuple[int, ...]  # Of one example.
+
+    @property
+    def stored_as(self) -> str:
+        """The list that holds it in a tf.train.Feature."""
+        if self.dtype == "string":
+            return "bytes_list"
+        return "float_list" if "float" in self.dtype else "int64_list"
+
+
+@dataclasses.dataclass(frozen=True)
+class ExampleSchema:
+    inputs: tuple[Feature, ...]
+    label: Feature
+
+    @property
+    def features(self) -> tuple[Feature, ...]:
+        return (*self.inputs, self.label)
