@@ -3,6 +3,8 @@
 import dataclasses
 import enum
 
+# The population that Poisson sampling draws from when the spec gives none, as in ODP's builder.
+ASSUMED_POPULATION = 3_000_000
 # Adaptive clipping, with TFF's defaults.
 TARGET_UNCLIPPED_QUANTILE = 0.5
 CLIP_LEARNING_RATE = 0.2
