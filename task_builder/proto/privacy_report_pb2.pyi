@@ -1,0 +1,138 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class PrivacyReport(_message.Message):
+    __slots__ = ("verdict", "summary", "epsilon", "delta", "target_epsilon", "noise_multiplier", "epsilon_without_sampling", "rho", "sensitivity_squared", "max_loss", "assumptions", "not_covered", "enforced", "trust", "unit", "adjacency", "accountant", "mechanism", "participation", "noise", "epsilon_by_round", "comparison")
+    class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        VERDICT_UNKNOWN: _ClassVar[PrivacyReport.Verdict]
+        GUARANTEED: _ClassVar[PrivacyReport.Verdict]
+        OVER_BUDGET: _ClassVar[PrivacyReport.Verdict]
+        NO_GUARANTEE: _ClassVar[PrivacyReport.Verdict]
+    VERDICT_UNKNOWN: PrivacyReport.Verdict
+    GUARANTEED: PrivacyReport.Verdict
+    OVER_BUDGET: PrivacyReport.Verdict
+    NO_GUARANTEE: PrivacyReport.Verdict
+    class Mechanism(_message.Message):
+        __slots__ = ("type", "description", "chosen_automatically", "clip_norm", "update_noise_multiplier", "clipped_count_stddev", "tree_rounds", "blt_decays", "blt_scales")
+        TYPE_FIELD_NUMBER: _ClassVar[int]
+        DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+        CHOSEN_AUTOMATICALLY_FIELD_NUMBER: _ClassVar[int]
+        CLIP_NORM_FIELD_NUMBER: _ClassVar[int]
+        UPDATE_NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
+        CLIPPED_COUNT_STDDEV_FIELD_NUMBER: _ClassVar[int]
+        TREE_ROUNDS_FIELD_NUMBER: _ClassVar[int]
+        BLT_DECAYS_FIELD_NUMBER: _ClassVar[int]
+        BLT_SCALES_FIELD_NUMBER: _ClassVar[int]
+        type: str
+        description: str
+        chosen_automatically: bool
+        clip_norm: float
+        update_noise_multiplier: float
+        clipped_count_stddev: float
+        tree_rounds: _containers.RepeatedScalarFieldContainer[int]
+        blt_decays: _containers.RepeatedScalarFieldContainer[float]
+        blt_scales: _containers.RepeatedScalarFieldContainer[float]
+        def __init__(self, type: _Optional[str] = ..., description: _Optional[str] = ..., chosen_automatically: bool = ..., clip_norm: _Optional[float] = ..., update_noise_multiplier: _Optional[float] = ..., clipped_count_stddev: _Optional[float] = ..., tree_rounds: _Optional[_Iterable[int]] = ..., blt_decays: _Optional[_Iterable[float]] = ..., blt_scales: _Optional[_Iterable[float]] = ...) -> None: ...
+    class Participation(_message.Message):
+        __slots__ = ("rounds", "sampling", "population_size", "sampling_probability", "gap", "max_participations")
+        ROUNDS_FIELD_NUMBER: _ClassVar[int]
+        SAMPLING_FIELD_NUMBER: _ClassVar[int]
+        POPULATION_SIZE_FIELD_NUMBER: _ClassVar[int]
+        SAMPLING_PROBABILITY_FIELD_NUMBER: _ClassVar[int]
+        GAP_FIELD_NUMBER: _ClassVar[int]
+        MAX_PARTICIPATIONS_FIELD_NUMBER: _ClassVar[int]
+        rounds: int
+        sampling: str
+        population_size: int
+        sampling_probability: float
+        gap: int
+        max_participations: int
+        def __init__(self, rounds: _Optional[int] = ..., sampling: _Optional[str] = ..., population_size: _Optional[int] = ..., sampling_probability: _Optional[float] = ..., gap: _Optional[int] = ..., max_participations: _Optional[int] = ...) -> None: ...
+    class Noise(_message.Message):
+        __slots__ = ("mean_update_stddev", "first_round_stddev", "largest_round_stddev", "largest_prefix_sum_stddev", "over_selection_scale", "explanation")
+        MEAN_UPDATE_STDDEV_FIELD_NUMBER: _ClassVar[int]
+        FIRST_ROUND_STDDEV_FIELD_NUMBER: _ClassVar[int]
+        LARGEST_ROUND_STDDEV_FIELD_NUMBER: _ClassVar[int]
+        LARGEST_PREFIX_SUM_STDDEV_FIELD_NUMBER: _ClassVar[int]
+        OVER_SELECTION_SCALE_FIELD_NUMBER: _ClassVar[int]
+        EXPLANATION_FIELD_NUMBER: _ClassVar[int]
+        mean_update_stddev: float
+        first_round_stddev: float
+        largest_round_stddev: float
+        largest_prefix_sum_stddev: float
+        over_selection_scale: float
+        explanation: str
+        def __init__(self, mean_update_stddev: _Optional[float] = ..., first_round_stddev: _Optional[float] = ..., largest_round_stddev: _Optional[float] = ..., largest_prefix_sum_stddev: _Optional[float] = ..., over_selection_scale: _Optional[float] = ..., explanation: _Optional[str] = ...) -> None: ...
+    class Spend(_message.Message):
+        __slots__ = ("rounds", "epsilon")
+        ROUNDS_FIELD_NUMBER: _ClassVar[int]
+        EPSILON_FIELD_NUMBER: _ClassVar[int]
+        rounds: int
+        epsilon: float
+        def __init__(self, rounds: _Optional[int] = ..., epsilon: _Optional[float] = ...) -> None: ...
+    class Candidate(_message.Message):
+        __slots__ = ("type", "sampling", "noise_multiplier", "largest_prefix_sum_stddev", "max_loss", "chosen")
+        TYPE_FIELD_NUMBER: _ClassVar[int]
+        SAMPLING_FIELD_NUMBER: _ClassVar[int]
+        NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
+        LARGEST_PREFIX_SUM_STDDEV_FIELD_NUMBER: _ClassVar[int]
+        MAX_LOSS_FIELD_NUMBER: _ClassVar[int]
+        CHOSEN_FIELD_NUMBER: _ClassVar[int]
+        type: str
+        sampling: str
+        noise_multiplier: float
+        largest_prefix_sum_stddev: float
+        max_loss: float
+        chosen: bool
+        def __init__(self, type: _Optional[str] = ..., sampling: _Optional[str] = ..., noise_multiplier: _Optional[float] = ..., largest_prefix_sum_stddev: _Optional[float] = ..., max_loss: _Optional[float] = ..., chosen: bool = ...) -> None: ...
+    VERDICT_FIELD_NUMBER: _ClassVar[int]
+    SUMMARY_FIELD_NUMBER: _ClassVar[int]
+    EPSILON_FIELD_NUMBER: _ClassVar[int]
+    DELTA_FIELD_NUMBER: _ClassVar[int]
+    TARGET_EPSILON_FIELD_NUMBER: _ClassVar[int]
+    NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
+    EPSILON_WITHOUT_SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    RHO_FIELD_NUMBER: _ClassVar[int]
+    SENSITIVITY_SQUARED_FIELD_NUMBER: _ClassVar[int]
+    MAX_LOSS_FIELD_NUMBER: _ClassVar[int]
+    ASSUMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    NOT_COVERED_FIELD_NUMBER: _ClassVar[int]
+    ENFORCED_FIELD_NUMBER: _ClassVar[int]
+    TRUST_FIELD_NUMBER: _ClassVar[int]
+    UNIT_FIELD_NUMBER: _ClassVar[int]
+    ADJACENCY_FIELD_NUMBER: _ClassVar[int]
+    ACCOUNTANT_FIELD_NUMBER: _ClassVar[int]
+    MECHANISM_FIELD_NUMBER: _ClassVar[int]
+    PARTICIPATION_FIELD_NUMBER: _ClassVar[int]
+    NOISE_FIELD_NUMBER: _ClassVar[int]
+    EPSILON_BY_ROUND_FIELD_NUMBER: _ClassVar[int]
+    COMPARISON_FIELD_NUMBER: _ClassVar[int]
+    verdict: PrivacyReport.Verdict
+    summary: str
+    epsilon: float
+    delta: float
+    target_epsilon: float
+    noise_multiplier: float
+    epsilon_without_sampling: float
+    rho: float
+    sensitivity_squared: float
+    max_loss: float
+    assumptions: _containers.RepeatedScalarFieldContainer[str]
+    not_covered: _containers.RepeatedScalarFieldContainer[str]
+    enforced: _containers.RepeatedScalarFieldContainer[str]
+    trust: str
+    unit: str
+    adjacency: str
+    accountant: str
+    mechanism: PrivacyReport.Mechanism
+    participation: PrivacyReport.Participation
+    noise: PrivacyReport.Noise
+    epsilon_by_round: _containers.RepeatedCompositeFieldContainer[PrivacyReport.Spend]
+    comparison: _containers.RepeatedCompositeFieldContainer[PrivacyReport.Candidate]
+    def __init__(self, verdict: _Optional[_Union[PrivacyReport.Verdict, str]] = ..., summary: _Optional[str] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., target_epsilon: _Optional[float] = ..., noise_multiplier: _Optional[float] = ..., epsilon_without_sampling: _Optional[float] = ..., rho: _Optional[float] = ..., sensitivity_squared: _Optional[float] = ..., max_loss: _Optional[float] = ..., assumptions: _Optional[_Iterable[str]] = ..., not_covered: _Optional[_Iterable[str]] = ..., enforced: _Optional[_Iterable[str]] = ..., trust: _Optional[str] = ..., unit: _Optional[str] = ..., adjacency: _Optional[str] = ..., accountant: _Optional[str] = ..., mechanism: _Optional[_Union[PrivacyReport.Mechanism, _Mapping]] = ..., participation: _Optional[_Union[PrivacyReport.Participation, _Mapping]] = ..., noise: _Optional[_Union[PrivacyReport.Noise, _Mapping]] = ..., epsilon_by_round: _Optional[_Iterable[_Union[PrivacyReport.Spend, _Mapping]]] = ..., comparison: _Optional[_Iterable[_Union[PrivacyReport.Candidate, _Mapping]]] = ...) -> None: ...
