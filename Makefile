@@ -1,0 +1,46 @@
+# Targets set up .venv as needed. To choose its interpreter: make PYTHON=/path/to/python3.11
+PYTHON ?= $(shell python3.11 -c '' 2>/dev/null && echo python3.11 || echo python3)
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps
+READY := .venv/requirements.lock $(BIN)/build_task
+
+.PHONY: demo test lint protos lock bench venv
+
+demo: $(READY)
+	$(BIN)/python plans/digits/make_inputs.py
+	$(BIN)/build_task --config plans/digits/spec.textproto
+
+test: $(READY)
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/python tools/generate_protos.py --check
+	$(BIN)/python tools/lock_requirements.py --check
+
+protos: $(READY)
+	$(BIN)/python tools/generate_protos.py
+
+# Records what is installed, so it must not first put the old lock's versions back.
+lock:
+	$(BIN)/python tools/lock_requirements.py
+
+bench: $(READY)
+	$(BIN)/python -m tools.bench
+
+venv: $(READY)
+
+$(BIN)/pip:
+	@command -v $(PYTHON) >/dev/null || { echo "task_builder needs Python 3.11, but $(PYTHON) was not found" >&2; exit 1; }
+	@$(PYTHON) -I task_builder/platforms.py
+	$(PYTHON) -m venv .venv
+
+# The copy is made last, so an interrupted install is picked up again.
+.venv/requirements.lock: requirements.lock | $(BIN)/pip
+	@cmp -s $< $@ || { echo "Installing requirements.lock into .venv (about two minutes the first time)"; $(INSTALL) -r $<; }
+	@cp $< $@
+
+$(BIN)/build_task: | .venv/requirements.lock
+	$(INSTALL) --no-build-isolation --editable .
