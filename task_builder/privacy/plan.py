@@ -22,6 +22,22 @@ class Mechanism(enum.Enum):
     ADAPTIVE_TREE = enum.auto()
     BLT = enum.auto()
 
+    @property
+    def adaptive(self) -> bool:
+        return self in (Mechanism.ADAPTIVE_GAUSSIAN, Mechanism.ADAPTIVE_TREE)
+
+    @property
+    def correlated(self) -> bool:
+        """Whether later rounds' noise partly cancels earlier rounds'. Such noise gains nothing from sampling."""
+        return self not in (Mechanism.FIXED_GAUSSIAN, Mechanism.ADAPTIVE_GAUSSIAN)
+
+    def tree_lengths(self, rounds: int) -> tuple[int, ...]:
+        """The rounds in each tree, in order. Empty for a mechanism without trees."""
+        if self is Mechanism.ADAPTIVE_TREE and rounds > FIRST_TREE_ROUNDS:
+            whole, rest = divmod(rounds - FIRST_TREE_ROUNDS, LATER_TREE_ROUNDS)
+            return (FIRST_TREE_ROUNDS, *[LATER_TREE_ROUNDS] * whole, *([rest] if rest else []))
+        return (rounds,) if self in (Mechanism.TREE_AGGREGATION, Mechanism.ADAPTIVE_TREE) else ()
+
 
 class Sampling(enum.Enum):
     POISSON = enum.auto()
@@ -46,10 +62,35 @@ class PrivacyRequest:
     clip_norm: float  # The initial one, if it adapts.
     clipped_count_stddev: float | None
 
+    @property
+    def gap(self) -> int:
+        return max(self.minimum_separation, 1)
+
+    @property
+    def participations(self) -> int:
+        room = -(-self.rounds // self.gap)
+        return min(room, self.max_participations or room)
+
+    @property
+    def limits_participation(self) -> bool:
+        return self.minimum_separation > 0 or self.max_participations is not None
+
+    @property
+    def population(self) -> int:
+        return self.population_size or ASSUMED_POPULATION
+
+    @property
+    def sampling_probability(self) -> float:
+        """A device's chance of joining a round, if devices are sampled. Over-selected devices count."""
+        return min(1.0, self.max_aggregation_size / self.population)
+
 
 @dataclasses.dataclass(frozen=True)
 class BltBuffers:
-    """The strategy matrix is Toeplitz, with c₀ = 1 and cₜ = Σⱼ scales[j] · decays[j]^(t−1)."""
+    """The strategy matrix is Toeplitz, with c₀ = 1 and cₜ = Σⱼ scales[j] · decays[j]^(t−1).
+
+    The planner's values are exact in float32, with decays in [0, 1] and scales that sum to at most 1.
+    """
 
     decays: tuple[float, ...]
     scales: tuple[float, ...]
@@ -63,9 +104,15 @@ class PrivacyPlan:
     mechanism: Mechanism
     sampling: Sampling
     noise_multiplier: float  # The total, which the guarantee rests on.
-    update_noise_multiplier: float  # What is left of it on the update once an adaptive clip has had its share.
+    update_noise_multiplier: (
+        float  # What is left of it on the update once an adaptive clip has had its share.
+    )
     clipped_count_stddev: float | None  # Set for the adaptive mechanisms.
     blt: BltBuffers | None
     gap: int  # A device that joins round x may next join round x + gap.
     participations: int  # The most rounds that one device joins.
     epsilon: float
+
+    @property
+    def over_budget(self) -> bool:
+        return self.epsilon > self.request.target_epsilon

@@ -1,0 +1,142 @@
+"""Buffered linear Toeplitz noise: its sensitivity, its variances, and the buffers that minimise them.
+
+McMahan, Xu and Zhang 2024, "A Hassle-free Algorithm for Private Learning in Practice". Multiplying by the
+strategy matrix or its inverse is a linear recurrence on the buffers, so a sum of squares over T rounds takes
+log T small matrix products.
+"""
+
+import functools
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import optimize
+
+from task_builder.privacy.doubling import repeat
+from task_builder.privacy.plan import BltBuffers
+
+BUFFERS = 4
+
+
+class _Stretch(NamedTuple):
+    """Some rounds of a recurrence whose state x is the buffers and then a constant 1. Leading axes are a batch."""
+
+    transition: np.ndarray  # The state after them is transition @ x.
+    squares: np.ndarray  # Their outputs' squares sum to x @ squares @ x.
+
+
+def _join(first: _Stretch, second: _Stretch) -> _Stretch:
+    carried = first.transition.swapaxes(-1, -2) @ second.squares @ first.transition
+    return _Stretch(second.transition @ first.transition, first.squares + carried)
+
+
+def _round(decays: np.ndarray, output: np.ndarray, added: np.ndarray) -> _Stretch:
+    """A round that outputs output @ x, decays the buffers and adds added @ x to each."""
+    size = decays.shape[-1] + 1
+    transition = np.eye(size) * _with_constant(decays, 1)[..., None, :]
+    transition[..., :-1, :] += added[..., None, :]
+    return _Stretch(transition, output[..., :, None] * output[..., None, :])
+
+
+def _with_constant(values: np.ndarray, constant: float) -> np.ndarray:
+    return np.concatenate([values, np.full((*values.shape[:-1], 1), constant)], axis=-1)
+
+
+def _sensitivity_squared(
+    decays: np.ndarray, scales: np.ndarray, rounds: int, gap: int, participations: int
+) -> np.ndarray:
+    nothing = np.zeros_like(scales)
+    joins = _round(decays, _with_constant(scales, 1), _with_constant(nothing, 1))
+    rests = _round(decays, _with_constant(scales, 0), _with_constant(nothing, 0))
+
+    def visit(length: int) -> _Stretch:
+        return joins if length == 1 else _join(joins, repeat(_join, rests, length - 1))
+
+    earlier = min(participations - 1, (rounds - 1) // gap)
+    whole = visit(rounds - earlier * gap)
+    if earlier:
+        whole = _join(repeat(_join, visit(gap), earlier), whole)
+    return whole.squares[..., -1, -1]
+
+
+def _last_prefix_variance(decays: np.ndarray, scales: np.ndarray, rounds: int) -> np.ndarray:
+    output = _with_constant(-scales, 1)
+    return repeat(_join, _round(decays, output, output), rounds).squares[..., -1, -1]
+
+
+def sensitivity_squared(buffers: BltBuffers, rounds: int, gap: int, participations: int) -> float:
+    """The squared norm of the sum of columns 0, gap, 2·gap and so on, which is the worst pattern."""
+    decays, scales = np.array(buffers.decays), np.array(buffers.scales)
+    if not (np.all((decays >= 0) & (decays <= 1) & (scales >= 0)) and scales.sum() <= 1):
+        raise ValueError(
+            f"the worst pattern is known only for non-negative, non-increasing coefficients: {buffers}"
+        )
+    return float(_sensitivity_squared(decays, scales, rounds, gap, participations))
+
+
+def _inverse_coefficients(buffers: BltBuffers, rounds: int) -> np.ndarray:
+    """The first column of the strategy matrix's inverse, which is a BLT too."""
+    roots = np.sqrt(buffers.scales)
+    decays, vectors = np.linalg.eigh(np.diag(buffers.decays) - np.outer(roots, roots))
+    coefficients = np.zeros(rounds)
+    coefficients[0] = 1
+    for decay, scale in zip(decays, (roots @ vectors) ** 2, strict=True):
+        # Stop where the powers no longer matter: subnormal numbers are slow.
+        length = min(rounds - 1, math.ceil(80 / max(1 - abs(decay), 1e-12)))
+        coefficients[1 : length + 1] -= scale * decay ** np.arange(length)
+    return coefficients
+
+
+def round_variances(buffers: BltBuffers, rounds: int) -> np.ndarray:
+    """The variance of each round's noise, when each draw has variance 1."""
+    return np.cumsum(_inverse_coefficients(buffers, rounds) ** 2)
+
+
+def prefix_variances(buffers: BltBuffers, rounds: int) -> np.ndarray:
+    """The same for each running total."""
+    return np.cumsum(np.cumsum(_inverse_coefficients(buffers, rounds)) ** 2)
+
+
+def _decays_and_scales(parameters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Any parameters give decays in [0, 1] and positive scales that sum to less than 1."""
+    weights = np.exp(parameters[..., BUFFERS:])
+    return np.exp(-np.exp(parameters[..., :BUFFERS])), weights / (1 + weights.sum(axis=-1, keepdims=True))
+
+
+@functools.lru_cache(maxsize=64)
+def best_buffers(rounds: int, gap: int, participations: int) -> BltBuffers:
+    """The buffers with the least max loss that a local search finds."""
+    nudge = 1e-5
+    nudges = nudge * np.concatenate([np.zeros((1, 2 * BUFFERS)), np.eye(2 * BUFFERS), -np.eye(2 * BUFFERS)])
+
+    def log_loss_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+        decays, scales = _decays_and_scales(parameters + nudges)
+        sensitivity = _sensitivity_squared(decays, scales, rounds, gap, participations)
+        losses = np.log(sensitivity * _last_prefix_variance(decays, scales, rounds))
+        raised, lowered = losses[1:].reshape(2, -1)
+        return losses[0], (raised - lowered) / (2 * nudge)
+
+    searches = [
+        optimize.minimize(
+            log_loss_and_gradient,
+            start,
+            jac=True,
+            method="L-BFGS-B",
+            bounds=[(-25, 3)] * BUFFERS + [(-25, 8)] * BUFFERS,
+            options={"maxfun": 300, "ftol": 1e-9, "maxcor": 20},
+        )
+        for start in _starts(rounds, participations)
+    ]
+    decays, scales = _decays_and_scales(min(searches, key=lambda search: search.fun).x)
+    # The aggregator computes in float32. Account for the numbers that it will really use.
+    return BltBuffers(tuple(decays.astype(np.float32).tolist()), tuple(scales.astype(np.float32).tolist()))
+
+
+def _starts(rounds: int, participations: int) -> list[np.ndarray]:
+    """Memories spread from one round to all of them, weighted like the square root of the prefix-sum matrix."""
+    log_rates = np.linspace(-math.log(rounds + 1), -0.5, BUFFERS)
+    return [
+        np.concatenate([log_rates, power * log_rates + shift])
+        for power, shift in itertools.product((0.5, 1.0), (-0.5,))
+    ]

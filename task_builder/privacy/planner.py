@@ -1,0 +1,155 @@
+"""Turns what a spec asks for into a mechanism with its guarantee, or says why it cannot."""
+
+import dataclasses
+import math
+
+from task_builder.diagnostics import Diagnostic, error, has_errors, warning
+from task_builder.privacy import calibration, comparison
+from task_builder.privacy.accountant import Accountant
+from task_builder.privacy.figures import at_most, exactly
+from task_builder.privacy.plan import Mechanism, PrivacyPlan, PrivacyRequest, Sampling
+
+_NOISE = "differential_privacy.noise_multiplier"
+_SAMPLING = "differential_privacy.sampling"
+_COUNT_STDDEV = "differential_privacy.clipped_count_stddev"
+_SEPARATION = "policies.min_separation_policy.minimum_separation"
+_EPSILON = "policies.model_release_policy.dp_target_epsilon"
+_DELTA = "policies.model_release_policy.dp_delta"
+
+# Noise is drawn in float32. Outside this range it would round to zero or overflow.
+_LEAST_STDDEV = 1e-36
+_MOST_STDDEV = 1e36
+
+
+def plan_privacy(
+    request: PrivacyRequest, *, allow_overspend: bool
+) -> tuple[PrivacyPlan | None, list[Diagnostic]]:
+    """The plan is None exactly when a diagnostic is an error."""
+    if request.mechanism and request.mechanism.correlated and not request.limits_participation:
+        return None, [_needs_separation(request, request.mechanism)]
+    accountant = _choose(request)
+    noise = request.noise_multiplier or accountant.calibrated_noise()
+    if noise is None:
+        excused = accountant.delta_excuses_everything
+        return None, [error(*_excused(request), field=_DELTA) if excused else _unreachable(request)]
+    if not math.isfinite(accountant.epsilon_without_sampling(noise)):
+        return None, [_unrepresentable(request, noise)]
+
+    diagnostics = []
+    if accountant.epsilon(noise) > request.target_epsilon:
+        diagnostics.append(_over_budget(accountant, noise, allow_overspend=allow_overspend))
+    if accountant.delta_excuses_everything:
+        diagnostics.append(warning(*_excused(request), field=_DELTA))
+    if accountant.sampling is Sampling.POISSON and request.sampling is None:
+        diagnostics.append(_assumed_sampling(accountant, noise))
+    plan = accountant.plan(noise)
+    if plan is None:
+        diagnostics.append(_count_noise_too_small(accountant, noise))
+    elif not _LEAST_STDDEV <= plan.update_noise_multiplier * request.clip_norm <= _MOST_STDDEV:
+        diagnostics.append(_unrepresentable(request, plan.update_noise_multiplier))
+    elif plan.update_noise_multiplier >= 2 * noise:
+        diagnostics.append(_count_is_costly(plan))
+    return (None if has_errors(diagnostics) else plan), diagnostics
+
+
+def _choose(request: PrivacyRequest) -> Accountant:
+    if request.mechanism:
+        sampling = Sampling.NONE if request.mechanism.correlated else request.sampling or Sampling.POISSON
+        return Accountant.for_request(request, request.mechanism, sampling)
+    # AUTO compares at the budget even when the noise is given, so that writing the noise down changes nothing.
+    choices = comparison.automatic_choices(request)
+    ranked = comparison.compare(request, choices)
+    return Accountant.for_plan(ranked[0]) if ranked else Accountant.for_request(request, *choices[0])
+
+
+def _over_budget(accountant: Accountant, noise: float, *, allow_overspend: bool) -> Diagnostic:
+    message = (
+        f"{_NOISE} gives ε = {at_most(accountant.epsilon(noise))}, "
+        f"over the budget of {exactly(accountant.request.target_epsilon)}"
+    )
+    if fitting := accountant.calibrated_noise():
+        advice = (
+            f"remove it and the noise is calibrated for you ({at_most(fitting)}), or raise dp_target_epsilon"
+        )
+    else:
+        advice = f"raise dp_target_epsilon: no multiplier up to {calibration.MOST_NOISE:g} meets it"
+    return (warning if allow_overspend else error)(message, advice, field=_NOISE)
+
+
+def _assumed_sampling(accountant: Accountant, noise: float) -> Diagnostic:
+    return warning(
+        f"{_SAMPLING} is unset, so ε = {at_most(accountant.epsilon(noise))} assumes that each round samples at "
+        f"random from {accountant.request.population:,} devices. ODP's server does not sample; without sampling, "
+        f"ε = {at_most(accountant.epsilon_without_sampling(noise))}",
+        "for a guarantee that needs no sampling, set a minimum_separation and `type: BLT`, or `sampling: NONE`; "
+        "if your server does sample, set `sampling: POISSON` and population_size",
+        field=_SAMPLING,
+    )
+
+
+def _needs_separation(request: PrivacyRequest, mechanism: Mechanism) -> Diagnostic:
+    examples = []
+    for separation in sorted({-(-request.rounds // visits) for visits in (20, 5, 1)}):
+        separated = dataclasses.replace(request, minimum_separation=separation)
+        if noise := Accountant.for_request(separated, mechanism, Sampling.NONE).calibrated_noise():
+            examples.append(f"{at_most(noise)} at a separation of {separation}")
+    advice = f"set {_SEPARATION}, or differential_privacy.max_participations if your server enforces it"
+    if examples:
+        advice += (
+            f". For ε = {exactly(request.target_epsilon)}, the noise multiplier is {', '.join(examples)}"
+        )
+    return error(
+        f"{mechanism.name} needs a limit on how often a device takes part, but minimum_separation is 0, "
+        f"so one device could join all {request.rounds:,} rounds",
+        advice,
+        field=_SEPARATION,
+    )
+
+
+def _count_noise_too_small(accountant: Accountant, noise: float) -> Diagnostic:
+    request = accountant.request
+    advice = f"set {_COUNT_STDDEV} ({at_most(2 * noise).replace(',', '')} adds 3.3% to the update's noise)"
+    origin = ""
+    if request.clipped_count_stddev is None:
+        origin = f" (5% of the report goal of {request.report_goal})"
+        advice += f", raise report_goal to {math.floor(min(10 * noise, 1e18)) + 1} or more"
+    return error(
+        f"{_COUNT_STDDEV} is {accountant.clipped_count_stddev(noise):g}{origin}, but adaptive clipping needs "
+        f"more than half the noise multiplier of {noise:g}",
+        f"{advice}, or use a fixed clip norm",
+        field=_COUNT_STDDEV,
+    )
+
+
+def _count_is_costly(plan: PrivacyPlan) -> Diagnostic:
+    return warning(
+        f"adapting the clip norm takes most of the budget: the update gets "
+        f"{at_most(plan.update_noise_multiplier / plan.noise_multiplier)} times the noise of a fixed clip",
+        f"raise {_COUNT_STDDEV} (now {plan.clipped_count_stddev:g}), or use a fixed clip norm",
+        field=_COUNT_STDDEV,
+    )
+
+
+def _excused(request: PrivacyRequest) -> tuple[str, str]:
+    return (
+        f"δ = {request.delta:g} is at least a device's chance of ever being sampled from {request.population:,}, "
+        "so the budget is met with no noise at all, which protects nobody who takes part",
+        "lower dp_delta, or set `sampling: NONE`",
+    )
+
+
+def _unreachable(request: PrivacyRequest) -> Diagnostic:
+    return error(
+        f"{_EPSILON} is {exactly(request.target_epsilon)}, which no noise multiplier up to "
+        f"{calibration.MOST_NOISE:g} reaches at δ = {request.delta:g}",
+        "raise dp_target_epsilon or dp_delta",
+        field=_EPSILON,
+    )
+
+
+def _unrepresentable(request: PrivacyRequest, noise: float) -> Diagnostic:
+    return error(
+        f"a noise multiplier of {noise:g} with a clip norm of {request.clip_norm:g} is too extreme to compute with",
+        f"keep each of them, and their product, between {_LEAST_STDDEV:g} and {_MOST_STDDEV:g}",
+        field=_NOISE,
+    )

@@ -1,0 +1,144 @@
+"""Tree aggregation: its sensitivity, and the noise that tensorflow-privacy's efficient tree leaves.
+
+Kairouz et al. 2021, "Practical and Private (Deep) Learning without Sampling or Shuffling". Every complete node
+of a binary tree over the rounds is noised once.
+"""
+
+import dataclasses
+import functools
+import itertools
+
+import numpy as np
+
+from task_builder.privacy.doubling import repeat
+
+# The exact search's work grows with the square of the participations. Past this, the bound by levels is used.
+MAX_EXACT_PARTICIPATIONS = 128
+
+
+@functools.lru_cache(maxsize=64)
+def sensitivity_squared(lengths: tuple[int, ...], gap: int, participations: int) -> int:
+    """The most that Σ over nodes of (participations under the node)² can be, in trees of these lengths."""
+    gap = min(gap, sum(lengths))
+    participations = min(participations, -(-sum(lengths) // gap))
+    if participations > MAX_EXACT_PARTICIPATIONS:
+        return bound_by_levels(lengths, gap, participations)
+    return _Search(gap, participations).best_score(lengths)
+
+
+def bound_by_levels(lengths: tuple[int, ...], gap: int, participations: int) -> int:
+    """An upper bound, which lets each level of the trees have its own worst pattern: the fullest nodes."""
+    total = 0
+    for height in range(max(lengths).bit_length()):
+        nodes = sum(length >> height for length in lengths)
+        capacity = -(-(1 << height) // gap)
+        full, rest = divmod(min(participations, nodes * capacity), capacity)
+        total += full * capacity**2 + rest**2
+    return total
+
+
+@dataclasses.dataclass(frozen=True)
+class _Patterns:
+    """The families of participation patterns in a stretch of rounds that no other family beats.
+
+    Entry i has count[i] ≥ 1 participations and scores score[i]. It can wait out up to wait[i] rounds that are
+    blocked on entry. With e blocked on entry, it leaves max(spill[i], e + count[i]·gap − rounds) blocked on exit.
+    """
+
+    rounds: int
+    count: np.ndarray
+    score: np.ndarray
+    wait: np.ndarray
+    spill: np.ndarray
+
+
+class _Search:
+    """An exact dynamic programme: a tree joins two halves, and a run of rounds joins its trees."""
+
+    def __init__(self, gap: int, participations: int) -> None:
+        self._gap = gap
+        self._participations = participations
+        self._trees: dict[int, _Patterns] = {}
+
+    def best_score(self, lengths: tuple[int, ...]) -> int:
+        runs = [
+            repeat(self._join, self._forest(length), len(list(equal)))
+            for length, equal in itertools.groupby(lengths)
+        ]
+        return int(functools.reduce(self._join, runs).score.max())
+
+    def _forest(self, length: int) -> _Patterns:
+        heights = [height for height in reversed(range(length.bit_length())) if length >> height & 1]
+        return functools.reduce(self._join, map(self._tree, heights))
+
+    def _tree(self, height: int) -> _Patterns:
+        if height not in self._trees:
+            rounds = 1 << height
+            if rounds <= self._gap:  # One participation fits, and scores the same wherever it is.
+                only = np.array([[1], [height + 1], [rounds - 1], [self._gap - rounds]])
+                self._trees[height] = _Patterns(rounds, *only)
+            else:
+                halves = self._join(self._tree(height - 1), self._tree(height - 1))
+                self._trees[height] = dataclasses.replace(halves, score=halves.score + halves.count**2)
+        return self._trees[height]
+
+    def _join(self, left: _Patterns, right: _Patterns) -> _Patterns:
+        gap = self._gap
+        i, j = np.nonzero(
+            (left.spill[:, None] <= right.wait) & (left.count[:, None] + right.count <= self._participations)
+        )
+        # Each column lists the patterns that use both sides, then the left alone, then the right alone.
+        count = [left.count[i] + right.count[j], left.count, right.count]
+        score = [left.score[i] + right.score[j], left.score, right.score]
+        wait = [
+            np.minimum(left.wait[i], left.rounds + right.wait[j] - left.count[i] * gap),
+            left.wait,
+            np.minimum(left.rounds + right.wait, gap - 1),
+        ]
+        spill = [
+            np.maximum(right.spill[j], left.spill[i] + right.count[j] * gap - right.rounds),
+            np.maximum(left.spill - right.rounds, 0),
+            right.spill,
+        ]
+        return _unbeaten(
+            _Patterns(left.rounds + right.rounds, *map(np.concatenate, (count, score, wait, spill)))
+        )
+
+
+def _unbeaten(patterns: _Patterns) -> _Patterns:
+    """Drops each family for which another, of the same count, waits as long, spills as little and scores as much."""
+    negated_waits, wait_rank = np.unique(-patterns.wait, return_inverse=True)
+    spills, spill_rank = np.unique(patterns.spill, return_inverse=True)
+    table = np.zeros((patterns.count.max() + 1, len(negated_waits) + 1, len(spills) + 1), np.int64)
+    cells = np.ravel_multi_index((patterns.count, wait_rank + 1, spill_rank + 1), table.shape)
+    np.maximum.at(table.reshape(-1), cells, patterns.score)
+    table = np.maximum.accumulate(np.maximum.accumulate(table, axis=1), axis=2)
+    best = table[:, 1:, 1:]
+    count, wait, spill = np.nonzero((best > table[:, :-1, 1:]) & (best > table[:, 1:, :-1]))
+    return _Patterns(patterns.rounds, count, best[count, wait, spill], -negated_waits[wait], spills[spill])
+
+
+def _node_variance(height: int) -> float:
+    """Of a node's estimate, which also draws on the nodes below it (Honaker 2015)."""
+    return 1 / (2 - 0.5**height)
+
+
+def prefix_variances(lengths: tuple[int, ...]) -> np.ndarray:
+    """The variance of the noise in each running total, when each node's draw has variance 1."""
+    done = np.arange(1, max(lengths) + 1)
+    within = np.zeros(len(done))
+    for height in range(max(lengths).bit_length()):
+        within += (done >> height & 1) * _node_variance(height)
+    # A restart keeps the noise of the trees before it.
+    earlier = np.cumsum([0.0, *(within[length - 1] for length in lengths[:-1])])
+    return np.concatenate([kept + within[:length] for kept, length in zip(earlier, lengths, strict=True)])
+
+
+def round_variances(lengths: tuple[int, ...]) -> np.ndarray:
+    """The same for each round alone, which adds the node it completes and takes back one node per lower level."""
+    within = np.zeros(max(lengths))
+    for height in range(max(lengths).bit_length()):
+        taken_back = sum(map(_node_variance, range(height)))
+        covariance = (1 - 0.5**height) * _node_variance(height)
+        within[(1 << height) - 1 :: 1 << height] = _node_variance(height) + taken_back - 2 * covariance
+    return np.concatenate([within[:length] for length in lengths])
