@@ -1,0 +1,1 @@
+"""Validates a spec and resolves it into a Task."""

@@ -1,0 +1,79 @@
+"""A spec's text, and the places in it."""
+
+import bisect
+import dataclasses
+import functools
+import json
+import re
+
+from task_builder.diagnostics import Diagnostic, InputError, Location, error
+
+MAX_PROBLEMS = 50
+_EXCERPT_WIDTH = 120
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    name: str
+    text: str  # Lines end in "\n" alone.
+
+    @classmethod
+    def decode(cls, data: bytes, name: str) -> "Source":
+        """Reads UTF-8, UTF-16 or UTF-32. A stray byte becomes U+FFFD, which only a comment may hold."""
+        text = data.decode(json.detect_encoding(data), errors="replace")
+        return cls(name, re.sub(r"\r+\n?", "\n", text))
+
+    @functools.cached_property
+    def _line_starts(self) -> list[int]:
+        return [0, *(match.end() for match in re.finditer("\n", self.text)), len(self.text) + 1]
+
+    def line_number(self, offset: int) -> int:
+        return bisect.bisect_right(self._line_starts, offset)
+
+    def location(self, offset: int) -> Location:
+        number = self.line_number(offset)
+        start, end = self._line_starts[number - 1], self._line_starts[number] - 1
+        first = start if offset - start < _EXCERPT_WIDTH - 20 else offset - _EXCERPT_WIDTH // 2
+        last = min(first + _EXCERPT_WIDTH, end)
+        excerpt = "…" * (first > start) + "".join(map(_visible, self.text[first:last])) + "…" * (last < end)
+        if first == start:
+            return Location(self.name, number, offset - start + 1, excerpt.rstrip())
+        return _ClippedLocation(self.name, number, offset - first + 2, excerpt.rstrip(), offset - start + 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class _ClippedLocation(Location):
+    """A place far along a line. `column` counts within the excerpt, so that the caret stands under it."""
+
+    column_in_file: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}:{self.column_in_file}"
+
+
+def _visible(char: str) -> str:
+    """One character for one, so that the caret stays in line."""
+    return char if char.isprintable() else " " if char.isspace() else "\ufffd"
+
+
+class Problems:
+    """The errors found while reading one source. A file that is no spec at all must not flood the screen."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.found: list[Diagnostic] = []
+
+    def add(self, offset: int, message: str, help: str, field: str = "") -> None:
+        if len(self.found) == MAX_PROBLEMS:
+            raise self.fatal(offset, f"stopped after {MAX_PROBLEMS} problems", "is this file a task spec?")
+        self.found.append(error(message, help, field=field, location=self.source.location(offset)))
+
+    def fatal(self, offset: int, message: str, help: str) -> InputError:
+        """The error to raise when reading cannot go on."""
+        last = error(message, help, location=self.source.location(offset))
+        return InputError(*sorted(self.found, key=file_order), last)
+
+
+def file_order(diagnostic: Diagnostic) -> tuple[int, int]:
+    place = diagnostic.location or Location("")
+    return place.line, getattr(place, "column_in_file", place.column)
