@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from task_builder.diagnostics import Diagnostic
 from task_builder.runtime.schema import ExampleSchema
 
 Weights = Sequence[tf.Tensor]
@@ -32,6 +33,8 @@ class Model:
     loss: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
     # What export needs to give the user's kind of model back, by path under the bundle's model/ folder.
     source_files: Mapping[str, bytes]
+    loss_name: str | None = None  # One of loss_names.LOSS_NAMES; None if the loss is the model's own code.
+    warnings: tuple[Diagnostic, ...] = ()
 
     def split(self, batch: Any) -> tuple[Any, tf.Tensor]:
         """Returns a batch's input and label."""

@@ -1,0 +1,40 @@
+"""Turns whatever goes wrong with a model into one diagnostic that names its file."""
+
+import contextlib
+import dataclasses
+import pathlib
+from collections.abc import Iterator
+
+from task_builder.diagnostics import Diagnostic, InputError, Location, TaskBuilderError, error
+
+
+def summary_of(cause: BaseException) -> str:
+    """Returns the gist of an exception from TensorFlow or Keras, on one line and safe for a terminal."""
+    if isinstance(cause, KeyError):
+        return f"{cause} is missing"
+    text = str(cause).split("Call arguments received")[0]
+    # AutoGraph puts a traceback first.
+    if "in user code:" in text:
+        text = text.strip().rsplit("\n\n", 1)[-1]
+    line = "".join(character for character in " ".join(text.split()) if character.isprintable())
+    return (line[:400] + "…" if len(line) > 400 else line) or type(cause).__name__
+
+
+def located(diagnostic: Diagnostic, path: pathlib.Path | None) -> Diagnostic:
+    """Places a diagnostic in the model's file, unless it is about a field of the spec."""
+    if path is None or diagnostic.field or diagnostic.location:
+        return diagnostic
+    return dataclasses.replace(diagnostic, location=Location(str(path)))
+
+
+@contextlib.contextmanager
+def explained(path: pathlib.Path | None, problem: str, way_out: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as refusal:
+        raise InputError(*(located(diagnostic, path) for diagnostic in refusal.diagnostics)) from refusal
+    except (TaskBuilderError, MemoryError):
+        raise
+    except Exception as cause:
+        # Keras, h5py, zipfile and protobuf answer a damaged file with exceptions of every type.
+        raise InputError(located(error(f"{problem}: {summary_of(cause)}", way_out), path)) from cause

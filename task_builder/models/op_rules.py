@@ -1,0 +1,111 @@
+"""Which TensorFlow ops a model may use: those that compute on their inputs, and nothing else."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from task_builder.diagnostics import InputError, error
+from task_builder.models.pure_graph import op_definition
+
+CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+RANDOM_DRAWS = frozenset(
+    {
+        "Multinomial",
+        "RandomShuffle",
+        "RandomStandardNormal",
+        "RandomUniform",
+        "RandomUniformInt",
+        "TruncatedNormal",
+    }
+)
+WEIGHT_READS = frozenset({"ReadVariableOp", "ResourceGather"})
+
+# Any other op that TensorFlow marks as stateful is refused.
+_HARMLESS_STATEFUL = CALLS | RANDOM_DRAWS | WEIGHT_READS | {"Assert", "Case", "CheckNumerics", "If", "While"}
+# These reach outside the graph although TensorFlow does not mark them as stateful.
+_STATELESS_WITH_EFFECTS = re.compile(
+    r"^_|^Abort$|^Copy|^Debug|^ImmutableConst$|^Xla|^TPU|^Nccl|^Collective|^Remote|^Batch(Function)?$"
+    r"|File|PyFunc|Dataset|Reader|Remap|Checkpoint|Save|Restore|Send|Recv|Rpc|Table|Proto|Unbatch|TensorArray"
+)
+_KEEPS_STATE = re.compile(r"Assign|Resource|Variable|VarHandle|^Rng|^Stateful")
+
+
+class StateError(InputError):
+    """The model changes something other than its output when it is called."""
+
+
+def is_pure(op: str) -> bool:
+    definition = op_definition(op)
+    if definition is None:
+        return False
+    if op in _HARMLESS_STATEFUL:
+        return True
+    takes_references = any(argument.is_ref for argument in definition.input_arg)
+    return not (definition.is_stateful or takes_references or _STATELESS_WITH_EFFECTS.search(op))
+
+
+def called_functions(node: Any) -> Iterator[str]:
+    """Yields the names of the functions that a node's attributes hold."""
+    for value in node.attr.values():
+        if value.HasField("func"):
+            yield value.func.name
+        yield from (function.name for function in value.list.func)
+
+
+def reachable_functions(nodes: Iterable[Any], functions: Mapping[str, Any]) -> list[Any]:
+    found: dict[str, Any] = {}
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        for name in (node.op, *called_functions(node)):
+            if name in functions and name not in found:
+                found[name] = functions[name]
+                pending += functions[name].node_def
+    return list(found.values())
+
+
+def refuse_impure_ops(nodes: Collection[Any], functions: Mapping[str, Any]) -> None:
+    """Checks the nodes and every function that they can reach."""
+    bodies = [function.node_def for function in reachable_functions(nodes, functions)]
+    for body in (nodes, *bodies):
+        for node in body:
+            # A function attribute can name an op as well as a function.
+            for op in (node.op, *called_functions(node)):
+                if (op not in functions or op_definition(op)) and not is_pure(op):
+                    raise refusal_of(op, node.name)
+
+
+def refusal_of(op: str, node_name: str) -> InputError:
+    found = f"the model uses the op {op!r} (at {node_name!r})"
+    if op_definition(op) is None:
+        return InputError(
+            error(
+                f"{found}, which TensorFlow {tf.__version__} does not have", "use TensorFlow's own ops only"
+            )
+        )
+    if "Table" in op and "File" not in op:
+        return lookup_table_refusal(found)
+    if _KEEPS_STATE.search(op):
+        return StateError(
+            error(
+                f"{found}, which keeps state from one batch to the next",
+                "only gradients may change a model on a device: remove that layer, or use a form without state",
+            )
+        )
+    return InputError(
+        error(
+            f"{found}, which can read or write files, call Python or otherwise reach outside the model",
+            "a device runs only ops that compute on their inputs: do that work before the examples are stored",
+        )
+    )
+
+
+def lookup_table_refusal(found: str) -> InputError:
+    return InputError(
+        error(
+            f"{found}: a lookup table cannot be sent to a device",
+            "use a Hashing layer before the Embedding, or store the looked-up ids in the examples",
+        )
+    )

@@ -1,0 +1,80 @@
+"""A function from tensors to tensors, held as a flat graph and copied op by op into whichever graph calls it."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+_REGISTRY = tf.Graph()
+
+
+@functools.cache
+def op_definition(op: str) -> Any | None:
+    """Returns the OpDef of one of TensorFlow's ops, or None if it has no such op."""
+    try:
+        return _REGISTRY.op_def_for_type(op)
+    except RuntimeError:
+        return None
+
+
+def split_tensor_name(name: str) -> tuple[str, int]:
+    node, _, index = name.partition(":")
+    return node, int(index or 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class PureGraph:
+    """The graph starts with one Placeholder per argument and ends with a node whose inputs are the results.
+
+    Every node comes after its inputs. The library holds only the bodies of loops and conditions.
+    """
+
+    graph_def: tf.compat.v1.GraphDef
+
+    def __call__(self, arguments: Sequence[Any]) -> list[tf.Tensor]:
+        tensors = [tf.convert_to_tensor(argument) for argument in arguments]
+        if tf.executing_eagerly():
+            return tf.function(self._copy_ops, autograph=False)(tensors)
+        return self._copy_ops(tensors)
+
+    @property
+    def last_op(self) -> str:
+        """The type of the op that gives the first result."""
+        name, _ = split_tensor_name(self.graph_def.node[-1].input[0])
+        return next(node.op for node in self.graph_def.node if node.name == name)
+
+    def _copy_ops(self, arguments: list[tf.Tensor]) -> list[tf.Tensor]:
+        # tf.import_graph_def would be shorter, but a GradientTape does not see the ops that it imports.
+        graph = tf.compat.v1.get_default_graph()
+        if self.graph_def.library.function:
+            library = tf.compat.v1.GraphDef(library=self.graph_def.library, versions=self.graph_def.versions)
+            _add_functions(library, graph)
+        *nodes, results = self.graph_def.node
+        placeholders = [node for node in nodes if node.op == "Placeholder"]
+        outputs = {node.name: [argument] for node, argument in zip(placeholders, arguments, strict=True)}
+
+        def inputs_of(node: Any) -> list[tf.Tensor]:
+            return [outputs[name][index] for name, index in map(split_tensor_name, node.input)]
+
+        for node in nodes[len(placeholders) :]:
+            op = graph.create_op(node.op, inputs_of(node), name=node.name, attrs=dict(node.attr))
+            outputs[node.name] = op.outputs
+            if node.input:
+                _record_on_tapes(op)
+        return inputs_of(results)
+
+
+def _add_functions(library: tf.compat.v1.GraphDef, graph: tf.Graph) -> None:
+    from tensorflow.python.framework import function
+
+    for definition in function.from_library(library.library):
+        definition.add_to_graph(graph)
+
+
+def _record_on_tapes(op: tf.Operation) -> None:
+    attributes: list[Any] = []
+    for attribute in op.op_def.attr:
+        attributes += [attribute.name, op.get_attr(attribute.name)]
+    tf.__internal__.record_gradient(op.type, list(op.inputs), tuple(attributes), op.outputs)
