@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from task_builder.device import internals, tflite, wiring
 from task_builder.device.compact import compact
+from task_builder.device.rewrite import prepare
 from task_builder.diagnostics import InputError, error
 from task_builder.runtime.graphs import Graph
 
@@ -44,6 +45,7 @@ def build_flatbuffer(client: Graph, selector: bytes, *, rewrite: bool = True) ->
     """
     graph = tf.compat.v1.GraphDef.FromString(client.graph_def)
     wiring.read_checkpoint_and_write_update(graph, client)
+    graph = prepare(graph, wiring.TARGET, rewrite=rewrite)
     wiring.read_example_store(graph, selector)
     try:
         model = tflite.unpack(internals.convert(graph, _INPUTS, wiring.TARGET))

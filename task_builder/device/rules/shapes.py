@@ -1,0 +1,30 @@
+"""Rules for bookkeeping about shapes. Android has some of these ops, but each call out of TFLite is slow."""
+
+import itertools
+
+import tensorflow as tf
+
+from task_builder.device.internals import partial_shape
+from task_builder.device.rules.elementwise import Outputs
+
+
+def shape_n(op: tf.Operation) -> Outputs:
+    return [tf.shape(x, op.get_attr("out_type")) for x in op.inputs]
+
+
+def broadcast_gradient_args(op: tf.Operation) -> Outputs:
+    """Gives the axes to sum each operand's gradient over, when they do not depend on the batch's size.
+
+    It leaves out axes where both operands have size 1. Summing over those changes nothing.
+    """
+    left, right = map(partial_shape, op.inputs)
+    if left.rank is None or right.rank is None:
+        return None
+    rank = max(left.rank, right.rank)
+    axes: tuple[list[int], list[int]] = ([], [])
+    for from_end, sizes in enumerate(itertools.zip_longest(list(left)[::-1], list(right)[::-1], fillvalue=1)):
+        if sizes.count(1) == 1:
+            axes[sizes.index(1)].insert(0, rank - 1 - from_end)
+        elif None in sizes:
+            return None
+    return [tf.constant(found, op.outputs[0].dtype) for found in axes]

@@ -1,0 +1,39 @@
+"""Which rule replaces which op.
+
+A rule takes an op and returns a tensor for each of its outputs, made of ops that convert to TFLite built-ins.
+It returns None to leave the op alone. The batch's size is unknown to it; other sizes usually are known.
+"""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from task_builder.device.rules import convolution, elementwise, losses, normalization, pooling, shapes
+
+RULES: dict[str, Callable[[tf.Operation], elementwise.Outputs]] = {
+    "AvgPoolGrad": pooling.avg_pool_grad,
+    "BroadcastGradientArgs": shapes.broadcast_gradient_args,
+    "Conv2DBackpropFilter": convolution.filter_grad,
+    "Conv2DBackpropInput": convolution.input_grad,
+    "DepthwiseConv2dNativeBackpropFilter": convolution.depthwise_filter_grad,
+    "DepthwiseConv2dNativeBackpropInput": convolution.depthwise_input_grad,
+    "EluGrad": elementwise.elu_grad,
+    "Erf": elementwise.erf,
+    "FusedBatchNormGradV3": normalization.batch_norm_grad,
+    "FusedBatchNormV3": normalization.batch_norm,
+    "IsFinite": elementwise.is_finite,
+    "IsInf": elementwise.is_inf,
+    "LeakyReluGrad": elementwise.leaky_relu_grad,
+    "MaxPoolGrad": pooling.max_pool_grad,
+    "ReciprocalGrad": elementwise.reciprocal_grad,
+    "Relu6Grad": elementwise.relu6_grad,
+    "ReluGrad": elementwise.relu_grad,
+    "ResizeNearestNeighborGrad": pooling.resize_nearest_grad,
+    "SeluGrad": elementwise.selu_grad,
+    "ShapeN": shapes.shape_n,
+    "SoftmaxCrossEntropyWithLogits": losses.softmax_cross_entropy,
+    "Softplus": elementwise.softplus,
+    "Softsign": elementwise.softsign,
+    "SoftsignGrad": elementwise.softsign_grad,
+    "SparseSoftmaxCrossEntropyWithLogits": losses.sparse_softmax_cross_entropy,
+}
