@@ -1,0 +1,128 @@
+"""The privacy statement: the figures of a task's guarantee, put together with its wording."""
+
+from collections.abc import Sequence
+
+from task_builder.privacy import comparison, noise
+from task_builder.privacy.accountant import Accountant
+from task_builder.privacy.plan import PrivacyPlan, Sampling
+from task_builder.proto.privacy_report_pb2 import PrivacyReport
+from task_builder.report import privacy_conditions, privacy_wording
+from task_builder.task import Task
+
+_SPEND_POINTS = 10
+
+
+def privacy_report(task: Task, *, targets: Sequence[str], unnoised: Sequence[str]) -> PrivacyReport:
+    """`unnoised` names, in plain words, what leaves devices without noise in training."""
+    training = task.built_training
+    not_covered = list(unnoised) if training else []
+    if task.evaluation:
+        not_covered.append(privacy_wording.EVALUATION_METRICS)
+    if training is None or training.privacy is None:
+        return PrivacyReport(
+            verdict=PrivacyReport.NO_GUARANTEE,
+            summary=privacy_wording.NO_AGGREGATOR if training else privacy_wording.NO_TRAINING,
+            not_covered=not_covered,
+        )
+
+    plan = training.privacy
+    accountant = Accountant.for_plan(plan)
+    sensitivity_squared = accountant.sensitivity_squared()
+    epsilon_without_sampling = accountant.epsilon_without_sampling(plan.noise_multiplier)
+    assumptions, enforced = privacy_conditions.conditions(plan, targets)
+    return PrivacyReport(
+        verdict=PrivacyReport.OVER_BUDGET if plan.over_budget else PrivacyReport.GUARANTEED,
+        summary=privacy_wording.summary(plan, targets, epsilon_without_sampling),
+        epsilon=plan.epsilon,
+        delta=plan.request.delta,
+        target_epsilon=plan.request.target_epsilon,
+        noise_multiplier=plan.noise_multiplier,
+        epsilon_without_sampling=epsilon_without_sampling,
+        rho=sensitivity_squared / 2 / plan.noise_multiplier / plan.noise_multiplier,
+        sensitivity_squared=sensitivity_squared,
+        max_loss=noise.max_loss(plan),
+        assumptions=assumptions,
+        not_covered=not_covered,
+        enforced=enforced,
+        trust=privacy_wording.trust(targets),
+        unit=privacy_wording.unit(targets),
+        adjacency=privacy_wording.adjacency(plan, targets),
+        accountant=privacy_wording.accountant(plan),
+        mechanism=_mechanism(plan),
+        participation=_participation(plan),
+        noise=_noise(plan),
+        epsilon_by_round=_epsilon_by_round(plan),
+        comparison=_comparison(plan),
+    )
+
+
+def _mechanism(plan: PrivacyPlan) -> PrivacyReport.Mechanism:
+    return PrivacyReport.Mechanism(
+        type=plan.mechanism.name,
+        description=privacy_wording.MECHANISMS[plan.mechanism],
+        chosen_automatically=plan.request.mechanism is None,
+        clip_norm=plan.request.clip_norm,
+        update_noise_multiplier=plan.update_noise_multiplier,
+        clipped_count_stddev=plan.clipped_count_stddev,
+        tree_rounds=plan.mechanism.tree_lengths(plan.request.rounds),
+        blt_decays=plan.blt.decays if plan.blt else (),
+        blt_scales=plan.blt.scales if plan.blt else (),
+    )
+
+
+def _participation(plan: PrivacyPlan) -> PrivacyReport.Participation:
+    sampled = plan.sampling is Sampling.POISSON
+    return PrivacyReport.Participation(
+        rounds=plan.request.rounds,
+        sampling=plan.sampling.name,
+        population_size=plan.request.population if sampled else None,
+        sampling_probability=plan.request.sampling_probability if sampled else None,
+        gap=plan.gap,
+        max_participations=plan.participations,
+    )
+
+
+def _to_mean_update(plan: PrivacyPlan) -> float:
+    """From clip norms on the sum to the units of the mean update."""
+    return plan.request.clip_norm / plan.request.report_goal
+
+
+def _noise(plan: PrivacyPlan) -> PrivacyReport.Noise:
+    rounds = noise.round_stddevs(plan) * _to_mean_update(plan)
+    figures = PrivacyReport.Noise(
+        mean_update_stddev=plan.update_noise_multiplier * _to_mean_update(plan),
+        first_round_stddev=rounds[0],
+        largest_round_stddev=rounds.max(),
+        largest_prefix_sum_stddev=noise.prefix_stddevs(plan).max() * _to_mean_update(plan),
+        over_selection_scale=plan.request.max_aggregation_size / plan.request.report_goal,
+    )
+    figures.explanation = privacy_wording.noise(plan, figures)
+    return figures
+
+
+def _epsilon_by_round(plan: PrivacyPlan) -> list[PrivacyReport.Spend]:
+    accountant = Accountant.for_plan(plan)
+    total = plan.request.rounds
+    stops = {1, *(-(-total * point // _SPEND_POINTS) for point in range(1, _SPEND_POINTS + 1))}
+    spends = []
+    epsilon = plan.epsilon
+    for rounds in sorted(stops, reverse=True):
+        # A bound for more rounds holds for fewer.
+        epsilon = min(epsilon, accountant.epsilon(plan.noise_multiplier, rounds))
+        spends.append(PrivacyReport.Spend(rounds=rounds, epsilon=epsilon))
+    return spends[::-1]
+
+
+def _comparison(plan: PrivacyPlan) -> list[PrivacyReport.Candidate]:
+    own = (plan.mechanism, plan.sampling)
+    return [
+        PrivacyReport.Candidate(
+            type=other.mechanism.name,
+            sampling=other.sampling.name,
+            noise_multiplier=other.noise_multiplier,
+            largest_prefix_sum_stddev=noise.prefix_stddevs(other).max() * _to_mean_update(other),
+            max_loss=noise.max_loss(other) if other.sampling is Sampling.NONE else None,
+            chosen=(other.mechanism, other.sampling) == own,
+        )
+        for other in comparison.compare(plan.request, [*comparison.automatic_choices(plan.request), own])
+    ]

@@ -1,0 +1,117 @@
+"""The sentences of the privacy statement."""
+
+from collections.abc import Sequence
+
+from task_builder.privacy import tree
+from task_builder.privacy.figures import at_most, exactly
+from task_builder.privacy.plan import FIRST_TREE_ROUNDS, LATER_TREE_ROUNDS, Mechanism, PrivacyPlan, Sampling
+from task_builder.proto.privacy_report_pb2 import PrivacyReport
+
+NO_AGGREGATOR = "No privacy guarantee: updates are averaged without clipping or noise."
+NO_TRAINING = "No privacy guarantee: this task only evaluates, and its metrics get no noise."
+EVALUATION_METRICS = "Evaluation metrics, which are summed over each evaluation round without noise."
+
+MECHANISMS = {
+    Mechanism.FIXED_GAUSSIAN: "Updates are clipped to a fixed norm, and each round's sum gets independent "
+    "Gaussian noise.",
+    Mechanism.ADAPTIVE_GAUSSIAN: "Updates are clipped to a norm that follows their median, by a noised count, "
+    "and each round's sum gets independent Gaussian noise.",
+    Mechanism.TREE_AGGREGATION: "Updates are clipped to a fixed norm, and the sums get Gaussian noise that is "
+    "correlated across rounds by a binary tree.",
+    Mechanism.ADAPTIVE_TREE: "Updates are clipped, and the sums get Gaussian noise that is correlated across "
+    f"rounds by a binary tree. After {FIRST_TREE_ROUNDS} rounds, and then every {LATER_TREE_ROUNDS}, the tree "
+    "restarts and the clip norm moves to a noised estimate of the updates' median norm.",
+    Mechanism.BLT: "Updates are clipped to a fixed norm, and the sums get Gaussian noise that is correlated "
+    "across rounds by a buffered linear Toeplitz matrix, optimised for this task.",
+}
+
+
+def participant(targets: Sequence[str]) -> str:
+    """What the statement calls one unit of privacy."""
+    if "nvflare" not in targets:
+        return "device"
+    return "site" if set(targets) == {"nvflare"} else "device or site"
+
+
+def summary(plan: PrivacyPlan, targets: Sequence[str], epsilon_without_sampling: float) -> str:
+    request = plan.request
+    claim = (
+        f"{request.rounds:,} round{'s' * (request.rounds > 1)} of training give{'s' * (request.rounds == 1)} each "
+        f"{participant(targets)} differential privacy with ε = {at_most(plan.epsilon)} and "
+        f"δ = {at_most(request.delta)}, under the listed assumptions"
+    )
+    if plan.sampling is Sampling.POISSON:
+        claim += (
+            f", provided that rounds sample at random from {request.population:,} "
+            f"(without sampling, ε = {at_most(epsilon_without_sampling)})"
+        )
+    if plan.over_budget:
+        return f"Over the budget of ε = {exactly(request.target_epsilon)}: {claim}."
+    return f"{claim}."
+
+
+def trust(targets: Sequence[str]) -> str:
+    text = "The server is trusted: it holds the sums before they are noised, and it draws the noise."
+    if participant(targets) != "site":
+        text += " Devices are trusted to clip their own updates."
+    if "nvflare" in targets:
+        text += " The NVFlare server sees each site's individual update, and clips it again."
+    return f"{text} The guarantee is against anyone who sees the models that training produces."
+
+
+def unit(targets: Sequence[str]) -> str:
+    device = "One device, with all its examples. A person with several devices counts once for each."
+    site = (
+        "the unit of privacy is a site, with all its records, not a person whose records several sites hold."
+    )
+    if "nvflare" not in targets:
+        return device
+    return f"With NVFlare, {site}" if participant(targets) == "site" else f"{device} With NVFlare, {site}"
+
+
+def adjacency(plan: PrivacyPlan, targets: Sequence[str]) -> str:
+    if plan.sampling is Sampling.POISSON:
+        return f"Add or remove: the population with one {participant(targets)}, against the population without it."
+    return (
+        f"Zero-out: training with one {participant(targets)}, against the same training with all that it "
+        "contributes replaced by zeros. Whether it took part is not hidden."
+    )
+
+
+def accountant(plan: PrivacyPlan) -> str:
+    if plan.sampling is Sampling.POISSON:
+        return (
+            "An upper bound from the privacy loss distribution of a Poisson-sampled Gaussian, composed over the "
+            "rounds. Where a closed-form bound is lower, as with very little noise, that one is used."
+        )
+    sensitivity = "the sensitivity of the worst participation pattern"
+    if (
+        plan.mechanism.tree_lengths(plan.request.rounds)
+        and plan.participations > tree.MAX_EXACT_PARTICIPATIONS
+    ):
+        sensitivity = "an upper bound on the sensitivity, taken level by level"
+    return f"All rounds as one Gaussian mechanism, converted exactly to (ε, δ), with {sensitivity}."
+
+
+def noise(plan: PrivacyPlan, figures: PrivacyReport.Noise) -> str:
+    total = at_most(figures.largest_prefix_sum_stddev)
+    if plan.mechanism.correlated:
+        text = (
+            f"Each round mixes draws of standard deviation {figures.mean_update_stddev:.4g}, so that its noise "
+            f"partly cancels that of earlier rounds. A coordinate of the mean update gets "
+            f"{figures.first_round_stddev:.4g} in the first round and up to {at_most(figures.largest_round_stddev)} "
+            f"later, and the running total of the updates holds up to {total}."
+        )
+    else:
+        text = (
+            f"Each coordinate of each round's mean update gets independent noise of standard deviation "
+            f"{figures.mean_update_stddev:.4g}, which adds up to {total} by the last round."
+        )
+    if plan.mechanism.adaptive:
+        text += " These figures are for the initial clip norm, and scale with the clip norm as it adapts."
+    if figures.over_selection_scale > 1:
+        text += (
+            " The sum is always divided by the report goal, so over-selection can scale the mean update by up "
+            f"to {at_most(figures.over_selection_scale)}; the noise stays the same."
+        )
+    return text
