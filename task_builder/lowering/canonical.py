@@ -1,0 +1,102 @@
+"""Makes the same computation serialize to the same bytes.
+
+TensorFlow names functions and datasets from counters that run for the life of the process, and writes maps in
+any order.
+"""
+
+import hashlib
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+GraphDef = tf.compat.v1.GraphDef
+
+# Counters, debugging aids, and links to gradient functions that nothing will ask for again.
+_NEEDLESS_ATTRIBUTES = (
+    "metadata",
+    "_class",
+    "_gradient_op_type",
+    "backward_function_name",
+    "forward_function_name",
+)
+
+
+def called_functions(node: Any) -> Iterator[Any]:
+    """Yields the NameAttrLists through which a NodeDef calls functions, in a fixed order."""
+    for name in sorted(node.attr):
+        value = node.attr[name]
+        kind = value.WhichOneof("value")
+        if kind == "func":
+            yield value.func
+        elif kind == "list":
+            yield from value.list.func
+
+
+def _tidy(message: Any) -> None:
+    for name in _NEEDLESS_ATTRIBUTES:
+        if name in message.attr:
+            del message.attr[name]
+
+
+def canonical_graph(graph_def: Any) -> None:
+    """In place: names each function for its content, and drops those that nothing calls."""
+    originals = {function.signature.name: function for function in graph_def.library.function}
+    new_names: dict[str, str] = {}
+    kept = {}
+
+    def rename(name: str) -> str:
+        if name not in new_names:
+            function = originals[name]
+            visit(function.node_def)
+            _tidy(function)
+            function.signature.name = re.sub(r"^_+(inference_)?|[_\d]+$", "", name)[-32:].lstrip("_0123456789")
+            digest = hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()
+            function.signature.name = new_names[name] = f"f_{function.signature.name}_{digest[:12]}"
+            kept[function.signature.name] = function
+        return new_names[name]
+
+    def visit(nodes: Iterable[Any]) -> None:
+        for node in nodes:
+            _tidy(node)
+            node.ClearField("experimental_debug_info")
+            node.ClearField("device")
+            if node.op in originals:
+                node.op = rename(node.op)
+            for call in called_functions(node):
+                call.name = rename(call.name)
+
+    visit(graph_def.node)
+    library = type(graph_def.library)(function=[kept[name] for name in sorted(kept)])
+    graph_def.library.CopyFrom(library)
+
+
+def _children(computation: Any) -> list[Any]:
+    match computation.WhichOneof("computation"):
+        case "lambda":
+            return [getattr(computation, "lambda").result]
+        case "block":
+            return [*(local.value for local in computation.block.local), computation.block.result]
+        case "call":
+            return [computation.call.function, computation.call.argument]
+        case "struct":
+            return [element.value for element in computation.struct.element]
+        case "selection":
+            return [computation.selection.source]
+    return []
+
+
+def serialize(computation: tff.Computation) -> Any:
+    """Returns the computation's proto with every graph in it canonical."""
+    proto = tff.framework.serialize_computation(computation)
+    pending = [proto]
+    while pending:
+        part = pending.pop()
+        pending.extend(_children(part))
+        if part.HasField("tensorflow"):
+            graph_def = GraphDef.FromString(part.tensorflow.graph_def.value)
+            canonical_graph(graph_def)
+            part.tensorflow.graph_def.value = graph_def.SerializeToString(deterministic=True)
+    return proto

@@ -1,0 +1,1 @@
+"""Composes TFF processes. A round is distributor → client work → aggregator → finalizer."""

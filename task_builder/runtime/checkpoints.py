@@ -1,0 +1,53 @@
+"""Checkpoints in TensorFlow's single-file (V1) format, the one that ODP's server and devices use."""
+
+import gzip
+import os
+import pathlib
+import tempfile
+import zlib
+from collections.abc import Mapping
+
+import numpy as np
+import tensorflow as tf
+
+
+class CheckpointError(Exception):
+    """The bytes are not a checkpoint."""
+
+
+# Both directions go through a private folder: TensorFlow reads a path as a pattern, and creates files that
+# anyone may read, while a server checkpoint holds the noise's seed.
+
+
+def encode_checkpoint(values: Mapping[str, np.ndarray]) -> bytes:
+    with tempfile.TemporaryDirectory() as folder, tf.device("/CPU:0"):
+        path = pathlib.Path(folder, "checkpoint")
+        data = [tf.constant(value) for value in values.values()]
+        slices = [""] * len(data)
+        tf.raw_ops.SaveSlices(filename=str(path), tensor_names=list(values), shapes_and_slices=slices, data=data)
+        return path.read_bytes()
+
+
+def decode_checkpoint(data: bytes) -> dict[str, np.ndarray]:
+    """Takes gzipped bytes too, as ODP's server writes them."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = pathlib.Path(folder, "checkpoint")
+        try:
+            path.write_bytes(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data)
+            reader = tf.compat.v1.train.NewCheckpointReader(str(path))
+            return {name: reader.get_tensor(name) for name in sorted(reader.get_variable_to_shape_map())}
+        except (tf.errors.OpError, gzip.BadGzipFile, EOFError, zlib.error, RuntimeError) as cause:
+            raise CheckpointError("it is not a single-file TensorFlow checkpoint, or is cut short") from cause
+
+
+def write_private(path: pathlib.Path, data: bytes) -> None:
+    """Writes a file that only its owner can read, whole or not at all."""
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(temporary, path)
+    finally:
+        pathlib.Path(temporary).unlink(missing_ok=True)

@@ -1,0 +1,107 @@
+"""Runs a round's graphs in TensorFlow sessions."""
+
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Self
+
+import numpy as np
+import tensorflow as tf
+
+from . import graphs, seeding
+from .seeding import Seed
+
+Values = dict[str, np.ndarray]  # By port name.
+
+
+def _session_config() -> tf.compat.v1.ConfigProto:
+    config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
+    # Grappler costs more than it saves on these graphs.
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return config
+
+
+class Program:
+    """One graph, ready to run. Threads may share it: each gets a session, and so random state, of its own."""
+
+    def __init__(self, graph: graphs.Graph) -> None:
+        self._ports = graph
+        graph_def = tf.compat.v1.GraphDef.FromString(graph.graph_def)
+        self._random_ops = seeding.make_seedable(graph_def)
+        with tf.Graph().as_default() as self._graph:
+            tf.import_graph_def(graph_def, name="")
+        self._sessions: dict[int, tf.compat.v1.Session] = {}
+
+    def run(self, values: Mapping[str, np.ndarray], seed: Seed = None) -> Values:
+        """Feeds the graph's inputs from `values`, which may hold more. Without a seed, randomness is fresh."""
+        thread = threading.get_ident()
+        if thread not in self._sessions:
+            self._sessions[thread] = tf.compat.v1.Session(graph=self._graph, config=_session_config())
+        session = self._sessions[thread]
+        if self._random_ops:
+            states = seeding.generator_states(self._random_ops, seed)
+            session.run(seeding.SET_STATES, {f"{seeding.STATES_INPUT}:0": states})
+        feeds = {port.tensor: values[port.name] for port in self._ports.inputs}
+        return session.run({port.name: port.tensor for port in self._ports.outputs}, feeds)
+
+    def close(self) -> None:
+        while self._sessions:
+            self._sessions.popitem()[1].close()
+
+
+class Runner:
+    """The steps of a round. It keeps no count of rounds: its callers enforce the budget."""
+
+    def __init__(self, round_: graphs.Round) -> None:
+        self.round = round_
+        self._programs: dict[str, Program] = {}
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for program in self._programs.values():
+            program.close()
+
+    def _run(self, graph: str, values: Mapping[str, np.ndarray], seed: Seed = None) -> Values:
+        with self._lock:
+            if graph not in self._programs:
+                self._programs[graph] = Program(getattr(self.round, graph))
+        return self._programs[graph].run(values, seed)
+
+    def initialize(self, weights: Mapping[str, np.ndarray], seed: Seed = None) -> Values:
+        """Returns a new state round the model's weights. Its noise seeds, and all drawn from them, are new."""
+        values = {**weights, **(self._run("initialize", {}, seed) if self.round.initialize.outputs else {})}
+        return {port.name: values[port.name] for port in self.round.state}
+
+    def broadcast(self, state: Values) -> Values:
+        return self._run("prepare", state)
+
+    def client(self, broadcast: Values, examples: Sequence[bytes], seed: Seed = None) -> Values:
+        return self._run("client", {**broadcast, graphs.EXAMPLES: np.array(examples, object)}, seed)
+
+    def protect(self, broadcast: Values, update: Sequence[np.ndarray]) -> Values:
+        """Returns the aggregator's uploads for an update: old minus new trainable weights, or a gradient."""
+        if self.round.protect is None:
+            raise ValueError("an evaluation round has no update")
+        ports = [port for port in self.round.protect.inputs if port.name.startswith(graphs.RAW_UPDATE)]
+        flat = np.concatenate([np.ravel(tensor) for tensor in update], dtype=np.float32)
+        vectors = np.split(flat, np.cumsum([port.shape[0] or 0 for port in ports])[:-1])
+        return self._run("protect", {**broadcast, **{p.name: v for p, v in zip(ports, vectors, strict=True)}})
+
+    def add_up(self, uploads: Iterable[Values]) -> Values:
+        """Sums uploads in the order given. One that a device left out counts as zero."""
+        sums = {port.name: np.zeros(port.shape, port.dtype) for port in self.round.client.outputs}  # type: ignore[arg-type]
+        for upload in uploads:
+            for name, value in upload.items():
+                sums[name] += value
+        return sums
+
+    def finish(self, state: Values, sums: Values, seed: Seed = None) -> tuple[Values, dict[str, float]]:
+        """Returns the next state, and the metrics under names such as client_work/train/loss."""
+        values = self._run("result", {**state, **sums}, seed)
+        metrics = {p.name.removeprefix(graphs.METRIC): float(values[p.name]) for p in self.round.metrics}
+        return {port.name: values[port.name] for port in self.round.state}, metrics

@@ -1,0 +1,74 @@
+"""Puts a graph's random ops under the caller's control.
+
+Each op is swapped for its twin that keeps the generator's state in a variable. Setting those variables from a
+seed makes a run repeatable; setting them from the operating system gives each op 192 bits of fresh entropy.
+"""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+Seed = Sequence[int] | None
+
+STATES_INPUT = "random_states"
+SET_STATES = "set_random_states"
+
+_TWINS = {
+    "RandomUniform": "StatefulUniform",
+    "RandomUniformInt": "StatefulUniformInt",
+    "RandomStandardNormal": "StatefulStandardNormalV2",
+    "TruncatedNormal": "StatefulTruncatedNormal",
+}
+RANDOM_OPS = frozenset(_TWINS)
+_PHILOX = 1
+_STATE_WORDS = 3
+
+
+def generator_states(count: int, seed: Seed) -> np.ndarray:
+    """Returns the value to feed to STATES_INPUT, for a graph with `count` random ops."""
+    if seed is None:
+        words = np.frombuffer(secrets.token_bytes(8 * _STATE_WORDS * count), np.uint64)
+    else:
+        # SeedSequence pads with zeros, so the length keeps (1,) and (1, 0) apart.
+        words = np.random.SeedSequence([len(seed), *seed]).generate_state(_STATE_WORDS * count, np.uint64)
+    return words.view(np.int64).reshape(count, _STATE_WORDS)
+
+
+def make_seedable(graph_def: Any) -> int:
+    """Rewrites the GraphDef in place, and returns how many random ops it has."""
+    count = 0
+    bodies = [(graph_def.node, False), *((function.node_def, True) for function in graph_def.library.function)]
+    for nodes, in_function in bodies:
+        for node in [node for node in nodes if node.op in _TWINS]:
+            _swap(node, nodes, count, in_function)
+            count += 1
+    if count:
+        with tf.Graph().as_default() as setter:
+            states = tf.compat.v1.placeholder(tf.int64, [count, _STATE_WORDS], STATES_INPUT)
+            with tf.name_scope("seeding"):
+                writes = [
+                    tf.raw_ops.AssignVariableOp(resource=_handle(index), value=state)
+                    for index, state in enumerate(tf.unstack(states))
+                ]
+            tf.group(writes, name=SET_STATES)
+        graph_def.node.extend(setter.as_graph_def().node)
+    return count
+
+
+def _handle(index: int) -> tf.Tensor:
+    return tf.raw_ops.VarHandleOp(dtype=tf.int64, shape=[_STATE_WORDS], shared_name=f"random_state_{index}")
+
+
+def _swap(node: Any, nodes: Any, index: int, in_function: bool) -> None:
+    with tf.Graph().as_default(), tf.name_scope(f"random_state_{index}"):
+        handle, algorithm = _handle(index).op, tf.constant(_PHILOX, tf.int64).op
+    nodes.extend([handle.node_def, algorithm.node_def])
+    suffixes = (":resource:0", ":output:0") if in_function else ("", "")
+    node.input[:] = [handle.name + suffixes[0], algorithm.name + suffixes[1], *node.input]
+    dtype, shape_dtype = node.attr["Tout" if "Tout" in node.attr else "dtype"].type, node.attr["T"].type
+    node.op = _TWINS[node.op]
+    node.ClearField("attr")
+    node.attr["dtype"].type, node.attr["shape_dtype"].type = dtype, shape_dtype
