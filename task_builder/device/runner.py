@@ -54,7 +54,7 @@ class DeviceRunner:
             raise InputError(
                 error(
                     f"the device's program failed on the examples in {records}: {failure}",
-                    "check the examples against the schema in the report",
+                    "check the examples against the schema in the report, and for a label or id out of range",
                 )
             ) from failure
 

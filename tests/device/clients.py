@@ -8,13 +8,21 @@ from task_builder.runtime import graphs
 
 
 def client_graph(work, inputs):
-    """Traces `work(dataset of serialized examples, inputs by name) -> outputs by name`."""
+    """Traces `work(dataset of serialized examples, inputs by name) -> outputs by name`.
+
+    The first dimension of an input whose name starts with "batch" is left unknown.
+    """
     with tf.Graph().as_default() as graph:
         examples = tf.compat.v1.placeholder(tf.string, [None], name="serialized")
         handle = tf.raw_ops.TensorSliceDataset(
             components=[examples], output_shapes=[[]], name=graphs.EXAMPLES_DATASET
         )
-        fed = {name: tf.compat.v1.placeholder(value.dtype, value.shape) for name, value in inputs.items()}
+        fed = {
+            name: tf.compat.v1.placeholder(
+                value.dtype, (None, *value.shape[1:]) if name.startswith("batch") else value.shape
+            )
+            for name, value in inputs.items()
+        }
         outputs = work(tf.data.experimental.from_variant(handle, tf.TensorSpec([], tf.string)), fed)
 
     def ports(tensors):

@@ -1,4 +1,4 @@
-"""Rules for bookkeeping about shapes. Android has some of these ops, but each call out of TFLite is slow."""
+"""Rules for ops about shapes and axes. Android has some of them, but each call out of TFLite is slow."""
 
 import itertools
 
@@ -10,6 +10,16 @@ from task_builder.device.rules.elementwise import Outputs
 
 def shape_n(op: tf.Operation) -> Outputs:
     return [tf.shape(x, op.get_attr("out_type")) for x in op.inputs]
+
+
+def reverse(op: tf.Operation) -> Outputs:
+    """TFLite's built-in takes several axes, but silently reverses only the first."""
+    x, axes = op.inputs
+    if (axes.shape.num_elements() or 0) < 2:
+        return None
+    for axis in tf.unstack(axes):
+        x = tf.reverse(x, [axis])
+    return [x]
 
 
 def broadcast_gradient_args(op: tf.Operation) -> Outputs:

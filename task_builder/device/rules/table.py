@@ -29,6 +29,7 @@ RULES: dict[str, Callable[[tf.Operation], elementwise.Outputs]] = {
     "Relu6Grad": elementwise.relu6_grad,
     "ReluGrad": elementwise.relu_grad,
     "ResizeNearestNeighborGrad": pooling.resize_nearest_grad,
+    "ReverseV2": shapes.reverse,
     "SeluGrad": elementwise.selu_grad,
     "ShapeN": shapes.shape_n,
     "SoftmaxCrossEntropyWithLogits": losses.softmax_cross_entropy,
