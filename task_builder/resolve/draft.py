@@ -94,7 +94,8 @@ def _training(
     if mode is Mode.EVAL_ONLY:
         process.ignore(["artifact_building"], "EVAL_ONLY builds no training task")
         if not _describes_training(root, options):
-            _ignore_training(root)
+            if root.is_sound(settings.path, f"{_PROCESS}.runtime_config"):
+                _ignore_training(root)
             return None, None
         options = dataclasses.replace(options, build_artifact_only=False)
     training = resolve_training(process, settings, rounds, options)

@@ -23,6 +23,9 @@ def resolve_request(root: Section, cohort: Cohort) -> PrivacyRequest | None:
     clip_norm = _clip_norm(privacy, kind) if privacy.is_sound("type") else 0.0
     if kind in _CORRELATED and privacy.message.sampling == _POISSON:
         privacy.ignore(["sampling"], f"{kind} gains nothing from sampling")
+    if privacy.message.sampling == _POISSON and not privacy.has("population_size"):
+        message = f"is unset, so ε assumes that devices are sampled from {ASSUMED_POPULATION:,}"
+        privacy.warn("population_size", message, "state it: a smaller population gives a larger ε")
     if privacy.is_written_as_zero("noise_multiplier"):
         message = "is 0, which means unset, so the noise is calibrated to dp_target_epsilon"
         privacy.warn(
@@ -106,7 +109,7 @@ def _check_cohort_fits(root: Section, cohort: Cohort, kind: str) -> None:
     if most > population and is_sampled and privacy.is_sound("type", "sampling"):
         runtime.warn(
             "report_goal",
-            f"is {cohort.report_goal}, so a round takes up to {most} devices of a population of {population}: "
+            f"is {cohort.report_goal}, so a round takes up to {most} devices out of {population}: "
             "every device may join every round, and sampling gains nothing",
             "lower it or over_selection_rate, or set sampling: NONE",
         )

@@ -2,12 +2,13 @@
 
 import dataclasses
 
-from task_builder.diagnostics import Diagnostic, InputError, has_errors
+from task_builder.diagnostics import Diagnostic, InputError, Severity, has_errors
 from task_builder.privacy.plan import ASSUMED_POPULATION, PrivacyPlan, Sampling
 from task_builder.proto import spec_pb2
 from task_builder.resolve.draft import Draft, draft_task
 from task_builder.resolve.options import ResolveOptions
 from task_builder.resolve.privacy import check_noise_scale
+from task_builder.spec.schema import blocks, is_repeated
 from task_builder.spec.source import file_order
 from task_builder.spec.spec import Spec
 from task_builder.task import Mode, Task
@@ -22,9 +23,9 @@ class Resolution:
 
 
 def validate(spec: Spec, options: ResolveOptions) -> None:
-    """Raises the InputError that `resolve` would, if the spec has an error that shows without accounting.
+    """Raises as `resolve` would, if the spec has an error that shows without accounting.
 
-    It does no accounting for a spec that passes. For one that fails it may, to report everything in one run.
+    It does no accounting for a spec that passes. For one that fails it may, to report all in one run.
     """
     draft = draft_task(spec, options)
     if has_errors(draft.root.findings.diagnostics):
@@ -32,7 +33,7 @@ def validate(spec: Spec, options: ResolveOptions) -> None:
 
 
 def resolve(spec: Spec, options: ResolveOptions) -> Resolution:
-    """Raises InputError with every diagnostic, warnings too, located and in file order, if any is an error."""
+    """On any error, raises InputError with every diagnostic, warnings too, located and in file order."""
     return _finish(draft_task(spec, options), options)
 
 
@@ -49,9 +50,11 @@ def _finish(draft: Draft, options: ResolveOptions) -> Resolution:
         notes = ("Built with --skip_dp_aggregator: the privacy fields below were not applied.",)
     elif task.training:
         # Only the training that EVAL_ONLY describes can be without a plan here; it is then left out.
-        task = dataclasses.replace(task, training=plan and dataclasses.replace(task.training, privacy=plan))
+        training = dataclasses.replace(task.training, privacy=plan) if plan else None
+        task = dataclasses.replace(task, training=training)
         if plan and task.built_training:
             notes = _write_plan(plan, config.differential_privacy)
+    _remove_empty_blocks(config)
     return Resolution(task, config, diagnostics, notes)
 
 
@@ -63,24 +66,37 @@ def _plan(draft: Draft, options: ResolveOptions) -> PrivacyPlan | None:
     from task_builder.privacy.planner import plan_privacy  # SciPy takes a while to import.
 
     if draft.task.mode is Mode.EVAL_ONLY:
-        return plan_privacy(request, allow_overspend=True)[0]
+        plan, diagnostics = plan_privacy(request, allow_overspend=True)
+        if plan is None:
+            cause = next(found for found in diagnostics if found.severity is Severity.ERROR)
+            message = f"describes a training task that could not be built, so it is ignored: {cause.message}"
+            draft.root.warn("differential_privacy", message, "make it match the training task, or remove it")
+        return plan
     plan, diagnostics = plan_privacy(request, allow_overspend=options.skip_dp_check)
     findings.diagnostics.extend(diagnostics)
     if plan:
         settings = draft.root["differential_privacy"]
-        check_noise_scale(settings, plan.update_noise_multiplier, request.clip_norm, request.report_goal)
+        check_noise_scale(settings, plan.noise_multiplier, request.clip_norm, request.report_goal)
+        # The resolved spec states the noise, and must resolve to the same Task.
+        stated = dataclasses.replace(request, noise_multiplier=plan.noise_multiplier)
+        plan = dataclasses.replace(plan, request=stated)
     return plan
+
+
+def _remove_empty_blocks(config: spec_pb2.TaskConfig) -> None:
+    for _, block in reversed(list(blocks(config))):  # Innermost first.
+        for field, value in block.ListFields():
+            if field.message_type and not is_repeated(field) and not value.ListFields():
+                block.ClearField(field.name)
 
 
 def _write_plan(plan: PrivacyPlan, settings: spec_pb2.DifferentialPrivacy) -> tuple[str, ...]:
     """Writes the noise into the resolved spec. What was assumed or chosen stays a note, not a statement."""
     request = plan.request
     notes = []
+    settings.noise_multiplier = plan.noise_multiplier
     if request.mechanism is None:
-        # Writing AUTO's noise would change its question from "which is least noisy?" to another.
-        notes.append(f"AUTO chose {plan.mechanism.name}, with noise_multiplier: {plan.noise_multiplier}")
-    else:
-        settings.noise_multiplier = plan.noise_multiplier
+        notes.append(f"AUTO chose {plan.mechanism.name}")
     if request.sampling is None and plan.sampling is Sampling.POISSON:
         notes.append("Assumed, not stated: sampling: POISSON")
     if request.population_size is None:

@@ -1,13 +1,11 @@
 """Fills a TaskConfig from the parsed tree, noting where each field stands and which could not be read."""
 
-import os
-
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
 
 from task_builder.proto import spec_pb2
 from task_builder.spec import scalars
-from task_builder.spec.schema import ROOT, all_fields, is_repeated, join
+from task_builder.spec.schema import ROOT, all_fields, descriptor_of, enclosing_paths, is_repeated, join
 from task_builder.spec.source import Problems
 from task_builder.spec.syntax import Entry, Scalar
 from task_builder.spec.wording import closest, quoted, shortened
@@ -46,9 +44,9 @@ class Binder:
     def _fill(self, message: Message, path: str, entries: list[Entry]) -> None:
         guessed = []
         for entry in entries:
-            if field := _find(message.DESCRIPTOR, entry.name):
+            if field := _find(descriptor_of(message), entry.name):
                 self._set(message, field, join(path, field.name), entry)
-            elif field := self._report_unknown(message.DESCRIPTOR, path, entry):
+            elif field := self._report_unknown(descriptor_of(message), path, entry):
                 guessed.append((field, entry))
         # A misspelt block is read as the one it resembles, so that the mistakes inside it show in this run.
         for field, entry in guessed:
@@ -100,7 +98,7 @@ class Binder:
         else:
             found = f"{path} is {_shown(entry.value)}, but takes a block"
             self._refuse(
-                path, entry, found, f"write {field.name} {{ {field.message_type.fields[0].name}: ... }}"
+                path, entry, found, f"write {field.name} {{ {descriptor_of(block).fields[0].name}: ... }}"
             )
 
     def _report_unknown(self, message: Descriptor, path: str, entry: Entry) -> FieldDescriptor | None:
@@ -143,14 +141,16 @@ def _guess(message: Descriptor, entry: Entry) -> FieldDescriptor | None:
         return message.fields_by_name[name]
     if not isinstance(entry.value, list):
         return None
-    blocks = (field for field in message.fields if field.message_type)
-    return next((field for field in blocks if _holds(field.message_type, entry.value)), None)
+    for field in message.fields:
+        if field.message_type and _holds(field.message_type, entry.value):
+            return field
+    return None
 
 
 def _homes(name: str, near: str) -> list[str]:
     """The paths of the fields with this name: those that have the most in common with `near`."""
     shared = {
-        path: os.path.commonprefix([f"{near}.", path]).count(".")
+        path: len(set(enclosing_paths(near)).intersection(enclosing_paths(path)))
         for path, field in all_fields().items()
         if name in (field.name, field.json_name)
     }

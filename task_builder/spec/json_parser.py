@@ -14,6 +14,7 @@ _CAUSES = {
     r"\s*(//|/\*|#)": "JSON has no comments: remove it, or use text format (.textproto), which has",
     r"(?<=\d,)\d": "a comma cannot be part of a number: write 0.5 or 1000",
     r",?\s*[}\]]": "JSON allows no comma after the last item",
+    "```": "remove the Markdown fence round it",
     r"'": "JSON strings take double quotes",
     r"\A\s*\w+\s*[:{]": "this looks like text format: rename the file to end in .textproto",
 }
@@ -24,6 +25,10 @@ Tokens = Iterator[re.Match[str]]
 def parse_json(problems: Problems) -> list[Entry]:
     # Each pasted character is swapped for one plain character, so that positions still hold.
     text = _PASTED.sub(_plain, problems.source.text)
+    if "\ufffd" in text:
+        raise problems.not_text(text.index("\ufffd"))
+    if not text.strip():
+        return []
     depth = 0
     for token in _TOKEN.finditer(text):
         depth += (token[0] in "{[") - (token[0] in "}]")
@@ -37,9 +42,6 @@ def parse_json(problems: Problems) -> list[Entry]:
         raise problems.fatal(failure.pos, f"this is not valid JSON: {failure.msg}", help) from None
     if not isinstance(document, dict):
         raise problems.fatal(0, "a JSON spec must be one object", 'write {"population_name": ...}')
-    if "\ufffd" in text:
-        at = text.index("\ufffd")
-        raise problems.fatal(at, "the file is not UTF-8 or UTF-16 text", "save it again as UTF-8")
     tokens = _TOKEN.finditer(text)
     next(tokens)
     return _members(tokens, problems)

@@ -49,11 +49,15 @@ def parse_spec(data: bytes, name: str, folder: pathlib.Path | str) -> Spec:
         raise _refusal(name, f"a spec cannot be written in {extension[1:].upper()}", _FORMATS)
 
     source = Source.decode(data, name)
-    if "\0" in source.text or _has_control_bytes(source.text[:16]):
+    problems = Problems(source)
+    if _has_control_bytes(source.text[:16]):
         raise _refusal(name, "the file is not text", _FORMATS)
+    if "\0" in source.text:
+        raise problems.fatal(
+            source.text.index("\0"), "the file holds a NUL byte, so it is not text", _FORMATS
+        )
     if extension != ".json" and re.match(r'\s*\{\s*"', source.text):
         raise _refusal(name, "this looks like JSON, not text format", "rename the file to end in .json")
-    problems = Problems(source)
     entries = parse_json(problems) if extension == ".json" else parse_text(problems)
     has_syntax_errors = bool(problems.found)
     if not entries:
@@ -100,7 +104,7 @@ def _parse_binary(data: bytes, name: str, folder: pathlib.Path | str) -> Spec:
     # Protobuf keeps quiet about a field that it does not know, but it could be one that the privacy rests on.
     problems, unreadable = {}, set()
     for path, block in blocks(config):
-        for unknown in unknown_fields.UnknownFieldSet(block):
+        for unknown in unknown_fields.UnknownFieldSet(block):  # type: ignore[attr-defined]
             if field := block.DESCRIPTOR.fields_by_number.get(unknown.field_number):
                 unreadable.add(join(path, field.name))
                 message = f"{join(path, field.name)} is encoded as the wrong type"

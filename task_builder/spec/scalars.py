@@ -18,7 +18,7 @@ _LONGEST_NUMBER = 400
 _MISWRITTEN = (
     (
         r"[-+]?\d[\d.]*,\d.*",
-        "has a comma, which could be a decimal comma or a thousands separator",
+        "has either a decimal comma or a thousands separator",
         "write a decimal point and no separators, as in 0.5 or 1000",
     ),
     (r"[-+]?\d+([\s_'’.]\d{3})+", "has thousands separators", "write the digits alone, as in 3000000"),

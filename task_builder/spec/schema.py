@@ -2,13 +2,19 @@
 
 import functools
 from collections.abc import Iterator, Mapping
+from typing import cast
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
 
 from task_builder.proto import spec_pb2
 
-ROOT: Descriptor = spec_pb2.TaskConfig.DESCRIPTOR
+
+def descriptor_of(message: Message) -> Descriptor:
+    return cast(Descriptor, message.DESCRIPTOR)  # The C implementation's class has the same interface.
+
+
+ROOT = descriptor_of(spec_pb2.TaskConfig())
 
 
 def join(path: str, name: str) -> str:
@@ -24,7 +30,7 @@ def enclosing_paths(path: str) -> Iterator[str]:
 
 
 def is_repeated(field: FieldDescriptor) -> bool:
-    return field.label == field.LABEL_REPEATED
+    return field.label == field.LABEL_REPEATED  # type: ignore[attr-defined]  # The stubs are a later protobuf's.
 
 
 @functools.cache

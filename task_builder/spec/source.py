@@ -21,7 +21,7 @@ class Source:
     def decode(cls, data: bytes, name: str) -> "Source":
         """Reads UTF-8, UTF-16 or UTF-32. A stray byte becomes U+FFFD, which only a comment may hold."""
         text = data.decode(json.detect_encoding(data), errors="replace")
-        return cls(name, re.sub(r"\r+\n?", "\n", text))
+        return cls(name, re.sub(r"\r\r?\n|\r", "\n", text))
 
     @functools.cached_property
     def _line_starts(self) -> list[int]:
@@ -29,6 +29,11 @@ class Source:
 
     def line_number(self, offset: int) -> int:
         return bisect.bisect_right(self._line_starts, offset)
+
+    def indentation(self, offset: int) -> int:
+        """The width of the blanks that start this offset's line."""
+        line = self.text[self._line_starts[self.line_number(offset) - 1] : offset].expandtabs()
+        return len(line) - len(line.lstrip())
 
     def location(self, offset: int) -> Location:
         number = self.line_number(offset)
@@ -72,6 +77,9 @@ class Problems:
         """The error to raise when reading cannot go on."""
         last = error(message, help, location=self.source.location(offset))
         return InputError(*sorted(self.found, key=file_order), last)
+
+    def not_text(self, offset: int) -> InputError:
+        return self.fatal(offset, "the file is not UTF-8 or UTF-16 text", "save it again as UTF-8")
 
 
 def file_order(diagnostic: Diagnostic) -> tuple[int, int]:

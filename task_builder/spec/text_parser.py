@@ -4,7 +4,7 @@ import re
 
 from google.protobuf.descriptor import Descriptor
 
-from task_builder.proto import spec_pb2
+from task_builder.spec.schema import ROOT
 from task_builder.spec.source import Problems
 from task_builder.spec.syntax import MAX_DEPTH, Entry, Scalar, too_deep
 from task_builder.spec.tokens import Kind, Token, tokenize
@@ -18,7 +18,7 @@ Scope = tuple[Descriptor | None, ...]
 
 
 def parse_text(problems: Problems) -> list[Entry]:
-    return _Parser(problems).entries((spec_pb2.TaskConfig.DESCRIPTOR,), None, "")
+    return _Parser(problems).entries((ROOT,), None, "")
 
 
 class _Parser:
@@ -28,11 +28,13 @@ class _Parser:
         self._problems = problems
         self._tokens = tokenize(problems)
         self._index = 0
+        self._path: list[str] = []  # The names of the field being read and of the blocks round it.
+        self._suspect: Token | None = None  # A block whose closing brace is indented as if it were another's.
         self._unclosed = sum(token.is_mark("{<") - token.is_mark("}>") for token in self._tokens)
 
     def entries(self, scope: Scope, owner: Token | None, closer: str) -> list[Entry]:
         """The fields of the block named `owner`, or of the whole file."""
-        if len(scope) > MAX_DEPTH:
+        if len(scope) > MAX_DEPTH + 1:  # Recovery can nest deeper than the braces do.
             raise too_deep(self._problems, self._next.offset)
         entries: list[Entry] = []
         while True:
@@ -46,11 +48,15 @@ class _Parser:
                 if owner and not (self._unclosed < 0 and _belongs_only_inside(self._next, scope)):
                     if token.text != closer:
                         self._report(token, f"{token.text} cannot close this block", f"use {closer}")
+                    if self._unclosed > 0 and not self._suspect and self._is_outdented(token, owner):
+                        self._suspect = owner
                     return entries
                 self._unclosed += 1
                 self._report(token, f"this {token.text} closes nothing", "remove it")
             elif token.kind is Kind.WORD and _NAME.fullmatch(token.text):
+                self._path.append(shortened(token.text))
                 entries += self._field(self._take(), scope)
+                self._path.pop()
                 self._accept(",;")
             else:
                 self._report(token, f"expected a field name, found {_shown(token)}", "write name: value")
@@ -59,9 +65,9 @@ class _Parser:
     def _field(self, name: Token, scope: Scope) -> list[Entry]:
         field = scope[-1].fields_by_name.get(name.text) if scope[-1] else None
         inner = (*scope, field.message_type if field else None)
-        label = shortened(name.text)
+        label, path = self._path[-1], ".".join(self._path)
         if self._next.is_mark("="):
-            self._report(self._next, f"{label} is followed by =", f"write {label}: value")
+            self._report(self._next, f"{path} is followed by =", f"write {label}: value")
         has_colon = self._accept(":=")
         if self._next.is_mark("{<"):
             return [Entry(name.text, name.offset, self._block(name, inner))]
@@ -69,16 +75,16 @@ class _Parser:
             return self._list(name, inner)
         if inner[-1] and self._unclosed < 0:
             self._unclosed += 1
-            self._report(name, f"{label} has no opening brace", f"write {label} {{")
+            self._report(name, f"{path} has no opening brace", f"write {label} {{")
             return [Entry(name.text, name.offset, self.entries(inner, name, "}"))]
         if not self._at_value() or not (has_colon or self._same_line(name, self._next)):
             if field or has_colon:
                 form = f"{label} {{ ... }}" if inner[-1] else f"{label}: value"
-                self._report(name, f"{label} has no value", f"write {form}, or remove it")
+                self._report(name, f"{path} has no value", f"write {form}, or remove it")
                 return [Entry(name.text, name.offset, None)]
         elif has_colon or field:
             if not has_colon:
-                self._report(name, f"{label} needs a colon before its value", f"write {label}: value")
+                self._report(name, f"{path} needs a colon before its value", f"write {label}: value")
             return [Entry(name.text, name.offset, self._scalar())]
         self._report(name, f"{quoted(name.text)} is not a field with a value", "start a comment with #")
         self._skip_line(name, scope)
@@ -131,11 +137,17 @@ class _Parser:
         self._unclosed -= 1
         line = self._problems.source.line_number(self._next.offset)
         place = "at the end" if self._next.kind is Kind.END else f"before {self._next.text}, on line {line}"
+        if self._suspect:
+            owner, place, self._suspect = self._suspect, "after its last field", None
         self._report(owner, f"the block {shortened(owner.text)} is never closed", f"add {closer} {place}")
+
+    def _is_outdented(self, brace: Token, owner: Token) -> bool:
+        indentation = self._problems.source.indentation
+        return not self._same_line(brace, owner) and indentation(brace.offset) < indentation(owner.offset)
 
     def _report(self, token: Token, message: str, help: str) -> None:
         if token.kind is not Kind.BROKEN:
-            self._problems.add(token.offset, message, help)
+            self._problems.add(token.offset, message, help, ".".join(self._path))
 
     def _same_line(self, first: Token, second: Token) -> bool:
         line_number = self._problems.source.line_number

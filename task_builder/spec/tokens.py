@@ -5,6 +5,7 @@ import enum
 import re
 
 from task_builder.spec.source import Problems
+from task_builder.spec.syntax import MAX_DEPTH, too_deep
 from task_builder.spec.wording import shortened
 
 
@@ -51,6 +52,7 @@ def tokenize(problems: Problems) -> list[Token]:
     """The source's tokens, then END twice, so that looking one ahead is always safe."""
     text = problems.source.text
     tokens = []
+    depth = 0
     for match in _TOKEN.finditer(text):
         group, written, offset = match.lastgroup, match.group(), match.start()
         if group == "blank":
@@ -58,8 +60,7 @@ def tokenize(problems: Problems) -> list[Token]:
         if group == "comment":
             problems.add(offset, f"{written[:2]} does not start a comment in a spec", "use # instead")
         elif "\ufffd" in written:
-            at = offset + written.index("\ufffd")
-            raise problems.fatal(at, "the file is not UTF-8 or UTF-16 text", "save it again as UTF-8")
+            raise problems.not_text(offset + written.index("\ufffd"))
         elif group == "unclosed":
             problems.add(offset, "this string has no closing quote", "close it on the same line")
             tokens.append(Token(Kind.BROKEN, written, offset))
@@ -67,6 +68,9 @@ def tokenize(problems: Problems) -> list[Token]:
             tokens.append(_string(written[1:-1], offset, problems))
         else:
             tokens.append(Token(Kind.MARK if group == "mark" else Kind.WORD, written, offset))
+            depth += tokens[-1].is_mark("{<[") - tokens[-1].is_mark("}>]")
+            if depth > MAX_DEPTH:
+                raise too_deep(problems, offset)
     return [*tokens, *[Token(Kind.END, "", len(text.rstrip()))] * 2]
 
 
