@@ -32,7 +32,8 @@ class Source:
 
     def indentation(self, offset: int) -> int:
         """The width of the blanks that start this offset's line."""
-        line = self.text[self._line_starts[self.line_number(offset) - 1] : offset].expandtabs()
+        start = self._line_starts[self.line_number(offset) - 1]
+        line = self.text[start : min(offset, start + _EXCERPT_WIDTH)].expandtabs()
         return len(line) - len(line.lstrip())
 
     def location(self, offset: int) -> Location:
