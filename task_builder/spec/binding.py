@@ -132,8 +132,9 @@ def _find(message: Descriptor, name: str) -> FieldDescriptor | None:
 
 
 def _holds(message: Descriptor, entries: list[Entry]) -> bool:
-    """Whether most of the entries are fields of this message."""
-    return 2 * sum(_find(message, entry.name) is not None for entry in entries) > len(entries)
+    """Whether most of the entries are fields of this message. The first few are enough to tell."""
+    sample = entries[:50]
+    return 2 * sum(_find(message, entry.name) is not None for entry in sample) > len(sample)
 
 
 def _guess(message: Descriptor, entry: Entry) -> FieldDescriptor | None:
