@@ -39,7 +39,7 @@ $(BIN)/pip:
 
 # The copy is made last, so an interrupted install is picked up again.
 .venv/requirements.lock: requirements.lock | $(BIN)/pip
-	@cmp -s $< $@ || { echo "Installing requirements.lock into .venv (about two minutes the first time)"; $(INSTALL) -r $<; }
+	@cmp -s $< $@ || { echo "Installing requirements.lock into .venv (two minutes the first time)"; $(INSTALL) -r $<; }
 	@cp $< $@
 
 $(BIN)/build_task: | .venv/requirements.lock

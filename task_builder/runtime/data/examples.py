@@ -1,0 +1,156 @@
+"""Makes tf.train.Examples that fit a schema, and checks those made elsewhere."""
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from ..schema import ExampleSchema, Feature
+from .errors import DataError, listed, quoted
+
+_CHUNK_VALUES = 100_000  # Readers hold about this many at a time.
+
+
+def size_of(feature: Feature) -> int:
+    return math.prod(feature.shape)
+
+
+def chunk_rows(schema: ExampleSchema) -> int:
+    return min(1000, 1 + _CHUNK_VALUES // sum(map(size_of, schema.features)))
+
+
+@functools.cache
+def limits(dtype: str) -> tuple[float, float]:
+    """The lowest and highest number that both the model's type and a tf.train.Feature can hold."""
+    if dtype == "bool":
+        return 0, 1
+    if "float" in dtype:
+        highest = float(np.finfo(np.float16 if dtype == "float16" else np.float32).max)
+        return -highest, highest
+    return int(np.iinfo(dtype).min), min(int(np.iinfo(dtype).max), 2**63 - 1)
+
+
+def why_unfit(feature: Feature, value: float) -> str:
+    """Completes "the value ...", or is empty if the number fits."""
+    low, high = limits(feature.dtype)
+    if value != value:
+        return "is missing (NaN); fill it in or drop the example"
+    if not low <= value <= high:
+        return f"is outside the range of the model's {feature.dtype}, {low:.10g} to {high:.10g}; correct it"
+    if feature.stored_as == "int64_list" and value != int(value):
+        return f"is not a whole number, and the model takes {feature.name!r} as {feature.dtype}; correct it"
+    return ""
+
+
+def encode_examples(schema: ExampleSchema, arrays: Mapping[str, Any], *, first_row: int = 0) -> list[bytes]:
+    """Serializes each row of the arrays, which are given by feature name. Errors count from first_row."""
+    tables = [_table(feature, arrays, first_row) for feature in schema.features]
+    require_equal_lengths({f.name: len(table) for f, table in zip(schema.features, tables, strict=True)})
+    example = tf.train.Example()
+    lists = [getattr(example.features.feature[f.name], f.stored_as) for f in schema.features]
+    # Parsing packed floats is many times faster than appending them one by one.
+    headers = [_packed_header(size_of(f)) if f.stored_as == "float_list" else None for f in schema.features]
+    serialized = []
+    for row in zip(*tables, strict=True):
+        for values, stored, header in zip(row, lists, headers, strict=True):
+            if header:
+                stored.ParseFromString(header + values.tobytes())
+            else:
+                stored.value[:] = values.tolist()
+        serialized.append(example.SerializeToString(deterministic=True))
+    return serialized
+
+
+def require_equal_lengths(lengths: Mapping[str, int]) -> None:
+    if len(set(lengths.values())) > 1:
+        found = ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
+        raise DataError(f"every array needs one row for each example, but {found}")
+
+
+@functools.cache
+def _packed_header(size: int) -> bytes:
+    return tf.train.FloatList(value=[0.0] * size).SerializeToString()[: -4 * size]
+
+
+def _table(feature: Feature, arrays: Mapping[str, Any], first_row: int) -> np.ndarray:
+    """The feature's values as they are stored, in the shape [examples, values]."""
+    if feature.name not in arrays:
+        raise DataError(f"there is no array {feature.name!r}, only {listed(list(arrays))}")
+    is_text = feature.dtype == "string"
+    array = np.asarray(arrays[feature.name], dtype=object if is_text else None)
+    given, wanted = ([size for size in shape if size != 1] for shape in (array.shape[1:], feature.shape))
+    # Flat rows are welcome, but channels-first images for a channels-last model would be scrambled.
+    if (
+        not array.ndim
+        or math.prod(given) != size_of(feature)
+        or (given != wanted and min(len(given), len(wanted)) > 1)
+    ):
+        raise DataError(
+            f"each row of {feature.name!r} has shape {array.shape[1:]}, but the model takes "
+            f"{feature.shape}; give an array with one such row for each example"
+        )
+    table = array.reshape(len(array), size_of(feature))
+    if is_text:
+        return _text_table(feature, table, first_row)
+    if table.dtype.kind not in "biuf":
+        raise DataError(f"{feature.name!r} holds {table.dtype}, but the model takes numbers; convert it")
+    if fault := _first_unfit(feature, table):
+        row, column, reason = fault
+        index = f"{first_row + row}, {column}" if table.shape[1] > 1 else first_row + row
+        raise DataError(f"{feature.name}[{index}]: the value {table[row, column]} {reason}")
+    return table.astype("<f4" if feature.stored_as == "float_list" else np.int64, copy=False)
+
+
+def _text_table(feature: Feature, table: np.ndarray, first_row: int) -> np.ndarray:
+    encoded = np.empty(table.shape, object)
+    for index, value in np.ndenumerate(table):
+        if not isinstance(value, str | bytes):
+            raise DataError(
+                f"{feature.name}[{first_row + index[0]}] is {value!r}, but the model takes text; convert it"
+            )
+        encoded[index] = value.encode(errors="surrogatepass") if isinstance(value, str) else bytes(value)
+    return encoded
+
+
+def _first_unfit(feature: Feature, table: np.ndarray) -> tuple[int, int, str] | None:
+    if not table.size:
+        return None
+    low, high = limits(feature.dtype)
+    # Python's numbers compare exactly, where NumPy would round an int64. A NaN fails both comparisons.
+    in_range = low <= table.min().item() and table.max().item() <= high
+    may_have_fractions = feature.stored_as == "int64_list" and table.dtype.kind == "f"
+    if in_range and not (may_have_fractions and (table != np.floor(table)).any()):
+        return None
+    reasons = ((row, column, why_unfit(feature, v.item())) for (row, column), v in np.ndenumerate(table))
+    return next(fault for fault in reasons if fault[2])
+
+
+def why_record_unfit(schema: ExampleSchema, record: bytes) -> str:
+    """Empty if the record is an Example that fits. It may hold other features too."""
+    try:
+        found = tf.train.Example.FromString(record).features.feature
+    except Exception:  # protobuf's DecodeError, which TensorFlow does not export.
+        return "it is not a tf.train.Example"
+    for feature in schema.features:
+        name = quoted(feature.name)
+        if feature.name not in found:
+            return f"it has no feature {name}, only {listed(sorted(found))}"
+        kind = found[feature.name].WhichOneof("kind")
+        if kind != feature.stored_as:
+            return f"its feature {name} is stored as {kind or 'nothing'}, but must be {feature.stored_as}"
+        stored = getattr(found[feature.name], kind)
+        size = len(stored.value)
+        if size != size_of(feature):
+            return f"its feature {name} has {size} values, but the model takes {size_of(feature)}"
+        if kind == "bytes_list" or feature.dtype == "int64":
+            continue
+        if kind == "float_list":
+            values = np.frombuffer(stored.SerializeToString(), "<f4", size, len(_packed_header(size)))
+        else:
+            values = np.array(stored.value[:], np.int64)
+        if fault := _first_unfit(feature, values[None]):
+            return f"value {fault[1]} of its feature {name}, {values[fault[1]]}, {fault[2]}"
+    return ""

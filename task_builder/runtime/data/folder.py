@@ -1,0 +1,87 @@
+"""A folder with one TFRecord file for each client."""
+
+import hashlib
+import os
+import pathlib
+import re
+from collections.abc import Sequence
+
+from ..schema import ExampleSchema
+from . import files, records
+from .errors import DataError, listed, reading
+
+_RECORD_SUFFIX = re.compile(r"\.(tfrecords?|tfrec|tfr|records?)(\.gz)?$", re.IGNORECASE)
+_USUAL_STRAY = re.compile(r"readme|licen[cs]e|notice|makefile|_success|icon\r", re.IGNORECASE)
+
+
+class FolderClients:
+    """Checks a client's records the first time that they are read."""
+
+    def __init__(self, folder: pathlib.Path, schema: ExampleSchema) -> None:
+        self._folder, self._schema = folder, schema
+        names = _client_files(folder)
+        self.ids: Sequence[str] = sorted(names)
+        self._names = [names[client] for client in self.ids]
+        self._counts: dict[int, int] = {}
+        digest = hashlib.sha256()
+        for name in self._names:
+            with reading(folder / name):
+                status = (folder / name).stat()
+            digest.update(ascii((name, status.st_size, status.st_mtime_ns)).encode())
+        self.fingerprint = digest.hexdigest()
+        self.count(0)  # Data made for another model is better refused now than in the first round.
+
+    def count(self, index: int) -> int:
+        return self._counts[index] if index in self._counts else len(self.examples(index))
+
+    def examples(self, index: int) -> list[bytes]:
+        path = self._folder / self._names[index]
+        if index not in self._counts:
+            examples = list(records.checked_records(path, self._schema))
+            self._counts[index] = len(examples)
+            return examples
+        examples = list(records.raw_records(path))
+        if len(examples) != self._counts[index]:
+            raise DataError(f"{path} changed while it was in use; start again")
+        return examples
+
+    def close(self) -> None:
+        pass
+
+
+def _client_files(folder: pathlib.Path) -> dict[str, str]:
+    """File names by client id. A file that is named like a client's is never passed over in silence."""
+    with reading(folder):
+        visible = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    found: list[str] = []
+    others: list[str] = []
+    for name in visible:
+        if not os.path.isdir(folder / name):
+            (found if _holds_records(folder / name) else others).append(name)
+    suffixes = {os.path.splitext(name)[1] for name in found}
+    for name in others:
+        alike = os.path.splitext(name)[1] in suffixes and not _USUAL_STRAY.match(name)
+        if alike or _RECORD_SUFFIX.search(name):
+            path = folder / name
+            with reading(path):
+                if path.is_fifo() or files.first_bytes(path):
+                    raise DataError(
+                        f"{path} is damaged, or is no TFRecord file; write it again or move it away"
+                    )
+            found.append(name)  # A client with no examples.
+    if not found:
+        raise DataError(
+            f"{folder} has no TFRecord file (its entries: {listed(visible)}); give the folder that has one "
+            "for each client, or the path of one CSV or .npz file"
+        )
+    names: dict[str, str] = {}
+    for name in found:
+        first = names.setdefault(_RECORD_SUFFIX.sub("", name), name)
+        if first != name:
+            raise DataError(f"{folder}: {listed([first, name])} are the same client; remove or rename one")
+    return names
+
+
+def _holds_records(path: pathlib.Path) -> bool:
+    with reading(path):
+        return path.is_file() and files.starts_a_record(files.first_bytes(path))

@@ -1,0 +1,63 @@
+"""TFRecord files."""
+
+import inspect
+import os
+import pathlib
+import uuid
+from collections.abc import Iterable, Iterator
+
+import tensorflow as tf
+
+from ..schema import ExampleSchema
+from . import files
+from .errors import DataError, reading
+from .examples import why_record_unfit
+
+# The one reader that needs neither eager mode nor a session. Unwrapped, it logs no deprecation notice.
+_record_iterator = inspect.unwrap(tf.compat.v1.io.tf_record_iterator)
+
+
+def write_records(path: str | os.PathLike[str], examples: Iterable[bytes]) -> None:
+    """Writes a TFRecord file whole or not at all, gzipped if its name ends in .gz."""
+    path = pathlib.Path(path).absolute()
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with tf.io.TFRecordWriter(os.fsencode(partial), "GZIP" if path.suffix == ".gz" else "") as writer:
+                for example in examples:
+                    writer.write(example)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except (OSError, tf.errors.OpError) as problem:
+        raise DataError(f"cannot write {path}: {problem}") from problem
+
+
+def raw_records(path: pathlib.Path) -> Iterator[bytes]:
+    with reading(path):
+        compression = "GZIP" if files.is_gzip(path) else ""
+    count = 0
+    try:
+        for record in _record_iterator(os.fsencode(path.absolute()), compression):
+            yield record
+            count += 1
+    except tf.errors.DataLossError:
+        raise DataError(
+            f"{path}: record {count + 1} is damaged or cut short; copy or write the file again"
+        ) from None
+    except tf.errors.OpError as problem:
+        raise DataError(f"cannot read {path}: {problem.message}") from problem
+
+
+def checked_records(path: pathlib.Path, schema: ExampleSchema) -> Iterator[bytes]:
+    with reading(path):
+        if files.is_gzip(path):
+            # TensorFlow takes a gzip stream that stops between two records for a whole one.
+            with files.open_bytes(path) as file:
+                while file.read(1 << 20):
+                    pass
+    for number, record in enumerate(raw_records(path), 1):
+        if reason := why_record_unfit(schema, record):
+            raise DataError(f"{path}: record {number} does not fit the report's example schema: {reason}")
+        yield record
