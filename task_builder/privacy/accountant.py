@@ -53,7 +53,7 @@ class Accountant:
         return self.sampling is Sampling.POISSON and chance <= self.request.delta * (1 + 1e-9)
 
     def calibrated_noise(self) -> float | None:
-        """The least multiplier that meets the target ε. None if none does, or if the target asks for no noise."""
+        """The least multiplier that meets the target ε. None if none does, or if no noise is needed."""
         if self.delta_excuses_everything:
             return None
         request = self.request

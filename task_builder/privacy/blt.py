@@ -6,21 +6,19 @@ log T small matrix products.
 """
 
 import functools
-import itertools
 import math
 from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize
 
-from task_builder.privacy.doubling import repeat
 from task_builder.privacy.plan import BltBuffers
 
 BUFFERS = 4
 
 
 class _Stretch(NamedTuple):
-    """Some rounds of a recurrence whose state x is the buffers and then a constant 1. Leading axes are a batch."""
+    """Rounds of a recurrence whose state x is the buffers, then a constant 1. Leading axes are a batch."""
 
     transition: np.ndarray  # The state after them is transition @ x.
     squares: np.ndarray  # Their outputs' squares sum to x @ squares @ x.
@@ -29,6 +27,16 @@ class _Stretch(NamedTuple):
 def _join(first: _Stretch, second: _Stretch) -> _Stretch:
     carried = first.transition.swapaxes(-1, -2) @ second.squares @ first.transition
     return _Stretch(second.transition @ first.transition, first.squares + carried)
+
+
+def _repeat(stretch: _Stretch, times: int) -> _Stretch:
+    """One or more copies end to end, by doubling."""
+    result = stretch
+    for digit in f"{times:b}"[1:]:
+        result = _join(result, result)
+        if digit == "1":
+            result = _join(result, stretch)
+    return result
 
 
 def _round(decays: np.ndarray, output: np.ndarray, added: np.ndarray) -> _Stretch:
@@ -51,18 +59,18 @@ def _sensitivity_squared(
     rests = _round(decays, _with_constant(scales, 0), _with_constant(nothing, 0))
 
     def visit(length: int) -> _Stretch:
-        return joins if length == 1 else _join(joins, repeat(_join, rests, length - 1))
+        return joins if length == 1 else _join(joins, _repeat(rests, length - 1))
 
     earlier = min(participations - 1, (rounds - 1) // gap)
     whole = visit(rounds - earlier * gap)
     if earlier:
-        whole = _join(repeat(_join, visit(gap), earlier), whole)
+        whole = _join(_repeat(visit(gap), earlier), whole)
     return whole.squares[..., -1, -1]
 
 
 def _last_prefix_variance(decays: np.ndarray, scales: np.ndarray, rounds: int) -> np.ndarray:
     output = _with_constant(-scales, 1)
-    return repeat(_join, _round(decays, output, output), rounds).squares[..., -1, -1]
+    return _repeat(_round(decays, output, output), rounds).squares[..., -1, -1]
 
 
 def sensitivity_squared(buffers: BltBuffers, rounds: int, gap: int, participations: int) -> float:
@@ -117,26 +125,16 @@ def best_buffers(rounds: int, gap: int, participations: int) -> BltBuffers:
         raised, lowered = losses[1:].reshape(2, -1)
         return losses[0], (raised - lowered) / (2 * nudge)
 
-    searches = [
-        optimize.minimize(
-            log_loss_and_gradient,
-            start,
-            jac=True,
-            method="L-BFGS-B",
-            bounds=[(-25, 3)] * BUFFERS + [(-25, 8)] * BUFFERS,
-            options={"maxfun": 300, "ftol": 1e-9, "maxcor": 20},
-        )
-        for start in _starts(rounds, participations)
-    ]
-    decays, scales = _decays_and_scales(min(searches, key=lambda search: search.fun).x)
-    # The aggregator computes in float32. Account for the numbers that it will really use.
-    return BltBuffers(tuple(decays.astype(np.float32).tolist()), tuple(scales.astype(np.float32).tolist()))
-
-
-def _starts(rounds: int, participations: int) -> list[np.ndarray]:
-    """Memories spread from one round to all of them, weighted like the square root of the prefix-sum matrix."""
+    # Start with memories from one round to all of them, weighted like the prefix-sum matrix's square root.
     log_rates = np.linspace(-math.log(rounds + 1), -0.5, BUFFERS)
-    return [
-        np.concatenate([log_rates, power * log_rates + shift])
-        for power, shift in itertools.product((0.5, 1.0), (-0.5,))
-    ]
+    search = optimize.minimize(
+        log_loss_and_gradient,
+        np.concatenate([log_rates, 0.5 * log_rates - 0.5]),
+        jac=True,
+        method="L-BFGS-B",
+        bounds=[(-25, 3)] * BUFFERS + [(-25, 8)] * BUFFERS,
+        options={"maxfun": 400, "ftol": 1e-9, "maxcor": 20},
+    )
+    # The aggregator computes in float32. Account for the numbers that it will really use.
+    decays, scales = (tuple(values.astype(np.float32).tolist()) for values in _decays_and_scales(search.x))
+    return BltBuffers(decays, scales)

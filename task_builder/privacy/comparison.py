@@ -21,7 +21,7 @@ def automatic_choices(request: PrivacyRequest) -> list[Choice]:
 
 
 def compare(request: PrivacyRequest, choices: Iterable[Choice]) -> list[PrivacyPlan]:
-    """A plan for each choice that can meet the budget, least prefix-sum noise first. Ties keep their order."""
+    """A plan for each choice that can meet the budget, least prefix-sum noise first, ties in order."""
     plans = []
     for mechanism, sampling in dict.fromkeys(choices):
         accountant = Accountant.for_request(request, mechanism, sampling)

@@ -102,8 +102,8 @@ class Composition:
     def epsilon(self) -> float | None:
         """An upper bound on ε, or None when the transform would pass MAX_TRANSFORM_SIZE.
 
-        The distribution is tilted by e^(tilt · loss) first. That moves the tail which decides ε to the middle,
-        where the transform's round-off cannot swamp it, however small δ is.
+        The distribution is tilted by e^(tilt · loss) first. That moves the tail which decides ε to the
+        middle, where the transform's round-off does not swamp a small δ.
         """
         step, tilt = self._distribution.step, self._tilt
         log_moment = self._log_moment(tilt)
@@ -136,7 +136,7 @@ class Composition:
         return min((start + high) * step + back, self.renyi_bound)
 
     def _tilted_sum(self, log_moment: float, start: int, width: int) -> tuple[np.ndarray, float]:
-        """The tilted sum's masses from grid point `start` on, and an allowance for their round-off, in L2 norm.
+        """The tilted sum's masses from grid point `start` on, and an L2 allowance for their round-off.
 
         Mass beyond the window wraps round into it, which can only raise δ.
         """
@@ -177,6 +177,6 @@ class Composition:
         span = self._losses[-1] - self._losses[0]
         orders = math.log(1e-3 / (span * math.sqrt(self._rounds))), math.log(30 / self._distribution.step)
         best = optimize.minimize_scalar(
-            lambda log_order: bound(math.exp(log_order)), bounds=orders, options={"xatol": 0.02}
+            lambda log_order: bound(math.exp(log_order)), bounds=orders, options={"xatol": 0.005}
         )
         return math.exp(best.x), float(best.fun)

@@ -28,7 +28,7 @@ class Mechanism(enum.Enum):
 
     @property
     def correlated(self) -> bool:
-        """Whether later rounds' noise partly cancels earlier rounds'. Such noise gains nothing from sampling."""
+        """Whether later noise partly cancels earlier noise. Sampling is not counted on for such noise."""
         return self not in (Mechanism.FIXED_GAUSSIAN, Mechanism.ADAPTIVE_GAUSSIAN)
 
     def tree_lengths(self, rounds: int) -> tuple[int, ...]:

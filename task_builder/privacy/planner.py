@@ -56,7 +56,7 @@ def _choose(request: PrivacyRequest) -> Accountant:
     if request.mechanism:
         sampling = Sampling.NONE if request.mechanism.correlated else request.sampling or Sampling.POISSON
         return Accountant.for_request(request, request.mechanism, sampling)
-    # AUTO compares at the budget even when the noise is given, so that writing the noise down changes nothing.
+    # AUTO compares at the budget even if the noise is given, so that writing the noise down changes nothing.
     choices = comparison.automatic_choices(request)
     ranked = comparison.compare(request, choices)
     return Accountant.for_plan(ranked[0]) if ranked else Accountant.for_request(request, *choices[0])
@@ -78,11 +78,11 @@ def _over_budget(accountant: Accountant, noise: float, *, allow_overspend: bool)
 
 def _assumed_sampling(accountant: Accountant, noise: float) -> Diagnostic:
     return warning(
-        f"{_SAMPLING} is unset, so ε = {at_most(accountant.epsilon(noise))} assumes that each round samples at "
-        f"random from {accountant.request.population:,} devices. ODP's server does not sample; without sampling, "
-        f"ε = {at_most(accountant.epsilon_without_sampling(noise))}",
-        "for a guarantee that needs no sampling, set a minimum_separation and `type: BLT`, or `sampling: NONE`; "
-        "if your server does sample, set `sampling: POISSON` and population_size",
+        f"{_SAMPLING} is unset, so ε = {at_most(accountant.epsilon(noise))} assumes that each round samples "
+        f"at random from {accountant.request.population:,} devices. ODP's server does not sample; "
+        f"without sampling, ε = {at_most(accountant.epsilon_without_sampling(noise))}",
+        "for a guarantee that needs no sampling, set a minimum_separation and `type: BLT`, "
+        "or `sampling: NONE`; if your server does sample, set `sampling: POISSON` and population_size",
         field=_SAMPLING,
     )
 
@@ -108,7 +108,9 @@ def _needs_separation(request: PrivacyRequest, mechanism: Mechanism) -> Diagnost
 
 def _count_noise_too_small(accountant: Accountant, noise: float) -> Diagnostic:
     request = accountant.request
-    advice = f"set {_COUNT_STDDEV} ({at_most(2 * noise).replace(',', '')} adds 3.3% to the update's noise)"
+    advice = (
+        f"set {_COUNT_STDDEV} ({at_most(2 * noise).replace(',', '')} adds about 3% to the update's noise)"
+    )
     origin = ""
     if request.clipped_count_stddev is None:
         origin = f" (5% of the report goal of {request.report_goal})"
@@ -132,8 +134,8 @@ def _count_is_costly(plan: PrivacyPlan) -> Diagnostic:
 
 def _excused(request: PrivacyRequest) -> tuple[str, str]:
     return (
-        f"δ = {request.delta:g} is at least a device's chance of ever being sampled from {request.population:,}, "
-        "so the budget is met with no noise at all, which protects nobody who takes part",
+        f"δ = {request.delta:g} is at least a device's chance of ever being sampled from "
+        f"{request.population:,}, so the budget is met with no noise, which protects nobody who takes part",
         "lower dp_delta, or set `sampling: NONE`",
     )
 
@@ -149,7 +151,7 @@ def _unreachable(request: PrivacyRequest) -> Diagnostic:
 
 def _unrepresentable(request: PrivacyRequest, noise: float) -> Diagnostic:
     return error(
-        f"a noise multiplier of {noise:g} with a clip norm of {request.clip_norm:g} is too extreme to compute with",
+        f"noise multiplier {noise:g} with clip norm {request.clip_norm:g} is too extreme for float32",
         f"keep each of them, and their product, between {_LEAST_STDDEV:g} and {_MOST_STDDEV:g}",
         field=_NOISE,
     )

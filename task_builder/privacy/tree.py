@@ -1,29 +1,38 @@
 """Tree aggregation: its sensitivity, and the noise that tensorflow-privacy's efficient tree leaves.
 
-Kairouz et al. 2021, "Practical and Private (Deep) Learning without Sampling or Shuffling". Every complete node
-of a binary tree over the rounds is noised once.
+Kairouz et al. 2021, "Practical and Private (Deep) Learning without Sampling or Shuffling". Every complete
+node of a binary tree over the rounds is noised once.
 """
 
 import dataclasses
 import functools
-import itertools
 
 import numpy as np
 
-from task_builder.privacy.doubling import repeat
+# The exact search's work grows with the square of the participations, and with the restarts.
+_ALWAYS_EXACT_ROUNDS = 2048
+_MAX_EXACT_PARTICIPATIONS = 128
+_MAX_EXACT_TREES = 12
 
-# The exact search's work grows with the square of the participations. Past this, the bound by levels is used.
-MAX_EXACT_PARTICIPATIONS = 128
+
+def is_exact(lengths: tuple[int, ...], participations: int) -> bool:
+    """Whether the exact search is affordable.
+
+    More rounds or participations never turn this back on, so they never lower the sensitivity.
+    """
+    return sum(lengths) <= _ALWAYS_EXACT_ROUNDS or (
+        participations <= _MAX_EXACT_PARTICIPATIONS and len(lengths) <= _MAX_EXACT_TREES
+    )
 
 
 @functools.lru_cache(maxsize=64)
 def sensitivity_squared(lengths: tuple[int, ...], gap: int, participations: int) -> int:
-    """The most that Σ over nodes of (participations under the node)² can be, in trees of these lengths."""
+    """The most that Σ over nodes of (participations under the node)² can be, or else a bound on it."""
     gap = min(gap, sum(lengths))
     participations = min(participations, -(-sum(lengths) // gap))
-    if participations > MAX_EXACT_PARTICIPATIONS:
-        return bound_by_levels(lengths, gap, participations)
-    return _Search(gap, participations).best_score(lengths)
+    if is_exact(lengths, participations):
+        return _Search(gap, participations).best_score(lengths)
+    return bound_by_levels(lengths, gap, participations)
 
 
 def bound_by_levels(lengths: tuple[int, ...], gap: int, participations: int) -> int:
@@ -42,7 +51,8 @@ class _Patterns:
     """The families of participation patterns in a stretch of rounds that no other family beats.
 
     Entry i has count[i] ≥ 1 participations and scores score[i]. It can wait out up to wait[i] rounds that are
-    blocked on entry. With e blocked on entry, it leaves max(spill[i], e + count[i]·gap − rounds) blocked on exit.
+    blocked on entry. With e blocked on entry, it leaves this many blocked on exit:
+    max(spill[i], e + count[i]·gap − rounds).
     """
 
     rounds: int
@@ -61,11 +71,7 @@ class _Search:
         self._trees: dict[int, _Patterns] = {}
 
     def best_score(self, lengths: tuple[int, ...]) -> int:
-        runs = [
-            repeat(self._join, self._forest(length), len(list(equal)))
-            for length, equal in itertools.groupby(lengths)
-        ]
-        return int(functools.reduce(self._join, runs).score.max())
+        return int(functools.reduce(self._join, map(self._forest, lengths)).score.max())
 
     def _forest(self, length: int) -> _Patterns:
         heights = [height for height in reversed(range(length.bit_length())) if length >> height & 1]
@@ -106,16 +112,28 @@ class _Search:
 
 
 def _unbeaten(patterns: _Patterns) -> _Patterns:
-    """Drops each family for which another, of the same count, waits as long, spills as little and scores as much."""
-    negated_waits, wait_rank = np.unique(-patterns.wait, return_inverse=True)
-    spills, spill_rank = np.unique(patterns.spill, return_inverse=True)
-    table = np.zeros((patterns.count.max() + 1, len(negated_waits) + 1, len(spills) + 1), np.int64)
-    cells = np.ravel_multi_index((patterns.count, wait_rank + 1, spill_rank + 1), table.shape)
-    np.maximum.at(table.reshape(-1), cells, patterns.score)
-    table = np.maximum.accumulate(np.maximum.accumulate(table, axis=1), axis=2)
-    best = table[:, 1:, 1:]
-    count, wait, spill = np.nonzero((best > table[:, :-1, 1:]) & (best > table[:, 1:, :-1]))
-    return _Patterns(patterns.rounds, count, best[count, wait, spill], -negated_waits[wait], spills[spill])
+    """Drops a family if another of its count waits as long, spills as little and scores as much."""
+    count = patterns.count
+    row = _rank_within_count(count, patterns.wait.max() - patterns.wait)
+    column = _rank_within_count(count, patterns.spill)
+    # best[count, row, column] is the top score at that cell or before it. Row 0 and column 0 stay empty.
+    best = np.zeros((count.max() + 1, row.max() + 1, column.max() + 1), np.int64)
+    cell = np.ravel_multi_index((count, row, column), best.shape)
+    np.maximum.at(best.reshape(-1), cell, patterns.score)
+    best = np.maximum.accumulate(np.maximum.accumulate(best, axis=1), axis=2).reshape(-1)
+    beaten = np.maximum(best[cell - 1], best[cell - (column.max() + 1)]) >= patterns.score
+    kept = np.flatnonzero(~beaten & (best[cell] == patterns.score))
+    kept = kept[np.unique(cell[kept], return_index=True)[1]]
+    return _Patterns(
+        patterns.rounds, count[kept], patterns.score[kept], patterns.wait[kept], patterns.spill[kept]
+    )
+
+
+def _rank_within_count(count: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Numbers the distinct non-negative values of each count in ascending order, from 1."""
+    span = values.max() + 1
+    keys, rank = np.unique(count * span + values, return_inverse=True)
+    return rank - np.searchsorted(keys, np.arange(count.max() + 1) * span)[count] + 1
 
 
 def _node_variance(height: int) -> float:
@@ -135,7 +153,7 @@ def prefix_variances(lengths: tuple[int, ...]) -> np.ndarray:
 
 
 def round_variances(lengths: tuple[int, ...]) -> np.ndarray:
-    """The same for each round alone, which adds the node it completes and takes back one node per lower level."""
+    """The same for each round alone, which adds the node it completes and takes back one per lower level."""
     within = np.zeros(max(lengths))
     for height in range(max(lengths).bit_length()):
         taken_back = sum(map(_node_variance, range(height)))

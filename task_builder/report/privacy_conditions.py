@@ -15,7 +15,7 @@ class _Condition:
 
 
 def conditions(plan: PrivacyPlan, targets: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The assumptions, and what is enforced. A condition that only some of the targets enforce is in both."""
+    """The assumptions, and what is enforced. A condition that only some targets enforce is in both."""
     assumptions, enforced = [], []
     for condition in _conditions(plan, participant(targets)):
         text = condition.text
@@ -36,7 +36,8 @@ def _conditions(plan: PrivacyPlan, who: str) -> Iterator[_Condition]:
         yield from _sampling_conditions(plan, who)
     if plan.gap > 1:
         yield _Condition(
-            f"{scope} {who} that joins round x joins no other before round x + {plan.gap} (the minimum separation).",
+            f"{scope} {who} that joins round x joins no other before round x + {plan.gap} "
+            "(the minimum separation).",
             enforced_by_nvflare=True,
             on_odp="On ODP only the device enforces this, and by default it forgets after 7 days.",
         )
@@ -61,8 +62,8 @@ def _conditions(plan: PrivacyPlan, who: str) -> Iterator[_Condition]:
     )
     if plan.mechanism.correlated:
         yield _Condition(
-            "Server checkpoints stay secret, and no two runs start from the same one: they hold the seed of the "
-            "noise, with which it can be removed."
+            "Server checkpoints stay secret, and no two runs start from the same one: they hold the seed "
+            "of the noise, with which it can be removed."
         )
 
 

@@ -14,13 +14,13 @@ EVALUATION_METRICS = "Evaluation metrics, which are summed over each evaluation 
 MECHANISMS = {
     Mechanism.FIXED_GAUSSIAN: "Updates are clipped to a fixed norm, and each round's sum gets independent "
     "Gaussian noise.",
-    Mechanism.ADAPTIVE_GAUSSIAN: "Updates are clipped to a norm that follows their median, by a noised count, "
-    "and each round's sum gets independent Gaussian noise.",
-    Mechanism.TREE_AGGREGATION: "Updates are clipped to a fixed norm, and the sums get Gaussian noise that is "
-    "correlated across rounds by a binary tree.",
+    Mechanism.ADAPTIVE_GAUSSIAN: "Updates are clipped to a norm that follows their median, by a noised "
+    "count, and each round's sum gets independent Gaussian noise.",
+    Mechanism.TREE_AGGREGATION: "Updates are clipped to a fixed norm, and the sums get Gaussian noise that "
+    "is correlated across rounds by a binary tree.",
     Mechanism.ADAPTIVE_TREE: "Updates are clipped, and the sums get Gaussian noise that is correlated across "
-    f"rounds by a binary tree. After {FIRST_TREE_ROUNDS} rounds, and then every {LATER_TREE_ROUNDS}, the tree "
-    "restarts and the clip norm moves to a noised estimate of the updates' median norm.",
+    f"rounds by a binary tree. After {FIRST_TREE_ROUNDS} rounds, and then every {LATER_TREE_ROUNDS}, the "
+    "tree restarts and the clip norm moves to a noised estimate of the updates' median norm.",
     Mechanism.BLT: "Updates are clipped to a fixed norm, and the sums get Gaussian noise that is correlated "
     "across rounds by a buffered linear Toeplitz matrix, optimised for this task.",
 }
@@ -35,9 +35,11 @@ def participant(targets: Sequence[str]) -> str:
 
 def summary(plan: PrivacyPlan, targets: Sequence[str], epsilon_without_sampling: float) -> str:
     request = plan.request
+    rounds = (
+        "1 round of training gives" if request.rounds == 1 else f"{request.rounds:,} rounds of training give"
+    )
     claim = (
-        f"{request.rounds:,} round{'s' * (request.rounds > 1)} of training give{'s' * (request.rounds == 1)} each "
-        f"{participant(targets)} differential privacy with ε = {at_most(plan.epsilon)} and "
+        f"{rounds} each {participant(targets)} differential privacy with ε = {at_most(plan.epsilon)} and "
         f"δ = {at_most(request.delta)}, under the listed assumptions"
     )
     if plan.sampling is Sampling.POISSON:
@@ -71,7 +73,7 @@ def unit(targets: Sequence[str]) -> str:
 
 def adjacency(plan: PrivacyPlan, targets: Sequence[str]) -> str:
     if plan.sampling is Sampling.POISSON:
-        return f"Add or remove: the population with one {participant(targets)}, against the population without it."
+        return f"Add or remove: the population with one {participant(targets)}, against the same without it."
     return (
         f"Zero-out: training with one {participant(targets)}, against the same training with all that it "
         "contributes replaced by zeros. Whether it took part is not hidden."
@@ -81,14 +83,12 @@ def adjacency(plan: PrivacyPlan, targets: Sequence[str]) -> str:
 def accountant(plan: PrivacyPlan) -> str:
     if plan.sampling is Sampling.POISSON:
         return (
-            "An upper bound from the privacy loss distribution of a Poisson-sampled Gaussian, composed over the "
-            "rounds. Where a closed-form bound is lower, as with very little noise, that one is used."
+            "An upper bound from the privacy loss distribution of a Poisson-sampled Gaussian, composed over "
+            "the rounds. Where a closed-form bound is lower, as with very little noise, that one is used."
         )
     sensitivity = "the sensitivity of the worst participation pattern"
-    if (
-        plan.mechanism.tree_lengths(plan.request.rounds)
-        and plan.participations > tree.MAX_EXACT_PARTICIPATIONS
-    ):
+    lengths = plan.mechanism.tree_lengths(plan.request.rounds)
+    if lengths and not tree.is_exact(lengths, plan.participations):
         sensitivity = "an upper bound on the sensitivity, taken level by level"
     return f"All rounds as one Gaussian mechanism, converted exactly to (ε, δ), with {sensitivity}."
 
@@ -97,10 +97,11 @@ def noise(plan: PrivacyPlan, figures: PrivacyReport.Noise) -> str:
     total = at_most(figures.largest_prefix_sum_stddev)
     if plan.mechanism.correlated:
         text = (
-            f"Each round mixes draws of standard deviation {figures.mean_update_stddev:.4g}, so that its noise "
-            f"partly cancels that of earlier rounds. A coordinate of the mean update gets "
-            f"{figures.first_round_stddev:.4g} in the first round and up to {at_most(figures.largest_round_stddev)} "
-            f"later, and the running total of the updates holds up to {total}."
+            f"Each round mixes draws of standard deviation {figures.mean_update_stddev:.4g}, so that its "
+            "noise partly cancels that of earlier rounds. A coordinate of the mean update gets "
+            f"{figures.first_round_stddev:.4g} in the first round and up to "
+            f"{at_most(figures.largest_round_stddev)} later, and the running total of the updates holds "
+            f"up to {total}."
         )
     else:
         text = (
@@ -111,7 +112,7 @@ def noise(plan: PrivacyPlan, figures: PrivacyReport.Noise) -> str:
         text += " These figures are for the initial clip norm, and scale with the clip norm as it adapts."
     if figures.over_selection_scale > 1:
         text += (
-            " The sum is always divided by the report goal, so over-selection can scale the mean update by up "
-            f"to {at_most(figures.over_selection_scale)}; the noise stays the same."
+            " The sum is always divided by the report goal, so over-selection can scale the mean update by "
+            f"up to {at_most(figures.over_selection_scale)}; the noise stays the same."
         )
     return text
