@@ -1,7 +1,6 @@
 """The exact (ε, δ) of one Gaussian mechanism, where μ is its sensitivity over its standard deviation.
 
-δ(ε) = Φ(μ/2 − ε/μ) − e^ε Φ(−μ/2 − ε/μ): Balle and Wang 2018, "Improving the Gaussian Mechanism for
-Differential Privacy".
+δ(ε) = Φ(μ/2 − ε/μ) − e^ε Φ(−μ/2 − ε/μ), by Theorem 8 of arXiv:1805.06530.
 """
 
 import math

@@ -1,6 +1,6 @@
 """Tree aggregation: its sensitivity, and the noise that tensorflow-privacy's efficient tree leaves.
 
-Kairouz et al. 2021, "Practical and Private (Deep) Learning without Sampling or Shuffling". Every complete
+arXiv:2103.00039, "Practical and Private (Deep) Learning without Sampling or Shuffling". Every complete
 node of a binary tree over the rounds is noised once.
 """
 
