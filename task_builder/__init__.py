@@ -1,1 +1,43 @@
-"""Compiles a spec and a model into a differentially private federated learning task."""
+"""Compiles a spec and a model into a differentially private federated learning task.
+
+These names are the whole public API. Each is imported when first used, so that nobody waits for a part they
+do not need.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from task_builder.building import build as build
+    from task_builder.bundle.reading import Bundle as Bundle
+    from task_builder.bundle.reading import load_bundle as load_bundle
+    from task_builder.checking import check as check
+    from task_builder.diagnostics import Diagnostic as Diagnostic
+    from task_builder.diagnostics import InputError as InputError
+    from task_builder.diagnostics import TaskBuilderError as TaskBuilderError
+    from task_builder.exporting import export as export
+    from task_builder.options import Options as Options
+    from task_builder.proto.report_pb2 import TaskReport as TaskReport
+    from task_builder.proto.spec_pb2 import TaskConfig as TaskConfig
+
+_MODULES = {
+    "Bundle": "bundle.reading",
+    "Diagnostic": "diagnostics",
+    "InputError": "diagnostics",
+    "Options": "options",
+    "TaskBuilderError": "diagnostics",
+    "TaskConfig": "proto.spec_pb2",
+    "TaskReport": "proto.report_pb2",
+    "build": "building",
+    "check": "checking",
+    "export": "exporting",
+    "load_bundle": "bundle.reading",
+}
+
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -95,7 +95,9 @@ class Evaluation:
 
 @dataclasses.dataclass(frozen=True)
 class ModelSettings:
-    path: pathlib.Path | str | None  # A str is a gs:// URL; a relative path is already joined to the spec's folder.
+    path: (
+        pathlib.Path | str | None
+    )  # A str is a gs:// URL; a relative path is already joined to the spec's folder.
     loss: str | None
     from_logits: bool | None
     label_name: str  # Empty when the spec has none.

@@ -52,7 +52,9 @@ def canonical_graph(graph_def: Any) -> None:
             function = originals[name]
             visit(function.node_def)
             _tidy(function)
-            function.signature.name = re.sub(r"^_+(inference_)?|[_\d]+$", "", name)[-32:].lstrip("_0123456789")
+            function.signature.name = re.sub(r"^_+(inference_)?|[_\d]+$", "", name)[-32:].lstrip(
+                "_0123456789"
+            )
             digest = hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()
             function.signature.name = new_names[name] = f"f_{function.signature.name}_{digest[:12]}"
             kept[function.signature.name] = function

@@ -60,7 +60,9 @@ class NodePool:
         tensor = self.add(name, "Placeholder", dtype=tf.as_dtype(dtype), shape=tf.TensorShape(shape))
         return Port(node_of(tensor), tensor, dtype, tuple(shape))
 
-    def splice(self, graph_def: bytes, scope: str, feeds: Mapping[str, str], fetches: Iterable[str]) -> list[str]:
+    def splice(
+        self, graph_def: bytes, scope: str, feeds: Mapping[str, str], fetches: Iterable[str]
+    ) -> list[str]:
         """Copies a canonical graph in under `scope`, with its `feeds` wired to tensors of this pool."""
         graph = GraphDef.FromString(graph_def)
         fed = {node_of(placeholder): tensor for placeholder, tensor in feeds.items()}
@@ -79,9 +81,12 @@ class NodePool:
         self._functions.update((function.signature.name, function) for function in graph.library.function)
         return [renamed(fetch) for fetch in fetches]
 
+    def node(self, tensor: str) -> Any:
+        return self.nodes[node_of(tensor)]
+
     def source(self, tensor: str) -> str:
         """Looks through Identity nodes."""
-        while (node := self.nodes[node_of(tensor)]).op == "Identity":
+        while (node := self.node(tensor)).op == "Identity":
             tensor = node.input[0]
         return tensor
 
@@ -124,8 +129,11 @@ class NodePool:
         nodes = [feeds.nodes[name] if name in ports else self.nodes[name] for name in names]
         if unfed := [node.name for node in nodes if node.op == "Placeholder" and node.name not in ports]:
             raise ValueError(f"it needs {', '.join(unfed)}, which that step of a round does not have")
+        used = tuple(port for name, port in ports.items() if name in feeds.nodes)
+        return Graph(self.graph_def(nodes), used, tuple(outputs))
+
+    def graph_def(self, nodes: Sequence[Any]) -> bytes:
         functions = self.functions_called(nodes)
         graph = GraphDef(node=nodes, library={"function": [functions[name] for name in sorted(functions)]})
         graph.versions.producer = tf.version.GRAPH_DEF_VERSION
-        used = tuple(port for name, port in ports.items() if name in feeds.nodes)
-        return Graph(graph.SerializeToString(deterministic=True), used, tuple(outputs))
+        return graph.SerializeToString(deterministic=True)

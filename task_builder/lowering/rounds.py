@@ -50,7 +50,9 @@ def _lower(initialize: Any, next_: Any, schema: ExampleSchema, batching_graph: b
     if initialize is None:
         state_out, initial = [port for port in state_out if _is_weight(port)], []
     else:
-        initial = [p for p in ports_of(walker.call(initialize), state_type, graphs.STATE) if not _is_weight(p)]
+        initial = [
+            p for p in ports_of(walker.call(initialize), state_type, graphs.STATE) if not _is_weight(p)
+        ]
 
     received = [crossing.received for crossing in walker.broadcasts]
     uploads = [crossing.sent for crossing in walker.sums]

@@ -139,9 +139,13 @@ class Walker:
         block = computation.tensorflow
         if block.initialize_op:
             raise UnclassifiedCallError("a TensorFlow computation that holds variables or tables")
-        feeds = dict(zip(_bound_names(block.parameter), leaves(() if argument is None else argument), strict=True))
+        feeds = dict(
+            zip(_bound_names(block.parameter), leaves(() if argument is None else argument), strict=True)
+        )
         self._calls += 1
-        results = self.pool.splice(block.graph_def.value, f"call{self._calls}/", feeds, _bound_names(block.result))
+        results = self.pool.splice(
+            block.graph_def.value, f"call{self._calls}/", feeds, _bound_names(block.result)
+        )
         return _nest(computation.type.function.result, iter(results))
 
     def _intrinsic(self, computation: Any, argument: Any) -> Any:
@@ -153,7 +157,9 @@ class Walker:
         if uri in _EVALS:
             return argument(None)
         if uri == "federated_broadcast":
-            ports = [self._named_for_state(port) for port in ports_of(argument, result_type, graphs.BROADCAST)]
+            ports = [
+                self._named_for_state(port) for port in ports_of(argument, result_type, graphs.BROADCAST)
+            ]
             crossings = [self._cross(port) for port in ports]
             self.broadcasts += crossings
         elif uri == "federated_sum" or uri in _SECURE_SUMS:

@@ -19,7 +19,9 @@ def build_aggregator(training: Training, specs: Any) -> tff.templates.Aggregatio
     if training.privacy is None:
         mean = _plain_mean(update_type)
     else:
-        mean = tff.aggregators.DifferentiallyPrivateFactory(mean_query(training.privacy, specs)).create(update_type)
+        mean = tff.aggregators.DifferentiallyPrivateFactory(mean_query(training.privacy, specs)).create(
+            update_type
+        )
     limit = _largest_element(training.privacy)
 
     @tff.tensorflow.computation(update_type)
@@ -28,10 +30,14 @@ def build_aggregator(training: Training, specs: Any) -> tff.templates.Aggregatio
         if limit is not None:
             for vector in tf.nest.flatten(update):
                 keep &= tf.reduce_max(tf.abs(vector)) <= limit
-        return zero_unless(keep, update), collections.OrderedDict(zeroed_updates=1.0 - tf.cast(keep, tf.float32))
+        return zero_unless(keep, update), collections.OrderedDict(
+            zeroed_updates=1.0 - tf.cast(keep, tf.float32)
+        )
 
     @tff.federated_computation(
-        mean.state_type, tff.FederatedType(update_type, tff.CLIENTS), tff.FederatedType(np.float32, tff.CLIENTS)
+        mean.state_type,
+        tff.FederatedType(update_type, tff.CLIENTS),
+        tff.FederatedType(np.float32, tff.CLIENTS),
     )
     def aggregate(state: tff.Value, update: tff.Value, unused_weight: tff.Value) -> Any:
         screened, zeroed = tff.federated_map(screen, update)

@@ -14,7 +14,9 @@ from task_builder.processes.seeds import fresh_seed
 class BltState(NamedTuple):
     clip_norm: Any
     generator: Any
-    buffers: Any  # For each vector of the record, row j is Σₛ decays[j]^(t−1−s) · noise of round s, over s < t.
+    buffers: (
+        Any  # For each vector of the record, row j is Σₛ decays[j]^(t−1−s) · noise of round s, over s < t.
+    )
 
 
 class BltSumQuery(tfp.SumAggregationDPQuery):
@@ -29,8 +31,12 @@ class BltSumQuery(tfp.SumAggregationDPQuery):
         self._generator = tfp.tree_aggregation.GaussianNoiseGenerator(self._stddev, specs)
 
     def initial_global_state(self) -> BltState:
-        buffers = tf.nest.map_structure(lambda spec: tf.zeros([len(self._blt.decays), *spec.shape]), self._specs)
-        return BltState(tf.constant(self._clip_norm), self._generator.make_state(fresh_seed(), self._stddev), buffers)
+        buffers = tf.nest.map_structure(
+            lambda spec: tf.zeros([len(self._blt.decays), *spec.shape]), self._specs
+        )
+        return BltState(
+            tf.constant(self._clip_norm), self._generator.make_state(fresh_seed(), self._stddev), buffers
+        )
 
     def derive_sample_params(self, global_state: BltState) -> tf.Tensor:
         return global_state.clip_norm
@@ -47,7 +53,11 @@ class BltSumQuery(tfp.SumAggregationDPQuery):
         buffers = tf.nest.map_structure(lambda rows, n: decays * rows + n, global_state.buffers, noise)
         noised = tf.nest.map_structure(tf.add, sample_state, noise)
         # The guarantee covers the whole stream, so no event describes one round.
-        return noised, BltState(global_state.clip_norm, generator, buffers), dp_accounting.UnsupportedDpEvent()
+        return (
+            noised,
+            BltState(global_state.clip_norm, generator, buffers),
+            dp_accounting.UnsupportedDpEvent(),
+        )
 
     def derive_metrics(self, global_state: BltState) -> collections.OrderedDict[str, tf.Tensor]:
         return collections.OrderedDict(clip=global_state.clip_norm)

@@ -22,7 +22,9 @@ templates = tff.learning.templates
 def _initial_weights(model: Model) -> tff.Computation:
     @tff.tensorflow.computation
     def initial_weights() -> local.ModelWeights:
-        return local.ModelWeights(*(tuple(map(tf.constant, w)) for w in (model.trainable, model.non_trainable)))
+        return local.ModelWeights(
+            *(tuple(map(tf.constant, w)) for w in (model.trainable, model.non_trainable))
+        )
 
     return initial_weights
 
@@ -48,8 +50,13 @@ def weights_only_state(model: Model) -> tff.Computation:
 
     @tff.federated_computation
     def initialize() -> tff.Value:
-        weights, nothing = tff.federated_eval(initial_weights, tff.SERVER), tff.federated_value((), tff.SERVER)
-        return tff.federated_zip(templates.LearningAlgorithmState(weights, nothing, nothing, nothing, nothing))
+        weights, nothing = (
+            tff.federated_eval(initial_weights, tff.SERVER),
+            tff.federated_value((), tff.SERVER),
+        )
+        return tff.federated_zip(
+            templates.LearningAlgorithmState(weights, nothing, nothing, nothing, nothing)
+        )
 
     return initialize
 
@@ -67,7 +74,9 @@ def compose_evaluation(
 
     @tff.federated_computation(state_type, tff.FederatedType(dataset_type(model), tff.CLIENTS))
     def evaluate(state: tff.Value, client_data: tff.Value) -> Any:
-        uploads = tff.federated_map(measure, (tff.federated_broadcast(state.global_model_weights), client_data))
+        uploads = tff.federated_map(
+            measure, (tff.federated_broadcast(state.global_model_weights), client_data)
+        )
         results = tff.federated_zip(collections.OrderedDict(eval=meter.aggregate(uploads)))
         return templates.LearningProcessOutput(state, results)
 

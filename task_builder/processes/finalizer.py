@@ -4,7 +4,6 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
-import tensorflow as tf
 import tensorflow_federated as tff
 
 from task_builder.processes import packing
@@ -27,11 +26,15 @@ def build_finalizer(
 
     @tff.tensorflow.computation(initial_state.type_signature.result, weights_type, update_type)
     def apply(state: Any, weights: ModelWeights, update: packing.Packed) -> Any:
-        rate = training.server_optimizer.learning_rate * schedule_factor(training.schedule, state["rounds_done"])
+        rate = training.server_optimizer.learning_rate * schedule_factor(
+            training.schedule, state["rounds_done"]
+        )
         # Devices screen their own updates, but one faulty device must not ruin the model.
         update = zero_unless(has_finite_norm(update), update)
         optimizer_state, trainable = optimizer.next(
-            collections.OrderedDict(state["optimizer"], learning_rate=rate), packing.pack(weights.trainable), update
+            collections.OrderedDict(state["optimizer"], learning_rate=rate),
+            packing.pack(weights.trainable),
+            update,
         )
         return (
             collections.OrderedDict(rounds_done=state["rounds_done"] + 1, optimizer=optimizer_state),

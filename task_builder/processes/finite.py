@@ -10,7 +10,9 @@ _MAX_SQUARED_NORM = 1e37
 
 def has_finite_norm(values: Any) -> tf.Tensor:
     """False if any of the nested tensors holds NaN, infinity, or numbers so large that their norm overflows."""
-    return tf.add_n([tf.reduce_sum(tf.square(value)) for value in tf.nest.flatten(values)]) < _MAX_SQUARED_NORM
+    return (
+        tf.add_n([tf.reduce_sum(tf.square(value)) for value in tf.nest.flatten(values)]) < _MAX_SQUARED_NORM
+    )
 
 
 def zero_unless(keep: tf.Tensor, values: Any) -> Any:

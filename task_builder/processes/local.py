@@ -16,7 +16,11 @@ ModelWeights = tff.learning.models.ModelWeights
 
 
 def fold_batches(
-    step: Callable[[Any, Any], Any], start: Any, batches: tf.data.Dataset, epochs: int, max_batches: int | None
+    step: Callable[[Any, Any], Any],
+    start: Any,
+    batches: tf.data.Dataset,
+    epochs: int,
+    max_batches: int | None,
 ) -> Any:
     """Folds `step` over the epochs, and stops after max_batches in all."""
 
@@ -76,7 +80,9 @@ def model_delta(
         current = ModelWeights(trainable, weights.non_trainable)
         gradients, totals = _gradients(model, meter, current, batch, totals)
         if strength := training.proximal_strength:
-            gradients = [g + strength * (w - w0) for g, w, w0 in zip(gradients, trainable, initial, strict=True)]
+            gradients = [
+                g + strength * (w - w0) for g, w, w0 in zip(gradients, trainable, initial, strict=True)
+            ]
         optimizer_state, trainable = optimizer.next(optimizer_state, tuple(trainable), tuple(gradients))
         return trainable, optimizer_state, totals
 

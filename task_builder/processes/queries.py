@@ -26,7 +26,9 @@ class _Restarting(tfp.RestartQuery):
     """The stock query, but with the noise added in the caller's graph, where the audit can see it."""
 
     def get_noised_result(self, sample_state: Any, global_state: Any) -> tuple[Any, Any, Any]:
-        noised, running, event = self._inner_query.get_noised_result(sample_state, global_state.inner_query_state)
+        noised, running, event = self._inner_query.get_noised_result(
+            sample_state, global_state.inner_query_state
+        )
         restart, counter = self._restart_indicator.next(global_state.indicator_state)
         state = tf.cond(restart, lambda: self._inner_query.reset_state(None, running), lambda: running)
         return noised, self._GlobalState(state, counter), event

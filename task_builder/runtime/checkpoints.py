@@ -24,7 +24,9 @@ def encode_checkpoint(values: Mapping[str, np.ndarray]) -> bytes:
         path = pathlib.Path(folder, "checkpoint")
         data = [tf.constant(value) for value in values.values()]
         slices = [""] * len(data)
-        tf.raw_ops.SaveSlices(filename=str(path), tensor_names=list(values), shapes_and_slices=slices, data=data)
+        tf.raw_ops.SaveSlices(
+            filename=str(path), tensor_names=list(values), shapes_and_slices=slices, data=data
+        )
         return path.read_bytes()
 
 

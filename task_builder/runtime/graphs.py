@@ -8,6 +8,8 @@ A value has the same port name in every graph that makes or takes it, and in eve
 import dataclasses
 import json
 import pathlib
+from collections.abc import Sequence
+from typing import TypeVar
 
 from .schema import ExampleSchema, Feature
 
@@ -24,6 +26,8 @@ EXAMPLES = "examples"
 EXAMPLES_DATASET = "examples_dataset"
 
 _INDEX = "round.json"
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,10 +67,12 @@ class Round:
 _GRAPHS = ("initialize", "prepare", "client", "result", "protect")
 
 
-def weight_names(trainable: int, non_trainable: int) -> list[str]:
-    """The state's names for a model with that many weights of each kind."""
-    counts = {"trainable": trainable, "non_trainable": non_trainable}
-    return [f"{WEIGHTS}{kind}/{index}" for kind, count in counts.items() for index in range(count)]
+def named_weights(trainable: Sequence[T], non_trainable: Sequence[T]) -> dict[str, T]:
+    """A model's weights under the names that they have in the state."""
+    kinds = {"trainable": trainable, "non_trainable": non_trainable}
+    return {
+        f"{WEIGHTS}{kind}/{i}": weight for kind, weights in kinds.items() for i, weight in enumerate(weights)
+    }
 
 
 def save_round(round_: Round, folder: pathlib.Path) -> None:
@@ -75,7 +81,9 @@ def save_round(round_: Round, folder: pathlib.Path) -> None:
     for name in _GRAPHS:
         if graph := getattr(round_, name):
             (folder / f"{name}.pb").write_bytes(graph.graph_def)
-            index[name] = {side: [vars(port) for port in getattr(graph, side)] for side in ("inputs", "outputs")}
+            index[name] = {
+                side: [vars(port) for port in getattr(graph, side)] for side in ("inputs", "outputs")
+            }
     (folder / _INDEX).write_text(json.dumps(index), encoding="utf-8")
 
 
@@ -86,7 +94,9 @@ def load_round(folder: pathlib.Path) -> Round:
     index = json.loads((folder / _INDEX).read_text(encoding="utf-8"), object_hook=with_tuple_shape)
 
     def graph(name: str) -> Graph:
-        inputs, outputs = (tuple(Port(**port) for port in index[name][side]) for side in ("inputs", "outputs"))
+        inputs, outputs = (
+            tuple(Port(**port) for port in index[name][side]) for side in ("inputs", "outputs")
+        )
         return Graph((folder / f"{name}.pb").read_bytes(), inputs, outputs)
 
     features = index["schema"]

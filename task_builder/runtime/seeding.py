@@ -40,7 +40,10 @@ def generator_states(count: int, seed: Seed) -> np.ndarray:
 def make_seedable(graph_def: Any) -> int:
     """Rewrites the GraphDef in place, and returns how many random ops it has."""
     count = 0
-    bodies = [(graph_def.node, False), *((function.node_def, True) for function in graph_def.library.function)]
+    bodies = [
+        (graph_def.node, False),
+        *((function.node_def, True) for function in graph_def.library.function),
+    ]
     for nodes, in_function in bodies:
         for node in [node for node in nodes if node.op in _TWINS]:
             _swap(node, nodes, count, in_function)

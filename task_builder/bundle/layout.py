@@ -1,0 +1,18 @@
+"""The names of a bundle's files. Each target has a folder named for it as well."""
+
+MANIFEST = "manifest.json"
+SPEC = "spec.textproto"
+REPORT_TEXT = "report.textproto"
+REPORT_JSON = "report.json"
+REPORT_HTML = "report.html"
+MODEL = "model"
+ROUNDS = "rounds"
+
+# The folders under rounds/, tff/ and odp/.
+TRAINING = "training"
+EVALUATION = "evaluation"
+
+ODP_TASK = "task.textproto"
+ODP_PLAN = "plan.pb"
+ODP_CLIENT_PLAN = "client_only_plan.pb"
+ODP_CHECKPOINT = "checkpoint.ckp"

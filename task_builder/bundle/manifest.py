@@ -1,0 +1,77 @@
+"""manifest.json: what made a bundle, and the size and hash of each of its files."""
+
+import dataclasses
+import hashlib
+import json
+import pathlib
+from collections.abc import Mapping
+
+from task_builder.bundle import layout
+from task_builder.diagnostics import InputError, Location, error
+
+FORMAT_VERSION = 1
+_MAX_BYTES = 1 << 20
+# What Python and file managers leave in folders that they open.
+_LITTER = {"__pycache__", ".DS_Store", "Thumbs.db", "desktop.ini"}
+
+
+@dataclasses.dataclass(frozen=True)
+class FileRecord:
+    size: int
+    sha256: str
+
+    @classmethod
+    def of(cls, path: pathlib.Path) -> "FileRecord":
+        with path.open("rb") as file:
+            return cls(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    format_version: int
+    tool_versions: Mapping[str, str]
+    input_hashes: Mapping[str, str]
+    files: Mapping[str, FileRecord]  # By path within the bundle.
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), indent=2) + "\n"
+
+
+def file_names(folder: pathlib.Path) -> list[str]:
+    paths = (path.relative_to(folder) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+    return sorted(path.as_posix() for path in paths if _LITTER.isdisjoint(path.parts))
+
+
+def record_files(folder: pathlib.Path) -> dict[str, FileRecord]:
+    return {name: FileRecord.of(folder / name) for name in file_names(folder)}
+
+
+def read_manifest(folder: pathlib.Path) -> Manifest:
+    path = folder / layout.MANIFEST
+
+    def refusal(message: str, help: str) -> InputError:
+        return InputError(error(message, help, location=Location(str(folder))))
+
+    try:
+        with path.open("rb") as file:
+            fields = json.loads(file.read(_MAX_BYTES))
+        if (version := fields["format_version"]) > FORMAT_VERSION:
+            raise refusal(
+                f"the bundle has format version {version}, and this task_builder reads up to {FORMAT_VERSION}",
+                "upgrade task_builder",
+            )
+        files = {
+            name: FileRecord(record["size"], record["sha256"]) for name, record in fields["files"].items()
+        }
+        if any(name.startswith("/") or ".." in name.split("/") or not name.isprintable() for name in files):
+            raise ValueError("a file is outside the bundle")
+        return Manifest(version, dict(fields["tool_versions"]), dict(fields["input_hashes"]), files)
+    except (FileNotFoundError, NotADirectoryError):
+        reason = f"it has no {layout.MANIFEST}" if folder.is_dir() else "there is no such folder"
+        raise refusal(f"this is not a bundle: {reason}", "give the folder that a build wrote") from None
+    except OSError as failure:
+        raise refusal(f"cannot read {layout.MANIFEST}: {failure.strerror}", "check its permissions") from None
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise refusal(
+            f"{layout.MANIFEST} is damaged, or is not a bundle's", "build the bundle again"
+        ) from None

@@ -1,0 +1,88 @@
+"""Opens a bundle, and checks each of its files against the manifest."""
+
+import dataclasses
+import os
+import pathlib
+from collections.abc import Iterator
+from typing import Any
+
+from google.protobuf import json_format
+
+from task_builder import toolchain
+from task_builder.bundle import layout
+from task_builder.bundle.manifest import FileRecord, Manifest, read_manifest
+from task_builder.diagnostics import InputError, Location, error
+from task_builder.proto.report_pb2 import TaskReport
+
+
+@dataclasses.dataclass(frozen=True)
+class Bundle:
+    """A built task, whose files were all intact when it was opened."""
+
+    path: pathlib.Path
+    manifest: Manifest = dataclasses.field(repr=False)
+    report: TaskReport = dataclasses.field(repr=False)
+
+    def has(self, *parts: str) -> bool:
+        """Whether the build wrote this file or folder, such as has("odp", "training")."""
+        prefix = "/".join(parts) + "/"
+        return any(f"{name}/".startswith(prefix) for name in self.manifest.files)
+
+    def training_process(self) -> Any:
+        """A tff.templates.IterativeProcess, which also has `get_model_weights`."""
+        process = self._process(layout.TRAINING)
+        process.get_model_weights = self._computation(layout.TRAINING, "get_model_weights")
+        return process
+
+    def evaluation_process(self) -> Any:
+        """A tff.templates.IterativeProcess, whose `next` takes the training state and returns it unchanged."""
+        return self._process(layout.EVALUATION)
+
+    def _process(self, phase: str) -> Any:
+        if not self.has("tff", phase):
+            help = f"build it with tff among --targets, and a mode that includes {phase}"
+            raise InputError(
+                error(f"the bundle has no {phase} process", help, location=Location(str(self.path)))
+            )
+        toolchain.ensure_tff(lambda message: None)
+        import tensorflow_federated as tff
+
+        return tff.templates.IterativeProcess(
+            *(self._computation(phase, name) for name in ("initialize", "next"))
+        )
+
+    def _computation(self, phase: str, name: str) -> Any:
+        import tensorflow_federated as tff
+        from tensorflow_federated.proto.v0 import computation_pb2
+
+        data = (self.path / "tff" / phase / f"{name}.pb").read_bytes()
+        return tff.framework.deserialize_computation(computation_pb2.Computation.FromString(data))
+
+
+def load_bundle(path: str | os.PathLike[str]) -> Bundle:
+    """Opens a bundle. Raises InputError naming each file that is missing or has changed."""
+    folder = pathlib.Path(path)
+    manifest = read_manifest(folder)
+    if faults := list(_faults(folder, manifest)):
+        help = "restore the bundle from a good copy, or build it again"
+        raise InputError(*(error(fault, help, location=Location(str(folder))) for fault in faults))
+    return Bundle(
+        folder, manifest, json_format.Parse((folder / layout.REPORT_JSON).read_bytes(), TaskReport(), True)
+    )
+
+
+def _faults(folder: pathlib.Path, manifest: Manifest) -> Iterator[str]:
+    for name in (layout.REPORT_JSON, layout.SPEC):
+        if name not in manifest.files:
+            yield f"{name} is not in the manifest"
+    for name, expected in manifest.files.items():
+        try:
+            if not (folder / name).is_file():
+                yield f"{name} is missing"
+            elif (found := FileRecord.of(folder / name)).size != expected.size:
+                fault = "is cut short" if found.size < expected.size else "has changed"
+                yield f"{name} {fault}: it has {found.size:,} bytes, not {expected.size:,}"
+            elif found != expected:
+                yield f"{name} has changed since it was built"
+        except OSError as failure:
+            yield f"cannot read {name}: {failure.strerror}"

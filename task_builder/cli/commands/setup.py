@@ -1,0 +1,16 @@
+"""build_task setup"""
+
+import argparse
+
+from task_builder import toolchain
+from task_builder.cli.console import Console
+from task_builder.cli.flags import Parser
+
+
+def add_flags(parser: Parser) -> None:
+    """It has none of its own."""
+
+
+def run(flags: argparse.Namespace, console: Console) -> None:
+    toolchain.ensure_tff(console.tell)
+    console.show("TensorFlow Federated is ready.")

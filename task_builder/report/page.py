@@ -1,0 +1,12 @@
+"""report.html."""
+
+import html
+from collections.abc import Mapping
+
+from task_builder.bundle.manifest import FileRecord
+from task_builder.proto.report_pb2 import TaskReport
+from task_builder.proto.spec_pb2 import TaskConfig
+
+
+def render_page(report: TaskReport, config: TaskConfig, files: Mapping[str, FileRecord]) -> str:
+    return f"<!doctype html><meta charset=utf-8><p>{html.escape(report.privacy.summary)}"

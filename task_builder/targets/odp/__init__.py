@@ -1,0 +1,1 @@
+"""The odp target: plans, checkpoints and tasks for Android On-Device Personalization."""

@@ -1,0 +1,64 @@
+"""The parts that both server forms are made of."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import tensorflow as tf
+from google.protobuf import any_pb2
+
+from task_builder.lowering.pool import NodePool, node_of
+from task_builder.proto import plan_pb2
+from task_builder.runtime import graphs
+from task_builder.runtime.graphs import Graph, Port
+
+
+def tensor_spec(name: str, dtype: str = "string", shape: Sequence[int | None] = ()) -> plan_pb2.TensorSpec:
+    dimensions = [plan_pb2.TensorSpec.Shape.Dimension(size=size) for size in shape]
+    return plan_pb2.TensorSpec(
+        name=name, dtype=tf.as_dtype(dtype).as_datatype_enum, shape=plan_pb2.TensorSpec.Shape(dim=dimensions)
+    )
+
+
+def metric_name(port: Port) -> str:
+    """ODP's name for a metric, such as server/eval/loss."""
+    return f"server/{port.name.removeprefix(graphs.METRIC)}"
+
+
+class ServerGraph(NodePool):
+    """Tensors are passed about as mappings from port names to tensors of this graph."""
+
+    def path_input(self, name: str) -> str:
+        return self.placeholder(name, "string", ()).tensor
+
+    def _strings(self, name: str, values: Sequence[str]) -> str:
+        return self.constant(name, tf.make_tensor_proto(values, tf.string))
+
+    def restore(self, path: str, ports: Sequence[Port]) -> dict[str, str]:
+        scope = f"{node_of(path)}/restore"
+        names = self._strings(f"{scope}/names", [port.name for port in ports])
+        slices = self._strings(f"{scope}/slices", [""] * len(ports))
+        node = node_of(self.add(scope, "RestoreV2", [path, names, slices], dtypes=_dtypes(ports)))
+        return {port.name: f"{node}:{index}" for index, port in enumerate(ports)}
+
+    def save(self, path: str, ports: Sequence[Port], values: Mapping[str, str]) -> str:
+        scope = f"{node_of(path)}/save"
+        names = self._strings(f"{scope}/names", [port.name for port in ports])
+        slices = self._strings(f"{scope}/slices", [""] * len(ports))
+        data = [values[port.name] for port in ports]
+        return self.add(scope, "SaveSlices", [path, names, slices, *data], T=_dtypes(ports))
+
+    def call(self, graph: Graph, scope: str, values: Mapping[str, str]) -> dict[str, str]:
+        feeds = {port.tensor: values[port.name] for port in graph.inputs}
+        outputs = self.splice(graph.graph_def, f"{scope}/", feeds, [port.tensor for port in graph.outputs])
+        return dict(zip((port.name for port in graph.outputs), outputs, strict=True))
+
+    def group(self, name: str, tensors: Iterable[str]) -> str:
+        """Returns the name of a node that runs them all."""
+        return node_of(self.add(name, "NoOp", [f"^{node_of(tensor)}" for tensor in tensors]))
+
+    def pack(self) -> any_pb2.Any:
+        graph_def = self.graph_def(list(self.nodes.values()))
+        return any_pb2.Any(type_url="type.googleapis.com/tensorflow.GraphDef", value=graph_def)
+
+
+def _dtypes(ports: Iterable[Port]) -> list[tf.DType]:
+    return [tf.as_dtype(port.dtype) for port in ports]
