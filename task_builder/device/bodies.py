@@ -27,6 +27,10 @@ class Body:
     results: tuple[str, ...]
     arguments: tuple[NodeDef, ...] = ()  # A function's, as Placeholders. Those in use are among the nodes.
 
+    def reconnected(self, nodes: Mapping[str, NodeDef], aliases: Mapping[str, str]) -> "Body":
+        """Returns the same function over other nodes. It edits them, so this body is not to be used again."""
+        return dataclasses.replace(_connect(nodes, self.results, aliases), arguments=self.arguments)
+
 
 def node_name(tensor: str) -> str:
     return tensor.rpartition(":")[0]
@@ -42,7 +46,7 @@ def from_graph(nodes: Iterable[NodeDef], target: str, library: Library) -> Body:
     inliner = _Inliner(library)
     for node in nodes:
         inliner.add(node, node.name, [tensor_name(name) for name in node.input if name[0] != "^"])
-    return connect(inliner.nodes, [f"{target}:0"], inliner.aliases)
+    return _connect(inliner.nodes, [f"{target}:0"], inliner.aliases)
 
 
 def from_function(function: FunctionDef, library: Library) -> Body:
@@ -59,10 +63,10 @@ def from_function(function: FunctionDef, library: Library) -> Body:
     inliner = _Inliner(library)
     inliner.nodes.update({node.name: node for node in arguments})
     results = inliner.expand(function, "", [f"{node.name}:0" for node in arguments])
-    return dataclasses.replace(connect(inliner.nodes, results, inliner.aliases), arguments=tuple(arguments))
+    return dataclasses.replace(_connect(inliner.nodes, results, inliner.aliases), arguments=tuple(arguments))
 
 
-def connect(nodes: Mapping[str, NodeDef], results: Sequence[str], aliases: Mapping[str, str]) -> Body:
+def _connect(nodes: Mapping[str, NodeDef], results: Sequence[str], aliases: Mapping[str, str]) -> Body:
     """Points each use of an aliased tensor at what it stands for, and keeps only what the results need."""
 
     def resolve(tensor: str) -> str:
@@ -83,6 +87,15 @@ def connect(nodes: Mapping[str, NodeDef], results: Sequence[str], aliases: Mappi
             node.input[:] = [resolve(tensor) for tensor in node.input]
             pending += [node_name(tensor) for tensor in reversed(node.input)]
     return Body(kept, results)
+
+
+def to_graph(nodes: Mapping[str, NodeDef]) -> tf.Graph:
+    """Imports nodes, which infers their shapes."""
+    with tf.Graph().as_default() as graph:
+        tf.import_graph_def(
+            tf.compat.v1.GraphDef(node=nodes.values(), versions=graph.graph_def_versions), name=""
+        )
+    return graph
 
 
 def to_function(body: Body) -> FunctionDef:

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from task_builder.device import internals, tflite, wiring
+from task_builder.device.aliasing import protect_shared_buffers
 from task_builder.device.compact import compact
 from task_builder.device.rewrite import prepare
 from task_builder.diagnostics import InputError, error
@@ -59,6 +60,7 @@ def build_flatbuffer(client: Graph, selector: bytes, *, rewrite: bool = True) ->
             )
         ) from failure
     ops = _tensorflow_ops(model)
+    protect_shared_buffers(model)
     compact(model, _INPUTS)
     return DeviceProgram(tflite.pack(model), *_INPUTS, wiring.TARGET, ops)
 
@@ -78,6 +80,6 @@ def _first_cause(message: str) -> str:
     """Picks the line that matters from the converter's message, which may run to pages of MLIR."""
     lines = [line for line in message.splitlines() if line.strip()] or ["it gave no reason"]
     line = next((line for line in lines if "error:" in line), lines[0])
-    node = re.search(r'"([^"@]*[^"@:])(@[^"]*)?"', line)
-    cause = re.sub(r"^.*error: (loc\(.*?\): )?", "", line)[:300]
-    return f"{cause} (at node {node[1]!r})" if node and "loc(" in line else cause
+    place, _, cause = line.rpartition("): ")
+    node = re.search(r'"([^",: @]+)(@\w+)?"', place)
+    return f"{cause[:300]} (at the node {node[1]!r})" if node else line[:300]

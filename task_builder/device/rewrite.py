@@ -1,6 +1,5 @@
 """The pass that applies the rules to a graph and to every function that it uses."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +7,7 @@ import tensorflow as tf
 
 from task_builder.device import bodies
 from task_builder.device.bodies import Body, NodeDef
+from task_builder.device.probing import fix_shapes
 from task_builder.device.rules.table import RULES
 from task_builder.diagnostics import InputError, error
 
@@ -33,12 +33,13 @@ def prepare(graph: GraphDef, target: str, *, rewrite: bool) -> GraphDef:
         for node in body.nodes.values():
             _unseed(node)
             for reference in _function_references(node):
-                reference.name = add_function(reference.name)
+                reference.name = add_function(reference.name, node.op)
         return body
 
-    def add_function(name: str) -> str:
+    def add_function(name: str, caller: str) -> str:
         if name not in new_names:
-            function = bodies.to_function(finish(bodies.from_function(library[name], library)))
+            body = bodies.from_function(library[name], library)
+            function = bodies.to_function(finish(fix_shapes(body) if caller == "ReduceDataset" else body))
             function.signature.name = new_names[name] = f"f{len(new_names)}_"
             prepared.library.function.append(function)
         return new_names[name]
@@ -48,26 +49,24 @@ def prepare(graph: GraphDef, target: str, *, rewrite: bool) -> GraphDef:
 
 
 def _apply_rules(body: Body) -> Body:
-    names = [name for name, node in body.nodes.items() if node.op in RULES]
-    if not names:
+    if not any(node.op in RULES for node in body.nodes.values()):
         return body
-    aliases = {}
-    with tf.Graph().as_default() as graph:
-        # Importing infers the shapes that rules depend on. Only the new nodes are read back.
-        tf.import_graph_def(GraphDef(node=body.nodes.values(), versions=graph.graph_def_versions), name="")
-        for name in names:
-            op = graph.get_operation_by_name(name)
-            with graph.name_scope(f"{name}.rewritten"):
-                replacements = RULES[op.type](op)
-            if replacements is not None:
-                aliases.update(
-                    {old.name: new.name for old, new in zip(op.outputs, replacements, strict=True)}
-                )
-    nodes = dict(body.nodes)
-    for op in graph.get_operations()[len(nodes) :]:
-        nodes[op.name] = node = op.node_def
-        node.input[:] = [bodies.tensor_name(name) for name in node.input]
-    return _reconnect(body, nodes, aliases)
+    nodes, aliases = dict(body.nodes), {}
+    with bodies.to_graph(nodes).as_default() as graph:
+        pending = [graph.get_operation_by_name(name) for name in nodes]
+        while pending:
+            for op in pending:
+                if op.type not in RULES:
+                    continue
+                with graph.name_scope(f"{op.name}.rewritten/"):
+                    outputs = RULES[op.type](op)
+                if outputs is not None:
+                    aliases.update({old.name: new.name for old, new in zip(op.outputs, outputs, strict=True)})
+            pending = graph.get_operations()[len(nodes) :]
+            for op in pending:
+                nodes[op.name] = node = op.node_def
+                node.input[:] = [bodies.tensor_name(name) for name in node.input]
+    return body.reconnected(nodes, aliases)
 
 
 def _drop_pass_through(body: Body) -> Body:
@@ -77,11 +76,7 @@ def _drop_pass_through(body: Body) -> Body:
         if node.op in _PASS_THROUGH
         for index, tensor in enumerate(node.input)
     }
-    return _reconnect(body, body.nodes, aliases)
-
-
-def _reconnect(body: Body, nodes: dict[str, NodeDef], aliases: dict[str, str]) -> Body:
-    return dataclasses.replace(bodies.connect(nodes, body.results, aliases), arguments=body.arguments)
+    return body.reconnected(body.nodes, aliases)
 
 
 def _unseed(node: NodeDef) -> None:

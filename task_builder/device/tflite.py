@@ -32,6 +32,18 @@ def pack(model: Any) -> bytes:
     return bytes(builder.Output())
 
 
+def code_index(model: Any, builtin: int, custom: bytes | None = None) -> int:
+    """Returns an op's place in the model's table of ops, and adds it if need be."""
+    for index, code in enumerate(model.operatorCodes):
+        if (code.builtinCode, code.customCode) == (builtin, custom):
+            return index
+    code = schema.OperatorCodeT()
+    code.builtinCode, code.customCode = builtin, custom
+    code.deprecatedBuiltinCode = min(builtin, schema.BuiltinOperator.PLACEHOLDER_FOR_GREATER_OP_CODES)
+    model.operatorCodes.append(code)
+    return len(model.operatorCodes) - 1
+
+
 def flex_node(model: Any, operator: Any) -> tf.compat.v1.NodeDef | None:
     """Returns the TensorFlow node that an operator runs, or None for a built-in."""
     if not (model.operatorCodes[operator.opcodeIndex].customCode or b"").startswith(_FLEX):
@@ -42,15 +54,7 @@ def flex_node(model: Any, operator: Any) -> tf.compat.v1.NodeDef | None:
 
 def set_flex_node(model: Any, operator: Any, node: tf.compat.v1.NodeDef) -> None:
     """Makes an operator run a TensorFlow node."""
-    name = _FLEX + node.op.encode()
-    names = [code.customCode for code in model.operatorCodes]
-    if name not in names:
-        code = schema.OperatorCodeT()
-        code.builtinCode = code.deprecatedBuiltinCode = schema.BuiltinOperator.CUSTOM
-        code.customCode = name
-        model.operatorCodes.append(code)
-        names.append(name)
-    operator.opcodeIndex = names.index(name)
+    operator.opcodeIndex = code_index(model, schema.BuiltinOperator.CUSTOM, _FLEX + node.op.encode())
     operator.builtinOptionsType, operator.builtinOptions = schema.BuiltinOptions.NONE, None
     # The node must be a FlexBuffer string, which the library makes only from text: leave room, then fill it.
     serialized = node.SerializeToString(deterministic=True)

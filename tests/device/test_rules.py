@@ -10,6 +10,7 @@ import tensorflow as tf
 from hypothesis import strategies as st
 
 from task_builder.device.flatbuffer import build_flatbuffer
+from task_builder.device.rules import broadcasting
 from task_builder.device.rules.table import RULES
 from task_builder.diagnostics import InputError
 from tests.device import clients
@@ -79,27 +80,30 @@ def test_elementwise(op, shape, seed):
     check(op, lambda batch_g, batch_x: ELEMENTWISE[op](batch_g, batch_x), batch_g=g, batch_x=x)
 
 
+@pytest.mark.parametrize("other_shape", [(2, 3, 2, 2, 2), (2, 1, 1, 2, 1), (2, 1, 1, 1, 1)])
+def test_elementwise_in_five_dimensions(other_shape):
+    x, y = map(np.abs, normal(0, (2, 3, 2, 2, 2), other_shape))
+
+    def each(batch, batch_y):
+        rounded = tf.round(batch_y)  # Has zeros.
+        for op in broadcasting.OPS:
+            if op == "SelectV2":
+                yield raw.SelectV2(condition=rounded > 0, t=batch, e=2.0)
+            elif op.endswith("Grad"):
+                yield getattr(raw, op)(y=batch, dy=batch + batch_y)
+            else:
+                yield getattr(raw, op)(x=batch, y=rounded if op.endswith("NoNan") else batch_y)
+        yield raw.LeakyReluGrad(gradients=batch, features=batch - batch_y)
+
+    check("SelectV2", lambda **inputs: list(each(**inputs)), batch=x, batch_y=y)
+
+
 @pytest.mark.parametrize("op", ["IsFinite", "IsInf"])
 def test_infinity_is_still_seen_after_arithmetic(op):
     x = np.float32([np.nan, np.inf, -np.inf, 0, -1e38, 3e38, -3e38] * 3)
     check(
         op, lambda batch: [getattr(raw, op)(x=value) for value in (batch, batch * 2, batch + batch)], batch=x
     )
-
-
-@examples(12)
-@hypothesis.given(st.lists(st.sampled_from(["both", "left", "right", "neither"]), max_size=3), st.data())
-def test_broadcast_gradient_args(axes, data):
-    left = [4] + [3 if axis in ("both", "left") else 1 for axis in axes]
-    right = [1] + [3 if axis in ("both", "right") else 1 for axis in axes]
-    x, w = normal(0, left, right[data.draw(st.integers(0, len(right))) :])
-
-    def gradients(batch, w):
-        product = batch * w
-        axes = raw.BroadcastGradientArgs(s0=tf.shape(batch), s1=tf.shape(w))
-        return [tf.reshape(tf.reduce_sum(product, each), [-1]) for each in axes]
-
-    check("BroadcastGradientArgs", gradients, batch=x, w=w)
 
 
 @examples(5)
@@ -249,4 +253,4 @@ def test_upsampling(window, seed):
 def test_every_rule_is_tested_here():
     in_pairs = {"FusedBatchNormV3", "Conv2DBackpropInput", "DepthwiseConv2dNativeBackpropInput"}
     source = pathlib.Path(__file__).read_text()
-    assert [op for op in RULES.keys() - in_pairs if f'"{op}"' not in source] == []
+    assert [op for op in RULES.keys() - in_pairs - {*broadcasting.OPS} if f'"{op}"' not in source] == []

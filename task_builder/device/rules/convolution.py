@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from task_builder.device.rules.elementwise import Outputs
+from task_builder.device.rules import Outputs
 from task_builder.device.rules.windows import Windows, pad, scatter, take, windows_of
 
 
@@ -30,7 +30,7 @@ def input_grad(op: tf.Operation) -> Outputs:
     windows = _windows(op, op.outputs[0].shape, kernel.shape)
     if windows is None:
         return None
-    mirrored = tf.transpose(_mirror(kernel), [0, 1, 3, 2])
+    mirrored = tf.transpose(tf.reverse(kernel, [0, 1]), [0, 1, 3, 2])
     return [
         tf.nn.conv2d(
             _undo_strides(gradient, windows), mirrored, 1, "VALID", dilations=op.get_attr("dilations")
@@ -66,7 +66,7 @@ def depthwise_input_grad(op: tf.Operation) -> Outputs:
     height, width, channels, multiplier = kernel.shape
     by_output = tf.raw_ops.DepthwiseConv2dNative(
         input=_undo_strides(gradient, windows),
-        filter=tf.reshape(_mirror(kernel), [height, width, channels * multiplier, 1]),
+        filter=tf.reshape(tf.reverse(kernel, [0, 1]), [height, width, channels * multiplier, 1]),
         strides=[1] * 4,
         padding="VALID",
         dilations=op.get_attr("dilations"),
@@ -81,10 +81,6 @@ def _windows(op: tf.Operation, image: tf.TensorShape, kernel: tf.TensorShape) ->
     if not kernel.is_fully_defined() or image[3] != kernel[2]:
         return None
     return windows_of(op, image, kernel[:2], op.get_attr("dilations"))
-
-
-def _mirror(kernel: tf.Tensor) -> tf.Tensor:
-    return tf.reverse(tf.reverse(kernel, [0]), [1])  # One axis at a time: see shapes.reverse.
 
 
 def _undo_strides(gradient: tf.Tensor, windows: list[Windows]) -> tf.Tensor:

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-Outputs = list[tf.Tensor] | None
+from task_builder.device.rules import Outputs
 
 _SELU_SCALE = 1.0507009873554805
 _SELU_ALPHA = 1.6732632423543772

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from task_builder.device.rules.elementwise import Outputs
+from task_builder.device.rules import Outputs
 
 
 class _Channels:

@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from task_builder.device.rules.elementwise import Outputs
+from task_builder.device.rules import Outputs
 from task_builder.device.rules.windows import Windows, pad, scatter, take, windows_of
 
 

@@ -2,17 +2,26 @@
 
 A rule takes an op and returns a tensor for each of its outputs, made of ops that convert to TFLite built-ins.
 It returns None to leave the op alone. The batch's size is unknown to it; other sizes usually are known.
+The ops that a rule makes go through the rules in their turn.
 """
 
 from collections.abc import Callable
 
 import tensorflow as tf
 
-from task_builder.device.rules import convolution, elementwise, losses, normalization, pooling, shapes
+from task_builder.device.rules import (
+    Outputs,
+    broadcasting,
+    convolution,
+    elementwise,
+    losses,
+    normalization,
+    pooling,
+    shapes,
+)
 
-RULES: dict[str, Callable[[tf.Operation], elementwise.Outputs]] = {
+RULES: dict[str, Callable[[tf.Operation], Outputs]] = {
     "AvgPoolGrad": pooling.avg_pool_grad,
-    "BroadcastGradientArgs": shapes.broadcast_gradient_args,
     "Conv2DBackpropFilter": convolution.filter_grad,
     "Conv2DBackpropInput": convolution.input_grad,
     "DepthwiseConv2dNativeBackpropFilter": convolution.depthwise_filter_grad,
@@ -37,4 +46,5 @@ RULES: dict[str, Callable[[tf.Operation], elementwise.Outputs]] = {
     "Softsign": elementwise.softsign,
     "SoftsignGrad": elementwise.softsign_grad,
     "SparseSoftmaxCrossEntropyWithLogits": losses.sparse_softmax_cross_entropy,
+    **dict.fromkeys(broadcasting.OPS, broadcasting.merge_axes),
 }
