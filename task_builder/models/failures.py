@@ -38,3 +38,9 @@ def explained(path: pathlib.Path | None, problem: str, way_out: str) -> Iterator
     except Exception as cause:
         # Keras, h5py, zipfile and protobuf answer a damaged file with exceptions of every type.
         raise InputError(located(error(f"{problem}: {summary_of(cause)}", way_out), path)) from cause
+
+
+def reading(path: pathlib.Path) -> contextlib.AbstractContextManager[None]:
+    return explained(
+        path, "the model cannot be read", "if it is damaged or incomplete, copy or save it again"
+    )

@@ -57,6 +57,15 @@ def _unnamed_schema(
     return schema, [ignored]
 
 
+def unknown_inputs_refusal() -> InputError:
+    return InputError(
+        error(
+            "the model does not say what its inputs are",
+            "start it with keras.Input(shape=...), or call it once on a batch",
+        )
+    )
+
+
 def unnamed_inputs_refusal(count: int) -> InputError:
     return InputError(
         error(

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,22 +15,42 @@ from task_builder.models.pure_graph import PureGraph
 from task_builder.models.saving import Origin, source_files
 from task_builder.task import ModelSettings
 
+# Settings that give the same values with simpler ops. Android has none for the gradient of a loop or a fused op.
+_PLAIN_FORMS = (
+    (tf.keras.layers.RNN, "unroll", True),
+    (tf.keras.layers.RNN, "_could_use_gpu_kernel", False),
+    (tf.keras.layers.BatchNormalization, "fused", False),
+    (tf.keras.layers.LayerNormalization, "_fused", False),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class KerasSource:
+    model: tf.keras.Model
+    compiled_loss: losses.Loss | None
+    origin: Origin
+
 
 def all_layers(model: tf.keras.Model) -> list[Any]:
     """Returns the model and its layers at every depth, with cells and wrapped layers."""
     return list(model._flatten_layers())
 
 
-def from_keras(
-    model: tf.keras.Model, compiled: losses.Loss | None, settings: ModelSettings, origin: Origin
-) -> Model:
+def finalize_layers(model: tf.keras.Model) -> None:
+    """To be called once weights are set: Normalization computes with a copy of its own."""
+    for layer in all_layers(model):
+        layer.finalize_state()
+
+
+def from_keras(source: KerasSource, settings: ModelSettings) -> Model:
+    model, origin = source.model, source.origin
     x_spec = _input_spec(model)
     _refuse_unsupported_layers(model)
     trainable, non_trainable = model.trainable_weights, model.non_trainable_weights
     weights.check_weights([(w.name, w) for w in trainable], [(w.name, w) for w in non_trainable])
     inference, output_spec, is_masked = _trace(model, x_spec, training=False)
     graphs = {False: inference, True: _trace(model, x_spec, training=True)[0]}
-    loss, warnings = losses.choose_loss(compiled, settings, inference.last_op)
+    loss, warnings = losses.choose_loss(source.compiled_loss, settings, inference.last_op)
     y_spec = losses.label_spec(loss, output_spec)
     schema, schema_warnings = features.example_schema(x_spec, y_spec, settings.label_name)
     features.trace_loss(loss, output_spec, y_spec)
@@ -64,12 +85,7 @@ def _declared_inputs(model: tf.keras.Model) -> Any:
         return model.input
     if (call := model.save_spec()) is not None:
         return call[0][0]
-    raise InputError(
-        error(
-            "the model does not say what its inputs are",
-            "start it with keras.Input(shape=...), or call it once on a batch",
-        )
-    )
+    raise features.unknown_inputs_refusal()
 
 
 def _input_spec(model: tf.keras.Model) -> Any:
@@ -128,18 +144,20 @@ def _trace(model: tf.keras.Model, x_spec: Any, *, training: bool) -> tuple[PureG
 
 @contextlib.contextmanager
 def _prepared_for_tracing(model: tf.keras.Model) -> Iterator[None]:
-    """Unrolls recurrent layers, since Android has no ops for a loop's gradient, and leaves no trace behind."""
-    layers = all_layers(model)
-    recurrent = [vars(layer) for layer in layers if isinstance(layer, tf.keras.layers.RNN)]
-    changes = {"unroll": True, "_could_use_gpu_kernel": False}
-    before = [{key: layer[key] for key in changes if key in layer} for layer in recurrent]
-    for layer, old in zip(recurrent, before, strict=True):
-        layer.update({key: changes[key] for key in old})
+    """Switches layers to their plain forms, and leaves the model as it was."""
+    changes = [
+        (vars(layer), key, vars(layer)[key], value)
+        for layer in all_layers(model)
+        for kind, key, value in _PLAIN_FORMS
+        if isinstance(layer, kind) and key in vars(layer)
+    ]
+    for attributes, key, _, value in changes:
+        attributes[key] = value
     try:
         yield
     finally:
-        for layer, old in zip(recurrent, before, strict=True):
-            layer.update(old)
+        for attributes, key, original, _ in changes:
+            attributes[key] = original
         model._clear_losses()
 
 

@@ -29,7 +29,7 @@ _STATELESS_WITH_EFFECTS = re.compile(
     r"^_|^Abort$|^Copy|^Debug|^ImmutableConst$|^Xla|^TPU|^Nccl|^Collective|^Remote|^Batch(Function)?$"
     r"|File|PyFunc|Dataset|Reader|Remap|Checkpoint|Save|Restore|Send|Recv|Rpc|Table|Proto|Unbatch|TensorArray"
 )
-_KEEPS_STATE = re.compile(r"Assign|Resource|Variable|VarHandle|^Rng|^Stateful")
+_KEEPS_STATE = re.compile(r"^Assign|^Resource|Variable|^Var[A-Z]|^Rng|^Stateful")
 
 
 class StateError(InputError):
@@ -46,7 +46,13 @@ def is_pure(op: str) -> bool:
     return not (definition.is_stateful or takes_references or _STATELESS_WITH_EFFECTS.search(op))
 
 
-def called_functions(node: Any) -> Iterator[str]:
+def only_keeps_state(op: str) -> bool:
+    """Whether an op that is not pure touches nothing but variables and tables in memory."""
+    in_memory = _KEEPS_STATE.search(op) or op == "DisableCopyOnRead" or "Table" in op
+    return bool(in_memory) and op_definition(op) is not None and not re.search("File|Dataset|TPU|Xla|^_", op)
+
+
+def _called_functions(node: Any) -> Iterator[str]:
     """Yields the names of the functions that a node's attributes hold."""
     for value in node.attr.values():
         if value.HasField("func"):
@@ -54,12 +60,17 @@ def called_functions(node: Any) -> Iterator[str]:
         yield from (function.name for function in value.list.func)
 
 
+def ops_named_by(node: Any, functions: Mapping[str, Any]) -> list[str]:
+    """A node's op may be a function, and its function attributes may be ops."""
+    return [op for op in (node.op, *_called_functions(node)) if op not in functions or op_definition(op)]
+
+
 def reachable_functions(nodes: Iterable[Any], functions: Mapping[str, Any]) -> list[Any]:
     found: dict[str, Any] = {}
     pending = list(nodes)
     while pending:
         node = pending.pop()
-        for name in (node.op, *called_functions(node)):
+        for name in (node.op, *_called_functions(node)):
             if name in functions and name not in found:
                 found[name] = functions[name]
                 pending += functions[name].node_def
@@ -71,9 +82,8 @@ def refuse_impure_ops(nodes: Collection[Any], functions: Mapping[str, Any]) -> N
     bodies = [function.node_def for function in reachable_functions(nodes, functions)]
     for body in (nodes, *bodies):
         for node in body:
-            # A function attribute can name an op as well as a function.
-            for op in (node.op, *called_functions(node)):
-                if (op not in functions or op_definition(op)) and not is_pure(op):
+            for op in ops_named_by(node, functions):
+                if not is_pure(op):
                     raise refusal_of(op, node.name)
 
 
@@ -85,9 +95,9 @@ def refusal_of(op: str, node_name: str) -> InputError:
                 f"{found}, which TensorFlow {tf.__version__} does not have", "use TensorFlow's own ops only"
             )
         )
-    if "Table" in op and "File" not in op:
+    if only_keeps_state(op) and "Table" in op:
         return lookup_table_refusal(found)
-    if _KEEPS_STATE.search(op):
+    if only_keeps_state(op):
         return StateError(
             error(
                 f"{found}, which keeps state from one batch to the next",

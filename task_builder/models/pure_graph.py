@@ -24,7 +24,7 @@ def split_tensor_name(name: str) -> tuple[str, int]:
     return node, int(index or 0)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class PureGraph:
     """The graph starts with one Placeholder per argument and ends with a node whose inputs are the results.
 
@@ -36,7 +36,7 @@ class PureGraph:
     def __call__(self, arguments: Sequence[Any]) -> list[tf.Tensor]:
         tensors = [tf.convert_to_tensor(argument) for argument in arguments]
         if tf.executing_eagerly():
-            return tf.function(self._copy_ops, autograph=False)(tensors)
+            return self._as_function(tensors)
         return self._copy_ops(tensors)
 
     @property
@@ -44,6 +44,10 @@ class PureGraph:
         """The type of the op that gives the first result."""
         name, _ = split_tensor_name(self.graph_def.node[-1].input[0])
         return next(node.op for node in self.graph_def.node if node.name == name)
+
+    @functools.cached_property
+    def _as_function(self) -> Any:
+        return tf.function(self._copy_ops, autograph=False)
 
     def _copy_ops(self, arguments: list[tf.Tensor]) -> list[tf.Tensor]:
         # tf.import_graph_def would be shorter, but a GradientTape does not see the ops that it imports.

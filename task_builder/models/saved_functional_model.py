@@ -7,25 +7,21 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.protobuf import saved_model_pb2, trackable_object_graph_pb2
+from tensorflow.core.protobuf import trackable_object_graph_pb2
 
 from task_builder.diagnostics import InputError, error
-from task_builder.models import features, flattening, op_rules
+from task_builder.models import containers, features, flattening, op_rules
 from task_builder.models.functional_model import FunctionalParts, check_functional_weights
 from task_builder.models.pure_graph import PureGraph
-
-
-def read_meta_graph(folder: pathlib.Path) -> Any:
-    return saved_model_pb2.SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs[0]
-
-
-def is_functional_model(meta_graph: Any) -> bool:
-    objects = meta_graph.object_graph_def.nodes
-    return bool(objects) and {"_weights", "predict_on_batch_training", "loss"} <= _children(objects[0]).keys()
+from task_builder.models.sources import read_meta_graph
 
 
 def read_functional_model(folder: pathlib.Path) -> FunctionalParts:
-    saved = _SavedModel(folder)
+    with containers.saved_variables(folder) as prefix:
+        return _read_parts(_SavedModel(read_meta_graph(folder), tf.train.load_checkpoint(prefix)))
+
+
+def _read_parts(saved: "_SavedModel") -> FunctionalParts:
     weight_ids, weight_structure = saved.weights()
     trainable_count = len(tf.nest.flatten(weight_structure[0]))
     weight_specs = tf.nest.flatten(weight_structure)
@@ -56,13 +52,12 @@ def _children(node: Any) -> dict[str, int]:
 
 
 class _SavedModel:
-    def __init__(self, folder: pathlib.Path) -> None:
-        meta_graph = read_meta_graph(folder)
+    def __init__(self, meta_graph: Any, checkpoint: Any) -> None:
         self._graph_def = meta_graph.graph_def
         self._objects = meta_graph.object_graph_def.nodes
         self._concrete_functions = meta_graph.object_graph_def.concrete_functions
         self._root = _children(self._objects[0])
-        self._checkpoint = tf.train.load_checkpoint(str(folder / "variables" / "variables"))
+        self._checkpoint = checkpoint
         # The checkpoint numbers its objects as the SavedModel does.
         self._checkpoint_objects = trackable_object_graph_pb2.TrackableObjectGraph.FromString(
             self._checkpoint.get_tensor("_CHECKPOINTABLE_OBJECT_GRAPH")

@@ -1,7 +1,8 @@
 """What a model's weights must be for a plan to carry them."""
 
+import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -49,3 +50,22 @@ def check_weights(trainable: Sequence[tuple[str, Any]], non_trainable: Sequence[
     refuse_oversized(
         sum(size_in_bytes(weight.shape, weight.dtype) for _, weight in (*trainable, *non_trainable))
     )
+
+
+@contextlib.contextmanager
+def blank_variables() -> Iterator[None]:
+    """For building a model whose weights come from a file: refuses a large one before it takes the memory."""
+    total_bytes = 0
+
+    def create(create_next: Any, **options: Any) -> tf.Variable:
+        nonlocal total_bytes
+        if options.get("shape") is not None and options.get("dtype") is not None:
+            shape, dtype = tf.TensorShape(options["shape"]), options["dtype"]
+            if shape.is_fully_defined():
+                total_bytes += size_in_bytes(shape, dtype)
+                refuse_oversized(total_bytes)
+                options["initial_value"] = lambda: tf.zeros(shape, dtype)
+        return create_next(**options)
+
+    with tf.variable_creator_scope(create):
+        yield

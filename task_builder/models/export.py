@@ -1,0 +1,143 @@
+"""Writes trained weights as a model of the kind that the user brought, as .npz, or as a TFLite model."""
+
+import os
+import pathlib
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from task_builder.diagnostics import InputError, Location, TaskBuilderError, error
+from task_builder.models import containers, failures, inference, saving
+from task_builder.models.functional_model import write_functional_model
+from task_builder.models.keras2.writing import write_keras2
+from task_builder.models.keras3.archive import write_keras3
+from task_builder.models.saving import Format
+
+Arrays = Sequence[np.ndarray]
+Writer = Callable[[pathlib.Path, Arrays, Arrays, pathlib.Path], None]
+
+_FOLDER = ""
+_FOR_EVERY_MODEL: Mapping[str, Writer] = {
+    ".npz": lambda _, trainable, non_trainable, output: saving.write_weights(
+        output, trainable, non_trainable
+    ),
+    ".tflite": inference.write_tflite,
+}
+# By the output's extension.
+_WRITERS: Mapping[Format, Mapping[str, Writer]] = {
+    Format.FUNCTIONAL: {_FOLDER: write_functional_model},
+    Format.KERAS2_ARCHIVE: {".keras": write_keras2},
+    Format.KERAS2_H5: {".h5": write_keras2},
+    Format.KERAS2_SAVED_MODEL: {_FOLDER: write_keras2},
+    Format.KERAS2_OBJECT: {".keras": write_keras2, ".h5": write_keras2, _FOLDER: write_keras2},
+    Format.KERAS2_CUSTOM_OBJECT: {_FOLDER: inference.write_saved_model},
+    Format.KERAS3_ARCHIVE: {".keras": write_keras3},
+}
+_EXTENSIONS = {
+    ".hdf5": ".h5",
+    **{
+        name: name
+        for name in (
+            ".h5",
+            ".keras",
+            ".npz",
+            ".tflite",
+            ".onnx",
+            ".pb",
+            ".pt",
+            ".pth",
+            ".safetensors",
+            ".zip",
+        )
+    },
+}
+_SAVED_MODEL_ENTRIES = {"assets", "fingerprint.pb", "keras_metadata.pb", "saved_model.pb", "variables"}
+
+
+def export_model(
+    model_folder: pathlib.Path, trainable: Arrays, non_trainable: Arrays, output: pathlib.Path
+) -> None:
+    """The output appears whole or not at all. It replaces a file, or a folder that holds only a SavedModel."""
+    with failures.explained(model_folder, "the bundle's model cannot be read", "build the bundle again"):
+        file_format, _ = saving.read_description(model_folder)
+        initial = saving.read_weights(model_folder / saving.WEIGHTS_FILE)
+    extension = _EXTENSIONS.get(output.suffix.lower(), _FOLDER)
+    writers = {**_WRITERS[file_format], **_FOR_EVERY_MODEL}
+    if extension not in writers:
+        choices = ", ".join(
+            f"a {name} file" if name else "a folder (a name with no extension)" for name in writers
+        )
+        found = f"a {extension} file" if extension else "a folder"
+        raise _refusal(
+            output,
+            f"a {saving.Origin(file_format).kind} cannot be exported as {found}",
+            f"name one of: {choices}",
+        )
+    trainable = _fitted("trainable", trainable, initial[0])
+    non_trainable = _fitted("non-trainable", non_trainable, initial[1])
+    try:
+        target = output.resolve()
+        _refuse_to_replace(target, output, is_folder=extension == _FOLDER)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # TensorFlow reads characters such as [ in a path as a pattern, so it is given a plain link.
+        with (
+            tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch,
+            containers.aliased(pathlib.Path(scratch), "export") as link,
+        ):
+            writers[extension](model_folder, trainable, non_trainable, link / f"model{extension}")
+            _replace(pathlib.Path(scratch, f"model{extension}"), target)
+    except OSError as cause:
+        found = f"the model cannot be written: {cause.strerror or failures.summary_of(cause)}"
+        raise TaskBuilderError(error(found, location=Location(str(output)))) from cause
+
+
+def _refusal(output: pathlib.Path, message: str, way_out: str) -> InputError:
+    return InputError(error(message, way_out, location=Location(str(output))))
+
+
+def _fitted(group: str, arrays: Arrays, initial: Arrays) -> list[np.ndarray]:
+    way_out = "export a checkpoint of the task that this bundle was built for"
+    if len(arrays) != len(initial):
+        raise InputError(
+            error(f"there are {len(arrays)} {group} weights, and the model has {len(initial)}", way_out)
+        )
+    for index, (array, expected) in enumerate(zip(map(np.asarray, arrays), initial, strict=True)):
+        if array.shape != expected.shape or not np.can_cast(array.dtype, expected.dtype, "same_kind"):
+            raise InputError(
+                error(
+                    f"{group} weight {index} is {array.dtype} of shape {array.shape}, "
+                    f"and the model's is {expected.dtype} of shape {expected.shape}",
+                    way_out,
+                )
+            )
+    return [np.asarray(array, expected.dtype) for array, expected in zip(arrays, initial, strict=True)]
+
+
+def _refuse_to_replace(target: pathlib.Path, output: pathlib.Path, *, is_folder: bool) -> None:
+    if not target.exists():
+        return
+    if is_folder and target.is_dir():
+        names = {entry.name for entry in target.iterdir()}
+        if not names or ("saved_model.pb" in names and names <= _SAVED_MODEL_ENTRIES):
+            return
+    elif not is_folder and target.is_file():
+        return
+    raise _refusal(
+        output,
+        "this exists and is not just a model of that kind, so it is not replaced",
+        "choose another name",
+    )
+
+
+def _replace(written: pathlib.Path, target: pathlib.Path) -> None:
+    if not target.is_dir():
+        os.replace(written, target)
+        return
+    previous = written.with_name("previous")
+    os.replace(target, previous)
+    try:
+        os.replace(written, target)
+    except BaseException:
+        os.replace(previous, target)
+        raise

@@ -1,0 +1,53 @@
+"""Writes a bundle's model for prediction only, from its traced graph."""
+
+import pathlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from task_builder.diagnostics import TaskBuilderError, error
+from task_builder.models import saving
+from task_builder.models.failures import summary_of
+
+Arrays = Sequence[np.ndarray]
+
+
+def _predictor(folder: pathlib.Path, weights: Sequence[Any]) -> Any:
+    """Returns a tf.function that takes the features in the order of their names."""
+    graph = saving.read_graph(folder / saving.INFERENCE_FILE)
+    x_spec, _ = saving.read_description(folder)[1]
+    named = x_spec if isinstance(x_spec, Mapping) else {"x": tf.nest.flatten(x_spec)[0]}
+    signature = [tf.TensorSpec(named[name].shape, named[name].dtype, name) for name in sorted(named)]
+    return tf.function(
+        lambda *inputs: graph([*weights, *inputs])[0], input_signature=signature, autograph=False
+    )
+
+
+def write_tflite(
+    folder: pathlib.Path, trainable: Arrays, non_trainable: Arrays, output: pathlib.Path
+) -> None:
+    predict = _predictor(folder, [*trainable, *non_trainable])
+    converter = tf.lite.TFLiteConverter.from_concrete_functions(
+        [predict.get_concrete_function()], tf.Module()
+    )
+    # TensorFlow's ops are used only where TFLite has none of its own, as for hashing strings.
+    converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS, tf.lite.OpsSet.SELECT_TF_OPS]
+    try:
+        flatbuffer = converter.convert()
+    except Exception as cause:  # The converter's error has no public class.
+        raise TaskBuilderError(
+            error(f"TFLite cannot convert the model: {summary_of(cause)}", "export it in another form")
+        ) from cause
+    output.write_bytes(flatbuffer)
+
+
+def write_saved_model(
+    folder: pathlib.Path, trainable: Arrays, non_trainable: Arrays, output: pathlib.Path
+) -> None:
+    """For a model with Python code of its own, which cannot be built again as a Keras model."""
+    module = tf.Module()
+    module.weights = [tf.Variable(value) for value in (*trainable, *non_trainable)]
+    module.__call__ = _predictor(folder, module.weights)
+    tf.saved_model.save(module, str(output), signatures=module.__call__)

@@ -1,0 +1,166 @@
+"""Writes a short commented spec that fits a model."""
+
+import dataclasses
+import os
+import pathlib
+import string
+import textwrap
+from collections.abc import Mapping
+
+import tensorflow as tf
+from google.protobuf import text_encoding
+
+from task_builder.diagnostics import InputError
+from task_builder.models.loading import load_model
+from task_builder.models.losses import PROBABILITY_OPS
+from task_builder.models.model import Model
+from task_builder.models.pure_graph import PureGraph
+from task_builder.models.saving import INFERENCE_FILE
+from task_builder.runtime.schema import Feature
+from task_builder.task import ModelSettings
+
+_TEMPLATE = string.Template("""\
+# Build it with `build_task --config FILE`. `build_task check --config FILE` shows the privacy cost at once.
+$examples
+population_name: $population_name
+mode: TRAINING_ONLY
+${label_name}
+model {
+$model
+}
+
+policies {
+  # A device sits out this many rounds after each one that it joins. The guarantee relies on it.
+  min_separation_policy { minimum_separation: 100 }
+  data_availability_policy { min_example_count: 1 }
+  dataset_policy { batch_size: 16 }
+  model_release_policy {
+    num_max_training_rounds: 500
+    dp_target_epsilon: 8  # The noise is calibrated to this. Lower is more private.
+  }
+}
+
+federated_learning {
+  learning_process {
+    type: FED_AVG
+    # Tune these and clip_norm with `build_task simulate`.
+    client_learning_rate: 0.1
+    server_learning_rate: 0.5
+    server_momentum: 0.9
+    runtime_config { report_goal: 1000 }  # Devices in a round. The more, the less the noise matters.
+$metrics
+  }
+}
+
+differential_privacy {
+  type: BLT  # Noise correlated over rounds. Its guarantee does not need the server to sample devices.
+  clip_norm: 1.0
+  population_size: 1000000  # Set this to your number of devices. δ is one over it.
+}
+""")
+_FEATURES_SHOWN = 6
+
+
+def starter_spec(
+    model_path: pathlib.Path, *, spec_folder: pathlib.Path, population_name: str, loss: str | None = None
+) -> str:
+    model, settings = _fitting_settings(model_path, loss)
+    lines = [
+        f"path: {_quoted(os.path.relpath(model_path.parent.resolve() / model_path.name, spec_folder.resolve()))}"
+    ]
+    if settings.loss:
+        remark = "" if loss else "  # A guess from the model's output: check it."
+        lines.append(f"loss: {_quoted(settings.loss)}{remark}")
+    else:
+        lines.append(f"# The loss is the model's own{f': {model.loss_name}' if model.loss_name else ''}.")
+    if settings.from_logits is not None:
+        lines.append(f"from_logits: {str(settings.from_logits).lower()}")
+    label_name = (
+        f"label_name: {_quoted(settings.label_name)}  # Set this to the label's name in your examples.\n"
+    )
+    return _TEMPLATE.substitute(
+        examples=_examples_comment(model),
+        population_name=_quoted(population_name),
+        label_name=label_name if isinstance(model.batch_spec[0], Mapping) else "",
+        model=textwrap.indent("\n".join(lines), "  "),
+        metrics="\n".join(f'    metrics {{ name: "{name}" }}' for name in _metrics(model)),
+    )
+
+
+def _fitting_settings(path: pathlib.Path, loss: str | None) -> tuple[Model, ModelSettings]:
+    """Loads the model, and corrects each setting that loading objects to."""
+    settings = ModelSettings(path, loss, None, "label")
+    while True:
+        try:
+            model = load_model(path, settings)
+        except InputError as refusal:
+            field = refusal.diagnostics[0].field
+            if field == "label_name":
+                settings = dataclasses.replace(settings, label_name=f"{settings.label_name}_")
+            elif field == "model.loss" and settings.loss is None:
+                settings = dataclasses.replace(settings, loss="mean_squared_error")  # It fits any output.
+            else:
+                raise
+        else:
+            break
+    if model.loss_name is None:  # A FunctionalModel, whose loss cannot be replaced.
+        return model, dataclasses.replace(settings, loss=None)
+    last_op = PureGraph(tf.compat.v1.GraphDef.FromString(model.source_files[INFERENCE_FILE])).last_op
+    if settings.loss != loss:
+        settings = dataclasses.replace(settings, loss=_likely_loss(last_op, _width(model)))
+        model = load_model(path, settings)
+    if any(found.field == "model.from_logits" for found in model.warnings) or (
+        last_op == "LogSoftmax" and model.outputs_logits is False
+    ):
+        settings = dataclasses.replace(settings, from_logits=last_op not in PROBABILITY_OPS)
+    return model, settings
+
+
+def _width(model: Model) -> int:
+    return model.output_spec.shape[-1] or 1
+
+
+def _likely_loss(last_op: str, width: int) -> str:
+    if last_op == "Sigmoid":
+        return "binary_crossentropy"
+    if width > 1 and last_op in ("BiasAdd", "LogSoftmax", "MatMul", "Softmax"):
+        return "sparse_categorical_crossentropy"
+    return "mean_squared_error"
+
+
+def _metrics(model: Model) -> tuple[str, ...]:
+    outputs, labels = (
+        tf.TensorShape(shape).num_elements()
+        for shape in (model.output_spec.shape[1:], model.schema.label.shape)
+    )
+    if model.schema.label.dtype == "string":
+        return ()
+    if labels < outputs:
+        return ("sparse_categorical_accuracy",)
+    if (model.loss_name or "").startswith("categorical_"):
+        return ("categorical_accuracy",)
+    if model.loss_name is None and model.outputs_logits is not None and outputs > 1:
+        return ("accuracy",)
+    if (model.loss_name or "binary_").startswith("binary_") and model.outputs_logits is not None:
+        return ("binary_accuracy", "auc-roc")
+    return ("mean_absolute_error", "root_mean_squared_error")
+
+
+def _examples_comment(model: Model) -> str:
+    inputs = model.schema.inputs
+    shown = [_described(feature) for feature in inputs[:_FEATURES_SHOWN]]
+    if len(inputs) > _FEATURES_SHOWN:
+        shown.append(f"{len(inputs) - _FEATURES_SHOWN} more")
+    text = f"Each example holds {', '.join(shown)} and the label {_described(model.schema.label)}."
+    return "\n".join(
+        textwrap.wrap(text, 100, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False)
+    )
+
+
+def _described(feature: Feature) -> str:
+    return f"{feature.name!r} ({feature.dtype}{list(feature.shape)})"
+
+
+def _quoted(text: str) -> str:
+    is_plain = text.isprintable()
+    return f'"{text_encoding.CEscape(text if is_plain else os.fsencode(text), as_utf8=is_plain)}"'
