@@ -1,0 +1,86 @@
+"""build_task inspect BUNDLE [OTHER]"""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Sequence
+
+import task_builder
+from task_builder.cli.console import Console
+from task_builder.cli.flags import Parser
+from task_builder.cli.reporting import add_format_flag
+from task_builder.diagnostics import Diagnostic, InputError, Location, warning
+from task_builder.spec.wording import printable
+
+_MOST_NAMED = 5
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument("bundle", metavar="BUNDLE", help="a folder that a build wrote")
+    parser.add_argument("other", metavar="OTHER", nargs="?", help="a second bundle, to compare with")
+    add_format_flag(parser)
+
+
+def run(flags: argparse.Namespace, console: Console) -> None:
+    bundles = _load([path for path in (flags.bundle, flags.other) if path is not None])
+    for bundle in bundles:
+        _warn_of_strays(bundle, console)
+    as_json = flags.format == "json"
+    console.show(_report(bundles[0], as_json) if len(bundles) == 1 else _comparison(bundles, as_json))
+
+
+def _load(paths: Sequence[str]) -> list["task_builder.Bundle"]:
+    """Names the faults of every bundle, not just the first's."""
+    bundles = []
+    faults: list[Diagnostic] = []
+    for path in paths:
+        try:
+            bundles.append(task_builder.load_bundle(path))
+        except InputError as failure:
+            faults += failure.diagnostics
+    if faults:
+        raise InputError(*dict.fromkeys(faults))
+    return bundles
+
+
+def _warn_of_strays(bundle: "task_builder.Bundle", console: Console) -> None:
+    from task_builder.bundle import layout
+    from task_builder.bundle.manifest import file_names
+
+    known = {layout.MANIFEST, *bundle.manifest.files}
+    if strays := [name for name in file_names(bundle.path) if name not in known]:
+        more = f" and {len(strays) - _MOST_NAMED:,} more" if len(strays) > _MOST_NAMED else ""
+        message = f"not in the manifest, so not verified: {printable(', '.join(strays[:_MOST_NAMED]))}{more}"
+        console.tell(str(warning(message, location=Location(printable(str(bundle.path))))))
+
+
+def _report(bundle: "task_builder.Bundle", as_json: bool) -> str:
+    from task_builder.bundle import layout
+    from task_builder.report.assembling import to_json
+    from task_builder.report.blocks import Paragraph, Section, counted
+    from task_builder.report.terminal import render_report, render_sections
+    from task_builder.spec.reading import read_spec
+
+    if as_json:
+        return _printable_json(to_json(bundle.report))
+    manifest = bundle.manifest
+    tools = ", ".join(f"{tool} {version}" for tool, version in manifest.tool_versions.items())
+    text = f"All {counted(len(manifest.files), 'file')} match the manifest. Built with {tools}."
+    report = render_report(bundle.report, read_spec(bundle.path / layout.SPEC).config)
+    return f"{report}\n\n{render_sections([Section('The bundle is intact', [Paragraph(text)])])}"
+
+
+def _comparison(bundles: Sequence["task_builder.Bundle"], as_json: bool) -> str:
+    from task_builder.report.differences import difference_sections, find_differences
+    from task_builder.report.terminal import render_sections
+
+    first, second = bundles
+    differences = find_differences(first, second)
+    if as_json:
+        return json.dumps({"differences": [dataclasses.asdict(each) for each in differences]}, indent=2)
+    return render_sections(difference_sections(first, second, differences))
+
+
+def _printable_json(text: str) -> str:
+    """The same JSON. It may hold DEL, C1 controls and direction marks as they are, so those are escaped."""
+    return "".join(char if char.isprintable() or char == "\n" else json.dumps(char)[1:-1] for char in text)

@@ -1,0 +1,53 @@
+"""A simulated run on the page: what it can claim, and its curves."""
+
+from task_builder.report import charts
+from task_builder.report.blocks import Block, Facts, Notice, Paragraph, Section
+from task_builder.report.simulation_record import SimulationRecord
+from task_builder.report.verdict import Tone, Verdict
+
+_PHASES = {"train": "Training", "eval": "Evaluation"}
+
+
+def verdict(record: SimulationRecord) -> Verdict:
+    if record.seeded:
+        return Verdict(
+            Tone.NONE,
+            "This simulation is not private",
+            "It ran with a chosen seed, so any noise in it can be drawn again and removed. "
+            "What follows about privacy describes the built task, never this run or its weights.",
+        )
+    return Verdict(
+        Tone.CAUTION,
+        "This is a simulation",
+        "What follows about privacy describes the built task. It does not cover this run's curves.",
+    )
+
+
+def simulation(record: SimulationRecord) -> Section:
+    plots: list[Block] = [*_metric_charts(record)]
+    if len(clipped := record.curves.get("clipped_share", ())):
+        curves = {_labelled("Clipped", clipped): clipped}
+        plots.append(charts.line_chart("Updates clipped", "Share of updates", curves, covering=[0, 1]))
+    return Section(
+        "Simulation",
+        [
+            *map(Notice, record.caveats),
+            *(plots or [Paragraph("The run recorded no curves.")]),
+            Facts(list(record.settings.items())),
+        ],
+    )
+
+
+def _metric_charts(record: SimulationRecord) -> list[charts.LineChart]:
+    """One for each metric, with training and evaluation together."""
+    metrics = dict.fromkeys(name.partition("/")[2] for name in record.curves if "/" in name)
+    plots = []
+    for metric in metrics:
+        phases = {label: record.curves.get(f"{prefix}/{metric}", ()) for prefix, label in _PHASES.items()}
+        if curves := {_labelled(label, points): points for label, points in phases.items() if len(points)}:
+            plots.append(charts.line_chart(metric, "Value", curves))
+    return plots
+
+
+def _labelled(label: str, points: charts.Points) -> str:
+    return f"{label}, last {points[-1][1]:.4g}"

@@ -1,0 +1,108 @@
+"""The privacy statement and the warnings, laid out."""
+
+from task_builder.privacy.figures import at_most, exactly
+from task_builder.proto.privacy_report_pb2 import PrivacyReport
+from task_builder.proto.report_pb2 import TaskReport
+from task_builder.report.blocks import Block, Bullets, Facts, Notice, Paragraph, Section, Table, counted
+from task_builder.report.verdict import has_guarantee, is_sampled
+
+
+def conditions(report: TaskReport) -> list[Section]:
+    """The rest of the verdict."""
+    privacy = report.privacy
+    not_covered = list(privacy.not_covered)
+    if has_guarantee(report) and not not_covered:
+        not_covered = ["Nothing: every value that leaves devices is clipped and noised."]
+    lists = {"Assumptions": privacy.assumptions, "Enforced": privacy.enforced, "Not covered": not_covered}
+    return [Section(title, [Bullets(list(items))]) for title, items in lists.items() if items]
+
+
+def warnings(report: TaskReport) -> Section:
+    notices = [
+        Notice(entry.message, entry.help, f"{entry.file}:{entry.line}" if entry.line else entry.file)
+        for entry in report.diagnostics
+    ]
+    return Section("Warnings", notices)
+
+
+def mechanism_line(report: TaskReport) -> str:
+    if not has_guarantee(report):
+        return ""
+    mechanism = report.privacy.mechanism
+    return (
+        f"{mechanism.type}{' (chosen by AUTO)' if mechanism.chosen_automatically else ''}, "
+        f"{'initial ' if mechanism.HasField('clipped_count_stddev') else ''}"
+        f"clip norm {exactly(mechanism.clip_norm)}"
+    )
+
+
+def statement(report: TaskReport) -> Section:
+    title, privacy = "The guarantee in detail", report.privacy
+    if not has_guarantee(report):
+        return Section(title, [])
+    mechanism, participation = privacy.mechanism, privacy.participation
+    unsampled = ", without sampling" if is_sampled(report) else ""
+    count_noise = (
+        f"Standard deviation {mechanism.clipped_count_stddev:g}, which leaves a noise multiplier of "
+        f"{mechanism.update_noise_multiplier:g} on the update."
+    )
+    buffers = zip(mechanism.blt_decays, mechanism.blt_scales, strict=False)
+    facts = Facts.known(
+        ("Unit of privacy", privacy.unit),
+        ("Adjacency", privacy.adjacency),
+        ("Trust", privacy.trust),
+        ("Mechanism", f"{mechanism_line(report)}. {mechanism.description}"),
+        ("Noise", privacy.noise.explanation),
+        ("Clipped count", count_noise if mechanism.HasField("clipped_count_stddev") else ""),
+        ("Rounds per tree", ", ".join(map(str, mechanism.tree_rounds))),
+        ("BLT decay, scale", "; ".join(f"{decay:.6g}, {scale:.6g}" for decay, scale in buffers)),
+        (
+            "Participation",
+            f"At most {participation.max_participations:,} of {counted(participation.rounds, 'round')}"
+            + (f", at least {participation.gap:,} apart." if participation.gap > 1 else "."),
+        ),
+        ("Accountant", privacy.accountant),
+        ("ρ (zCDP)", at_most(privacy.rho) + unsampled),
+        ("Sensitivity²", at_most(privacy.sensitivity_squared) + unsampled),
+    )
+    return Section(title, [facts])
+
+
+def spending(report: TaskReport, *charts: Block) -> Section:
+    spends = report.privacy.epsilon_by_round
+    text = "The ε spent if training stops early. Between two of these rounds, the later figure is the bound."
+    if is_sampled(report):
+        text += (
+            " All of them count on sampling; without it, the whole task spends "
+            f"ε = {at_most(report.privacy.epsilon_without_sampling)}."
+        )
+    table = Table(("Rounds", "ε"), [(f"{s.rounds:,}", at_most(s.epsilon)) for s in spends], numeric=(0, 1))
+    return Section("ε by round", [Paragraph(text), *charts, table] if spends else [])
+
+
+def candidate_name(candidate: PrivacyReport.Candidate) -> str:
+    sampled = " with sampling" if candidate.sampling == "POISSON" else ""
+    return f"{candidate.type}{sampled}{' (in use)' if candidate.chosen else ''}"
+
+
+def comparison(report: TaskReport, *charts: Block) -> Section:
+    privacy = report.privacy
+    text = (
+        f"Each mechanism is calibrated to the budget of ε = {exactly(privacy.target_epsilon)}. A model "
+        "accumulates its updates, so what hurts it is the noise in their running total. Less is better."
+    )
+    if any(c.chosen and c.noise_multiplier != privacy.noise_multiplier for c in privacy.comparison):
+        text += f" The task itself has a noise multiplier of {privacy.noise_multiplier:g}."
+    rows = [
+        (
+            candidate_name(candidate),
+            f"{candidate.noise_multiplier:g}",
+            at_most(candidate.largest_prefix_sum_stddev),
+            at_most(candidate.max_loss) if candidate.HasField("max_loss") else "n/a",
+        )
+        for candidate in privacy.comparison
+    ]
+    table = Table(
+        ("Mechanism", "Noise multiplier", "Noise in the total", "max_loss"), rows, numeric=(1, 2, 3)
+    )
+    return Section("Mechanisms compared", [Paragraph(text), *charts, table] if len(rows) > 1 else [])
