@@ -1,0 +1,95 @@
+"""What is said about a run, in the terminal, in its folder and on its page."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from task_builder.diagnostics import Diagnostic, warning
+from task_builder.simulation.datasets import Datasets
+from task_builder.simulation.options import SimulationOptions
+from task_builder.simulation.scenario import EvaluationSchedule, Scenario
+
+
+def privacy_caveats(scenario: Scenario, options: SimulationOptions) -> Iterator[str]:
+    if options.seed is not None:
+        yield "This run is seeded, so it is not private: whoever knows or guesses the seed can remove the noise."
+    if scenario.participation and scenario.scale != 1:
+        yield (
+            f"A stand-in cohort of {scenario.participation.cohort:,} plays the report goal of "
+            f"{scenario.report_goal:,}, with the noise scaled to match. Each client counts "
+            f"{scenario.scale:,.6g} times, so this run is not private."
+        )
+
+
+def caveats(scenario: Scenario, options: SimulationOptions, datasets: Datasets) -> Iterator[str]:
+    yield from privacy_caveats(scenario, options)
+    if rules := scenario.participation:
+        yield "The report's ε is that of the real task. None is claimed for this run's checkpoints or metrics."
+        if rules.poisson:
+            clients = len(datasets.training.ids)
+            yield (
+                f"Poisson sampling draws from the data's {clients:,} clients, not the spec's population: each joins "
+                f"with probability {rules.cohort / clients:.3g}, for a mean cohort of {rules.cohort:,}."
+            )
+    else:
+        yield "The bundle trains nothing, so this run evaluates its initial model."
+    if scenario.evaluation:
+        yield from _evaluation_caveats(scenario, scenario.evaluation, datasets)
+
+
+def _evaluation_caveats(
+    scenario: Scenario, schedule: EvaluationSchedule, datasets: Datasets
+) -> Iterator[str]:
+    if schedule.in_hours:
+        yield "The spec schedules evaluation by the hour. Here a round counts as one hour."
+    if schedule.period > scenario.rounds:
+        yield f"Nothing is evaluated: the first evaluation is due after round {schedule.period:,}."
+    elif scenario.participation and not datasets.held_out:
+        yield "Evaluation uses the training clients, which flatters the model. --eval_data gives held-out data."
+    if not datasets.pooled and (clients := len(datasets.evaluation.ids)) < schedule.goal:
+        yield f"Evaluation has only {clients:,} clients, for a report goal of {schedule.goal:,}."
+
+
+def settings(scenario: Scenario, options: SimulationOptions, datasets: Datasets) -> dict[str, str]:
+    clients = f"{len(datasets.training.ids):,}"
+    if options.split:
+        clients += (
+            f", split with label skew {options.label_skew:g}" if options.label_skew else ", split evenly"
+        )
+    found = {"Clients": clients}
+    if rules := scenario.participation:
+        found["Clients in a round"] = f"{rules.cohort:,}{' on average' if rules.poisson else ''}"
+    if schedule := scenario.evaluation:
+        available = len(datasets.evaluation.ids)
+        source = f"{min(schedule.goal, available):,} {'held-out ' if datasets.held_out else ''}clients"
+        if datasets.pooled:
+            source = f"all {sum(map(datasets.evaluation.count, range(available))):,} held-out examples"
+        period = "round" if schedule.period == 1 else f"{schedule.period:,} rounds"
+        found["Evaluation"] = f"every {period}, on {source}"
+    found["Device runtime"] = options.device_runtime
+    found["Randomness"] = "fresh entropy" if options.seed is None else "from a seed (not private)"
+    return found
+
+
+# By the metric that counts the devices it happened to.
+_TROUBLES = {
+    "train/non_finite_devices": (
+        "devices reported NaN or infinity in training",
+        "their results are left out; lower client_learning_rate, or check the scale of the inputs",
+    ),
+    "aggregator/zeroed_updates": (
+        "updates were zeroed for being not finite, or far above the clip norm",
+        "lower client_learning_rate, or check the scale of the inputs",
+    ),
+    "eval/non_finite_devices": (
+        "devices reported NaN or infinity in evaluation",
+        "their results are left out; lower server_learning_rate, or check the scale of the inputs",
+    ),
+}
+
+
+def troubles(metrics: Mapping[str, np.ndarray]) -> Iterator[Diagnostic]:
+    for name, (what, help) in _TROUBLES.items():
+        if name in metrics and len(rounds := np.flatnonzero(metrics[name] > 0)):
+            total = int(np.nansum(metrics[name]))
+            yield warning(f"{what} ({total:,} in all, first in round {rounds[0] + 1:,})", help)

@@ -1,0 +1,127 @@
+"""Plays one round of a bundle's training or evaluation, with a client on each core."""
+
+import collections
+import concurrent.futures
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+import numpy as np
+import tensorflow as tf
+
+from task_builder.bundle import layout
+from task_builder.bundle.contents import read_round
+from task_builder.bundle.reading import Bundle
+from task_builder.diagnostics import InputError, error
+from task_builder.runtime import graphs
+from task_builder.runtime.data import Clients
+from task_builder.runtime.runner import Runner, Values
+from task_builder.simulation.metric_names import CLIPPED_SHARE, EVAL, TRAIN, is_score, short_name
+from task_builder.simulation.seeds import Seeds, Use
+from task_builder.spec.wording import printable, quoted
+
+# An adaptive clip broadcasts a second norm, which bounds its count and not the update.
+_CLIP_NORM = re.compile(
+    r"broadcast/aggregator/(?!.*quantile_estimator).*/(l2_norm_clip|clip_value|clip_norm)"
+)
+_UPDATE = re.compile(r"upload/(.*/)?model_update/\d+")
+_ROUNDING = 1e-4  # How far below the clip norm float32 may leave a clipped update.
+
+
+class RoundPlayer:
+    """It keeps no count of rounds: its caller enforces the budget."""
+
+    def __init__(self, bundle: Bundle, phase: str, device_runtime: str = "tensorflow") -> None:
+        self.runner = Runner(read_round(bundle, phase))
+        self._run_client = self.runner.client
+        if device_runtime == "tflite":
+            from task_builder.simulation.phones import Phone
+
+            self._run_client = Phone(bundle, phase).client
+        trains = phase == layout.TRAINING
+        self._prefix = TRAIN if trains else EVAL
+        aggregations = bundle.report.training_traffic.aggregations if trains else ()
+        self._aggregator_sums = [each.name for each in aggregations if set(each.reaches) - {"metrics"}]
+        client = self.runner.round.client
+        self._clip_norm = next((port.name for port in client.inputs if _CLIP_NORM.fullmatch(port.name)), None)
+        self._update = [port.name for port in client.outputs if _UPDATE.fullmatch(port.name)]
+        self._threads = len(os.sched_getaffinity(0))
+        self._pool = concurrent.futures.ThreadPoolExecutor(self._threads)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        self.runner.close()
+
+    @property
+    def metric_names(self) -> list[str]:
+        released = [short_name(port.name.removeprefix(graphs.METRIC)) for port in self.runner.round.metrics]
+        return [f"{self._prefix}clients", *released, *([CLIPPED_SHARE] if self._clip_norm else [])]
+
+    def play(
+        self,
+        state: Values,
+        clients: Clients,
+        cohort: Sequence[int],
+        *,
+        round_number: int = 1,
+        seeds: Seeds = Seeds(),  # noqa: B008 (It is frozen.)
+        scale: float = 1.0,
+    ) -> tuple[Values, dict[str, float]]:
+        """Returns the next state and the metrics. In the aggregator's sums, a client counts `scale` times."""
+        broadcast = self.runner.broadcast(state)
+        clipped = []
+
+        def work(index: int) -> Values:
+            examples = clients.examples(index)
+            try:
+                upload = self._run_client(broadcast, examples, seeds.of(Use.CLIENT, round_number, index))
+            except (tf.errors.InvalidArgumentError, InputError) as failure:
+                raise _misfit(clients.ids[index], self._prefix, failure) from failure
+            if self._clip_norm:
+                norm = math.sqrt(sum(float(np.square(upload[name]).sum()) for name in self._update))
+                clipped.append(norm >= broadcast[self._clip_norm] * (1 - _ROUNDING))
+            return upload
+
+        def uploads() -> Iterator[Values]:
+            """In the cohort's order, so that the sums repeat exactly, and with only a few in memory."""
+            pending: collections.deque[concurrent.futures.Future[Values]] = collections.deque()
+            for index in cohort:
+                pending.append(self._pool.submit(work, index))
+                if len(pending) > 2 * self._threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+        sums = self.runner.add_up(uploads())
+        for name in self._aggregator_sums:
+            sums[name] *= scale
+        state, released = self.runner.finish(state, sums, seeds.of(Use.SERVER, round_number))
+        metrics = {f"{self._prefix}clients": float(len(cohort))} | {
+            short_name(n): v for n, v in released.items()
+        }
+        if (
+            metrics.get(f"{self._prefix}num_examples") == 0
+        ):  # The graph's 0/0 is 0, which looks like a fine loss.
+            metrics |= {n: math.nan for n in metrics if is_score(n)}
+        if self._clip_norm:
+            metrics[CLIPPED_SHARE] = float(np.mean(clipped)) if clipped else math.nan
+        return state, metrics
+
+
+def _misfit(client: str, prefix: str, failure: Exception) -> InputError:
+    """Of TensorFlow's message, keeps the line that gives the cause, less the labels that it lists."""
+    text = failure.message if isinstance(failure, tf.errors.OpError) else str(failure.__cause__)
+    lines = re.sub(r"\{\{.*?\}\}|\[\[.*?\]\]|Label values:.*", "", text).split("\n")
+    cause = next((line.strip() for line in lines if line.strip()), "")[:300]
+    doing = "train on" if prefix == TRAIN else "be evaluated on"
+    return InputError(
+        error(
+            f"the model cannot {doing} the examples of client {quoted(client)}: {printable(cause)}",
+            "look for a label or an id out of range: n classes, or an Embedding of n rows, take 0 to n - 1",
+        )
+    )

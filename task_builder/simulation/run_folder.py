@@ -1,0 +1,141 @@
+"""Where a run is kept, and whether a folder holds this very run. It needs no TensorFlow."""
+
+import contextlib
+import fcntl
+import hashlib
+import json
+import os
+import pathlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from task_builder.bundle import layout
+from task_builder.bundle.reading import Bundle
+from task_builder.diagnostics import InputError, Location, error
+from task_builder.simulation.options import SimulationOptions
+from task_builder.spec.wording import printable
+
+FORMAT_VERSION = 1
+DESCRIPTION = "run.json"
+
+Identity = Mapping[str, Any]  # All that decides a run's course, by the name that the user knows it by.
+
+_OPAQUE = ("bundle", "--seed", "--data", "--eval_data")  # Kept as hashes.
+_ELSEWHERE = "choose another --run_dir"
+
+
+def identity_of(bundle: Bundle, options: SimulationOptions) -> Identity:
+    """Lacks the data, which takes TensorFlow to read."""
+    # Two builds of one spec and model differ in their checkpoints' seeds, which a simulation does not use.
+    used = {
+        name: record.sha256
+        for name, record in bundle.manifest.files.items()
+        if name.startswith((f"{layout.ROUNDS}/", f"{layout.MODEL}/weights"))
+    }
+    # The resolved spec has the model's absolute path, which makes no difference.
+    spec = (bundle.path / layout.SPEC).read_text(encoding="utf-8").splitlines()
+    flags = ("cohort", "client_column", "split", "label_skew", "device_runtime")
+    return {
+        "bundle": _digest([used, [line for line in spec if not line.lstrip().startswith("path:")]]),
+        "--seed": None if options.seed is None else _digest(options.seed),
+        **{f"--{flag}": getattr(options, flag) for flag in flags},
+    }
+
+
+def default_folder(bundle: Bundle, identity: Identity) -> pathlib.Path:
+    """The same command finds its run again, and any other starts a new one."""
+    return pathlib.Path("runs", f"{bundle.report.task.population_name}-{_digest(identity)[:8]}")
+
+
+def describe(identity: Identity, **notes: Any) -> bytes:
+    fields = {"format_version": FORMAT_VERSION, **notes, "identity": identity}
+    return f"{json.dumps(fields, indent=2)}\n".encode()
+
+
+def check_place(folder: pathlib.Path, bundle: Bundle) -> None:
+    if pathlib.Path(os.path.realpath(folder)).is_relative_to(bundle.path.resolve()):
+        raise refusal(folder, "the run folder would be inside the bundle", "choose a --run_dir outside it")
+
+
+def check_contents(folder: pathlib.Path, identity: Identity) -> None:
+    """Passes a folder that is missing, is empty, or holds a run with this identity."""
+    with writing(folder):
+        if not folder.exists():
+            return
+        if not folder.is_dir():
+            raise refusal(folder, "this is a file, so the run cannot go here")
+        if not (folder / DESCRIPTION).is_file():
+            if any(not name.startswith(f".{DESCRIPTION}.") for name in os.listdir(folder)):
+                raise refusal(folder, "the folder has other files in it, and is not a run folder")
+            return
+        earlier = _read_identity(folder)
+    if differences := [
+        _difference(name, earlier.get(name), value)
+        for name, value in identity.items()
+        if earlier.get(name) != value
+    ]:
+        raise refusal(
+            folder,
+            f"the run in this folder was started with {' and '.join(differences)}",
+            f"to resume it, change nothing but --rounds; for a new run, {_ELSEWHERE} or delete this one",
+        )
+
+
+@contextlib.contextmanager
+def claimed(folder: pathlib.Path, identity: Identity) -> Iterator[None]:
+    """Makes the folder and locks it. The lock ends with the process, however that ends."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with writing(folder):
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                help = f"wait for it to end, or {_ELSEWHERE}"
+                raise refusal(folder, "another simulation is running in this folder", help) from None
+        check_contents(folder, identity)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def writing(folder: pathlib.Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as failure:
+        message = f"cannot use the run folder: {failure.strerror or failure}"
+        raise refusal(folder, message, f"put that right and run again, or {_ELSEWHERE}") from failure
+
+
+def refusal(path: pathlib.Path, message: str, help: str = _ELSEWHERE) -> InputError:
+    return InputError(error(message, help, location=Location(printable(str(path)))))
+
+
+def _read_identity(folder: pathlib.Path) -> Identity:
+    try:
+        with (folder / DESCRIPTION).open("rb") as file:
+            fields = json.loads(file.read(1 << 20))
+        if (version := fields["format_version"]) > FORMAT_VERSION:
+            message = (
+                f"the run has format version {version}, and this task_builder reads up to {FORMAT_VERSION}"
+            )
+            raise refusal(folder, message, "upgrade task_builder")
+        return dict(fields["identity"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise refusal(folder, f"{DESCRIPTION} is damaged, or is not a simulation's") from None
+
+
+def _difference(name: str, earlier: Any, now: Any) -> str:
+    if earlier is None:
+        return f"no {name}"
+    if name not in _OPAQUE:
+        return f"{name}={printable(str(earlier))}"
+    if now is None:
+        return name
+    return f"other {name} (or it has changed since)" if name.endswith("data") else f"another {name}"
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()

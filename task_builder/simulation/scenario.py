@@ -1,0 +1,100 @@
+"""What a run will do, from the bundle's spec and the options. It needs no TensorFlow."""
+
+import dataclasses
+import math
+
+from task_builder.bundle import layout
+from task_builder.bundle.reading import Bundle
+from task_builder.diagnostics import InputError, Location, error
+from task_builder.proto.spec_pb2 import TaskConfig
+from task_builder.simulation.options import SimulationOptions
+
+
+@dataclasses.dataclass(frozen=True)
+class Participation:
+    """Who may join a training round."""
+
+    cohort: int  # With Poisson sampling, the mean.
+    gap: int = 1  # A client that joins round x may next join round x + gap.
+    most_rounds: int | None = None  # For one client. None when the gap alone keeps it within the limit.
+    min_examples: int = 1
+    poisson: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class EvaluationSchedule:
+    goal: int
+    period: int  # In rounds.
+    in_hours: bool  # The spec gives the period in hours, and a round counts as one.
+
+
+@dataclasses.dataclass(frozen=True)
+class Scenario:
+    rounds: int
+    report_goal: int
+    participation: Participation | None  # None when nothing is trained.
+    evaluation: EvaluationSchedule | None
+
+    @property
+    def scale(self) -> float:
+        """How many devices one training client stands in for."""
+        return self.report_goal / self.participation.cohort if self.participation else 1.0
+
+
+def plan_scenario(bundle: Bundle, config: TaskConfig, options: SimulationOptions) -> Scenario:
+    task = bundle.report.task
+    trains, evaluates = (bundle.has(layout.ROUNDS, phase) for phase in (layout.TRAINING, layout.EVALUATION))
+    problems = {}
+    if (options.rounds or 0) > task.rounds:
+        reason = "and its privacy accounting covers no more" if trains else "and no more"
+        problems[f"--rounds is {options.rounds:,}, but the task has {task.rounds:,} rounds {reason}"] = (
+            "ask for fewer, or raise num_max_training_rounds in the spec and build again"
+        )
+    if (options.cohort or 0) > task.report_goal:
+        problems[f"--cohort is {options.cohort:,}, above the report goal of {task.report_goal:,}"] = (
+            "a stand-in cohort is smaller than the real one; leave the flag out to use the goal"
+        )
+    if options.device_runtime == "tflite" and not bundle.has("odp"):
+        problems["--device_runtime=tflite needs the phone's program, which this bundle lacks"] = (
+            "build it with odp among --targets"
+        )
+    if options.eval_data is not None and not evaluates:
+        problems["--eval_data needs an evaluation task, which this bundle lacks"] = (
+            "build it with mode: TRAINING_AND_EVAL"
+        )
+    if problems:
+        place = Location(str(bundle.path))
+        raise InputError(*(error(message, help, location=place) for message, help in problems.items()))
+
+    cohort = options.cohort or task.report_goal
+    if not trains:  # The model never changes, so there is no schedule to keep.
+        return Scenario(options.rounds or 1, task.report_goal, None, EvaluationSchedule(cohort, 1, False))
+    return Scenario(
+        rounds=options.rounds or task.rounds,
+        report_goal=task.report_goal,
+        participation=_participation(bundle, config, cohort),
+        evaluation=_schedule(config, options) if evaluates else None,
+    )
+
+
+def _participation(bundle: Bundle, config: TaskConfig, cohort: int) -> Participation:
+    gap = max(config.policies.min_separation_policy.minimum_separation, 1)
+    privacy = config.differential_privacy
+    limit = privacy.max_participations
+    return Participation(
+        cohort=cohort,
+        gap=gap,
+        most_rounds=limit if 0 < limit < math.ceil(bundle.report.task.rounds / gap) else None,
+        min_examples=max(config.policies.data_availability_policy.min_example_count, 1),
+        # Sampling that is only assumed is not in the resolved spec, and ODP's server does none.
+        poisson=bool(privacy.sampling) and bundle.report.privacy.participation.sampling == "POISSON",
+    )
+
+
+def _schedule(config: TaskConfig, options: SimulationOptions) -> EvaluationSchedule:
+    evaluation = config.federated_learning.evaluation
+    _, period, unit = evaluation.checkpoint_selector.split("_")
+    goal = evaluation.report_goal
+    if options.cohort and options.eval_data is None:
+        goal = min(goal, options.cohort)
+    return EvaluationSchedule(goal, int(period), unit == "hour")

@@ -1,0 +1,90 @@
+"""A run between two rounds. One checkpoint holds all of it, so a kill cannot leave its parts out of step."""
+
+import dataclasses
+import pathlib
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from task_builder.runtime import graphs
+from task_builder.runtime.checkpoints import (
+    CheckpointError,
+    decode_checkpoint,
+    encode_checkpoint,
+    write_private,
+)
+from task_builder.runtime.runner import Values
+from task_builder.simulation import run_folder
+from task_builder.simulation.selection import Attendance
+
+KEPT = 3
+_FOLDER = "checkpoints"
+_NAME = re.compile(r"round_\d{7}\.ckp")
+
+
+@dataclasses.dataclass(frozen=True)
+class Snapshot:
+    rounds_done: int
+    state: Values
+    attendance: Attendance
+    # A row for each round that the run may reach, and a column for each metric. Snapshots share it.
+    table: np.ndarray
+    metric_names: Sequence[str]
+
+    @property
+    def metrics(self) -> dict[str, np.ndarray]:
+        """Each metric's value in the rounds done. NaN where it has none."""
+        return dict(zip(self.metric_names, self.table[: self.rounds_done].T, strict=True))
+
+    def after_round(self, state: Values, attendance: Attendance, metrics: Mapping[str, float]) -> "Snapshot":
+        self.table[self.rounds_done] = [metrics.get(name, np.nan) for name in self.metric_names]
+        return Snapshot(self.rounds_done + 1, state, attendance, self.table, self.metric_names)
+
+
+def blank_table(rounds: int, metric_names: Sequence[str]) -> np.ndarray:
+    return np.full((rounds, len(metric_names)), np.nan)
+
+
+def checkpoint_path(folder: pathlib.Path, rounds_done: int) -> pathlib.Path:
+    return folder / _FOLDER / f"round_{rounds_done:07}.ckp"
+
+
+def save_snapshot(folder: pathlib.Path, snapshot: Snapshot) -> None:
+    """A server checkpoint, with the simulator's own records beside the state."""
+    records = {
+        "simulation/joined": snapshot.attendance.joined,
+        "simulation/last_round": snapshot.attendance.last_round,
+        "simulation/metric_names": np.array([name.encode() for name in snapshot.metric_names], object),
+        "simulation/metrics": snapshot.table[: snapshot.rounds_done],
+    }
+    path = checkpoint_path(folder, snapshot.rounds_done)
+    path.parent.mkdir(exist_ok=True)
+    write_private(path, encode_checkpoint(snapshot.state | records))
+    for stale in (*_checkpoints(folder)[:-KEPT], *path.parent.glob(".round_*.ckp.*")):
+        stale.unlink()
+
+
+def load_snapshot(folder: pathlib.Path, rounds: int, metric_names: Sequence[str]) -> Snapshot | None:
+    """The newest, with room for `rounds` rounds."""
+    if not (paths := _checkpoints(folder)):
+        return None
+    try:
+        values = decode_checkpoint(paths[-1].read_bytes())
+        attendance = Attendance(values["simulation/joined"], values["simulation/last_round"])
+        names, rows = values["simulation/metric_names"], values["simulation/metrics"]
+    except (CheckpointError, KeyError) as failure:
+        help = "delete it, and the run resumes from the one before"
+        raise run_folder.refusal(
+            paths[-1], "the checkpoint is damaged, or is not this run's", help
+        ) from failure
+    table = blank_table(max(rounds, len(rows)), metric_names)
+    saved = {name.decode(): column for name, column in zip(names, rows.T, strict=True)}
+    for index, name in enumerate(metric_names):
+        table[: len(rows), index] = saved.get(name, np.nan)
+    state = {name: value for name, value in values.items() if name.startswith(graphs.STATE)}
+    return Snapshot(len(rows), state, attendance, table, metric_names)
+
+
+def _checkpoints(folder: pathlib.Path) -> list[pathlib.Path]:
+    return sorted(path for path in (folder / _FOLDER).glob("*.ckp") if _NAME.fullmatch(path.name))
