@@ -32,6 +32,7 @@ class Axis:
 @dataclasses.dataclass(frozen=True)
 class Line:
     label: str
+    series: int  # Which colour and dash it has.
     path: str
     dots: tuple[tuple[float, float], ...]
 
@@ -94,7 +95,11 @@ def line_chart(
         title,
         x,
         y,
-        tuple(_line(label, points, x, y) for label, points in arrays.items()),
+        tuple(
+            _line(label, i, points, x, y)
+            for i, (label, points) in enumerate(arrays.items(), 1)
+            if len(points)
+        ),
         (round(100 - y.position(limit[0]), 2), limit[1]) if limit else None,
         f"Not drawn: {counted(lost, 'value')} that {'is' if lost == 1 else 'are'} not finite."
         if lost
@@ -108,7 +113,7 @@ def _ordered(points: Points) -> np.ndarray:
     return array[np.argsort(array[:, 0], kind="stable")]
 
 
-def _line(label: str, points: np.ndarray, x: Axis, y: Axis) -> Line:
+def _line(label: str, series: int, points: np.ndarray, x: Axis, y: Axis) -> Line:
     runs: list[list[tuple[float, float]]] = [[]]
     for round_, value in _thinned(points):
         if math.isnan(value):
@@ -117,7 +122,7 @@ def _line(label: str, points: np.ndarray, x: Axis, y: Axis) -> Line:
             runs[-1].append((x.position(round_), round(100 - y.position(value), 2)))
     path = "".join("M" + " ".join(f"{a:g},{b:g}" for a, b in run) for run in runs if len(run) > 1)
     dots = tuple(dot for run in runs if len(run) == 1 or len(points) <= _MOST_DOTS for dot in run)
-    return Line(label, path, dots)
+    return Line(label, series, path, dots)
 
 
 def _thinned(points: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """What differs between two bundles. Seeds are fresh in every build, so artifacts are not compared by hash."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MutableSequence
 
 from google.protobuf.message import Message
 
@@ -10,7 +10,7 @@ from task_builder.bundle.reading import Bundle
 from task_builder.diagnostics import InputError
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.proto.report_pb2 import TaskReport
-from task_builder.report.blocks import Facts, Paragraph, Section, tensor_type
+from task_builder.report.blocks import Block, Facts, Heading, Paragraph, Section, tensor_type
 from task_builder.report.verdict import judge
 from task_builder.spec.reading import read_spec
 
@@ -19,8 +19,16 @@ Value = str | int | float | bool | None
 _TITLES = {"spec": "Spec", "model": "Model", "privacy": "Privacy", "cost": "Cost", "build": "Build"}
 _UPPER_BOUNDS = ("epsilon", "epsilon_without_sampling", "delta", "rho", "sensitivity_squared", "max_loss")
 _CONDITIONS = ("assumptions", "enforced", "not_covered")
-# These restate other fields, or describe mechanisms that the task does not use.
-_DERIVED = ("summary", "epsilon_by_round", "comparison", "noise.explanation", "mechanism.description")
+# These follow from other fields, or describe mechanisms that the task does not use.
+_DERIVED = (
+    "summary",
+    "epsilon_by_round",
+    "comparison",
+    "noise.explanation",
+    "mechanism.description",
+    "mechanism.blt_decays",
+    "mechanism.blt_scales",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +62,7 @@ def _fields(message: Message, prefix: str = "") -> dict[str, Value]:
     """Each value that is set, by its path."""
     found: dict[str, Value] = {}
     for field, value in message.ListFields():
-        repeated = field.label == field.LABEL_REPEATED
+        repeated = isinstance(value, MutableSequence)
         for index, item in enumerate(value if repeated else [value]):
             path = f"{prefix}{field.name}[{index}]" if repeated else prefix + field.name
             if field.message_type:
@@ -141,15 +149,29 @@ def difference_sections(first: Bundle, second: Bundle, differences: list[Differe
         return [*sections, Section("No differences", [Paragraph(text)])]
     for topic, title in _TITLES.items():
         found = [each for each in differences if each.topic == topic]
-        rows = [(each.name, _change(each)) for each in found]
-        sections.append(Section(title, [Facts(rows) if rows else Paragraph("The same.")]))
+        sections.append(Section(title, _blocks(found) or [Paragraph("The same.")]))
     return sections
+
+
+def _blocks(differences: list[Difference]) -> list[Block]:
+    """A spec's paths are long, so its fields go under the name of their block."""
+    groups: dict[str, list[tuple[str, str]]] = {"": []}
+    for each in differences:
+        parent, _, name = each.name.rpartition(".") if each.topic == "spec" else ("", "", each.name)
+        if name in _CONDITIONS:
+            row = ("+", str(each.second)) if each.first is None else ("-", str(each.first))
+            groups.setdefault(name, []).append(row)
+        else:
+            groups.setdefault(parent, []).append((f"  {name}" if parent else name, _change(each)))
+    blocks: list[Block] = []
+    for parent, rows in groups.items():
+        if rows:
+            blocks += [Heading(f"{parent}:"), Facts(rows)] if parent else [Facts(rows)]
+    return blocks
 
 
 def _change(difference: Difference) -> str:
     values = (difference.first, difference.second)
-    if difference.name in _CONDITIONS:
-        return f"+ {difference.second}" if difference.first is None else f"- {difference.first}"
     if difference.name.startswith(f"{layout.MODEL}/"):
         return "differs"
     texts = [_text(value, difference, rounded=True) for value in values]

@@ -56,7 +56,7 @@ def _spending_chart(report: TaskReport) -> charts.LineChart:
     points = [(spend.rounds, spend.epsilon) for spend in privacy.epsilon_by_round]
     label = "ε, only if rounds are sampled" if is_sampled(report) else "ε"
     budget = (privacy.target_epsilon, f"Budget of {exactly(privacy.target_epsilon)}")
-    return charts.line_chart("Privacy spent", "ε", {label: points}, covering=[0], limit=budget)
+    return charts.line_chart("Privacy spent", "Epsilon (ε)", {label: points}, covering=[0], limit=budget)
 
 
 def _comparison_chart(report: TaskReport) -> charts.BarChart:

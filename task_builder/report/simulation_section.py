@@ -6,6 +6,7 @@ from task_builder.report.simulation_record import SimulationRecord
 from task_builder.report.verdict import Tone, Verdict
 
 _PHASES = {"train": "Training", "eval": "Evaluation"}
+_LONGEST_LABEL = 28  # What fits beside a plot.
 
 
 def verdict(record: SimulationRecord) -> Verdict:
@@ -44,10 +45,16 @@ def _metric_charts(record: SimulationRecord) -> list[charts.LineChart]:
     plots = []
     for metric in metrics:
         phases = {label: record.curves.get(f"{prefix}/{metric}", ()) for prefix, label in _PHASES.items()}
-        if curves := {_labelled(label, points): points for label, points in phases.items() if len(points)}:
-            plots.append(charts.line_chart(metric, "Value", curves))
+        if any(map(len, phases.values())):
+            curves = {_labelled(label, points): points for label, points in phases.items()}
+            plots.append(
+                charts.line_chart(metric, metric if len(metric) <= _LONGEST_LABEL else "Value", curves)
+            )
     return plots
 
 
 def _labelled(label: str, points: charts.Points) -> str:
-    return f"{label}, last {points[-1][1]:.4g}"
+    if not len(points):
+        return label
+    last = points[-1][1]
+    return f"{label}, last {last:{',.0f' if 1000 <= abs(last) < 1e9 else '.4g'}}"

@@ -13,8 +13,9 @@ def conditions(report: TaskReport) -> list[Section]:
     not_covered = list(privacy.not_covered)
     if has_guarantee(report) and not not_covered:
         not_covered = ["Nothing: every value that leaves devices is clipped and noised."]
-    lists = {"Assumptions": privacy.assumptions, "Enforced": privacy.enforced, "Not covered": not_covered}
-    return [Section(title, [Bullets(list(items))]) for title, items in lists.items() if items]
+    assumptions = [text for text in (privacy.trust, *privacy.assumptions) if text]
+    lists = {"Assumptions": assumptions, "Enforced": list(privacy.enforced), "Not covered": not_covered}
+    return [Section(title, [Bullets(items)]) for title, items in lists.items() if items]
 
 
 def warnings(report: TaskReport) -> Section:
@@ -50,7 +51,6 @@ def statement(report: TaskReport) -> Section:
     facts = Facts.known(
         ("Unit of privacy", privacy.unit),
         ("Adjacency", privacy.adjacency),
-        ("Trust", privacy.trust),
         ("Mechanism", f"{mechanism_line(report)}. {mechanism.description}"),
         ("Noise", privacy.noise.explanation),
         ("Clipped count", count_noise if mechanism.HasField("clipped_count_stddev") else ""),

@@ -13,6 +13,7 @@ from task_builder.report.verdict import Tone, judge
 from task_builder.spec.wording import printable
 
 _NARROWEST, _WIDEST = 40, 100
+_LEAST_ROOM = 32  # For a value beside its label. With less, it goes on the next line.
 _INDENT = "  "
 _LABELS = {Tone.PASS: "PASS", Tone.CAUTION: "CAUTION", Tone.FAIL: "FAIL", Tone.NONE: "NOT PRIVATE"}
 _NO_BREAK = "\N{NO-BREAK SPACE}"
@@ -104,7 +105,7 @@ def _wrapped(text: str, width: int, lead: str = "") -> list[str]:
 
 def _facts(rows: Sequence[tuple[str, str]], width: int) -> Iterator[str]:
     labels = [printable(label) for label, _ in rows]
-    column = max((len(label) for label in labels if len(label) < width // 2), default=0)
+    column = max((len(label) for label in labels if len(label) <= width - _LEAST_ROOM), default=0)
     for label, (_, value) in zip(labels, rows, strict=True):
         if len(label) > column:
             yield label

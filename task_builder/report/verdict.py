@@ -6,8 +6,7 @@ import enum
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.proto.report_pb2 import TaskReport
-
-_WEAK_EPSILON = 10
+from task_builder.resolve.privacy import DEFAULT_EPSILON, WEAK_DELTA
 
 
 class Tone(enum.StrEnum):
@@ -55,8 +54,10 @@ def judge(report: TaskReport) -> Verdict:
         tone, headline = Tone.CAUTION, f"ε = {epsilon} does not hold on ODP"
     elif unfounded:
         tone, headline = Tone.CAUTION, f"ε = {epsilon} holds only if the server samples"
-    elif privacy.epsilon > _WEAK_EPSILON:
+    elif privacy.epsilon > DEFAULT_EPSILON:
         tone, headline = Tone.CAUTION, f"Within budget, but ε = {epsilon} is a weak guarantee"
+    elif privacy.delta > WEAK_DELTA:
+        tone, headline = Tone.CAUTION, f"Within budget, but δ = {at_most(privacy.delta)} is a weak guarantee"
     else:
         tone, headline = Tone.PASS, "Differentially private, within budget"
 
