@@ -20,7 +20,7 @@ def verdict(record: SimulationRecord) -> Verdict:
     return Verdict(
         Tone.CAUTION,
         "This is a simulation",
-        "What follows about privacy describes the built task. It does not cover this run's curves.",
+        "What follows about privacy describes the built task, not this run, its curves or its weights.",
     )
 
 

@@ -121,6 +121,6 @@ def _table(table: Table, width: int) -> Iterator[str]:
             yield "".join(f"  {cell:{'>' if i in table.numeric else '<'}{size}}" for i, (cell, size) in cells)
         return
     for name, *values in rows:
-        yield f"  {name}"
+        yield from _wrapped(name, width, "  ")
         labelled = (f"{label}: {cell}" for label, cell in zip(header[1:], values, strict=True))
         yield from _wrapped("; ".join(labelled), width, "    ")
