@@ -1,0 +1,58 @@
+"""A site that runs the compiled client graph on a data file."""
+
+import pathlib
+
+import numpy as np
+from nvflare.apis.dxo import MetaKey
+from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
+
+from ....runtime import graphs
+from ....runtime.data import read_examples
+from ....runtime.runner import Runner
+from . import messages, settings
+from .errors import JobError
+from .rules import EVALUATION, TRAINING, Rules
+
+
+class CompiledSite:
+    def __init__(self, assets: pathlib.Path, rules: Rules) -> None:
+        self._assets, self._rules = assets, rules
+        self._runners: dict[str, Runner] = {}
+        self._examples: dict[pathlib.Path, list[bytes]] = {}
+
+    def train(self, task: FLModel, data: pathlib.Path | None) -> FLModel:
+        uploads, examples = self._run(TRAINING, task, data)
+        # The graph's update is old minus new, or a gradient, and NVFlare's difference is new minus old.
+        flat = -np.concatenate([uploads.pop(name) for name in messages.update_ports(uploads)])
+        weights = messages.trainable(task.params)
+        parts = np.split(flat, np.cumsum([weight.size for weight in weights.values()])[:-1])
+        difference = {n: p.reshape(w.shape) for (n, w), p in zip(weights.items(), parts, strict=True)}
+        meta: dict[str, object] = {messages.UPLOADS: uploads}
+        if not self._rules.trains_without_metrics:
+            meta[MetaKey.NUM_STEPS_CURRENT_ROUND] = self._steps(examples)
+        return FLModel(ParamsType.DIFF, difference, meta=meta)
+
+    def evaluate(self, task: FLModel, data: pathlib.Path | None) -> FLModel:
+        return FLModel(metrics={}, meta={messages.UPLOADS: self._run(EVALUATION, task, data)[0]})
+
+    def _run(self, phase: str, task: FLModel, data: pathlib.Path | None) -> tuple[messages.Arrays, int]:
+        if data is None:
+            raise JobError(
+                f"this site has nothing to train on; set {settings.SITE_DATA} to its data file, "
+                f"or {settings.SITE_SCRIPT} to its own training script"
+            )
+        if phase not in self._runners:
+            self._runners[phase] = Runner(graphs.load_round(self._assets / phase))
+        runner = self._runners[phase]
+        if data not in self._examples:
+            self._examples[data] = read_examples(data, runner.round.schema)
+        examples = self._examples[data]
+        if len(examples) < (least := self._rules.min_example_count):
+            raise JobError(f"this site stays out: it has fewer than min_example_count ({least}) examples")
+        uploads = runner.client(messages.broadcast_of(task), examples)
+        return {name: np.asarray(value) for name, value in uploads.items()}, len(examples)
+
+    def _steps(self, examples: int) -> int:
+        rules = self._rules
+        batches = -(-examples // rules.batch_size) * (rules.training.epochs if rules.training else 1)
+        return min(batches, rules.max_batches or batches)

@@ -1,0 +1,87 @@
+"""The server's end of the job."""
+
+import dataclasses
+import pathlib
+from collections.abc import Sequence
+
+from nvflare.apis.client import Client
+from nvflare.apis.controller_spec import ClientTask, Task, TaskCompletionStatus
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.impl.controller import Controller
+from nvflare.apis.shareable import Shareable, make_copy
+from nvflare.apis.signal import Signal
+from nvflare.app_common.decomposers import numpy_decomposers
+
+from . import settings
+from .errors import JobError
+from .rules import ASSETS
+
+_SIMULATOR_JOB = "simulate_job"
+_ENDED_IN_ORDER = (TaskCompletionStatus.OK, TaskCompletionStatus.TIMEOUT, TaskCompletionStatus.CLIENT_DEAD)
+
+
+class RoundsController(Controller):
+    def __init__(self) -> None:
+        super().__init__()
+        numpy_decomposers.register()
+
+    def start_controller(self, fl_ctx: FLContext) -> None:
+        pass
+
+    def stop_controller(self, fl_ctx: FLContext) -> None:
+        pass
+
+    def control_flow(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
+        # NVFlare counts a workflow that returns as a success, even after an abort. Only a panic fails the job.
+        try:
+            server_dir = _server_dir(fl_ctx)
+            network = _Network(self, fl_ctx, abort_signal, settings.timeout_seconds())
+            from .server import run_task  # Imports TensorFlow, which a wrong setting should not wait for.
+
+            custom = fl_ctx.get_workspace().get_app_custom_dir(fl_ctx.get_job_id())
+            run_task(pathlib.Path(custom, ASSETS), server_dir, network)
+        except (JobError, OSError) as failure:
+            self.system_panic(str(failure), fl_ctx)
+
+    def process_result_of_unknown_task(
+        self, client: Client, task_name: str, client_task_id: str, result: Shareable, fl_ctx: FLContext
+    ) -> None:
+        self.log_warning(fl_ctx, f"{client.name} answered too late; its reply is dropped")
+
+
+def _server_dir(fl_ctx: FLContext) -> pathlib.Path:
+    if folder := settings.path_setting(settings.SERVER_DIR):
+        return folder
+    if (
+        fl_ctx.get_job_id() == _SIMULATOR_JOB
+    ):  # The simulator empties its workspace, so each run starts afresh.
+        return pathlib.Path(fl_ctx.get_workspace().get_root_dir(), "tasks")
+    raise JobError(
+        f"set {settings.SERVER_DIR} on the server to a private folder that outlives jobs: "
+        "it holds the checkpoints, and the ledger that keeps a task within its privacy budget"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Network:
+    controller: Controller
+    fl_ctx: FLContext
+    abort_signal: Signal
+    timeout: int
+
+    def sites(self) -> list[str]:
+        return sorted({client.name for client in self.fl_ctx.get_engine().get_clients()})
+
+    def ask(self, task_name: str, message: Shareable, sites: Sequence[str]) -> dict[str, Shareable]:
+        answers: dict[str, Shareable] = {}
+
+        def receive(client_task: ClientTask, fl_ctx: FLContext) -> None:
+            answers[client_task.client.name], client_task.result = client_task.result, None
+
+        task = Task(task_name, make_copy(message), timeout=self.timeout, result_received_cb=receive)
+        self.controller.broadcast_and_wait(
+            task, self.fl_ctx, list(sites), min_responses=len(sites), abort_signal=self.abort_signal
+        )
+        if self.abort_signal.triggered or task.completion_status not in _ENDED_IN_ORDER:
+            raise JobError("the job was stopped in the middle of a round; submit it again to go on")
+        return dict(answers)

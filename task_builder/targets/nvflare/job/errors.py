@@ -1,0 +1,14 @@
+"""Why a job, or one site's part in a round, cannot go on."""
+
+
+class JobError(Exception):
+    """Its message gives the cause and a way out. It never quotes a site's data, so any log may hold it."""
+
+
+class BadReply(Exception):
+    """A site's reply cannot be used. The message is a clause to follow the site's name."""
+
+
+def shown(value: object) -> str:
+    """Text that another party chose, short and with no control characters."""
+    return ascii(str(value)[:60])

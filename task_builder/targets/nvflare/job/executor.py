@@ -1,0 +1,110 @@
+"""The site's end of the job."""
+
+import concurrent.futures
+import os
+import pathlib
+import queue
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from nvflare.apis.executor import Executor
+from nvflare.apis.fl_constant import ReturnCode
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import Shareable, make_reply
+from nvflare.apis.signal import Signal
+from nvflare.app_common.abstract.fl_model import FLModel
+from nvflare.app_common.decomposers import numpy_decomposers
+from nvflare.app_common.utils.fl_model_utils import FLModelUtils
+
+from . import messages, settings
+from .errors import JobError
+from .rules import ASSETS, EVALUATION, TRAIN, TRAINING, Rules
+from .script_site import ScriptSite
+
+# NVFlare streams a site's error log to the server, and a traceback or a data error may quote records.
+# So those go to this file, in the site's workspace but outside the job's folder.
+PRIVATE_LOG = "task_builder_errors.txt"
+
+
+class _Worker:
+    """Runs the site's code on one thread of its own, so that code that hangs cannot keep the job from ending."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue = queue.SimpleQueue()
+        self._last: concurrent.futures.Future | None = None
+
+    def call(self, function: Callable[[], FLModel], timeout: float, abort_signal: Signal) -> FLModel:
+        if self._last is None:
+            threading.Thread(target=self._serve, daemon=True).start()
+        elif not self._last.done():
+            raise JobError("this site is still busy with a task that ran out of time")
+        future = self._last = concurrent.futures.Future()
+        self._calls.put((function, future))
+        deadline = time.monotonic() + timeout
+        while not concurrent.futures.wait([future], timeout=0.1).done:
+            if abort_signal.triggered or time.monotonic() > deadline:
+                raise JobError("the server stopped waiting before this site had finished")
+        return future.result()
+
+    def _serve(self) -> None:
+        while True:
+            function, future = self._calls.get()
+            try:
+                future.set_result(function())
+            except BaseException as failure:  # A script may call sys.exit.
+                future.set_exception(failure)
+
+
+class SiteExecutor(Executor):
+    def __init__(self) -> None:
+        super().__init__()
+        numpy_decomposers.register()
+        self._worker = _Worker()
+        self._site: Any = None
+
+    def execute(
+        self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal
+    ) -> Shareable:
+        workspace, name = fl_ctx.get_workspace(), fl_ctx.get_identity_name()
+        assets = pathlib.Path(workspace.get_app_custom_dir(fl_ctx.get_job_id()), ASSETS)
+        task = FLModelUtils.from_shareable(shareable)
+        try:
+            result = self._worker.call(
+                lambda: self._perform(task_name, task, name, assets),
+                task.meta[messages.TIMEOUT],
+                abort_signal,
+            )
+            return FLModelUtils.to_shareable(result)
+        except JobError as failure:
+            reason = str(failure)
+        except (Exception, SystemExit) as failure:
+            log = pathlib.Path(workspace.get_root_dir(), PRIVATE_LOG)
+            _note_privately(log, f"job {fl_ctx.get_job_id()}, task {task_name}", failure)
+            reason = f"{type(failure).__name__}; the details may quote data, so they are only in {log}"
+        self.log_error(fl_ctx, f"{name} cannot {task_name}: {reason}", fire_event=False)
+        return make_reply(ReturnCode.EXECUTION_EXCEPTION)
+
+    def _perform(self, task_name: str, task: FLModel, site: str, assets: pathlib.Path) -> FLModel:
+        rules = Rules.load(assets)
+        if self._site is None:
+            if script := settings.path_setting(settings.SITE_SCRIPT, site=site, task=rules.name):
+                self._site = ScriptSite(script, site, rules)
+            else:
+                from .compiled_site import CompiledSite  # Imports TensorFlow.
+
+                self._site = CompiledSite(assets, rules)
+        phase = TRAINING if task_name == TRAIN else EVALUATION
+        data = settings.path_setting(settings.SITE_DATA, site=site, task=rules.name, phase=phase)
+        return self._site.train(task, data) if task_name == TRAIN else self._site.evaluate(task, data)
+
+
+def _note_privately(log: pathlib.Path, heading: str, failure: BaseException) -> None:
+    # A DataError explains itself. Its class is not imported, because that would import TensorFlow.
+    explained = type(failure).__name__ == "DataError"
+    details = f"{failure}\n" if explained else "".join(traceback.format_exception(failure))
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    with open(descriptor, "a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {heading}:\n{details}\n")
