@@ -37,9 +37,12 @@ _OPS_BY_MODULE_VERSION = {
 # Each TensorFlow op that On-Device Personalization has, and the first version of the module that has it.
 ANDROID_OPS = {op: version for version, ops in _OPS_BY_MODULE_VERSION.items() for op in ops}
 
-# Scopes that TensorFlow adds around the one that names a layer.
-_WRAPPER_SCOPE = re.compile(r"(gradient_tape|gradients|(Stateful)?PartitionedCall|sequential|model)(_\d+)?")
+# Scopes that TensorFlow and the compiler add around the one that names a layer.
+_WRAPPER_SCOPE = re.compile(
+    r"(gradient_tape|gradients|(Stateful)?PartitionedCall|sequential|model)(_\d+)?|call\d+|\."
+)
 _PLACES_SHOWN = 4
+_SCOPES_SHOWN = 3  # A layer may be inside models that have names of their own.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,8 +80,8 @@ def _places(nodes: tuple[str, ...]) -> str:
 def _place(node: str) -> str:
     """Names the layer or the loss that a node belongs to."""
     *scopes, _ = node.split("/")
-    named = [scope for scope in scopes if not _WRAPPER_SCOPE.fullmatch(scope)]
+    named = [scope for scope in scopes if not _WRAPPER_SCOPE.fullmatch(scope)][:_SCOPES_SHOWN]
     if not named:
         return f"the node {node!r}"
-    part = "the loss" if "loss" in named else f"layer {named[0]!r}"
+    part = "the loss" if "loss" in named else f"the layer {'/'.join(named)!r}"
     return f"the gradient of {part}" if any(scope.startswith("gradient") for scope in scopes) else part

@@ -1,6 +1,8 @@
 """Runs a device's flatbuffer on this machine."""
 
+import glob
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,8 @@ _RANDOM_BUILTINS = {
 # Every seed has bit 62 set. All then serialize to the same length, so one can overwrite another in place.
 _SEED_BIT = 1 << 62
 _PLACEHOLDER_SEED = _SEED_BIT | 0x15EED5EED5EED5EE
+# TFLite follows a failure's cause with each node that it passed through.
+_CALL_STACK = re.compile(r"\[\[\{\{|Node number")
 
 
 class DeviceRunner:
@@ -28,6 +32,8 @@ class DeviceRunner:
         _read_records_instead(model)
         self._unseeded = tflite.pack(model)
         self._seedable = tflite.pack(model) if _make_seedable(model) else None
+        with quietly():  # A process's first interpreter announces itself.
+            _interpreter(self._unseeded)
 
     def run(
         self, input_checkpoint: Path, records: Path, output_checkpoint: Path, seed: int | None = None
@@ -38,25 +44,29 @@ class DeviceRunner:
             mixed = int(np.random.SeedSequence(seed % 2**128).generate_state(1, np.uint64)[0])
             content = self._seedable.replace(_encoded(_PLACEHOLDER_SEED), _encoded(_SEED_BIT | mixed >> 2))
         try:
-            with quietly():
-                interpreter = tf.lite.Interpreter(
-                    model_content=content,
-                    num_threads=1,
-                    experimental_op_resolver_type=(
-                        tf.lite.experimental.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-                    ),
-                )
-                interpreter.allocate_tensors()
-            for index, path in enumerate((records, input_checkpoint, output_checkpoint)):
-                interpreter.set_tensor(index, np.array(os.fsencode(os.path.abspath(path))))
+            interpreter = _interpreter(content)
+            # The checkpoint reader takes its path as a pattern.
+            paths = (records, glob.escape(os.path.abspath(input_checkpoint)), output_checkpoint)
+            for index, path in enumerate(paths):
+                interpreter.set_tensor(index, np.array(os.fsencode(path)))
             interpreter.invoke()
         except (RuntimeError, ValueError) as failure:
+            reason = " ".join(_CALL_STACK.split(str(failure))[0].split())
             raise InputError(
                 error(
-                    f"the device's program failed on the examples in {records}: {failure}",
+                    f"the device's program failed on the examples in {records}: {reason}",
                     "check the examples against the schema in the report, and for a label or id out of range",
                 )
             ) from failure
+
+
+def _interpreter(content: bytes) -> tf.lite.Interpreter:
+    resolver = tf.lite.experimental.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    interpreter = tf.lite.Interpreter(
+        model_content=content, num_threads=1, experimental_op_resolver_type=resolver
+    )
+    interpreter.allocate_tensors()
+    return interpreter
 
 
 def _read_records_instead(model: Any) -> None:

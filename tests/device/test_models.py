@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+import tensorflow_federated as tff
 
 from task_builder.device.android import check_android
 from task_builder.device.flatbuffer import build_flatbuffer
 from task_builder.loss_names import LOSS_NAMES
 from task_builder.metrics.catalog import METRICS
 from task_builder.optimizers import OPTIMIZERS
+from task_builder.processes.finite import has_finite_norm, zero_unless
 from tests.device import clients, training
 
 layers = tf.keras.layers
@@ -210,3 +212,29 @@ def test_every_metric(tmp_path):
         model = training.load(stack([4], activation=activation), loss, activation is None)
         measured |= check(model, tmp_path, metrics=choices).keys()
     assert measured >= {training.choose_metric(*choice).key for choice in choices}
+
+
+@pytest.mark.parametrize("wild", [np.nan, np.inf, -np.inf, 3e38, 1e25, 1.0])
+def test_an_update_that_is_not_finite_is_still_zeroed(wild, tmp_path):
+    """TFLite's arithmetic turns infinity into the largest float, which must not pass for an update."""
+    inputs = {"old": np.zeros(37, np.float32), "new": np.zeros(37, np.float32)}
+
+    def work(_, fed):
+        update = 0.1 * (fed["old"] - fed["new"])
+        screened = zero_unless(has_finite_norm(update), update)
+        return {"update": tf.clip_by_global_norm([screened], 0.05)[0][0]}
+
+    program = build_flatbuffer(clients.client_graph(work, inputs), b"")
+    for place in (0, 36):  # Within the vectorized part of each kernel, and after it.
+        new = np.full(37, 0.01, np.float32)
+        new[place] = wild
+        update = clients.run_on_device(program, {**inputs, "new": new}, [], tmp_path)["update"]
+        assert np.linalg.norm(update) == pytest.approx(0.05 if wild == 1 else 0, rel=1e-6, abs=0)
+
+
+def test_a_saved_functional_model_with_its_nested_calls(tmp_path):
+    spec = (tf.TensorSpec([None, 12, 12, 1]), tf.TensorSpec([None, 1], tf.int64))
+    loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model = tff.learning.models.functional_model_from_keras(MODELS["cnn"](), loss, spec)
+    tff.learning.models.save_functional_model(model, str(tmp_path / "model"))
+    check(training.load(tmp_path / "model"), tmp_path)

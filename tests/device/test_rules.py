@@ -98,6 +98,29 @@ def test_elementwise_in_five_dimensions(other_shape):
     check("SelectV2", lambda **inputs: list(each(**inputs)), batch=x, batch_y=y)
 
 
+@examples(5)
+@hypothesis.given(shapes, seeds)
+def test_sum_of_squares(shape, seed):
+    check("L2Loss", lambda x: raw.L2Loss(t=x), x=normal(seed, shape)[0])
+
+
+def test_sum_of_millions_of_squares(tmp_path):
+    inputs = {"x": np.full(3_000_001, 0.7, np.float32)}
+    program = build_flatbuffer(graph_of(lambda x: raw.L2Loss(t=x), inputs), b"")
+    exact = np.sum(inputs["x"].astype(np.float64) ** 2) / 2
+    assert clients.run_on_device(program, inputs, [], tmp_path)["0"] == pytest.approx(exact, rel=1e-6)
+
+
+@examples(15)
+@hypothesis.given(st.lists(st.integers(-3, 2) | st.slices(3), min_size=1, max_size=3), seeds)
+def test_slicing(indices, seed):
+    indices = [slice(i.start, i.stop) if isinstance(i, slice) else i for i in indices]
+    hypothesis.assume(np.zeros((3, 3, 3))[tuple(indices)].size)
+    check_gradients(
+        "StridedSliceGrad", lambda x: x[(slice(None), *indices)], seed, *normal(seed, (2, 3, 3, 3))
+    )
+
+
 @pytest.mark.parametrize("op", ["IsFinite", "IsInf"])
 def test_infinity_is_still_seen_after_arithmetic(op):
     x = np.float32([np.nan, np.inf, -np.inf, 0, -1e38, 3e38, -3e38] * 3)

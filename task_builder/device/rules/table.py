@@ -16,6 +16,7 @@ from task_builder.device.rules import (
     elementwise,
     losses,
     normalization,
+    norms,
     pooling,
     shapes,
 )
@@ -32,6 +33,7 @@ RULES: dict[str, Callable[[tf.Operation], Outputs]] = {
     "FusedBatchNormV3": normalization.batch_norm,
     "IsFinite": elementwise.is_finite,
     "IsInf": elementwise.is_inf,
+    "L2Loss": norms.l2_loss,
     "LeakyReluGrad": elementwise.leaky_relu_grad,
     "MaxPoolGrad": pooling.max_pool_grad,
     "ReciprocalGrad": elementwise.reciprocal_grad,
@@ -46,5 +48,6 @@ RULES: dict[str, Callable[[tf.Operation], Outputs]] = {
     "Softsign": elementwise.softsign,
     "SoftsignGrad": elementwise.softsign_grad,
     "SparseSoftmaxCrossEntropyWithLogits": losses.sparse_softmax_cross_entropy,
+    "StridedSliceGrad": shapes.strided_slice_grad,
     **dict.fromkeys(broadcasting.OPS, broadcasting.merge_axes),
 }
