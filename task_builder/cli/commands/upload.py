@@ -1,0 +1,39 @@
+"""build_task upload"""
+
+import argparse
+import dataclasses
+
+from task_builder.cli.console import Console
+from task_builder.cli.flags import Parser
+from task_builder.publishing.options import UploadOptions
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument("bundle", metavar="BUNDLE")
+    parser.flag(
+        "task_management_server",
+        "where to create the tasks; its token, if any, goes in TASK_BUILDER_UPLOAD_TOKEN",
+        metavar="URL",
+    )
+    parser.switch("build_artifact_only", "create no task, and upload to the spec's artifact_building URLs")
+    parser.flag(
+        "storage_path",
+        "fills {storage_path} in those URLs; with a server, the local folder that it may name files in",
+        metavar="PLACE",
+    )
+    parser.switch("dry_run", "show what would happen, and contact nothing")
+    parser.switch("allow_no_guarantee", "upload a task that trains without differential privacy")
+    parser.switch("allow_over_budget", "upload a task whose ε is over its budget")
+    parser.switch("allow_repeat", "upload a bundle again; with --build_artifact_only, replace what is there")
+    parser.switch("retry_create", "ask again for a task whose answer was lost, if a search does not find it")
+
+
+def run(flags: argparse.Namespace, console: Console) -> None:
+    from task_builder.publishing.uploading import upload
+
+    console.after_interruption = "run the same command again to go on, or add --dry_run to see what exists"
+    chosen = {field.name: getattr(flags, field.name) for field in dataclasses.fields(UploadOptions)}
+    done = upload(flags.bundle, UploadOptions(**chosen), progress=console.progress)
+    for warning in done.warnings:
+        console.tell(str(warning))
+    console.show(done.summary)

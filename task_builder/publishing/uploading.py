@@ -1,0 +1,139 @@
+"""`upload`: what may be sent, where it goes, and what to say when it stops half way."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+
+from task_builder.bundle import layout
+from task_builder.bundle.reading import Bundle, load_bundle
+from task_builder.diagnostics import Diagnostic, InputError, Location, TaskBuilderError, error
+from task_builder.proto.privacy_report_pb2 import PrivacyReport
+from task_builder.publishing import describing
+from task_builder.publishing.delivery import Delivery, check_evaluation
+from task_builder.publishing.journal import (
+    Record,
+    Stage,
+    StuckError,
+    journal_folder,
+    locked_journal,
+    read_record,
+)
+from task_builder.publishing.options import UploadOptions
+from task_builder.publishing.shipment import Shipment, read_shipment
+from task_builder.publishing.slots import Slot, slots_in_spec
+from task_builder.publishing.task_server import TaskServer
+from task_builder.spec.reading import read_spec
+from task_builder.storage.places import parse_place
+
+
+@dataclasses.dataclass(frozen=True)
+class Upload:
+    """What was done or, after a dry run, what would be."""
+
+    task_ids: Mapping[str, int]  # By "training" and "evaluation". Empty if no task was created.
+    urls: tuple[str, ...]  # In the order of upload. A dry run cannot know those that a server will give.
+    warnings: tuple[Diagnostic, ...]
+    summary: str
+
+
+def upload(
+    bundle: Bundle | str | os.PathLike[str],
+    options: UploadOptions,
+    *,
+    progress: Callable[[str], None] | None = None,
+) -> Upload:
+    """Creates a bundle's ODP tasks on a server and uploads their artifacts, with fresh noise.
+
+    After a failure, the same call goes on from where it stopped.
+
+    Raises:
+      InputError: The bundle or the options are at fault, or the upload needs an `allow_` option.
+      TaskBuilderError: The server or the storage failed. It says what exists, and what to do.
+    """
+    if bool(options.task_management_server) == options.build_artifact_only:
+        message = "give either --task_management_server or --build_artifact_only"
+        raise InputError(
+            error(message, "the first creates tasks; the second only uploads, to the spec's URLs")
+        )
+    server = TaskServer(options.task_management_server) if options.task_management_server else None
+    shipment = read_shipment(load_bundle(bundle.path if isinstance(bundle, Bundle) else bundle))
+    _check_guarantee(shipment, options)
+    warnings = tuple(check_evaluation(shipment) if server else ())
+    slots = []
+    if not server:
+        config = read_spec(shipment.bundle.path / layout.SPEC).config
+        slots = slots_in_spec(config, shipment.tasks, options.storage_path)
+    local_folders = (parse_place(os.fspath(options.storage_path)),) if options.storage_path else ()
+    folder = journal_folder(shipment.fingerprint, server.url if server else "\n".join(_urls(slots)))
+
+    if options.dry_run:
+        resumed = _to_resume(read_record(folder), options)
+        return Upload({}, _urls(slots), warnings, describing.intent(shipment, server, slots, resumed))
+
+    with locked_journal(folder) as journal:
+        if not _to_resume(journal.earlier, options):
+            journal.start_again()
+        journal.note(stage=Stage.UNDER_WAY)
+        delivery = Delivery(shipment, journal, progress or (lambda stage: None))
+        try:
+            if server:
+                slots = delivery.to_server(server, local_folders, retry_create=options.retry_create)
+            else:
+                delivery.to_slots(slots, replace=options.allow_repeat)
+        except TaskBuilderError as failure:
+            if isinstance(failure, StuckError):
+                journal.note(stage=Stage.STUCK)
+            kind = InputError if isinstance(failure, InputError) else TaskBuilderError
+            raise kind(*failure.diagnostics, _unfinished(journal.record)) from failure
+    task_ids = {phase: task.task_id for phase, task in journal.record.tasks.items()}
+    return Upload(task_ids, _urls(slots), warnings, describing.outcome(shipment, task_ids, slots))
+
+
+def _urls(slots: Sequence[Slot]) -> tuple[str, ...]:
+    return tuple(str(slot.place) for slot in slots)
+
+
+def _check_guarantee(shipment: Shipment, options: UploadOptions) -> None:
+    """An evaluation alone needs no flag: it releases just what one beside a private training task does."""
+    privacy, place = shipment.bundle.report.privacy, Location(str(shipment.bundle.path))
+    if layout.TRAINING not in shipment.tasks or privacy.verdict == PrivacyReport.GUARANTEED:
+        return
+    if privacy.verdict == PrivacyReport.OVER_BUDGET:
+        if not options.allow_over_budget:
+            message = (
+                f"the task spends ε = {privacy.epsilon:.4g}, over its budget of {privacy.target_epsilon:g}"
+            )
+            help = "build it without --skip_dp_check, or upload it as it is with --allow_over_budget"
+            raise InputError(error(message, help, location=place))
+    elif not options.allow_no_guarantee:
+        help = "build it without --skip_dp_aggregator, or upload it as it is with --allow_no_guarantee"
+        raise InputError(error("the task trains with no privacy guarantee", help, location=place))
+
+
+def _to_resume(earlier: Record | None, options: UploadOptions) -> Record | None:
+    """An unfinished upload is finished first, even with allow_repeat: a command must be safe to run again."""
+    if earlier is None or (earlier.stage is not Stage.UNDER_WAY and options.allow_repeat):
+        return None
+    if earlier.stage is Stage.COMPLETE:
+        tasks = " and ".join(f"{phase} task {task.task_id}" for phase, task in earlier.tasks.items())
+        raise InputError(
+            error(
+                "this bundle has already been uploaded there in full" + (f", as {tasks}" if tasks else ""),
+                "--allow_repeat uploads it again with fresh noise; a second task spends the privacy budget again",
+            )
+        )
+    return earlier
+
+
+def _unfinished(record: Record) -> Diagnostic:
+    help = "run the same command again: it goes on from here, and creates no task twice"
+    if record.unanswered:
+        help = (
+            "run the same command again to look for that task; "
+            "if it is still not found, add --retry_create, which at worst leaves an empty task that never starts"
+        )
+    if record.stage is Stage.STUCK:
+        help = (
+            "mend that and run again without --allow_repeat; or with it, to give these tasks up for new ones"
+        )
+    return error(f"the upload is unfinished: {record.what_exists()}", help)

@@ -1,0 +1,101 @@
+"""Runs one worker under the limits, and leaves none of its processes behind.
+
+Memory is measured, not capped with RLIMIT_AS: TensorFlow reserves several times the address space that it uses,
+and more on a machine with more cores.
+"""
+
+import contextlib
+import ctypes
+import os
+import pathlib
+import resource
+import select
+import signal
+import socket
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from task_builder.service.jobs import Job
+from task_builder.service.settings import Settings
+
+_POLL_SECONDS = 0.1
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def fork(work: Callable[[], None]) -> int:
+    """Returns the id of a child that does the work and exits."""
+    return os.fork() or _work_and_exit(work)
+
+
+def _work_and_exit(work: Callable[[], None]) -> NoReturn:
+    try:
+        work()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def supervise(job: Job, settings: Settings, server: socket.socket, work: Callable[[], None]) -> None:
+    """Tells the server why the worker ended. If the server hangs up, or dies, the worker is killed."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # The worker's own children become ours to wait for.
+
+    def confined() -> None:
+        server.close()
+        _confine(job)
+        work()
+
+    worker = fork(confined)
+    with contextlib.suppress(OSError):
+        os.setpgid(worker, worker)  # As the worker does too, since either may run first.
+    try:
+        ending = _watch(worker, settings, server)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(worker, signal.SIGKILL)
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                os.waitpid(-worker, 0)
+    with contextlib.suppress(OSError):
+        server.sendall(ending.encode())
+
+
+def _confine(job: Job) -> None:
+    os.setpgid(0, 0)
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core would hold the noise's seed.
+    with contextlib.suppress(
+        OSError
+    ):  # If the machine runs out of memory, the kernel should take this process.
+        pathlib.Path("/proc/self/oom_score_adj").write_text("1000")
+    tempfile.tempdir = os.environ["TMPDIR"] = str(job.folder)
+
+
+def _watch(worker: int, settings: Settings, server: socket.socket) -> str:
+    deadline = time.monotonic() + settings.max_seconds
+    # WNOWAIT keeps the worker's id, and so its group's, from being reused before the group is killed.
+    while not (end := os.waitid(os.P_PID, worker, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+        if select.select([server], [], [], _POLL_SECONDS)[0]:
+            return "the server is stopping"
+        if time.monotonic() > deadline:
+            return f"it took more than the limit of {settings.max_seconds:,} s"
+        if _resident_bytes(worker) > settings.max_memory_mib << 20:
+            return f"it needed more than the limit of {settings.max_memory_mib:,} MiB of memory"
+    if end.si_code == os.CLD_EXITED:
+        return f"its worker exited with status {end.si_status}"
+    return f"its worker died of signal {end.si_status} ({signal.strsignal(end.si_status)})"
+
+
+def _resident_bytes(group: int) -> int:
+    pages = 0
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            if os.getpgid(int(name)) == group:
+                pages += int(pathlib.Path("/proc", name, "statm").read_text().split()[1])
+    return pages * resource.getpagesize()

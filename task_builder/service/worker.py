@@ -1,0 +1,155 @@
+"""Answers one request, in a process that exits afterwards."""
+
+import contextlib
+import fcntl
+import pathlib
+import traceback
+import zlib
+from collections.abc import Iterator
+
+from google.protobuf.message import DecodeError
+
+from task_builder.building import build
+from task_builder.bundle import layout
+from task_builder.bundle.reading import Bundle
+from task_builder.diagnostics import InputError, TaskBuilderError, error
+from task_builder.models.screening import refuse_unsafe_model
+from task_builder.options import Options
+from task_builder.proto.service_pb2 import BuildTaskRequest, BuildTaskResponse, ErrorInfo, TaskGroup
+from task_builder.proto.spec_pb2 import TaskConfig, TaskMode
+from task_builder.proto.tasks_pb2 import Task
+from task_builder.publishing.delivery import Delivery, check_evaluation
+from task_builder.publishing.journal import StuckError, locked_journal
+from task_builder.publishing.shipment import read_shipment
+from task_builder.publishing.slots import slots_in_spec, urls_in_spec
+from task_builder.publishing.task_server import TaskServer, TaskServerError
+from task_builder.service.access import Disguise, allowed_place
+from task_builder.service.jobs import Job, Route, failed
+from task_builder.service.settings import Settings
+from task_builder.service.unpacking import unpack_model
+from task_builder.storage.fetching import MAX_MODEL_BYTES, fetched_model
+from task_builder.storage.places import BucketPath, parse_place
+
+_UNPACKED_PER_REQUEST_BYTE = 4
+_LOCKS = 64
+
+
+def answer(job: Job, settings: Settings) -> None:
+    try:
+        request = BuildTaskRequest.FromString(job.request.read_bytes())
+    except DecodeError:
+        request = BuildTaskRequest()
+    if not request.HasField("task_config"):
+        message = "the body is not a BuildTaskRequest with a task_config"
+        job.write_answer(400, failed(ErrorInfo.INVALID_REQUEST, message))
+        return
+
+    disguise, bundle = Disguise({f"{job.folder}/": "", str(job.folder.parent): ""}), None
+    try:
+        server = _task_server(job, settings, disguise)
+        bundle = _build(job, request, settings, disguise)
+        response = BuildTaskResponse(task_group=_deliver(job, bundle, request.task_config, server, settings))
+    except TaskBuilderError as failure:
+        response = failed(_kind_of(failure), disguise.text(str(failure)))
+    except Exception as failure:
+        traceback.print_exc()  # For the operator, with --verbose.
+        response = failed(
+            ErrorInfo.ARTIFACT_BUILDING_ERROR, f"the build failed with {type(failure).__name__}"
+        )
+    if bundle:
+        response.task_report.CopyFrom(bundle.report)
+        disguise.message(response.task_report)
+    job.write_answer(200, response)
+
+
+def _kind_of(failure: TaskBuilderError) -> ErrorInfo.Type:
+    if isinstance(failure, TaskServerError | StuckError):
+        return ErrorInfo.TASK_MANAGEMENT_ERROR
+    return ErrorInfo.INVALID_REQUEST if isinstance(failure, InputError) else ErrorInfo.ARTIFACT_BUILDING_ERROR
+
+
+def _task_server(job: Job, settings: Settings, disguise: Disguise) -> TaskServer | None:
+    if job.route is Route.ARTIFACTS:
+        return None
+    if not settings.task_management_server:
+        help = f"ask for {Route.ARTIFACTS}, or have it started with --task_management_server"
+        raise TaskServerError(error("this server has no task management server to create tasks on", help))
+    server = TaskServer(settings.task_management_server)
+    disguise.add(server.url, "the task management server")
+    return server
+
+
+def _build(job: Job, request: BuildTaskRequest, settings: Settings, disguise: Disguise) -> Bundle:
+    config, flags = request.task_config, request.flags
+    if job.route is Route.ARTIFACTS:
+        unbuilt = {TaskMode.EVAL_ONLY: layout.TRAINING, TaskMode.TRAINING_AND_EVAL: None}
+        for phase in {layout.TRAINING, layout.EVALUATION} - {unbuilt.get(config.mode, layout.EVALUATION)}:
+            for url in filter(None, urls_in_spec(config, phase).values()):
+                disguise.add(allowed_place("the artifact URL", url, settings.artifact_prefixes), url)
+    options = Options(
+        targets=["odp"],
+        skip_dp_check=flags.skip_dp_check,
+        skip_dp_aggregator=flags.skip_dp_aggregator,
+        skip_flex_ops_check=flags.skip_flex_ops_check,
+        build_artifact_only=job.route is Route.ARTIFACTS,
+    )
+    with _model(job, request, settings, disguise) as model:
+        refuse_unsafe_model(model)
+        return build(config, options, model=model, output_dir=job.folder / "bundle")
+
+
+@contextlib.contextmanager
+def _model(
+    job: Job, request: BuildTaskRequest, settings: Settings, disguise: Disguise
+) -> Iterator[pathlib.Path]:
+    if request.saved_model.HasField("inline_resource"):
+        limit = min(_UNPACKED_PER_REQUEST_BYTE * settings.max_request_mib << 20, MAX_MODEL_BYTES)
+        model = unpack_model(request.saved_model.inline_resource.data, job.folder / "inline", limit)
+        disguise.add(model, "inline_resource")
+        yield model
+        return
+    if not (uri := request.saved_model.uri or request.task_config.model.path):
+        raise InputError(
+            error("the request has no model", "set saved_model.uri or saved_model.inline_resource")
+        )
+    place = allowed_place("the model", uri, settings.model_prefixes)
+    with (
+        fetched_model(str(place)) if isinstance(place, BucketPath) else contextlib.nullcontext(place) as model
+    ):
+        disguise.add(model, uri)
+        yield model
+
+
+def _deliver(
+    job: Job, bundle: Bundle, config: TaskConfig, server: TaskServer | None, settings: Settings
+) -> TaskGroup:
+    """Each request is an upload of its own, and its flags are its consent to a weak guarantee."""
+    shipment = read_shipment(bundle)
+    with locked_journal(job.journal) as journal:
+        delivery = Delivery(shipment, journal, lambda stage: None)
+        if server:
+            check_evaluation(shipment)
+            places = map(parse_place, settings.artifact_prefixes)
+            delivery.to_server(server, tuple(place for place in places if isinstance(place, pathlib.Path)))
+            tasks = journal.record.tasks
+        else:
+            slots = slots_in_spec(config, shipment.tasks, None)
+            tasks = {
+                phase: Task.FromString(task.SerializeToString()) for phase, task in shipment.tasks.items()
+            }
+            for slot in slots:  # Again, since it is these places, resolved just now, that are written.
+                allowed_place("the artifact URL", str(slot.place), settings.artifact_prefixes)
+                url = urls_in_spec(config, slot.phase)[slot.artifact]
+                getattr(tasks[slot.phase], slot.artifact.task_field).append(url)
+            with _alone_at(job.folder.parent, [str(slot.place) for slot in slots]):
+                delivery.to_slots(slots, replace=True)
+    return TaskGroup(training_task=tasks.get(layout.TRAINING), eval_task=tasks.get(layout.EVALUATION))
+
+
+@contextlib.contextmanager
+def _alone_at(scratch: pathlib.Path, urls: list[str]) -> Iterator[None]:
+    """Keeps two requests from mixing their artifacts. Locks are taken in order, so none waits for ever."""
+    with contextlib.ExitStack() as stack:
+        for number in sorted({zlib.crc32(url.encode()) % _LOCKS for url in urls}):
+            fcntl.flock(stack.enter_context((scratch / f"lock-{number}").open("w")), fcntl.LOCK_EX)
+        yield

@@ -1,0 +1,34 @@
+"""Local files, and gzip."""
+
+import gzip
+import io
+import os
+import pathlib
+import tempfile
+import zlib
+
+
+def write_private(path: pathlib.Path, data: bytes) -> None:
+    """Writes a file that only its owner can read, whole or not at all, and to last through a power cut."""
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name[:100]}.")
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(temporary, path)
+    finally:
+        pathlib.Path(temporary).unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def gunzip(data: bytes, most: int) -> bytes | None:
+    """Up to `most` bytes of the content, or None if this is not sound gzip."""
+    try:
+        return gzip.GzipFile(fileobj=io.BytesIO(data)).read(most)
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        return None
