@@ -6,9 +6,13 @@ READY := .venv/requirements.lock $(BIN)/build_task
 
 .PHONY: demo test lint protos lock bench venv
 
-demo: $(READY)
-	$(BIN)/python plans/digits/make_inputs.py
+demo: $(READY) plans/digits/model.keras
 	$(BIN)/build_task --config plans/digits/spec.textproto
+	$(BIN)/build_task simulate out/digits --data plans/digits/data --eval_data plans/digits/data/held_out.npz --cohort 10
+
+# The script writes the data too, and the model last.
+plans/%/model.keras: plans/%/make_inputs.py | $(READY)
+	$(BIN)/python $<
 
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile

@@ -13,7 +13,7 @@ from .seeding import Seed
 Values = dict[str, np.ndarray]  # By port name.
 
 
-def _session_config() -> tf.compat.v1.ConfigProto:
+def session_config() -> tf.compat.v1.ConfigProto:
     config = tf.compat.v1.ConfigProto(device_count={"GPU": 0})
     # Grappler costs more than it saves on these graphs.
     config.graph_options.rewrite_options.disable_meta_optimizer = True
@@ -23,8 +23,8 @@ def _session_config() -> tf.compat.v1.ConfigProto:
 class Program:
     """One graph, ready to run. Threads may share it: each gets a session, and so random state, of its own."""
 
-    def __init__(self, graph: graphs.Graph) -> None:
-        self._ports = graph
+    def __init__(self, graph: graphs.Graph, config: tf.compat.v1.ConfigProto | None = None) -> None:
+        self._ports, self._config = graph, config or session_config()
         graph_def = tf.compat.v1.GraphDef.FromString(graph.graph_def)
         self._random_ops = seeding.make_seedable(graph_def)
         with tf.Graph().as_default() as self._graph:
@@ -33,9 +33,11 @@ class Program:
 
     def run(self, values: Mapping[str, np.ndarray], seed: Seed = None) -> Values:
         """Feeds the graph's inputs from `values`, which may hold more. Without a seed, randomness is fresh."""
+        if not self._ports.outputs:
+            return {}
         thread = threading.get_ident()
         if thread not in self._sessions:
-            self._sessions[thread] = tf.compat.v1.Session(graph=self._graph, config=_session_config())
+            self._sessions[thread] = tf.compat.v1.Session(graph=self._graph, config=self._config)
         session = self._sessions[thread]
         if self._random_ops:
             states = seeding.generator_states(self._random_ops, seed)

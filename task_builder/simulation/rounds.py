@@ -18,6 +18,7 @@ from task_builder.diagnostics import InputError, error
 from task_builder.runtime import graphs
 from task_builder.runtime.data import Clients
 from task_builder.runtime.runner import Runner, Values
+from task_builder.simulation.devices import GraphDevice, Phone
 from task_builder.simulation.metric_names import CLIPPED_SHARE, EVAL, TRAIN, is_score, short_name
 from task_builder.simulation.seeds import Seeds, Use
 from task_builder.spec.wording import printable, quoted
@@ -28,6 +29,8 @@ _CLIP_NORM = re.compile(
 )
 _UPDATE = re.compile(r"upload/(.*/)?model_update/\d+")
 _ROUNDING = 1e-4  # How far below the clip norm float32 may leave a clipped update.
+# In the runtimes' messages: node names, a batch's other labels, and places in their own source.
+_NOISE = re.compile(r"\{\{.*?\}\}|\[\[.*?\]\]|Label values:.*|Node number .*|\S+\.cc:\d+ .*? was not true\.")
 
 
 class RoundPlayer:
@@ -35,16 +38,12 @@ class RoundPlayer:
 
     def __init__(self, bundle: Bundle, phase: str, device_runtime: str = "tensorflow") -> None:
         self.runner = Runner(read_round(bundle, phase))
-        self._run_client = self.runner.client
-        if device_runtime == "tflite":
-            from task_builder.simulation.phones import Phone
-
-            self._run_client = Phone(bundle, phase).client
+        client = self.runner.round.client
+        self._device = Phone(bundle, phase) if device_runtime == "tflite" else GraphDevice(client)
         trains = phase == layout.TRAINING
         self._prefix = TRAIN if trains else EVAL
         aggregations = bundle.report.training_traffic.aggregations if trains else ()
         self._aggregator_sums = [each.name for each in aggregations if set(each.reaches) - {"metrics"}]
-        client = self.runner.round.client
         self._clip_norm = next((port.name for port in client.inputs if _CLIP_NORM.fullmatch(port.name)), None)
         self._update = [port.name for port in client.outputs if _UPDATE.fullmatch(port.name)]
         self._threads = len(os.sched_getaffinity(0))
@@ -55,6 +54,7 @@ class RoundPlayer:
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
+        self._device.close()
         self.runner.close()
 
     @property
@@ -79,7 +79,7 @@ class RoundPlayer:
         def work(index: int) -> Values:
             examples = clients.examples(index)
             try:
-                upload = self._run_client(broadcast, examples, seeds.of(Use.CLIENT, round_number, index))
+                upload = self._device.run(broadcast, examples, seeds.of(Use.CLIENT, round_number, index))
             except (tf.errors.InvalidArgumentError, InputError) as failure:
                 raise _misfit(clients.ids[index], self._prefix, failure) from failure
             if self._clip_norm:
@@ -114,10 +114,10 @@ class RoundPlayer:
 
 
 def _misfit(client: str, prefix: str, failure: Exception) -> InputError:
-    """Of TensorFlow's message, keeps the line that gives the cause, less the labels that it lists."""
-    text = failure.message if isinstance(failure, tf.errors.OpError) else str(failure.__cause__)
-    lines = re.sub(r"\{\{.*?\}\}|\[\[.*?\]\]|Label values:.*", "", text).split("\n")
-    cause = next((line.strip() for line in lines if line.strip()), "")[:300]
+    # A session wraps the kernel's own message in a Python traceback, and keeps the original as the context.
+    text = str(failure.__context__ or failure)
+    lines = (_NOISE.sub("", line).strip() for line in text.split("\n"))
+    cause = next(filter(None, lines), "")[:300]
     doing = "train on" if prefix == TRAIN else "be evaluated on"
     return InputError(
         error(

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import math
+import os
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -48,6 +49,8 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     options = SimulationOptions(
         **{f.name: getattr(flags, f.name) for f in dataclasses.fields(SimulationOptions)}
     )
+    # Each core has a client of its own, so sharing an op out between cores only costs time.
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
     console.progress("Loading the bundle and the data")
     with contextlib.closing(_Display(console)) as display:
         simulation = simulate(

@@ -1,0 +1,76 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from task_builder import InputError
+from task_builder.simulation.scenario import Participation
+from task_builder.simulation.selection import Attendance, Selector
+
+
+def schedule(selector, rounds):
+    attendance, random = Attendance.empty(selector.clients), np.random.default_rng(0)
+    joined = np.zeros((rounds, selector.clients), bool)
+    for number in range(1, rounds + 1):
+        cohort = selector.choose(attendance, number, random)
+        attendance = attendance.after(number, cohort)
+        joined[number - 1, cohort] = True
+    return joined
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(
+    cohort=st.integers(1, 5),
+    gap=st.integers(1, 6),
+    most_rounds=st.none() | st.integers(1, 5),
+    rounds=st.integers(1, 25),
+    spare=st.integers(0, 3),
+    too_small=st.integers(0, 3),
+)
+def test_the_fewest_clients_that_pass_fill_every_round_within_the_rules(
+    cohort, gap, most_rounds, rounds, spare, too_small
+):
+    rules = Participation(cohort, gap, most_rounds, min_examples=2)
+    fewest = max(cohort * min(gap, rounds), -(-cohort * rounds // (most_rounds or rounds)))
+
+    def selector(eligible):
+        return Selector(rules, too_small + eligible, lambda index: 1 if index < too_small else 2)
+
+    with pytest.raises(InputError, match=f"need {fewest} clients, and the data has {fewest - 1}"):
+        selector(fewest - 1).require_enough(rounds)
+    selector(fewest + spare).require_enough(rounds)
+    joined = schedule(selector(fewest + spare), rounds)
+    assert (joined.sum(axis=1) == cohort).all()
+    assert not joined[:, :too_small].any()
+    assert joined.sum(axis=0).max() <= (most_rounds or rounds)
+    assert all((np.diff(np.flatnonzero(client)) >= gap).all() for client in joined.T)
+
+
+def test_poisson_sampling_is_a_coin_toss_for_each_client():
+    joined = schedule(Selector(Participation(10, poisson=True), 50, lambda _: 1), 2000)
+    assert joined.sum(axis=1).mean() == pytest.approx(10, abs=0.25)
+    assert joined.sum(axis=1).var() == pytest.approx(50 * 0.2 * 0.8, rel=0.12)
+    assert joined.mean(axis=0) == pytest.approx(0.2, abs=0.04)
+
+
+def test_it_counts_the_examples_of_no_more_clients_than_it_needs():
+    asked = []
+    selector = Selector(Participation(5, gap=2), 10_000, lambda index: asked.append(index) or 1)
+    selector.require_enough(3)
+    schedule(selector, 3)
+    assert len(asked) == 5 * 2 + 5 * 3
+
+
+@pytest.mark.parametrize(
+    ("rules", "way_out", "rules_after", "rounds_after"),
+    [
+        (Participation(100, gap=7), "--cohort 4 ", Participation(4, gap=7), 100),
+        (Participation(100, gap=50), "--cohort 1 --rounds 30;", Participation(1, gap=50), 30),
+        (Participation(9, most_rounds=10), "--cohort 3 ", Participation(3, most_rounds=10), 100),
+        (Participation(9, most_rounds=2), "--cohort 1 --rounds 60;", Participation(1, most_rounds=2), 60),
+    ],
+)
+def test_the_way_out_works(rules, way_out, rules_after, rounds_after):
+    with pytest.raises(InputError, match=way_out):
+        Selector(rules, 30, lambda _: 1).require_enough(100)
+    Selector(rules_after, 30, lambda _: 1).require_enough(rounds_after)

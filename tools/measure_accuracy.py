@@ -1,0 +1,105 @@
+"""Prints the tables of docs/accuracy.md: the example plans, and three mechanisms at equal ε."""
+
+import itertools
+import os
+import pathlib
+import runpy
+import statistics
+import tempfile
+import time
+
+from google.protobuf import text_format
+
+import task_builder
+from task_builder.simulation.options import SimulationOptions
+from task_builder.simulation.simulating import simulate
+from task_builder.spec.reading import read_spec
+
+PLANS = pathlib.Path(__file__).parent.parent / "plans"
+MECHANISMS = ("FIXED_GAUSSIAN", "TREE_AGGREGATION", "BLT")
+EPSILONS = (1, 4)
+REPORT_GOAL = 50  # At the plan's own 1,000, the noise is too small to tell the mechanisms apart.
+SERVER_RATES = (0.03, 0.1, 0.3, 1.0)
+COHORT = 10
+TUNING_SEED, SEEDS = 0, (1, 2, 3, 4, 5)
+NO_NOISE = "differential_privacy { noise_multiplier: 1e-9 }"
+
+
+class Plan:
+    """An example plan, with its inputs and its bundles in a scratch folder."""
+
+    def __init__(self, name: str, scratch: pathlib.Path) -> None:
+        self._name, self._folder = name, scratch / name
+        runpy.run_path(str(PLANS / name / "make_inputs.py"))["make_inputs"](self._folder)
+
+    def build(self, changes: str = "") -> task_builder.Bundle:
+        spec = read_spec(PLANS / self._name / "spec.textproto").config
+        text_format.Merge(changes, spec)
+        rounds = spec.policies.model_release_policy.num_max_training_rounds
+        spec.federated_learning.evaluation.checkpoint_selector = f"every_{rounds}_round"
+        options = task_builder.Options(targets=["tff"], skip_dp_check=changes == NO_NOISE)
+        model, output_dir = self._folder / "model.keras", tempfile.mkdtemp(dir=self._folder)
+        return task_builder.build(spec, options, model=model, output_dir=output_dir)
+
+    def accuracy(self, bundle: task_builder.Bundle, seed: int, evaluated_on: str) -> float:
+        """After the last round, in percent. `evaluated_on` is a path under the plan's folder."""
+        options = SimulationOptions(
+            seed=seed,
+            cohort=COHORT,
+            eval_data=self._folder / evaluated_on,
+            run_dir=tempfile.mkdtemp(dir=self._folder),
+        )
+        metrics = simulate(bundle, self._folder / "data", options).metrics
+        return 100 * metrics["eval/sparse_categorical_accuracy"][-1][1]
+
+    def held_out(self, bundle: task_builder.Bundle, seeds: tuple[int, ...]) -> str:
+        found = [self.accuracy(bundle, seed, "data/held_out.npz") for seed in seeds]
+        return f"{statistics.mean(found):.1f}% ({min(found):.1f} to {max(found):.1f})"
+
+
+def compare(plan: Plan, epsilon: float, mechanism: str) -> list[str]:
+    """Picks the server's learning rate on the training clients, then measures on held-out data."""
+    bundles = {
+        rate: plan.build(f"""
+            policies {{ model_release_policy {{ dp_target_epsilon: {epsilon} }} }}
+            federated_learning {{
+              learning_process {{ server_learning_rate: {rate} runtime_config {{ report_goal: {REPORT_GOAL} }} }}
+            }}
+            differential_privacy {{ type: {mechanism} sampling: NONE }}""")
+        for rate in SERVER_RATES
+    }
+    tuning = {rate: plan.accuracy(bundle, TUNING_SEED, "data") for rate, bundle in bundles.items()}
+    best = max(tuning, key=tuning.__getitem__)
+    privacy = bundles[best].report.privacy
+    tried = ", ".join(f"**{a:.0f}**" if rate == best else f"{a:.0f}" for rate, a in tuning.items())
+    figures = [f"{privacy.noise_multiplier:.2f}", f"{privacy.max_loss:.1f}"]
+    return [f"{privacy.epsilon:.3g}", f"`{mechanism}`", *figures, tried, plan.held_out(bundles[best], SEEDS)]
+
+
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_header(*cells: str) -> None:
+    print()
+    print_row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def main() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")  # As the command sets it.
+    with tempfile.TemporaryDirectory() as scratch:
+        plans = {name: Plan(name, pathlib.Path(scratch)) for name in ("digits", "mnist_cnn")}
+        print_header("Plan", "Without noise", "As specified")
+        for name, plan in plans.items():
+            print_row(name, *(plan.held_out(plan.build(changes), SEEDS[:3]) for changes in (NO_NOISE, "")))
+        tuning = f"Training accuracy at rates {', '.join(f'{rate:g}' for rate in SERVER_RATES)}"
+        print_header("ε", "Mechanism", "Noise multiplier", "`max_loss`", tuning, "Held-out accuracy")
+        for epsilon, mechanism in itertools.product(EPSILONS, MECHANISMS):
+            print_row(*compare(plans["digits"], epsilon, mechanism))
+    print(f"\n{time.process_time():.0f} CPU seconds")
+
+
+if __name__ == "__main__":
+    main()
