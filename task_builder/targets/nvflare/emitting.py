@@ -25,8 +25,23 @@ _EXPORTS = f"from {_JOB}.decorators import evaluate, train\n"
 
 
 def emit(compiled: Compiled, folder: pathlib.Path) -> Emitted:
-    task = compiled.task
-    rules = Rules(
+    rules = job_rules(compiled.task)
+    warnings = fitness.check(compiled.task, rules)
+
+    assets = folder / "app" / job_files.ASSETS
+    for name, phase in compiled.phases.items():
+        save_round(phase.round, assets / name)
+    np.savez(assets / job_files.WEIGHTS, **compiled.weights)
+    dataclasses.replace(rules, identity=_identity(rules, assets)).save(assets)
+    _copy_code(folder / "app" / "custom" / PACKAGE)
+    for name, content in _configuration(rules).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    return Emitted(warnings)
+
+
+def job_rules(task: Task) -> Rules:
+    return Rules(
         name=task.population_name,
         training=_training(task),
         evaluation=_evaluation(task),
@@ -34,19 +49,6 @@ def emit(compiled: Compiled, folder: pathlib.Path) -> Emitted:
         max_batches=task.max_batches,
         min_example_count=task.min_example_count,
     )
-    warnings = fitness.check(task, rules)
-
-    custom = folder / "app" / "custom"
-    assets = custom / job_files.ASSETS
-    for name, phase in compiled.phases.items():
-        save_round(phase.round, assets / name)
-    np.savez(assets / job_files.WEIGHTS, **compiled.weights)
-    dataclasses.replace(rules, identity=_identity(rules, assets)).save(assets)
-    _copy_code(custom / PACKAGE)
-    for name, content in _configuration(rules).items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-    return Emitted(warnings)
 
 
 def _training(task: Task) -> TrainingRules | None:

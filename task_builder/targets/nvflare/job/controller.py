@@ -38,8 +38,8 @@ class RoundsController(Controller):
             network = _Network(self, fl_ctx, abort_signal, settings.timeout_seconds())
             from .server import run_task  # Imports TensorFlow, which a wrong setting should not wait for.
 
-            custom = fl_ctx.get_workspace().get_app_custom_dir(fl_ctx.get_job_id())
-            run_task(pathlib.Path(custom, ASSETS), server_dir, network)
+            app = fl_ctx.get_workspace().get_app_dir(fl_ctx.get_job_id())
+            run_task(pathlib.Path(app, ASSETS), server_dir, network)
         except (JobError, OSError) as failure:
             self.system_panic(str(failure), fl_ctx)
 

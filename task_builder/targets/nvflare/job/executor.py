@@ -69,7 +69,7 @@ class SiteExecutor(Executor):
         self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal
     ) -> Shareable:
         workspace, name = fl_ctx.get_workspace(), fl_ctx.get_identity_name()
-        assets = pathlib.Path(workspace.get_app_custom_dir(fl_ctx.get_job_id()), ASSETS)
+        assets = pathlib.Path(workspace.get_app_dir(fl_ctx.get_job_id()), ASSETS)
         task = FLModelUtils.from_shareable(shareable)
         try:
             result = self._worker.call(

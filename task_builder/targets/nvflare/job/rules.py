@@ -4,7 +4,8 @@ import dataclasses
 import json
 import pathlib
 
-# The folder under app/custom/, and what it holds.
+# A folder of the app, and what it holds. It is not under custom/, where `nvflare job submit` takes every JSON
+# file for a configuration and rewrites it.
 ASSETS = "task"
 WEIGHTS = "weights.npz"
 TRAINING = "training"

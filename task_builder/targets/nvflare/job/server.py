@@ -27,7 +27,8 @@ _log = logging.getLogger(__name__)
 
 
 class Network(Protocol):
-    timeout: int
+    @property
+    def timeout(self) -> int: ...
 
     def sites(self) -> list[str]: ...
 

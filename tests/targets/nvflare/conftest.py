@@ -1,0 +1,48 @@
+import functools
+
+import pytest
+import tensorflow as tf
+
+from task_builder.targets.nvflare.job import settings
+from tests import builds
+
+_THREE_ROUNDS = "policies { model_release_policy { num_max_training_rounds: 3 } }"
+
+
+def _partly_frozen():
+    model = tf.keras.Sequential([tf.keras.Input([builds.FEATURES]), tf.keras.layers.Dense(builds.FEATURES)])
+    model.trainable = False
+    return tf.keras.Sequential([*model.layers, *builds.linear_model().layers])
+
+
+_SPECS = {
+    "fed_avg": {},
+    "fed_sgd": {"process": "type: FED_SGD"},
+    "adaptive": {"mechanism": "ADAPTIVE_GAUSSIAN"},
+    "blt": {"mechanism": "BLT", "privacy": "noise_multiplier: 1"},
+    "quiet": {"privacy": "release_only_noised_values: true"},
+    "sampled": {"privacy": "sampling: POISSON population_size: 6"},
+    "frozen": {},
+}
+
+
+@pytest.fixture(scope="session")
+def bundles(tmp_path_factory):
+    """Gives the bundle of a name in _SPECS, built once. Each has three rounds of three sites."""
+
+    @functools.cache
+    def bundle(name):
+        spec = builds.make_spec(**_SPECS[name], more=_THREE_ROUNDS)
+        model = None
+        if name == "frozen":
+            model = _partly_frozen()
+            model.build([None, builds.FEATURES])
+        return builds.build(tmp_path_factory.mktemp(name) / "bundle", spec, model, targets=("nvflare",))
+
+    return bundle
+
+
+@pytest.fixture(autouse=True)
+def no_settings(monkeypatch):
+    for variable in (settings.SITE_DATA, settings.SITE_SCRIPT, settings.SERVER_DIR, settings.TIMEOUT):
+        monkeypatch.delenv(variable, raising=False)

@@ -1,0 +1,109 @@
+import argparse
+import ast
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from google.protobuf import text_format
+from nvflare.tool.job.job_cli import prepare_job_config
+
+import task_builder
+from task_builder.checking import run_front_end
+from task_builder.targets.nvflare import emitting, fitness
+from task_builder.targets.nvflare.job.errors import JobError
+from task_builder.targets.nvflare.job.rules import Rules
+from tests import builds
+from tests.targets.nvflare.jobs import Job
+
+
+def job_files(bundle):
+    return {name: record for name, record in bundle.manifest.files.items() if name.startswith("nvflare/")}
+
+
+def identity(bundle):
+    return Rules.load(bundle.path / "nvflare/app/task").identity
+
+
+def warnings_for(spec):
+    task = run_front_end(spec, task_builder.Options(skip_dp_check=True), None).resolution.task
+    return [warning.message for warning in fitness.check(task, emitting.job_rules(task))]
+
+
+def test_the_job_is_the_same_every_time_so_it_holds_no_seed(bundles, tmp_path):
+    again = task_builder.build(
+        bundles("blt").path / "spec.textproto",
+        task_builder.Options(targets=("nvflare",), skip_dp_check=True),
+        model=builds.linear_model(),
+        output_dir=tmp_path / "again",
+    )
+    assert job_files(again) == job_files(bundles("blt"))
+    assert len({identity(bundles(name)) for name in ("blt", "fed_avg", "fed_sgd", "frozen", "sampled")}) == 5
+
+
+def test_the_copied_code_imports_only_what_a_site_has(bundles):
+    imported = set()
+    for path in (bundles("fed_avg").path / "nvflare").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name.split(".")[0] for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                imported.add(node.module.split(".")[0])
+    assert imported - sys.stdlib_module_names == {"federated_job", "numpy", "nvflare", "tensorflow"}
+
+
+def test_submitting_does_not_mangle_the_job(bundles, tmp_path):
+    job, submitted = bundles("fed_avg").path / "nvflare", tmp_path / "job"
+    shutil.copytree(job, submitted)
+    flags = argparse.Namespace(job_folder=str(job), config_file=None, script=None, script_dir=None)
+    prepare_job_config(flags, ["app"], str(submitted))
+    for path in job.rglob("*.json"):
+        assert json.loads((submitted / path.relative_to(job)).read_text()) == json.loads(path.read_text())
+
+
+def test_building_does_not_need_nvflare():
+    code = f"import sys; sys.modules['nvflare'] = None; import {emitting.__name__}"
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+def test_an_ordinary_spec_draws_no_warning():
+    assert warnings_for(builds.make_spec(privacy="population_size: 3")) == []
+
+
+def test_assumed_sampling_is_not_done_and_the_true_epsilon_is_given():
+    spec = builds.make_spec(privacy="noise_multiplier: 1")
+    spec.differential_privacy.ClearField("sampling")
+    (message,) = warnings_for(spec)
+    epsilon = task_builder.check(spec).privacy.epsilon_without_sampling
+    assert float(message.split("ε = ")[1].split(",")[0]) == pytest.approx(epsilon, rel=0.01)
+
+
+def test_sampling_from_an_unknown_number_of_sites_is_refused():
+    with pytest.raises(task_builder.InputError, match="set population_size"):
+        warnings_for(builds.make_spec(privacy="sampling: POISSON"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("policies { min_separation_policy { minimum_separation: 2 } }", "needs 6 sites"),
+        ("differential_privacy { max_participations: 3 }", "needs 8 sites"),
+        ('federated_learning { evaluation { checkpoint_selector: "every_2_hour" } }', "by the hour"),
+    ],
+)
+def test_what_nvflare_cannot_honour_draws_a_warning(change, message):
+    (found,) = warnings_for(builds.make_spec(privacy="population_size: 5", more=change))
+    assert message in found
+
+
+def test_an_evaluation_only_job_evaluates_the_given_model(tmp_path):
+    spec = text_format.Merge("mode: EVAL_ONLY", builds.make_spec())
+    bundle = builds.build(tmp_path / "bundle", spec, targets=("nvflare",))
+    assert any("evaluates the given model" in entry.message for entry in bundle.report.diagnostics)
+    job = Job(bundle, tmp_path, evaluates=True).run()
+    (record,) = job.records()
+    assert record["metrics"]["eval/num_examples"] == 30
+    del job.members["site-1"]
+    with pytest.raises(JobError, match="needs 3 sites and has 2"):
+        job.run()
