@@ -2,7 +2,7 @@
 
 Keras 3 cannot be installed beside TensorFlow 2.14, so this runs in an environment of its own:
 
-    python -m venv /tmp/keras3 && /tmp/keras3/bin/pip install keras jax
+    python -m venv /tmp/keras3 && /tmp/keras3/bin/pip install keras jax tensorflow-cpu
     /tmp/keras3/bin/python tools/make_keras3_fixtures.py
 
 With `--check FOLDER` it opens each NAME.keras there, exported from the fixture NAME with its initial weights,
@@ -170,6 +170,8 @@ def sequences() -> Branches:
     attention = layers.MultiHeadAttention(2, 3)
     return ids, {
         "Embedding": plain,
+        "Hashing": layers.Embedding(5, 1)(layers.Hashing(5, mask_value=0, salt=7)(ids)),
+        "Hashing:unsalted": layers.Embedding(5, 1)(layers.Hashing(5)(ids)),
         "SimpleRNN": layers.SimpleRNN(2, go_backwards=True)(plain),
         "GRU": layers.GRU(2, return_sequences=True)(masked),
         "GRU:reset before": layers.GRU(2, reset_after=False, recurrent_activation="hard_sigmoid")(plain),
@@ -243,7 +245,7 @@ def _save(model: Any, name: str) -> None:
 
 def make_fixtures() -> None:
     rng = np.random.default_rng(0)
-    values = {}
+    values: dict[str, Any] = {}
     for make in (vectors, operations, grids, sequences, nested, shared):
         model, found = _joined(make, rng)
         _save(model, make.__name__)

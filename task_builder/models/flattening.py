@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 from task_builder.diagnostics import InputError, error
 from task_builder.models import op_rules
 from task_builder.models.pure_graph import PureGraph, op_definition, split_tensor_name
-
-NodeDef = tf.compat.v1.NodeDef
 
 MAX_OPS = 500_000
 _MAX_CALL_DEPTH = 100

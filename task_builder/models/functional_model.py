@@ -5,7 +5,8 @@ import dataclasses
 import math
 import pathlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -162,4 +163,18 @@ def write_functional_model(
         loss_fn=tf.function(loss, autograph=False),
         input_spec=saving.read_description(folder)[1],
     )
-    tff.learning.models.save_functional_model(model, str(output))
+    save_functional_model(model, output)
+
+
+@runtime_checkable
+class _SupportsTracing(Protocol):
+    def __tf_tracing_type__(self, context: Any) -> Any: ...
+
+
+def save_functional_model(model: Any, folder: pathlib.Path) -> None:
+    import tensorflow_federated as tff
+    from tensorflow.python.types import trace
+
+    # TensorFlow's protocol comes from typing_extensions, which since 4.6 fails on a module's tuple of weights.
+    with mock.patch.object(trace, "SupportsTracingProtocol", _SupportsTracing):
+        tff.learning.models.save_functional_model(model, str(folder))

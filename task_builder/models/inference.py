@@ -15,7 +15,7 @@ Arrays = Sequence[np.ndarray]
 
 
 def _predictor(folder: pathlib.Path, weights: Sequence[Any]) -> Any:
-    """Returns a tf.function that takes the features in the order of their names."""
+    """Returns a tf.function that takes the features, each under its own name."""
     graph = saving.read_graph(folder / saving.INFERENCE_FILE)
     x_spec, _ = saving.read_description(folder)[1]
     named = x_spec if isinstance(x_spec, Mapping) else {"x": tf.nest.flatten(x_spec)[0]}

@@ -1,7 +1,6 @@
 """Makes a Model of a Keras 2 model, by tracing it once for training and once for evaluation."""
 
 import collections
-import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,17 +10,10 @@ import tensorflow as tf
 from task_builder.diagnostics import Diagnostic, InputError, error, warning
 from task_builder.models import features, flattening, losses, op_rules, weights
 from task_builder.models.model import Model, Weights
+from task_builder.models.plain_forms import plain_forms
 from task_builder.models.pure_graph import PureGraph
 from task_builder.models.saving import Origin, source_files
 from task_builder.task import ModelSettings
-
-# Settings that give the same values with simpler ops. Android has none for the gradient of a loop or a fused op.
-_PLAIN_FORMS = (
-    (tf.keras.layers.RNN, "unroll", True),
-    (tf.keras.layers.RNN, "_could_use_gpu_kernel", False),
-    (tf.keras.layers.BatchNormalization, "fused", False),
-    (tf.keras.layers.LayerNormalization, "_fused", False),
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,32 +125,15 @@ def _trace(model: tf.keras.Model, x_spec: Any, *, training: bool) -> tuple[PureG
 
     variables = [*model.trainable_weights, *model.non_trainable_weights]
     try:
-        with _prepared_for_tracing(model):
+        with plain_forms(all_layers(model)):
             graph, (output_spec, _) = flattening.trace(call, tf.nest.flatten(x_spec), variables, model.name)
     except op_rules.StateError:
         _refuse_batch_normalization(model)
         raise
+    finally:
+        model._clear_losses()  # They are tensors of the traced graph.
     features.check_output(output_spec)
     return graph, output_spec, masks[0] is not None
-
-
-@contextlib.contextmanager
-def _prepared_for_tracing(model: tf.keras.Model) -> Iterator[None]:
-    """Switches layers to their plain forms, and leaves the model as it was."""
-    changes = [
-        (vars(layer), key, vars(layer)[key], value)
-        for layer in all_layers(model)
-        for kind, key, value in _PLAIN_FORMS
-        if isinstance(layer, kind) and key in vars(layer)
-    ]
-    for attributes, key, _, value in changes:
-        attributes[key] = value
-    try:
-        yield
-    finally:
-        for attributes, key, original, _ in changes:
-            attributes[key] = original
-        model._clear_losses()
 
 
 def _refuse_batch_normalization(model: tf.keras.Model) -> None:

@@ -83,15 +83,13 @@ def compiled_loss(setting: Any, weights: Any = None) -> Loss | None:
         )
     options = {}
     if isinstance(setting, Mapping):
-        if setting["class_name"] == "function":
-            is_own = setting.get("module") in ("builtins", "keras.losses", "keras.metrics", None)
-            is_own = is_own or str(setting.get("module")).startswith("keras.")
-            setting = setting["config"] if is_own else f"{setting['module']}.{setting['config']}"
-        else:
-            options = {
-                key: value for key, value in setting["config"].items() if key not in ("name", "fn", "dtype")
-            }
-            setting = setting.get("registered_name") or setting["class_name"]
+        module, config = str(setting.get("module") or "keras"), setting["config"]
+        is_function = setting["class_name"] == "function"
+        if not is_function:
+            options = {key: value for key, value in config.items() if key not in ("name", "fn", "dtype")}
+        setting = config if is_function else setting["class_name"]
+        if module.partition(".")[0] not in ("builtins", "keras", "tf_keras"):
+            setting = f"{module}.{setting}"
     name = _NAMES.get(setting, str(setting))
     return Loss(name, _without_idle_options(name, options), weight=weight)
 
@@ -123,7 +121,7 @@ def choose_loss(
         warnings.append(
             warning(
                 "the model was compiled to sum the loss over a batch, and a task averages it",
-                "choose the client learning rate for the average, and compile without reduction='sum'",
+                "choose the client learning rate for the average, and name the loss in model.loss",
             )
         )
     if loss.from_logits is None:
@@ -176,7 +174,7 @@ def _named_loss(compiled: Loss | None, settings: ModelSettings) -> tuple[Loss, l
             error(f"model.loss is {settings.loss!r}, which is not a known loss", way_out, field="model.loss")
         )
     if compiled is not None and compiled.is_standard and compiled.name == settings.loss:
-        return compiled, []
+        return dataclasses.replace(compiled, options={**compiled.options, "reduction": "auto"}), []
     loss = Loss(settings.loss)
     if compiled is None or not (compiled.is_standard or compiled.function):
         return loss, []
@@ -227,7 +225,8 @@ def label_spec(loss: Loss, output: tf.TensorSpec) -> tf.TensorSpec:
         raise InputError(
             error(
                 f"the label does not fit the output: {loss.name} needs a score for each of two or more classes, "
-                f"but for labels of shape {tf.TensorShape([None, *(shape or [1])])} the output has the shape {output.shape}",
+                f"but for labels of shape {tf.TensorShape([None, *(shape or [1])])} "
+                f"the output has the shape {output.shape}",
                 "use binary_crossentropy, or give the last layer one unit for each class",
                 field="model.loss",
             )

@@ -47,8 +47,8 @@ def is_pure(op: str) -> bool:
 
 
 def only_keeps_state(op: str) -> bool:
-    """Whether an op that is not pure touches nothing but variables and tables in memory."""
-    in_memory = _KEEPS_STATE.search(op) or op == "DisableCopyOnRead" or "Table" in op
+    """Whether an op that is not pure touches nothing but variables, tables and iterators in memory."""
+    in_memory = _KEEPS_STATE.search(op) or op in ("DisableCopyOnRead", "IteratorGetNext") or "Table" in op
     return bool(in_memory) and op_definition(op) is not None and not re.search("File|Dataset|TPU|Xla|^_", op)
 
 

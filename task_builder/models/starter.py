@@ -162,5 +162,13 @@ def _described(feature: Feature) -> str:
 
 
 def _quoted(text: str) -> str:
-    is_plain = text.isprintable()
-    return f'"{text_encoding.CEscape(text if is_plain else os.fsencode(text), as_utf8=is_plain)}"'
+    """Keeps readable characters, and writes the others as the bytes that they stand for."""
+    escaped = (
+        character if character.isprintable() and not character.isascii() else _escaped(character)
+        for character in text
+    )
+    return f'"{"".join(escaped)}"'
+
+
+def _escaped(character: str) -> str:
+    return text_encoding.CEscape(os.fsencode(character), as_utf8=False)

@@ -12,6 +12,7 @@ import tensorflow as tf
 from task_builder.diagnostics import InputError, error
 from task_builder.models import op_rules, weights
 from task_builder.models.custom_code import custom_code_refusal
+from task_builder.models.keras2.sharing import TIE, deserialize_with_ties
 
 
 def _public_names(*modules: Any) -> set[str]:
@@ -49,7 +50,7 @@ def standard_architecture(item: Any, layer: str = "") -> Any:
         return item
     if "class_name" not in item:
         return {key: _standard_setting(key, value, layer) for key, value in item.items()}
-    kind, config = item["class_name"], item.get("config")
+    kind, config = item["class_name"], item.get("config", {})
     if kind in ("__tuple__", "TensorShape") and "items" in item:
         return standard_architecture(item["items"], layer)
     if kind in ("__bytes__", "__numpy__", "__tensor__"):
@@ -89,7 +90,9 @@ def _standard_object(item: dict[str, Any], layer: str) -> dict[str, Any]:
                 f"the layer {layer!r} keeps state from one batch to the next", "build it with stateful=False"
             )
         )
-    kept = {key: item[key] for key in ("config", "name", "inbound_nodes", "shared_object_id") if key in item}
+    kept = {
+        key: item[key] for key in ("config", "name", "inbound_nodes", "shared_object_id", TIE) if key in item
+    }
     return {"class_name": kind, **standard_architecture(kept, layer)}
 
 
@@ -117,7 +120,7 @@ def build_model(architecture: Any) -> tf.keras.Model:
         json.dumps(architecture), object_hook=lambda item: ... if item == _ELLIPSIS else item
     )
     with weights.blank_variables():
-        model = tf.keras.layers.deserialize(decoded, use_legacy_format=True)
+        model = deserialize_with_ties(decoded)
     if not isinstance(model, tf.keras.Model):
         raise ValueError("it holds a single layer, not a model")
     return model

@@ -7,8 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from task_builder.diagnostics import InputError
-from task_builder.models import containers, losses
+from task_builder.models import containers, features, losses
 from task_builder.models.keras2.architecture import build_model, standard_architecture
+from task_builder.models.keras2.sharing import with_ties
 from task_builder.models.keras_model import KerasSource, all_layers, finalize_layers
 from task_builder.models.saving import Format, Origin
 from task_builder.models.sources import KERAS_METADATA
@@ -37,14 +38,22 @@ def read_configuration(path: pathlib.Path, file_format: Format) -> tuple[Any, An
 
 def read_keras2(path: pathlib.Path, file_format: Format) -> KerasSource:
     architecture, training = read_configuration(path, file_format)
-    model = build_model(architecture)
-    if model.built:
-        _load_weights(model, path, file_format)
+    # A SavedModel gives ids to unshared layers too, but its checkpoint has nothing for the copy of a shared one.
+    if file_format is not Format.KERAS2_SAVED_MODEL:
+        architecture = with_ties(architecture)
+    try:
+        model = _with_weights(architecture, path, file_format)
+    except AssertionError:
+        architecture = with_ties(architecture)
+        model = _with_weights(architecture, path, file_format)
     loss = losses.compiled_loss(training.get("loss"), training.get("loss_weights"))
     return KerasSource(model, loss, _origin(file_format, architecture, loss))
 
 
-def _load_weights(model: tf.keras.Model, path: pathlib.Path, file_format: Format) -> None:
+def _with_weights(architecture: Any, path: pathlib.Path, file_format: Format) -> tf.keras.Model:
+    model = build_model(architecture)
+    if not model.built:
+        raise features.unknown_inputs_refusal()
     if file_format is Format.KERAS2_ARCHIVE:
         with containers.archived_weights(path) as weights_file:
             model.load_weights(str(weights_file))
@@ -56,6 +65,7 @@ def _load_weights(model: tf.keras.Model, path: pathlib.Path, file_format: Format
         with containers.saved_variables(path) as prefix:
             model.load_weights(prefix).expect_partial().assert_existing_objects_matched()
     finalize_layers(model)
+    return model
 
 
 def from_object(model: tf.keras.Model) -> KerasSource:
@@ -72,7 +82,7 @@ def _architecture_of(model: tf.keras.Model) -> Any | None:
     if not all(type(layer).__module__.startswith("keras.") for layer in all_layers(model)):
         return None
     try:
-        return standard_architecture(json.loads(model.to_json()))
+        return with_ties(standard_architecture(json.loads(model.to_json())))
     except (InputError, NotImplementedError, TypeError, ValueError):
         return None
 

@@ -140,7 +140,9 @@ def make_layer(item: Mapping[str, Any], *, frozen: bool) -> Any:
     elif kind == "TimeDistributed":
         layer = tf.keras.layers.TimeDistributed(make_layer(config["layer"], frozen=frozen), **options)
     elif "cell" in LAYERS[kind].parts:
+        # Made this way, it does without the variant for GPUs, which is slow to trace.
         layer = getattr(tf.keras.layers, kind)(unroll=True, **options)
+        layer.unroll = False
     else:
         layer = getattr(tf.keras.layers, kind)(**options)
     if frozen:
