@@ -18,6 +18,7 @@ class Location:
     line: int = 0
     column: int = 0
     source_line: str = ""
+    caret: int = 0  # The column within source_line, where that is only an excerpt of a long line.
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}:{self.column}" if self.line else self.file
@@ -39,7 +40,7 @@ class Diagnostic:
         if place and place.source_line:
             gutter = f"{place.line:>5}"
             lines.append(f"{gutter} | {place.source_line}")
-            lines.append(f"{' ' * len(gutter)} | {' ' * (place.column - 1)}^")
+            lines.append(f"{' ' * len(gutter)} | {' ' * ((place.caret or place.column) - 1)}^")
         if self.help:
             lines.append(f"  help: {self.help}")
         return "\n".join(lines)

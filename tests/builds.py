@@ -44,7 +44,8 @@ def make_spec(mechanism="FIXED_GAUSSIAN", *, process="", privacy="", more=""):
 
 def linear_model(features=FEATURES, classes=CLASSES):
     """Softmax regression that gives logits, with the same weights every time."""
-    model = tf.keras.Sequential([tf.keras.Input([features]), tf.keras.layers.Dense(classes, name="logits")])
+    layers = [tf.keras.Input([features], name="x"), tf.keras.layers.Dense(classes, name="logits")]
+    model = tf.keras.Sequential(layers, name="linear")
     generator = np.random.default_rng(1)
     model.set_weights([generator.normal(0, 0.3, weight.shape) for weight in model.weights])
     return model

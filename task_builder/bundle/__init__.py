@@ -1,1 +1,1 @@
-"""The folder that a build leaves. Opening and verifying one needs no TensorFlow."""
+"""The folder that a build leaves. Only `contents` and `processes` import TensorFlow."""

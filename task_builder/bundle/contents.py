@@ -1,4 +1,4 @@
-"""The parts of a bundle that its graphs run on. Unlike the rest of this package, it imports TensorFlow."""
+"""A bundle's round graphs, and the weights that they start from."""
 
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle

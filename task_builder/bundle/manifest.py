@@ -61,7 +61,8 @@ def read_manifest(folder: pathlib.Path) -> Manifest:
                 "upgrade task_builder",
             )
         files = {
-            name: FileRecord(record["size"], record["sha256"]) for name, record in fields["files"].items()
+            name: FileRecord(int(record["size"]), str(record["sha256"]))
+            for name, record in fields["files"].items()
         }
         if any(name.startswith("/") or ".." in name.split("/") or not name.isprintable() for name in files):
             raise ValueError("a file is outside the bundle")
@@ -71,7 +72,7 @@ def read_manifest(folder: pathlib.Path) -> Manifest:
         raise refusal(f"this is not a bundle: {reason}", "give the folder that a build wrote") from None
     except OSError as failure:
         raise refusal(f"cannot read {layout.MANIFEST}: {failure.strerror}", "check its permissions") from None
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    except (ValueError, ArithmeticError, KeyError, TypeError, AttributeError, RecursionError):
         raise refusal(
             f"{layout.MANIFEST} is damaged, or is not a bundle's", "build the bundle again"
         ) from None

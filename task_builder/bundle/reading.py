@@ -30,9 +30,7 @@ class Bundle:
 
     def training_process(self) -> Any:
         """A tff.templates.IterativeProcess, which also has `get_model_weights`."""
-        process = self._process(layout.TRAINING)
-        process.get_model_weights = self._computation(layout.TRAINING, "get_model_weights")
-        return process
+        return self._process(layout.TRAINING)
 
     def evaluation_process(self) -> Any:
         """A tff.templates.IterativeProcess, whose `next` takes the training state and returns it unchanged."""
@@ -45,30 +43,25 @@ class Bundle:
                 error(f"the bundle has no {phase} process", help, location=Location(str(self.path)))
             )
         toolchain.ensure_tff(lambda message: None)
-        import tensorflow_federated as tff
+        from task_builder.bundle.processes import read_process
 
-        return tff.templates.IterativeProcess(
-            *(self._computation(phase, name) for name in ("initialize", "next"))
-        )
-
-    def _computation(self, phase: str, name: str) -> Any:
-        import tensorflow_federated as tff
-        from tensorflow_federated.proto.v0 import computation_pb2
-
-        data = (self.path / "tff" / phase / f"{name}.pb").read_bytes()
-        return tff.framework.deserialize_computation(computation_pb2.Computation.FromString(data))
+        return read_process(self.path / "tff" / phase)
 
 
 def load_bundle(path: str | os.PathLike[str]) -> Bundle:
     """Opens a bundle. Raises InputError naming each file that is missing or has changed."""
     folder = pathlib.Path(path)
     manifest = read_manifest(folder)
-    if faults := list(_faults(folder, manifest)):
+    report, faults = TaskReport(), list(_faults(folder, manifest))
+    if not faults:
+        try:
+            json_format.Parse((folder / layout.REPORT_JSON).read_bytes(), report, ignore_unknown_fields=True)
+        except (json_format.ParseError, ValueError):
+            faults = [f"{layout.REPORT_JSON} is not a task report"]
+    if faults:
         help = "restore the bundle from a good copy, or build it again"
         raise InputError(*(error(fault, help, location=Location(str(folder))) for fault in faults))
-    return Bundle(
-        folder, manifest, json_format.Parse((folder / layout.REPORT_JSON).read_bytes(), TaskReport(), True)
-    )
+    return Bundle(folder, manifest, report)
 
 
 def _faults(folder: pathlib.Path, manifest: Manifest) -> Iterator[str]:

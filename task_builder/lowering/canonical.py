@@ -52,6 +52,8 @@ def canonical_graph(graph_def: Any) -> None:
             function = originals[name]
             visit(function.node_def)
             _tidy(function)
+            for argument in function.signature.input_arg:  # A loop's condition has these; nothing reads them.
+                argument.name = re.sub(r"_\d+___redundant_placeholder", "_unused", argument.name)
             function.signature.name = re.sub(r"^_+(inference_)?|[_\d]+$", "", name)[-32:].lstrip(
                 "_0123456789"
             )

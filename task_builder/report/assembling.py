@@ -74,7 +74,7 @@ def diagnostic_entry(diagnostic: Diagnostic) -> TaskReport.Diagnostic:
         file=place.file,
         line=place.line,
         column=place.column,
-        source_line=place.source_line,
+        source_line="" if place.caret else place.source_line,
     )
 
 

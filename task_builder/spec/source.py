@@ -42,19 +42,8 @@ class Source:
         first = start if offset - start < _EXCERPT_WIDTH - 20 else offset - _EXCERPT_WIDTH // 2
         last = min(first + _EXCERPT_WIDTH, end)
         excerpt = "…" * (first > start) + "".join(map(_visible, self.text[first:last])) + "…" * (last < end)
-        if first == start:
-            return Location(self.name, number, offset - start + 1, excerpt.rstrip())
-        return _ClippedLocation(self.name, number, offset - first + 2, excerpt.rstrip(), offset - start + 1)
-
-
-@dataclasses.dataclass(frozen=True)
-class _ClippedLocation(Location):
-    """A place far along a line. `column` counts within the excerpt, so that the caret stands under it."""
-
-    column_in_file: int = 0
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}:{self.column_in_file}"
+        caret = 0 if first == start else offset - first + 2
+        return Location(self.name, number, offset - start + 1, excerpt.rstrip(), caret)
 
 
 def _visible(char: str) -> str:
@@ -85,4 +74,4 @@ class Problems:
 
 def file_order(diagnostic: Diagnostic) -> tuple[int, int]:
     place = diagnostic.location or Location("")
-    return place.line, getattr(place, "column_in_file", place.column)
+    return place.line, place.column

@@ -1,0 +1,66 @@
+import gzip
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from task_builder.bundle.contents import initial_weights, read_round
+from task_builder.runtime.checkpoints import CheckpointError, decode_checkpoint, encode_checkpoint
+from task_builder.runtime.runner import Runner
+from tests import builds
+from tests.numpy_rounds import flat
+
+
+@pytest.mark.parametrize("mechanism", ["FIXED_GAUSSIAN", "BLT"])
+def test_a_seed_fixes_dropout_and_noise_and_no_seed_fixes_nothing(mechanism, tmp_path):
+    layers = [
+        tf.keras.Input([builds.FEATURES]),
+        tf.keras.layers.Dense(50),
+        tf.keras.layers.Dropout(0.5, seed=1),
+    ]
+    model = tf.keras.Sequential([*layers, tf.keras.layers.Dense(builds.CLASSES)])
+    bundle = builds.build(
+        tmp_path, builds.make_spec(mechanism, privacy="noise_multiplier: 1"), model, targets=["tff"]
+    )
+    weights = initial_weights(bundle)
+    with (
+        Runner(read_round(bundle, "training")) as runner,
+        Runner(read_round(bundle, "evaluation")) as evaluator,
+    ):
+        examples = builds.to_examples(runner.round.schema, builds.make_clients()[2])
+
+        def dropout(seed):
+            return flat(runner.client(runner.broadcast(runner.initialize(weights)), examples, seed).values())
+
+        def noise(seed):
+            state, _ = runner.finish(runner.initialize(weights, seed), runner.add_up([]), seed)
+            return flat([state[name] for name in weights])
+
+        for draw in (dropout, noise):
+            np.testing.assert_array_equal(draw((1, 2)), draw((1, 2)))
+            for one, other in (((1, 2), (1, 3)), ((1,), (1, 0)), (None, None)):
+                assert not np.allclose(draw(one), draw(other))
+
+        evaluations = [
+            flat(evaluator.client(evaluator.broadcast(weights), examples).values()) for _ in range(2)
+        ]
+        np.testing.assert_array_equal(*evaluations)
+
+
+def test_checkpoints_round_trip_plain_and_gzipped():
+    values = {
+        "a/0": np.float32([[1, 2]]),
+        "seeds": np.int64([1 << 61, 2]),
+        "flag": np.bool_(True),
+        "name": b"x",
+    }
+    data = encode_checkpoint(values)
+    for stored in (data, gzip.compress(data)):
+        np.testing.assert_equal(decode_checkpoint(stored), values)
+
+
+def test_a_damaged_checkpoint_is_refused():
+    data = encode_checkpoint({"a": np.arange(1000, dtype=np.float32)})
+    for damaged in (b"", b"text", data[:-9], gzip.compress(data)[:-9], data[:900] + b"\xff" * 4 + data[904:]):
+        with pytest.raises(CheckpointError):
+            decode_checkpoint(damaged)
