@@ -11,6 +11,7 @@ from task_builder.runtime.runner import Runner
 from tests import builds, numpy_rounds, outside, tff_executor
 from tests.numpy_rounds import flat
 from tests.odp_server import OdpTask, weights_in
+from tools.isolation import can_isolate
 
 ROUNDS = 3
 CASES = list(itertools.product(("FED_AVG", "FED_SGD"), builds.MECHANISMS))
@@ -35,7 +36,7 @@ def bundles(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def from_tff(bundles, tmp_path_factory):
-    if not tff_executor.can_isolate():
+    if not can_isolate():
         pytest.skip("TFF's executor needs a network namespace, and this user cannot make one")
     paths = {case: bundles[case, False].path for case in CASES}
     return tff_executor.run_processes(paths, CLIENTS, builds.BATCH, ROUNDS, tmp_path_factory.mktemp("tff"))

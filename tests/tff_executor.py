@@ -1,61 +1,20 @@
-"""Runs bundles' TFF processes on TFF's own executor, in a new process.
-
-The executor listens on every interface and outlives Python. So it gets a network namespace that has only
-loopback, and a process group, which is ended by its id.
-"""
+"""Runs bundles' TFF processes on TFF's own executor, deserialized in a new process."""
 
 import collections
-import contextlib
-import fcntl
 import os
 import pathlib
 import pickle
-import signal
-import socket
-import struct
-import subprocess
 import sys
 
-ROOT = pathlib.Path(__file__).parent.parent
-UNSHARE = ["unshare", "--net"] if os.geteuid() == 0 else ["unshare", "--map-root-user", "--net"]
-
-
-def can_isolate():
-    try:
-        return subprocess.run([*UNSHARE, "true"], capture_output=True).returncode == 0
-    except FileNotFoundError:
-        return False
-
-
-def run_isolated(arguments, log, timeout):
-    """Runs Python with these arguments. The program must call raise_loopback first."""
-    with open(log, "w") as output:
-        process = subprocess.Popen(
-            [*UNSHARE, sys.executable, *arguments],
-            cwd=ROOT,
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-    try:
-        status = process.wait(timeout)
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-    assert status == 0, pathlib.Path(log).read_text()[-3000:]
-
-
-def raise_loopback():
-    set_flags, up = 0x8914, 0x1
-    with socket.socket() as handle:
-        fcntl.ioctl(handle, set_flags, struct.pack("16sH22x", b"lo", up))
+from tools.isolation import run_isolated
 
 
 def run_processes(bundles, clients, batch_size, rounds, folder):
     """For each bundle: the weights and metrics of each round, and what evaluation made of the last state."""
     (folder / "job").write_bytes(pickle.dumps((bundles, clients, batch_size, rounds)))
-    run_isolated(["-m", "tests.tff_executor", folder / "job", folder / "results"], folder / "log", 600)
+    command = [sys.executable, "-m", "tests.tff_executor", folder / "job", folder / "results"]
+    status = run_isolated(command, folder / "log", 600, cwd=pathlib.Path(__file__).parent.parent)
+    assert status == 0, (folder / "log").read_text()[-3000:]
     return pickle.loads((folder / "results").read_bytes())
 
 
@@ -98,7 +57,6 @@ def _run(path, clients, batch_size, rounds):
 
 
 if __name__ == "__main__":
-    raise_loopback()
     paths, *settings = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
     results = {key: _run(path, *settings) for key, path in paths.items()}
     pathlib.Path(sys.argv[2]).write_bytes(pickle.dumps(results))

@@ -1,0 +1,170 @@
+"""The rows that time calls within one process. Run as a module, it measures one group of them."""
+
+import dataclasses
+import importlib.util
+import json
+import os
+import pathlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import task_builder
+from tools.bench import inputs
+from tools.bench.timing import Row, and_also, at_most, call, faster, in_turns
+
+CLIENTS, EXAMPLES, BATCH = 50, 50, 10
+DEVICE_EXAMPLES = 300
+
+
+def calibration(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
+    import dp_accounting
+
+    from task_builder.privacy.plan import Mechanism, PrivacyRequest
+    from task_builder.privacy.planner import plan_privacy
+
+    noise = {}
+    request = PrivacyRequest(
+        Mechanism.FIXED_GAUSSIAN, 1000, 0, None, None, None, 2, 2, 10, 1 / 3e6, None, 0.1, None
+    )
+
+    def ours() -> None:
+        for name, module in list(sys.modules.items()):  # Or every run but the first would be a look-up.
+            for value in vars(module).values() if name.startswith("task_builder.privacy") else ():
+                getattr(value, "cache_clear", lambda: None)()
+        plan, _ = plan_privacy(request, allow_overspend=False)
+        assert plan is not None
+        noise["ours"] = plan.noise_multiplier
+
+    def event(multiplier: float) -> Any:
+        one = dp_accounting.PoissonSampledDpEvent(
+            request.sampling_probability, dp_accounting.GaussianDpEvent(multiplier)
+        )
+        return dp_accounting.SelfComposedDpEvent(one, request.rounds)
+
+    def theirs() -> None:
+        noise["theirs"] = dp_accounting.calibrate_dp_mechanism(
+            dp_accounting.pld.PLDAccountant, event, 10, request.delta
+        )
+
+    (figure,) = in_turns([call(ours)], repeats)
+    row = faster("Calibration, against dp-accounting's", figure, call(theirs)(), 100)
+    extra = noise["ours"] / noise["theirs"] - 1
+    yield and_also(row, f"{extra:+.4%} noise", "≤ +0.5%", extra <= 0.005)
+
+
+def _made_up(schema: Any, count: int) -> dict[str, np.ndarray]:
+    generator = np.random.default_rng(0)
+    x = generator.random((count, *schema.inputs[0].shape), np.float32)
+    return {"x": x, "y": generator.integers(0, 2, (count, *schema.label.shape))}
+
+
+def _build(folder: pathlib.Path, name: str) -> task_builder.Bundle:
+    spec = inputs.write_spec(folder / "round.textproto", batch_size=BATCH, goal=CLIENTS)
+    return task_builder.build(spec, model=folder / f"{name}.keras", output_dir=folder / name)
+
+
+def simulated_round(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
+    """Starts TFF's executor, so it runs isolated."""
+    yield _simulated_round(folder, "mlp", "784-256-10 MLP", 3, repeats)
+    yield _simulated_round(folder, "cnn", "small CNN", 2, repeats)
+
+
+def _simulated_round(folder: pathlib.Path, name: str, title: str, goal: float, repeats: int) -> Row:
+    import tensorflow as tf
+
+    from task_builder.bundle.contents import initial_weights
+    from task_builder.runtime.data import open_clients
+    from task_builder.simulation.rounds import RoundPlayer
+
+    bundle = _build(folder, name)
+    process = bundle.training_process()
+    with RoundPlayer(bundle, "training") as player:
+        schema = player.runner.round.schema
+        data = _made_up(schema, CLIENTS * EXAMPLES)
+        np.savez(folder / "clients.npz", **data, client=np.repeat(np.arange(CLIENTS), EXAMPLES))
+        clients = open_clients(folder / "clients.npz", schema)
+        parts = zip(np.split(data["x"], CLIENTS), np.split(data["y"], CLIENTS), strict=True)
+        datasets = [tf.data.Dataset.from_tensor_slices(part).batch(BATCH) for part in parts]
+        state, tff_state = player.runner.initialize(initial_weights(bundle)), process.initialize()
+        measures = [
+            call(lambda: player.play(state, clients, range(CLIENTS))),
+            call(lambda: process.next(tff_state, datasets)),
+        ]
+        in_turns(measures, 1)  # Both set themselves up in their first round.
+        ours, theirs = in_turns(measures, 3 * repeats)
+        return faster(f"A simulated round, {title}, against TFF's executor", ours, theirs, goal)
+
+
+def _device_inputs(bundle: task_builder.Bundle, folder: pathlib.Path) -> tuple[pathlib.Path, pathlib.Path]:
+    from task_builder.bundle.contents import initial_weights, read_round
+    from task_builder.runtime.checkpoints import encode_checkpoint
+    from task_builder.runtime.data import encode_examples, write_records
+    from task_builder.runtime.runner import Runner
+
+    with Runner(read_round(bundle, "training")) as runner:
+        broadcast, schema = runner.broadcast(runner.initialize(initial_weights(bundle))), runner.round.schema
+    (folder / "broadcast").write_bytes(encode_checkpoint(broadcast))
+    write_records(folder / "records", encode_examples(schema, _made_up(schema, DEVICE_EXAMPLES)))
+    return folder / "broadcast", folder / "records"
+
+
+def device(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
+    from task_builder.bundle.contents import read_round
+    from task_builder.device.flatbuffer import build_flatbuffer
+    from task_builder.device.runner import DeviceRunner
+
+    if inputs.ODP_SAMPLE.is_dir():
+        yield _against_odps_plan(folder, repeats)
+    bundle = _build(folder, "cnn")
+    paths = (*_device_inputs(bundle, folder), folder / "update")
+    client = read_round(bundle, "training").client
+    rewritten, original = (
+        DeviceRunner(build_flatbuffer(client, b"", rewrite=r).flatbuffer) for r in (True, False)
+    )
+    ours, theirs = in_turns(
+        [call(lambda: rewritten.run(*paths)), call(lambda: original.run(*paths))], 3 * repeats
+    )
+    yield at_most("A rewritten CNN on the device, against TensorFlow's ops", ours, theirs, 1.5)
+
+
+def _against_odps_plan(folder: pathlib.Path, repeats: int) -> Row:
+    """Both run in the outside check's device, which can survive the iterators in ODP's plan."""
+    found = importlib.util.spec_from_file_location(
+        "odp_round", inputs.ODP_SAMPLE.parent / "tools" / "odp_round.py"
+    )
+    assert found is not None and found.loader is not None
+    odp_round = importlib.util.module_from_spec(found)
+    found.loader.exec_module(odp_round)
+
+    spec, model = inputs.sample(folder)
+    bundle = task_builder.build(spec, model=model, output_dir=folder / "sample")
+    broadcast, records = _device_inputs(bundle, folder)
+    their_plans = inputs.ODP_SAMPLE / "plans"
+    server = odp_round.server_for((their_plans / "plan.pb").read_bytes())
+    their_broadcast = server.broadcast((their_plans / "initial_state.server.ckp").read_bytes())
+    our_broadcast = broadcast.read_bytes()
+    plans = [
+        (place / "client_only_plan.pb").read_bytes() for place in (bundle.path / "odp/training", their_plans)
+    ]
+    our_device, their_device = map(odp_round.Device, plans)
+    measures = [
+        call(lambda: our_device.run(our_broadcast, records)),
+        call(lambda: their_device.run(their_broadcast, records)),
+    ]
+    ours, theirs = in_turns(measures, 3 * repeats)
+    row = faster("The sample's flatbuffer on 300 examples, against ODP's", ours, theirs, 1)
+    return and_also(
+        row, f"{len(plans[0]):,} bytes against {len(plans[1]):,}", "smaller", len(plans[0]) < len(plans[1])
+    )
+
+
+GROUPS = {"calibration": calibration, "simulated_round": simulated_round, "device": device}
+
+if __name__ == "__main__":
+    _, group, scratch, times = sys.argv
+    rows = [dataclasses.asdict(row) for row in GROUPS[group](pathlib.Path(scratch), int(times))]
+    pathlib.Path(scratch, "rows.json").write_text(json.dumps(rows))
+    os._exit(0)  # TFF's executor would be waited for.

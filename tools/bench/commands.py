@@ -1,0 +1,68 @@
+"""The rows that time whole commands."""
+
+import pathlib
+import sys
+from collections.abc import Callable, Iterator
+
+from tools import soak_service
+from tools.bench import inputs
+from tools.bench.timing import Figure, Row, and_also, at_most, call, command, in_turns
+
+BUILD_TASK = pathlib.Path(sys.executable).with_name("build_task")
+
+
+def _build(folder: pathlib.Path, spec: pathlib.Path, model: pathlib.Path) -> Callable[[], Figure]:
+    return command(BUILD_TASK, "--config", spec, "--saved_model", model, "--output_dir", folder / "bundle")
+
+
+def start_up(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
+    spec, model = inputs.sample(folder)
+    (folder / "broken.textproto").write_text("policies { dataset_policy { batch_size: 3 }")
+    goals = {
+        "Cold build of the sample": (_build(folder, spec, model), 1.7),
+        "Cold build of a 50-layer model": (_build(folder, spec, folder / "50_layers.keras"), 3),
+        "`check` on the sample": (command(BUILD_TASK, "check", "--config", spec), 0.25),
+        "`--help`": (command(BUILD_TASK, "--help"), 0.06),
+        "A spec with a syntax error": (
+            command(BUILD_TASK, "--config", folder / "broken.textproto", status=2),
+            0.06,
+        ),
+    }
+    importing = command(sys.executable, "-c", "import tensorflow_federated")
+    baseline, *figures = in_turns([importing, *(measure for measure, _ in goals.values())], repeats)
+    for (name, (_, limit)), figure in zip(goals.items(), figures, strict=True):
+        yield at_most(f"{name}, against importing TFF", figure, baseline, limit)
+
+
+def warm_service(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
+    spec, model = inputs.sample(folder)
+    body = soak_service.request_body(spec, model, str(folder / "served"))
+    with soak_service.serving(model, str(folder / "served"), workers=1) as (server, url):
+        request = call(lambda: soak_service.timed_build(url, body))
+        request()
+        warm, cold = in_turns([request, _build(folder, spec, model)], repeats)
+        resident = sum(soak_service.resident_mib(server))
+    yield at_most("A build in a warm `serve`, against a cold one", Figure(warm.seconds, resident), cold, 0.5)
+
+
+def scaling(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
+    spec, model = inputs.sample(folder)
+    pairs = {
+        "100 to 1,000 tensors": [_build(folder, spec, folder / f"{n}_layers.keras") for n in (50, 500)],
+        "2.5M to 25M parameters": [_build(folder, spec, folder / f"{n}.keras") for n in ("2.5M", "25M")],
+    }
+    for mechanism in ("FIXED_GAUSSIAN", "TREE_AGGREGATION", "BLT"):
+        specs = [
+            inputs.write_spec(
+                folder / f"{mechanism}{n}.textproto", mechanism=mechanism, rounds=n, separation=100
+            )
+            for n in (1000, 10_000)
+        ]
+        pairs[f"1,000 to 10,000 rounds, {mechanism}"] = [_build(folder, each, model) for each in specs]
+    for name, measures in pairs.items():
+        usual, large = in_turns(measures, repeats)
+        growth = large.peak_mib / usual.peak_mib
+        row = at_most(f"Build, from {name}", large, usual, 10)
+        yield and_also(
+            row, f"{growth:.1f}× the memory", "≤ 10× and 4 GiB", growth <= 10 and large.peak_mib < 4096
+        )
