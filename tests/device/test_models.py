@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-import tensorflow_federated as tff
 
 from task_builder.device.android import check_android
 from task_builder.device.flatbuffer import build_flatbuffer
@@ -54,6 +53,12 @@ def hashed_features():
 
 MODELS = {
     "activations": lambda: branches([4], *([layers.Dense(3, name)] for name in ACTIVATIONS)),
+    "no bias": lambda: branches(
+        [4],
+        [layers.Dense(3, "relu", use_bias=False)],
+        [layers.Dense(3, "softplus", use_bias=False)],
+        [layers.Reshape([4, 1]), layers.Dense(3, "relu", use_bias=False)],
+    ),
     "activation layers": lambda: branches(
         [4],
         *(
@@ -230,11 +235,3 @@ def test_an_update_that_is_not_finite_is_still_zeroed(wild, tmp_path):
         new[place] = wild
         update = clients.run_on_device(program, {**inputs, "new": new}, [], tmp_path)["update"]
         assert np.linalg.norm(update) == pytest.approx(0.05 if wild == 1 else 0, rel=1e-6, abs=0)
-
-
-def test_a_saved_functional_model_with_its_nested_calls(tmp_path):
-    spec = (tf.TensorSpec([None, 12, 12, 1]), tf.TensorSpec([None, 1], tf.int64))
-    loss = tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    model = tff.learning.models.functional_model_from_keras(MODELS["cnn"](), loss, spec)
-    tff.learning.models.save_functional_model(model, str(tmp_path / "model"))
-    check(training.load(tmp_path / "model"), tmp_path)

@@ -111,6 +111,28 @@ def test_sum_of_millions_of_squares(tmp_path):
     assert clients.run_on_device(program, inputs, [], tmp_path)["0"] == pytest.approx(exact, rel=1e-6)
 
 
+@pytest.mark.parametrize("op", ["MatMul", "BatchMatMulV2"])
+@examples(4)
+@hypothesis.given(st.integers(1, 4), st.integers(1, 4), st.integers(1, 4), seeds)
+def test_products_keep_what_follows_them(op, rows, inner, columns, seed):
+    x, w = normal(seed, (rows, inner), (inner, columns))
+
+    def product(left, right, *flips):
+        if op == "MatMul":
+            return raw.MatMul(a=left, b=right, transpose_a=flips[0], transpose_b=flips[1])
+        return raw.BatchMatMulV2(x=left, y=right, adj_x=flips[0], adj_y=flips[1])
+
+    def each(batch, w):
+        return [
+            tf.nn.relu(product(batch, w, False, False)),
+            tf.nn.relu(product(-batch, w, False, False) + np.ones(columns, np.float32)),
+            tf.nn.relu6(product(batch * 9, tf.transpose(w), False, True)),
+            tf.reshape(product(batch, batch, True, False), [1, -1]),
+        ]
+
+    check(op, each, batch=x, w=w)
+
+
 @examples(15)
 @hypothesis.given(st.lists(st.integers(-3, 2) | st.slices(3), min_size=1, max_size=3), seeds)
 def test_slicing(indices, seed):

@@ -11,18 +11,19 @@ import tensorflow as tf
 
 from task_builder.device.rules import (
     Outputs,
+    algebra,
     broadcasting,
     convolution,
     elementwise,
     losses,
     normalization,
-    norms,
     pooling,
     shapes,
 )
 
 RULES: dict[str, Callable[[tf.Operation], Outputs]] = {
     "AvgPoolGrad": pooling.avg_pool_grad,
+    "BatchMatMulV2": algebra.batch_matmul,
     "Conv2DBackpropFilter": convolution.filter_grad,
     "Conv2DBackpropInput": convolution.input_grad,
     "DepthwiseConv2dNativeBackpropFilter": convolution.depthwise_filter_grad,
@@ -33,8 +34,9 @@ RULES: dict[str, Callable[[tf.Operation], Outputs]] = {
     "FusedBatchNormV3": normalization.batch_norm,
     "IsFinite": elementwise.is_finite,
     "IsInf": elementwise.is_inf,
-    "L2Loss": norms.l2_loss,
+    "L2Loss": algebra.l2_loss,
     "LeakyReluGrad": elementwise.leaky_relu_grad,
+    "MatMul": algebra.matmul,
     "MaxPoolGrad": pooling.max_pool_grad,
     "ReciprocalGrad": elementwise.reciprocal_grad,
     "Relu6Grad": elementwise.relu6_grad,
