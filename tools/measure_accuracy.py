@@ -18,7 +18,7 @@ from task_builder.spec.reading import read_spec
 PLANS = pathlib.Path(__file__).parent.parent / "plans"
 MECHANISMS = ("FIXED_GAUSSIAN", "TREE_AGGREGATION", "BLT")
 EPSILONS = (1, 4)
-REPORT_GOAL = 50  # At the plan's own 1,000, the noise is too small to tell the mechanisms apart.
+REPORT_GOAL = 100  # At the plan's own 1,000, the noise is too small to tell the mechanisms apart.
 SERVER_RATES = (0.03, 0.1, 0.3, 1.0)
 COHORT = 10
 TUNING_SEED, SEEDS = 0, (1, 2, 3, 4, 5)

@@ -22,7 +22,7 @@ _CONSUMERS = ("TakeDataset", "ReduceDataset")
 def with_plain_loops(client: graphs.Graph) -> graphs.Graph:
     """Returns the graph as it is if it uses tf.data in any way but batch, parse, take and reduce."""
     graph = tf.compat.v1.GraphDef.FromString(client.graph_def)
-    bodies = [(graph.node, {}), *((function.node_def, function.ret) for function in graph.library.function)]
+    bodies: list[tuple[Any, Any]] = [(graph.node, {}), *((f.node_def, f.ret) for f in graph.library.function)]
     sources = [n for nodes, _ in bodies for n in nodes if "Dataset" in n.op and n.op not in _CONSUMERS]
     by_op = {node.op: node for node in graph.node if node.op in _PIPELINE}
     if len(sources) != len(_PIPELINE) or len(by_op) != len(_PIPELINE):

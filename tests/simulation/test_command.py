@@ -91,5 +91,4 @@ def test_peak_memory_is_flat_in_the_number_of_clients(tmp_path):
         status, peak, loaded = observe("--data", data, "--rounds", clients // 100, "--run_dir", f"{data}.run")
         assert (status, loaded) == (0, ["tensorflow"])
         peaks.append(peak)
-    print(peaks)
     assert peaks[1] - peaks[0] < 15_000

@@ -12,8 +12,10 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 import task_builder
 from task_builder import InputError
+from task_builder.bundle.manifest import FileRecord, Manifest
 from task_builder.runtime.checkpoints import decode_checkpoint
 from task_builder.simulation.options import SimulationOptions
+from task_builder.simulation.run_folder import identity_of
 from task_builder.simulation.simulating import simulate
 from tests import builds, numpy_rounds
 from tests.simulation import runs
@@ -226,3 +228,36 @@ def test_a_damaged_bundle_is_refused(file, damage, message, data, folder, tmp_pa
     damage(opened.path / file)
     with pytest.raises(InputError, match=message):
         simulate(opened, data, SimulationOptions(run_dir=folder))
+
+
+def test_format_version_1_is_frozen(folder, tmp_path):
+    """Run folders in the field hold these values. If one must change, read the old form as well."""
+    x, y = np.arange(60).reshape(12, builds.FEATURES) / 64, np.arange(12) % builds.CLASSES
+    np.savez(tmp_path / "data.npz", x=x, y=y)
+    simulation = runs.run("BLT", tmp_path / "data.npz", folder, rounds=2, seed=5, split=6, cohort=2)
+    description = json.loads((folder / "run.json").read_text())
+    identity = {
+        name: value[:8] if isinstance(value, str) else value
+        for name, value in description["identity"].items()
+    }
+    records = decode_checkpoint(simulation.checkpoint.read_bytes())
+    del identity["bundle"]
+    assert description["format_version"] == 1
+    assert identity == {
+        "--seed": "ef2d127d",
+        "--cohort": 2,
+        "--client_column": "client",
+        "--split": 6,
+        "--label_skew": None,
+        "--device_runtime": "tensorfl",
+        "--data": "93565505",
+        "--eval_data": None,
+    }
+    assert records["simulation/joined"].tolist() == [1, 0, 1, 1, 0, 1]
+    assert records["simulation/last_round"].tolist() == [1, 0, 2, 2, 0, 1]
+    assert records["simulation/metrics"].shape == (2, len(records["simulation/metric_names"]))
+
+    (tmp_path / "spec.textproto").write_text('mode: EVAL_ONLY\nmodel {\n  path: "/anywhere"\n}\n')
+    files = {name: FileRecord(0, name) for name in ("rounds/a", "model/weights.npz", "odp/b")}
+    stub = task_builder.Bundle(tmp_path, Manifest(1, {}, {}, files), task_builder.TaskReport())
+    assert identity_of(stub, SimulationOptions())["bundle"][:8] == "7c55c63d"
