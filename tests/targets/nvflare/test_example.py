@@ -1,0 +1,29 @@
+"""plans/hospitals."""
+
+import pathlib
+import runpy
+
+import numpy as np
+from nvflare.apis.dxo import from_shareable
+
+import task_builder
+from tests.targets.nvflare.jobs import Job, flat
+
+PLAN = pathlib.Path(__file__).parents[3] / "plans" / "hospitals"
+
+
+def test_the_example_builds_cleanly_and_its_script_trains_as_a_compiled_site_does(tmp_path):
+    runpy.run_path(str(PLAN / "make_inputs.py"))["write_inputs"](tmp_path)
+    options = task_builder.Options(targets=("nvflare",), strict=True)
+    bundle = task_builder.build(
+        PLAN / "spec.textproto", options, model=tmp_path / "model.keras", output_dir=tmp_path / "bundle"
+    )
+    sites = {f"site-{number}": None for number in range(1, 7)}
+    sites["site-2"] = (PLAN / "numpy_site.py").read_text()
+    job = Job(bundle, tmp_path / "job", sites, evaluates=True)
+    job.data = str(tmp_path / "data/site-1/{phase}.csv")
+    job.run()
+    compiled, scripted = (flat(from_shareable(reply).data) for reply in job.replies[:2])
+    clipped = scripted * min(1, bundle.report.privacy.mechanism.clip_norm / np.linalg.norm(scripted))
+    np.testing.assert_allclose(clipped, compiled, atol=1e-5)
+    assert {"eval/binary_accuracy", "sites/accuracy"} <= job.records()[-1]["metrics"].keys()
