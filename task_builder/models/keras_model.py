@@ -1,4 +1,4 @@
-"""Makes a Model of a Keras 2 model, by tracing it once for training and once for evaluation."""
+"""Makes a Model of a Keras 2 model, by tracing it for training and for evaluation."""
 
 import collections
 import dataclasses
@@ -41,7 +41,8 @@ def from_keras(source: KerasSource, settings: ModelSettings) -> Model:
     trainable, non_trainable = model.trainable_weights, model.non_trainable_weights
     weights.check_weights([(w.name, w) for w in trainable], [(w.name, w) for w in non_trainable])
     inference, output_spec, is_masked = _trace(model, x_spec, training=False)
-    graphs = {False: inference, True: _trace(model, x_spec, training=True)[0]}
+    training_graph = _trace(model, x_spec, training=True)[0] if _may_differ_in_training(model) else inference
+    graphs = {False: inference, True: training_graph}
     loss, warnings = losses.choose_loss(source.compiled_loss, settings, inference.last_op)
     y_spec = losses.label_spec(loss, output_spec)
     schema, schema_warnings = features.example_schema(x_spec, y_spec, settings.label_name)
@@ -68,6 +69,15 @@ def from_keras(source: KerasSource, settings: ModelSettings) -> Model:
         source_files=source_files(origin, inference, (x_spec, y_spec)),
         loss_name=loss.name if loss.is_standard else None,
         warnings=(*origin.warnings, *warnings, *schema_warnings, *_lost_behaviour(model, loss, is_masked)),
+    )
+
+
+def _may_differ_in_training(model: tf.keras.Model) -> bool:
+    """A standard layer can only if it takes the `training` argument; a standard model just passes that on."""
+    return any(
+        not type(layer).__module__.startswith("keras.")
+        or (layer._expects_training_arg and not isinstance(layer, tf.keras.Model))
+        for layer in all_layers(model)
     )
 
 
