@@ -10,9 +10,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from task_builder.device.internals import FunctionDef, op_definition
+from task_builder.device.internals import FunctionDef, GraphDef, NodeDef, op_definition
 
-NodeDef = tf.compat.v1.NodeDef
 Library = Mapping[str, FunctionDef]
 
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
@@ -92,9 +91,7 @@ def _connect(nodes: Mapping[str, NodeDef], results: Sequence[str], aliases: Mapp
 def to_graph(nodes: Mapping[str, NodeDef]) -> tf.Graph:
     """Imports nodes, which infers their shapes."""
     with tf.Graph().as_default() as graph:
-        tf.import_graph_def(
-            tf.compat.v1.GraphDef(node=nodes.values(), versions=graph.graph_def_versions), name=""
-        )
+        tf.import_graph_def(GraphDef(node=nodes.values(), versions=graph.graph_def_versions), name="")
     return graph
 
 

@@ -42,7 +42,8 @@ def build_flatbuffer(client: Graph, selector: bytes, *, rewrite: bool = True) ->
     Args:
       client: The work of one device.
       selector: The serialized ExampleSelector that the device hands to its example store.
-      rewrite: Whether to replace the ops that Android lacks. Turn it off only to compare.
+      rewrite: Whether to replace the ops that Android lacks. Turn it off only to compare: some rules
+        also work round faults in TFLite.
     """
     graph = tf.compat.v1.GraphDef.FromString(client.graph_def)
     wiring.read_checkpoint_and_write_update(graph, client)
@@ -66,7 +67,7 @@ def build_flatbuffer(client: Graph, selector: bytes, *, rewrite: bool = True) ->
 
 
 def _tensorflow_ops(model: Any) -> tuple[TensorFlowOp, ...]:
-    nodes = collections.defaultdict(list)
+    nodes: dict[str, list[str]] = collections.defaultdict(list)
     for graph in model.subgraphs:
         for operator in graph.operators or ():
             if code := model.operatorCodes[operator.opcodeIndex].customCode:

@@ -10,11 +10,23 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 from tensorflow.lite.python import convert as _convert
 from tensorflow.lite.python import schema_py_generated as schema
 from tensorflow.python.framework import op_def_registry, tensor_util
 
-__all__ = ["ConverterError", "FunctionDef", "convert", "op_definition", "partial_shape", "quietly", "schema"]
+__all__ = [
+    "ConverterError",
+    "FunctionDef",
+    "GraphDef",
+    "NodeDef",
+    "convert",
+    "op_definition",
+    "partial_shape",
+    "quietly",
+    "schema",
+]
 
 ConverterError = _convert.ConverterError
 
@@ -57,7 +69,7 @@ def _register_external_dataset() -> None:
     _convert.register_custom_opdefs([_EXTERNAL_DATASET])
 
 
-def convert(graph: tf.compat.v1.GraphDef, string_inputs: Sequence[str], target: str) -> bytes:
+def convert(graph: GraphDef, string_inputs: Sequence[str], target: str) -> bytes:
     """Converts a graph that has scalar string inputs and no outputs, and may read an ExternalDataset.
 
     This is the layer under tf.lite.TFLiteConverter, which would also import the graph and run Grappler.

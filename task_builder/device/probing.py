@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 
 from task_builder.device import bodies
-from task_builder.device.bodies import Body, NodeDef
-from task_builder.device.internals import partial_shape
+from task_builder.device.bodies import Body
+from task_builder.device.internals import NodeDef, partial_shape
 
 _BATCH_SIZES = (1, 10_007)
 

@@ -3,15 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-import tensorflow as tf
-
 from task_builder.device import bodies
-from task_builder.device.bodies import Body, NodeDef
+from task_builder.device.bodies import Body
+from task_builder.device.internals import GraphDef, NodeDef
 from task_builder.device.probing import fix_shapes
 from task_builder.device.rules.table import RULES
 from task_builder.diagnostics import InputError, error
-
-GraphDef = tf.compat.v1.GraphDef
 
 # Each gives back its inputs. What they do for gradients and for shapes is done by now.
 _PASS_THROUGH = ("Identity", "IdentityN", "Snapshot", "StopGradient", "PreventGradient")

@@ -46,7 +46,7 @@ class DeviceRunner:
         try:
             interpreter = _interpreter(content)
             # The checkpoint reader takes its path as a pattern.
-            paths = (records, glob.escape(os.path.abspath(input_checkpoint)), output_checkpoint)
+            paths = (str(records), glob.escape(os.path.abspath(input_checkpoint)), str(output_checkpoint))
             for index, path in enumerate(paths):
                 interpreter.set_tensor(index, np.array(os.fsencode(path)))
             interpreter.invoke()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from task_builder.device.internals import GraphDef, NodeDef
 from task_builder.runtime import graphs
 
 TOKEN = "dataset_token"
@@ -11,8 +12,6 @@ INPUT_PATH = "input_filepath"
 OUTPUT_PATH = "output_filepath"
 TARGET = "save_update"
 _RESTORE = "device/restore"
-
-GraphDef = tf.compat.v1.GraphDef
 
 
 def read_checkpoint_and_write_update(graph: GraphDef, client: graphs.Graph) -> None:
@@ -31,7 +30,7 @@ def read_checkpoint_and_write_update(graph: GraphDef, client: graphs.Graph) -> N
     nodes = {node.name: node for node in graph.node}
     for index, port in enumerate(restored):
         node = nodes[port.tensor.partition(":")[0]]
-        node.CopyFrom(tf.compat.v1.NodeDef(name=node.name, op="Identity", input=[f"{_RESTORE}:{index}"]))
+        node.CopyFrom(NodeDef(name=node.name, op="Identity", input=[f"{_RESTORE}:{index}"]))
         node.attr["T"].type = tf.as_dtype(port.dtype).as_datatype_enum
     names = _add_names(graph, TARGET, client.outputs)
     save = graph.node.add(
@@ -46,7 +45,7 @@ def read_example_store(graph: GraphDef, selector: bytes) -> None:
     inputs = [TOKEN, _add_strings(graph, "device/selector", selector)]
     for node in graph.node:
         if node.name == graphs.EXAMPLES_DATASET:
-            node.CopyFrom(tf.compat.v1.NodeDef(name=node.name, op="ExternalDataset", input=inputs))
+            node.CopyFrom(NodeDef(name=node.name, op="ExternalDataset", input=inputs))
 
 
 def _types(ports: Sequence[graphs.Port]) -> list[int]:

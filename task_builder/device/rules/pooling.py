@@ -18,8 +18,8 @@ def max_pool_grad(op: tf.Operation) -> Outputs:
     row_maxima = tf.nn.max_pool2d(padded, [1, across.taps], [1, across.stride], "VALID")
     gradient = _to_first_maximum(gradient, row_maxima, maxima, down)
     rows = np.arange(down.size) + down.before
-    unpadded = (take(values, down.axis, rows) for values in (padded, row_maxima))
-    return [_to_first_maximum(gradient, *unpadded, across)]
+    padded, row_maxima = take(padded, down.axis, rows), take(row_maxima, down.axis, rows)
+    return [_to_first_maximum(gradient, padded, row_maxima, across)]
 
 
 def _to_first_maximum(gradient: tf.Tensor, padded: tf.Tensor, maxima: tf.Tensor, along: Windows) -> tf.Tensor:
