@@ -19,19 +19,27 @@ if TYPE_CHECKING:
     from task_builder.options import Options as Options
     from task_builder.proto.report_pb2 import TaskReport as TaskReport
     from task_builder.proto.spec_pb2 import TaskConfig as TaskConfig
+    from task_builder.publishing.options import UploadOptions as UploadOptions
+    from task_builder.publishing.uploading import upload as upload
+    from task_builder.simulation.options import SimulationOptions as SimulationOptions
+    from task_builder.simulation.simulating import simulate as simulate
 
 _MODULES = {
     "Bundle": "bundle.reading",
     "Diagnostic": "diagnostics",
     "InputError": "diagnostics",
     "Options": "options",
+    "SimulationOptions": "simulation.options",
     "TaskBuilderError": "diagnostics",
     "TaskConfig": "proto.spec_pb2",
     "TaskReport": "proto.report_pb2",
+    "UploadOptions": "publishing.options",
     "build": "building",
     "check": "checking",
     "export": "exporting",
     "load_bundle": "bundle.reading",
+    "simulate": "simulation.simulating",
+    "upload": "publishing.uploading",
 }
 
 __all__ = list(_MODULES)

@@ -3,11 +3,9 @@
 TFF's executor and NVFlare both listen on every interface, and TFF's outlives Python.
 """
 
-import contextlib
 import fcntl
 import os
 import pathlib
-import signal
 import socket
 import struct
 import subprocess
@@ -15,7 +13,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-_UNSHARE = ["unshare", "--net"] if os.geteuid() == 0 else ["unshare", "--map-root-user", "--net"]
+# With a process namespace too, all that the program started ends when it does.
+_UNSHARE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+if os.geteuid():
+    _UNSHARE.append("--map-root-user")
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 0x1
 
 
@@ -28,24 +29,13 @@ def can_isolate() -> bool:
 
 def run_isolated(command: Sequence[Any], log: pathlib.Path, timeout: float, **settings: Any) -> int:
     """Returns the exit status. The output goes to a file, since a stray process would hold a pipe open."""
+    inside = [*_UNSHARE, sys.executable, "-I", __file__, *command]
     with log.open("w") as output:
-        process = subprocess.Popen(
-            [*_UNSHARE, sys.executable, "-I", __file__, *command],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-            **settings,
-        )
-    try:
-        return process.wait(timeout)
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+        return subprocess.run(inside, timeout=timeout, **streams, **settings).returncode
 
 
 if __name__ == "__main__":  # Inside the namespace, where loopback starts out down.
     with socket.socket() as handle:
         fcntl.ioctl(handle, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-    os.execvp(sys.argv[1], sys.argv[1:])
+    sys.exit(subprocess.run(sys.argv[1:]).returncode)

@@ -81,4 +81,7 @@ def _record_on_tapes(op: tf.Operation) -> None:
     attributes: list[Any] = []
     for attribute in op.op_def.attr:
         attributes += [attribute.name, op.get_attr(attribute.name)]
-    tf.__internal__.record_gradient(op.type, list(op.inputs), tuple(attributes), op.outputs)
+    # The gradient's ops are named for the scope that this one is recorded in, which tells their layer.
+    scope = op.name.rpartition("/")[0]
+    with op.graph.name_scope(scope and f"{scope}/"):
+        tf.__internal__.record_gradient(op.type, list(op.inputs), tuple(attributes), op.outputs)

@@ -104,14 +104,18 @@ class PrivacyPlan:
     mechanism: Mechanism
     sampling: Sampling
     noise_multiplier: float  # The total, which the guarantee rests on.
-    update_noise_multiplier: (
-        float  # What is left of it on the update once an adaptive clip has had its share.
-    )
+    # What is left of it on the update once an adaptive clip has had its share.
+    update_noise_multiplier: float
     clipped_count_stddev: float | None  # Set for the adaptive mechanisms.
     blt: BltBuffers | None
     gap: int  # A device that joins round x may next join round x + gap.
     participations: int  # The most rounds that one device joins.
     epsilon: float
+
+    @property
+    def samples_as_stated(self) -> bool:
+        """Whether ε counts on sampling because the spec says so, rather than by default."""
+        return self.sampling is Sampling.POISSON and self.request.sampling is Sampling.POISSON
 
     @property
     def over_budget(self) -> bool:

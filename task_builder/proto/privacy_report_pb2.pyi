@@ -40,20 +40,22 @@ class PrivacyReport(_message.Message):
         blt_scales: _containers.RepeatedScalarFieldContainer[float]
         def __init__(self, type: _Optional[str] = ..., description: _Optional[str] = ..., chosen_automatically: bool = ..., clip_norm: _Optional[float] = ..., update_noise_multiplier: _Optional[float] = ..., clipped_count_stddev: _Optional[float] = ..., tree_rounds: _Optional[_Iterable[int]] = ..., blt_decays: _Optional[_Iterable[float]] = ..., blt_scales: _Optional[_Iterable[float]] = ...) -> None: ...
     class Participation(_message.Message):
-        __slots__ = ("rounds", "sampling", "population_size", "sampling_probability", "gap", "max_participations")
+        __slots__ = ("rounds", "sampling", "population_size", "sampling_probability", "gap", "max_participations", "sampling_enforced")
         ROUNDS_FIELD_NUMBER: _ClassVar[int]
         SAMPLING_FIELD_NUMBER: _ClassVar[int]
         POPULATION_SIZE_FIELD_NUMBER: _ClassVar[int]
         SAMPLING_PROBABILITY_FIELD_NUMBER: _ClassVar[int]
         GAP_FIELD_NUMBER: _ClassVar[int]
         MAX_PARTICIPATIONS_FIELD_NUMBER: _ClassVar[int]
+        SAMPLING_ENFORCED_FIELD_NUMBER: _ClassVar[int]
         rounds: int
         sampling: str
         population_size: int
         sampling_probability: float
         gap: int
         max_participations: int
-        def __init__(self, rounds: _Optional[int] = ..., sampling: _Optional[str] = ..., population_size: _Optional[int] = ..., sampling_probability: _Optional[float] = ..., gap: _Optional[int] = ..., max_participations: _Optional[int] = ...) -> None: ...
+        sampling_enforced: bool
+        def __init__(self, rounds: _Optional[int] = ..., sampling: _Optional[str] = ..., population_size: _Optional[int] = ..., sampling_probability: _Optional[float] = ..., gap: _Optional[int] = ..., max_participations: _Optional[int] = ..., sampling_enforced: bool = ...) -> None: ...
     class Noise(_message.Message):
         __slots__ = ("mean_update_stddev", "first_round_stddev", "largest_round_stddev", "largest_prefix_sum_stddev", "over_selection_scale", "explanation")
         MEAN_UPDATE_STDDEV_FIELD_NUMBER: _ClassVar[int]

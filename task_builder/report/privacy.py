@@ -49,8 +49,8 @@ def privacy_report(task: Task, *, targets: Sequence[str], unnoised: Sequence[str
         adjacency=privacy_wording.adjacency(plan, targets),
         accountant=privacy_wording.accountant(plan),
         mechanism=_mechanism(plan),
-        participation=_participation(plan),
-        noise=_noise(plan),
+        participation=_participation(plan, targets),
+        noise=_noise(plan, targets),
         epsilon_by_round=_epsilon_by_round(plan),
         comparison=_comparison(plan),
     )
@@ -70,7 +70,7 @@ def _mechanism(plan: PrivacyPlan) -> PrivacyReport.Mechanism:
     )
 
 
-def _participation(plan: PrivacyPlan) -> PrivacyReport.Participation:
+def _participation(plan: PrivacyPlan, targets: Sequence[str]) -> PrivacyReport.Participation:
     sampled = plan.sampling is Sampling.POISSON
     return PrivacyReport.Participation(
         rounds=plan.request.rounds,
@@ -79,6 +79,7 @@ def _participation(plan: PrivacyPlan) -> PrivacyReport.Participation:
         sampling_probability=plan.request.sampling_probability if sampled else None,
         gap=plan.gap,
         max_participations=plan.participations,
+        sampling_enforced=plan.samples_as_stated and set(targets) == {"nvflare"},
     )
 
 
@@ -87,14 +88,18 @@ def _to_mean_update(plan: PrivacyPlan) -> float:
     return plan.request.clip_norm / plan.request.report_goal
 
 
-def _noise(plan: PrivacyPlan) -> PrivacyReport.Noise:
+def _noise(plan: PrivacyPlan, targets: Sequence[str]) -> PrivacyReport.Noise:
+    request = plan.request
+    takes_exactly_the_goal = set(targets) == {"nvflare"} and not plan.samples_as_stated
     rounds = noise.round_stddevs(plan) * _to_mean_update(plan)
     figures = PrivacyReport.Noise(
         mean_update_stddev=plan.update_noise_multiplier * _to_mean_update(plan),
         first_round_stddev=rounds[0],
         largest_round_stddev=rounds.max(),
         largest_prefix_sum_stddev=noise.prefix_stddevs(plan).max() * _to_mean_update(plan),
-        over_selection_scale=plan.request.max_aggregation_size / plan.request.report_goal,
+        over_selection_scale=1
+        if takes_exactly_the_goal
+        else request.max_aggregation_size / request.report_goal,
     )
     figures.explanation = privacy_wording.noise(plan, figures)
     return figures

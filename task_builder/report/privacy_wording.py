@@ -73,7 +73,10 @@ def unit(targets: Sequence[str]) -> str:
 
 def adjacency(plan: PrivacyPlan, targets: Sequence[str]) -> str:
     if plan.sampling is Sampling.POISSON:
-        return f"Add or remove: the population with one {participant(targets)}, against the same without it."
+        text = f"Add or remove: the population with one {participant(targets)}, against the same without it."
+        if "nvflare" in targets:
+            text += " With NVFlare, which sites are connected and answer is not hidden; only whose updates were used."
+        return text
     return (
         f"Zero-out: training with one {participant(targets)}, against the same training with all that it "
         "contributes replaced by zeros. Whether it took part is not hidden."

@@ -34,7 +34,7 @@ def task_facts(report: TaskReport) -> list[tuple[str, str]]:
     """What the report alone says of the task."""
     task, results = report.task, report.metric_results
     rounds = f"{task.rounds:,}, with a report goal of {task.report_goal:,}"
-    if task.max_aggregation_size > task.report_goal:
+    if task.max_aggregation_size > task.report_goal and list(task.targets) != ["nvflare"]:
         rounds += f" (up to {task.max_aggregation_size:,} with over-selection)"
     return [
         ("Task", f"{task.population_name}: {outline(report)}"),

@@ -73,9 +73,7 @@ def judge(report: TaskReport) -> Verdict:
 
 def _rests_on_assumed_sampling(report: TaskReport) -> bool:
     privacy = report.privacy
-    enforced = list(report.task.targets) == ["nvflare"] and any(
-        condition.startswith("Poisson sampling") for condition in privacy.enforced
-    )
+    enforced = privacy.participation.sampling_enforced
     return is_sampled(report) and privacy.epsilon_without_sampling > privacy.epsilon and not enforced
 
 

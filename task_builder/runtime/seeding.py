@@ -37,6 +37,11 @@ def generator_states(count: int, seed: Seed) -> np.ndarray:
     return words.view(np.int64).reshape(count, _STATE_WORDS)
 
 
+def is_random(graph_def: Any) -> bool:
+    bodies = (graph_def.node, *(function.node_def for function in graph_def.library.function))
+    return any(node.op in RANDOM_OPS for nodes in bodies for node in nodes)
+
+
 def make_seedable(graph_def: Any) -> int:
     """Rewrites the GraphDef in place, and returns how many random ops it has."""
     count = 0

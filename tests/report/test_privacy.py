@@ -37,7 +37,8 @@ def test_odp_sample_gives_both_epsilons():
     assert report.adjacency.startswith("Add or remove")
     assert "does not sample" in report.assumptions[0]
     assert "assumed" in report.assumptions[0]
-    assert not any("seed" in line for line in report.assumptions)
+    assert not any("checkpoints stay secret" in line for line in report.assumptions)
+    assert any("On ODP's server its seed has only 32 bits" in line for line in report.assumptions)
 
 
 def test_the_published_tree():

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 import task_builder
-from task_builder.privacy.plan import Sampling
 from task_builder.runtime.graphs import save_round
 from task_builder.targets.compiled import Compiled, Emitted
 from task_builder.targets.nvflare import fitness
@@ -56,7 +55,7 @@ def _training(task: Task) -> TrainingRules | None:
         return None
     plan = training.privacy
     odds = None
-    if plan and plan.sampling is Sampling.POISSON and plan.request.sampling is Sampling.POISSON:
+    if plan and plan.samples_as_stated:
         odds = (plan.request.max_aggregation_size, plan.request.population)
     return TrainingRules(
         rounds=task.rounds,

@@ -1,6 +1,7 @@
 """Writes the four files of each ODP task."""
 
 import dataclasses
+import itertools
 import pathlib
 
 from google.protobuf import text_format
@@ -8,7 +9,7 @@ from google.protobuf import text_format
 from task_builder.bundle import layout
 from task_builder.device.android import AndroidCheck, check_android
 from task_builder.device.flatbuffer import DeviceProgram, build_flatbuffer
-from task_builder.diagnostics import InputError, Severity
+from task_builder.diagnostics import Diagnostic, InputError, Severity
 from task_builder.proto import plan_pb2
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.runtime.checkpoints import encode_checkpoint, write_private
@@ -21,19 +22,18 @@ from task_builder.task import Training
 
 
 def emit(compiled: Compiled, folder: pathlib.Path) -> Emitted:
-    checks = [_emit_phase(compiled, name, folder / name) for name in compiled.phases]
+    checks, warnings = zip(
+        *(_emit_phase(compiled, name, folder / name) for name in compiled.phases), strict=True
+    )
     android = TaskReport.Android(
         min_client_version=max((check.min_client_version for check in checks), key=int),
         tensorflow_ops=sorted({op for check in checks for op in check.ops}),
         unsupported_ops=sorted({op for check in checks for op in check.unsupported}),
     )
-    skipped = (
-        dataclasses.replace(d, severity=Severity.WARNING) for check in checks for d in check.diagnostics
-    )
-    return Emitted(tuple(dict.fromkeys(skipped)), TaskReport(android=android))
+    return Emitted(tuple(dict.fromkeys(itertools.chain(*warnings))), TaskReport(android=android))
 
 
-def _emit_phase(compiled: Compiled, name: str, folder: pathlib.Path) -> AndroidCheck:
+def _emit_phase(compiled: Compiled, name: str, folder: pathlib.Path) -> tuple[AndroidCheck, list[Diagnostic]]:
     task, round_ = compiled.task, compiled.phases[name].round
     settings = task.training if name == layout.TRAINING else task.evaluation
     assert settings is not None
@@ -42,9 +42,10 @@ def _emit_phase(compiled: Compiled, name: str, folder: pathlib.Path) -> AndroidC
     check = check_android(program)
     if check.diagnostics and not compiled.skip_flex_ops_check:
         raise InputError(*check.diagnostics)
+    warnings = [dataclasses.replace(skipped, severity=Severity.WARNING) for skipped in check.diagnostics]
     with Runner(round_) as runner:
         state = runner.initialize(compiled.weights)
-        try_on_device(program.flatbuffer, round_, runner.broadcast(state), task.batch_size)
+        warnings += try_on_device(program.flatbuffer, runner, state, task.batch_size)
 
     client_plan = plan_pb2.ClientOnlyPlan(
         phase=_client_phase(program, selector), tflite_graph=program.flatbuffer
@@ -62,7 +63,7 @@ def _emit_phase(compiled: Compiled, name: str, folder: pathlib.Path) -> AndroidC
     (folder / layout.ODP_PLAN).write_bytes(plan.SerializeToString(deterministic=True))
     (folder / layout.ODP_CLIENT_PLAN).write_bytes(client_plan.SerializeToString(deterministic=True))
     write_private(folder / layout.ODP_CHECKPOINT, encode_checkpoint(state))
-    return check
+    return check, warnings
 
 
 def _client_phase(program: DeviceProgram, selector: plan_pb2.ExampleSelector) -> plan_pb2.ClientPhase:

@@ -4,16 +4,20 @@ import pathlib
 import tempfile
 
 import numpy as np
+import tensorflow as tf
 
 from task_builder.device.runner import DeviceRunner
-from task_builder.diagnostics import InputError, error
+from task_builder.diagnostics import Diagnostic, InputError, error, warning
+from task_builder.processes import packing
 from task_builder.runtime.checkpoints import decode_checkpoint, encode_checkpoint
 from task_builder.runtime.data import encode_examples, write_records
-from task_builder.runtime.graphs import Round
-from task_builder.runtime.runner import Values
+from task_builder.runtime.runner import Runner, Values
 from task_builder.runtime.schema import Feature
+from task_builder.runtime.seeding import is_random
 
 _MOST_EXAMPLES = 8
+_TOLERANCE = 0.02
+_ROUNDING = 1e-5
 
 
 def _made_up(feature: Feature, count: int) -> np.ndarray:
@@ -24,9 +28,22 @@ def _made_up(feature: Feature, count: int) -> np.ndarray:
     return np.full(shape, b"a", object) if feature.stored_as == "bytes_list" else np.zeros(shape, np.int64)
 
 
-def try_on_device(flatbuffer: bytes, round_: Round, broadcast: Values, batch_size: int) -> None:
+def try_on_device(flatbuffer: bytes, runner: Runner, state: Values, batch_size: int) -> list[Diagnostic]:
+    """Raises InputError if it cannot run, and returns a warning if its numbers are not TensorFlow's."""
+    round_, broadcast = runner.round, runner.broadcast(state)
     count = min(batch_size + 1, _MOST_EXAMPLES)  # Where that is cheap, a full batch and then a short one.
     examples = encode_examples(round_.schema, {f.name: _made_up(f, count) for f in round_.schema.features})
+    uploads = _run(flatbuffer, broadcast, examples)
+    for port in round_.client.outputs:
+        value = np.asarray(uploads.get(port.name))
+        if (value.dtype.name, value.shape) != (port.dtype, port.shape) or not np.isfinite(value).all():
+            raise _refusal(f"it did not write {port.name} as finite {port.dtype} of shape {port.shape}")
+    if is_random(tf.compat.v1.GraphDef.FromString(round_.client.graph_def)):
+        return []
+    return _disagreements(uploads, runner.client(broadcast, examples))
+
+
+def _run(flatbuffer: bytes, broadcast: Values, examples: list[bytes]) -> Values:
     with tempfile.TemporaryDirectory() as folder:
         checkpoint, records, update = (pathlib.Path(folder, name) for name in ("in", "examples", "out"))
         checkpoint.write_bytes(encode_checkpoint(broadcast))
@@ -35,11 +52,26 @@ def try_on_device(flatbuffer: bytes, round_: Round, broadcast: Values, batch_siz
             DeviceRunner(flatbuffer).run(checkpoint, records, update)
         except InputError as failure:
             raise _refusal(" ".join(str(failure.__cause__).split())[:400]) from failure
-        uploads = decode_checkpoint(update.read_bytes())
-    for port in round_.client.outputs:
-        value = np.asarray(uploads.get(port.name))
-        if (value.dtype.name, value.shape) != (port.dtype, port.shape) or not np.isfinite(value).all():
-            raise _refusal(f"it did not write {port.name} as finite {port.dtype} of shape {port.shape}")
+        return decode_checkpoint(update.read_bytes())
+
+
+def _disagreements(found: Values, expected: Values) -> list[Diagnostic]:
+    """TFLite has faults that give finite, wrong numbers. But unstable training does too, so this only warns."""
+    # Metrics that count, such as accuracy, can flip on a tie.
+    compared = (name for name in expected if packing.UPDATE in name or name.endswith("/loss"))
+    for name in compared:
+        distance, size = np.linalg.norm(found[name] - expected[name]), np.linalg.norm(expected[name])
+        if distance > _TOLERANCE * size + _ROUNDING:
+            message = (
+                f"on made-up examples, a phone's {name} is {distance:.3g} away from TensorFlow's, "
+                f"whose norm is {size:.3g}"
+            )
+            help = (
+                "either TFLite computes this model wrongly, or its training is unstable; "
+                "compare `build_task simulate` with and without --device_runtime=tflite before you upload"
+            )
+            return [warning(message, help, field="model")]
+    return []
 
 
 def _refusal(reason: str) -> InputError:

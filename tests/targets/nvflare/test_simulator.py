@@ -1,8 +1,6 @@
 """The job in NVFlare's real simulator, which listens on sockets and so gets a network of its own."""
 
 import os
-import shutil
-import subprocess
 import sys
 
 import numpy as np
@@ -13,19 +11,13 @@ from task_builder.simulation.options import SimulationOptions
 from task_builder.simulation.simulating import simulate
 from task_builder.targets.nvflare.job import settings
 from tests.targets.nvflare.jobs import RETURNS, Job, flat, read_weights, training_script, write_data
-
-# With a process namespace too, nothing that the simulator starts can outlive it.
-_ISOLATED = [
-    *("unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"),
-    *(["--map-root-user"] if os.geteuid() else []),
-    *("sh", "-c", 'ip link set lo up && exec "$@"', "sh"),
-]
+from tools.isolation import can_isolate, run_isolated
 
 
 @pytest.fixture(scope="module", autouse=True)
 def namespace():
-    if not shutil.which("unshare") or subprocess.run([*_ISOLATED, "true"], capture_output=True).returncode:
-        pytest.skip("NVFlare needs a network namespace with only loopback, and unshare or ip cannot make one")
+    if not can_isolate():
+        pytest.skip("NVFlare needs a network namespace with only loopback, and this user cannot make one")
 
 
 def run_simulator(bundle, folder, sites, environment, blocked_at_sites=()):
@@ -53,9 +45,8 @@ def run_simulator(bundle, folder, sites, environment, blocked_at_sites=()):
         "-w",
         folder / "run",
     ]
-    command = ["timeout", "--signal=KILL", "400", *_ISOLATED, *simulator, "-n", str(sites), "-t", str(sites)]
-    with (folder / "output.txt").open("w") as output:
-        status = subprocess.run(command, cwd=folder, env=environment, stdout=output, stderr=output).returncode
+    command = [*simulator, "-n", str(sites), "-t", str(sites)]
+    status = run_isolated(command, folder / "output.txt", 400, cwd=folder, env=environment)
     return status, (folder / "output.txt").read_text(), sorted(folder.glob("ledger/*/*/*.ckp"))
 
 

@@ -132,6 +132,18 @@ def test_a_flatbuffer_that_cannot_run_is_not_shipped(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_a_flatbuffer_with_wrong_numbers_draws_a_warning(tmp_path, monkeypatch):
+    def warnings():
+        layers = [tf.keras.layers.Dense(20, "elu"), tf.keras.layers.Dense(builds.CLASSES)]
+        model = tf.keras.Sequential([tf.keras.Input([builds.FEATURES]), *layers])
+        report = builds.build(tmp_path, builds.make_spec(), model).report
+        return [entry for entry in report.diagnostics if "away from TensorFlow's" in entry.message]
+
+    assert warnings() == []
+    monkeypatch.setitem(table.RULES, "EluGrad", lambda op: [-op.inputs[0]])
+    assert len(warnings()) == 1
+
+
 @outside.needs_shared
 @pytest.mark.parametrize("config", ["keras_task_config", "keras_task_config_build_artifact_only"])
 def test_odps_sample(config, tmp_path):
