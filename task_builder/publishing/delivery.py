@@ -42,6 +42,9 @@ class Delivery:
         filled = self.journal.record.filled
         filling = Filling([s for s in slots if s.phase not in started or str(s.place) not in filled], files)
         if filling.occupied:
+            # A task starts from whatever is at its URLs, even if we did not put it there.
+            released = {*self.journal.record.released, *(slot.phase for slot in filling.server_plans)}
+            self.journal.note(released=tuple(sorted(released)))
             slot = filling.occupied[0]
             raise StuckError(error(f"{slot.place}, the place for {slot.title}, already holds something else"))
         self._finish(filling)

@@ -29,18 +29,17 @@ def intent(
 
 
 def outcome(shipment: Shipment, task_ids: Mapping[str, int], slots: Sequence[Slot]) -> str:
-    lines = [f"Uploaded {slot.title} to {slot.place}" for slot in slots]
-    lines += [
+    lines = [
         f"{phase.capitalize()} task {task_id} has all its artifacts: {_task(shipment, phase, task_ids)}."
         for phase, task_id in task_ids.items()
-    ]
+    ] or [f"Uploaded {slot.title} to {slot.place}" for slot in slots]
     return "\n".join(map(printable, lines))
 
 
 def _task(shipment: Shipment, phase: str, task_ids: Mapping[str, int]) -> str:
     task = shipment.tasks[phase]
-    devices = f"{task.min_aggregation_size:,} to {task.max_aggregation_size:,} devices"
-    text = f"population {task.population_name}, {task.total_iteration:,} rounds of {devices}"
+    text = f"population {task.population_name}, {task.total_iteration:,} rounds"
+    text += f", report goal {task.min_aggregation_size:,}"
     if phase == layout.TRAINING:
         return text
     if layout.TRAINING in shipment.tasks:

@@ -20,13 +20,19 @@ class Filling:
         """The places where `fill` would replace something."""
         return [slot for slot, found in self._found.items() if found is Holds.SOMETHING_ELSE]
 
+    @property
+    def server_plans(self) -> list[Slot]:
+        """The places that already hold a server plan, ours or not."""
+        return [
+            s for s, found in self._found.items() if s.artifact is SERVER_PLAN and found is not Holds.NOTHING
+        ]
+
     def fill(self, journal: Journal, progress: Callable[[str], None]) -> None:
         found = dict(self._found)
         if self.occupied:  # An old server plan must not meet new artifacts.
-            for slot in found:
-                if slot.artifact is SERVER_PLAN and found[slot] is not Holds.NOTHING:
-                    self._store.remove(slot.place)
-                    found[slot] = Holds.NOTHING
+            for slot in self.server_plans:
+                self._store.remove(slot.place)
+                found[slot] = Holds.NOTHING
         for slot in found:
             if slot.artifact is SERVER_PLAN and slot.phase not in journal.record.released:
                 journal.note(released=(*journal.record.released, slot.phase))

@@ -40,7 +40,7 @@ class Record:
     unanswered: str = ""  # The phase whose task was asked for, and may or may not exist.
     tasks: dict[str, Task] = dataclasses.field(default_factory=dict)  # By phase, as the server answered.
     filled: tuple[str, ...] = ()
-    # The phases whose last artifact has been sent, whether or not it arrived.
+    # The phases whose server plan has been sent, whether or not it arrived.
     released: tuple[str, ...] = ()
 
     def correlation_id(self, phase: str) -> str:

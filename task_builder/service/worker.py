@@ -23,6 +23,7 @@ from task_builder.publishing.journal import StuckError, locked_journal
 from task_builder.publishing.shipment import read_shipment
 from task_builder.publishing.slots import slots_in_spec, urls_in_spec
 from task_builder.publishing.task_server import TaskServer, TaskServerError
+from task_builder.report.assembling import diagnostic_entry
 from task_builder.service.access import Disguise, allowed_place
 from task_builder.service.jobs import Job, Route, failed
 from task_builder.service.settings import Settings
@@ -128,7 +129,7 @@ def _deliver(
     with locked_journal(job.journal) as journal:
         delivery = Delivery(shipment, journal, lambda stage: None)
         if server:
-            check_evaluation(shipment)
+            bundle.report.diagnostics.extend(map(diagnostic_entry, check_evaluation(shipment)))
             places = map(parse_place, settings.artifact_prefixes)
             delivery.to_server(server, tuple(place for place in places if isinstance(place, pathlib.Path)))
             tasks = journal.record.tasks

@@ -1,0 +1,3 @@
+from tests.storage.emulator import emulator, storage
+
+__all__ = ["emulator", "storage"]

@@ -1,0 +1,215 @@
+"""One real server, whose last test stops it."""
+
+import concurrent.futures
+import contextlib
+import os
+import shutil
+import signal
+import struct
+import time
+import types
+
+import pytest
+import tensorflow as tf
+
+from tests import builds
+from tests.publishing.stand_in import TaskManagement, outside_round
+from tests.service.client import Service, children, encode, field, is_running, packed
+
+TOKEN = "s3cret+token"
+NAMES = ("checkpoint", "client_plan", "plan")
+INVALID_REQUEST, TASK_MANAGEMENT_ERROR, ARTIFACT_BUILDING_ERROR = 1, 2, 3
+
+
+def spec(place="gs://tasks/out", mode=1):
+    """Eight rounds of three devices, by tree aggregation, which keeps a seed in its checkpoint."""
+
+    def urls(phase):
+        return {number: f"{place}/{phase}/{name}" for number, name in zip((3, 2, 1), NAMES, strict=True)}
+
+    learning = {1: {6: {1: 3}, 8: urls("training")}, 2: {4: 3, 7: urls("evaluation")}}
+    privacy = encode({1: 2}) + bytes([3 << 3 | 1]) + struct.pack("<d", 0.5)
+    return {1: mode, 2: "people", 4: {1: {2: 2}, 3: {3: 8}}, 5: learning, 6: privacy}
+
+
+@pytest.fixture(scope="module")
+def site(emulator, tmp_path_factory):
+    root = tmp_path_factory.mktemp("site")
+    for name in ("models", "private", "tmp"):
+        (root / name).mkdir()
+    model = builds.linear_model()
+    model.compile(loss=tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model.save(path := root / "models" / "model.keras")
+    shutil.copy(path, root / "private")
+    (root / "models" / "link.keras").symlink_to(root / "private" / "model.keras")
+    with contextlib.closing(TaskManagement(emulator)) as tasks:
+        service = Service(
+            f"--task_management_server={tasks.url}",
+            f"--model_prefixes={root}/models,gs://tasks/models",
+            "--artifact_prefixes=gs://tasks/out",
+            *("--workers=1", "--queue_size=1", "--max_request_mib=1", "--max_memory_mib=1200"),
+            STORAGE_EMULATOR_HOST=emulator.url,
+            TASK_BUILDER_SERVE_TOKEN=TOKEN,
+            TMPDIR=str(root / "tmp"),
+        )
+        with contextlib.closing(service):
+            yield types.SimpleNamespace(service=service, tasks=tasks, root=root, model=path)
+
+
+def post(site, request, route="build-artifacts"):
+    body = encode(request) if isinstance(request, dict) else request
+    return site.service.ask("POST", f"/taskbuilder/v1:{route}", body, Authorization=f"Bearer {TOKEN}")
+
+
+def error_in(reply, status=200):
+    assert reply.status_code == status
+    message = field(reply.content, 2, 2).decode()
+    assert "Traceback" not in message and "task_builder-serve" not in message
+    return field(reply.content, 2, 1), message
+
+
+def wait_for(condition):
+    for _ in range(6000):
+        if found := condition():
+            return found
+        time.sleep(0.02)
+    pytest.fail("it never happened")
+
+
+def workers(site):
+    (template,) = children(site.service.process.pid)
+    return [worker for supervisor in children(template) for worker in children(supervisor)]
+
+
+def test_only_the_health_checks_need_no_token(site):
+    ask, route = site.service.ask, "/taskbuilder/v1:build-artifacts"
+    assert [ask("GET", path).status_code for path in ("/healthz", "/ready", "/", route)] == [
+        200,
+        200,
+        404,
+        405,
+    ]
+    for query, header in (("", ""), ("?key=", "Bearer "), ("?key=%ff", "Bearer é"), ("", f"Basic {TOKEN}")):
+        assert ask("POST", route + query, b"x", Authorization=header).status_code == 401
+    assert ask("POST", f"{route}?key={TOKEN}", b"x").status_code == 400
+    assert ask("POST", f"{route}?key={TOKEN}", b"x", **{"Content-Type": "text/plain"}).status_code == 415
+
+
+def test_garbage_and_an_oversized_body_are_refused(site):
+    for body in (b"", b"\xff" * 100, b"\x12\x05ab", b"\0" * (1 << 20)):
+        assert error_in(post(site, body), 400)[0] == INVALID_REQUEST
+    # The refusal comes from the header alone.
+    announced = {"Content-Length": str((1 << 20) + 1)}
+    assert site.service.ask("POST", "/taskbuilder/v1:build-artifacts", None, **announced).status_code == 413
+
+
+def test_no_uri_leads_outside_the_prefixes(site):
+    local = (
+        "private/model.keras",
+        "models/../private/model.keras",
+        "models/link.keras",
+        "models-evil/absent",
+    )
+    remote = ("gs://tasks/models-evil/m", "gs://tasks-evil/models/m", "models/model.keras", "~/model.keras")
+    for uri in (*(f"{site.root}/{path}" for path in local), *remote):
+        for request in ({1: {1: uri}, 2: spec()}, {2: {**spec(), 100: {100: uri}}}):
+            kind, message = error_in(post(site, request))
+            assert kind == INVALID_REQUEST and "outside the places" in message
+    for place in ("gs://tasks/out-evil", "gs://tasks/models", f"{site.root}/models", "{storage_path}"):
+        kind, message = error_in(post(site, {1: {1: str(site.model)}, 2: spec(place)}))
+        assert kind == INVALID_REQUEST and "the artifact URL" in message
+
+
+def test_a_bad_spec_or_model_is_explained_without_the_server_s_paths(site, tmp_path):
+    kind, message = error_in(post(site, {1: {1: str(site.model)}, 2: {**spec(), 2: "../up"}}))
+    assert kind == INVALID_REQUEST and "population_name" in message
+    (tmp_path / "model.keras").write_text("not a model")
+    message = error_in(post(site, {1: {3: {1: packed(tmp_path / "model.keras")}}, 2: spec()}))[1]
+    assert message.startswith("inline_resource: error: this is not a model")
+
+
+def test_a_model_that_touches_files_is_refused(site, tmp_path):
+    def leak():
+        tf.io.write_file(str(tmp_path / "leak"), "x")
+
+    model = builds.linear_model()
+    model.leak = tf.function(leak, input_signature=[])
+    model.save(tmp_path / "saved", save_traces=False)
+    kind, message = error_in(post(site, {1: {3: {1: packed(tmp_path / "saved"), 2: 1}}, 2: spec()}))
+    assert kind == INVALID_REQUEST and "WriteFile" in message
+    assert not (tmp_path / "leak").exists()
+
+
+def test_a_model_that_kills_its_worker_harms_nothing_else(site, tmp_path):
+    """It has 18 weights, but each example becomes 400 MB in the build's trial run."""
+    layers = tf.keras.layers
+    swollen = [layers.RepeatVector(20_000_000), layers.GlobalMaxPooling1D(), layers.Dense(builds.CLASSES)]
+    model = tf.keras.Sequential([tf.keras.Input([builds.FEATURES]), *swollen])
+    model.compile(loss=tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    model.save(tmp_path / "huge.keras")
+    kind, message = error_in(post(site, {1: {3: {1: packed(tmp_path / "huge.keras")}}, 2: spec()}))
+    assert "1,200 MiB of memory" in message and kind == ARTIFACT_BUILDING_ERROR
+    assert not workers(site)
+
+
+def test_a_full_queue_answers_503_and_a_crash_frees_its_place(site):
+    request = {1: {1: str(site.model)}, 2: spec()}
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        running = threads.submit(post, site, request)
+        (worker,) = wait_for(lambda: workers(site))
+        os.kill(worker, signal.SIGSTOP)
+        others = concurrent.futures.as_completed([threads.submit(post, site, b"garbage") for _ in range(2)])
+        busy = next(others).result()
+        assert (busy.status_code, busy.headers["Retry-After"]) == (503, "10")
+        assert site.service.ask("GET", "/healthz").ok
+        os.kill(worker, signal.SIGKILL)
+        kind, message = error_in(running.result())
+        assert kind == ARTIFACT_BUILDING_ERROR and "signal 9" in message
+        assert next(others).result().status_code == 400
+
+
+def test_both_routes_give_artifacts_that_run(site, storage, tmp_path):
+    uri = storage.put("models/model.keras", site.model.read_bytes())
+    reply = post(site, {1: {1: uri}, 2: spec(mode=2)}, "build-task-group").content
+    assert field(reply, 2) is None, field(reply, 2, 2)
+    assert (field(reply, 1, 1, 1), field(reply, 1, 1, 2), field(reply, 1, 2, 2)) == (b"people", 3, 4)
+    assert field(reply, 1, 2, 20, 3, 3) == 3  # The evaluation's training task.
+    assert (field(reply, 3, 1, 4), field(reply, 3, 4, 5)) == (2, 8)  # The report's aggregator and rounds.
+    created = site.tasks.artifacts(site.tasks.tasks[3])
+
+    inline = {3: {1: packed(site.model), 2: 1}}
+    second = post(site, {1: inline, 2: {**spec(), 100: {100: f"{site.root}/private/absent"}}}).content
+    assert field(second, 1, 1, 17) == b"gs://tasks/out/training/plan"
+    assert str(site.root).encode() not in reply + second
+    uploaded = [storage.get(f"gs://tasks/out/training/{name}") for name in NAMES]
+    assert uploaded[0] != created[0]  # Workers forked from one template do not share a seed.
+
+    for artifacts in (created, uploaded):
+        state, metrics = outside_round(tmp_path, *artifacts)
+        assert metrics["server/client_work/train/loss"] > 0
+    assert (
+        outside_round(tmp_path, state, *site.tasks.artifacts(site.tasks.tasks[4])[1:])[1]["server/eval/loss"]
+        > 0
+    )
+
+
+def test_a_failed_create_says_what_may_exist(site, storage):
+    site.tasks.fault = lambda method, path: "500" if method == "POST" else None
+    reply = post(site, {1: {1: str(site.model)}, 2: spec()}, "build-task-group")
+    kind, message = error_in(reply)
+    assert kind == TASK_MANAGEMENT_ERROR and "the training task may exist" in message
+    assert site.tasks.url not in message and "--retry_create" not in message and field(reply.content, 3)
+
+
+def test_killing_the_server_leaves_no_process_and_no_file(site):
+    with concurrent.futures.ThreadPoolExecutor() as threads:
+        threads.submit(post, site, {1: {1: str(site.model)}, 2: spec()})
+        (worker,) = wait_for(lambda: workers(site))
+        os.kill(worker, signal.SIGSTOP)
+        (template,) = children(site.service.process.pid)
+        family = [template, *children(template), worker]
+        site.service.process.kill()
+    site.service.close()
+    wait_for(lambda: not any(map(is_running, family)))
+    assert not list((site.root / "tmp").iterdir())
+    assert "task 3, task 4 for people" in site.service.log and "s3cret" not in site.service.log
