@@ -74,9 +74,10 @@ class Selector:
         elif found:
             most = found * rules.most_rounds if rules.most_rounds and found >= rules.gap else found
             ways.append(f"pass --cohort 1 --rounds {most}")
-        ways.append(f"give more data, or deal it out to more clients with --split {needed}")
-        if not found:
-            ways = ["give data whose clients have more examples, or deal it out to fewer with --split"]
+        examples = sum(map(self.count_examples, range(self.clients)))
+        if examples >= needed * rules.min_examples:
+            ways.append(f"deal the examples out anew with --split {needed}")
+        ways.append("give more data")
         message = (
             f"rounds of {rules.cohort:,} clients{reason} need {needed:,} clients, and the data has {has}"
         )

@@ -74,3 +74,10 @@ def test_the_way_out_works(rules, way_out, rules_after, rounds_after):
     with pytest.raises(InputError, match=way_out):
         Selector(rules, 30, lambda _: 1).require_enough(100)
     Selector(rules_after, 30, lambda _: 1).require_enough(rounds_after)
+
+
+@pytest.mark.parametrize(("examples", "offered"), [(9, False), (10, True)])
+def test_a_split_is_offered_only_if_the_examples_go_round(examples, offered):
+    with pytest.raises(InputError) as caught:
+        Selector(Participation(10, min_examples=3), 3, lambda _: examples).require_enough(1)
+    assert ("--split 10" in str(caught.value)) == offered
