@@ -1,15 +1,16 @@
-"""Sends many builds to `build_task serve`, and shows its memory and a warm build's time beside a cold one's."""
+"""Sends many builds to `build_task serve`, and shows its memory."""
 
 import argparse
 import concurrent.futures
+import contextlib
+import functools
 import os
 import pathlib
 import re
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Iterator
 
 import requests
 
@@ -30,8 +31,7 @@ def request_body(config: pathlib.Path, model: pathlib.Path, folder: str) -> byte
     return request.SerializeToString()
 
 
-def timed_build(url: str, body: bytes) -> float:
-    started = time.monotonic()
+def post_build(url: str, body: bytes) -> None:
     with requests.Session() as session:
         session.trust_env = False
         headers = {"Content-Type": "application/x-protobuf"}
@@ -39,7 +39,6 @@ def timed_build(url: str, body: bytes) -> float:
     response = BuildTaskResponse.FromString(reply.content)
     if not response.HasField("task_group"):
         sys.exit(f"status {reply.status_code}: {response.error_info.error_message}")
-    return time.monotonic() - started
 
 
 def status_of(pid: int | str, name: str) -> int:
@@ -50,11 +49,27 @@ def status_of(pid: int | str, name: str) -> int:
     return int(found[1]) if found else 0
 
 
-def memory(server: int) -> str:
+def resident_mib(server: int) -> tuple[float, float]:
+    """Of the server, and of the template that workers are forked from."""
     template = next(pid for pid in os.listdir("/proc") if pid.isdigit() and status_of(pid, "PPid") == server)
-    return "server {:.1f} MiB, template {:.1f} MiB".format(
-        *(status_of(p, "VmRSS") / 1024 for p in (server, template))
-    )
+    return status_of(server, "VmRSS") / 1024, status_of(template, "VmRSS") / 1024
+
+
+@contextlib.contextmanager
+def serving(model: pathlib.Path, folder: str, workers: int) -> Iterator[tuple[int, str]]:
+    """Yields the server's process id and its URL."""
+    os.environ.pop(SERVE_TOKEN, None)
+    allowed = (f"--model_prefixes={model}", f"--artifact_prefixes={folder}")
+    command = [*BUILD_TASK, "serve", "--port=0", f"--workers={workers}", *allowed]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            yield (
+                server.pid,
+                next(line.split()[-1] for line in server.stderr or () if line.startswith("Serving on")),
+            )
+        finally:
+            server.terminate()
+            server.communicate()
 
 
 def main() -> None:
@@ -64,36 +79,16 @@ def main() -> None:
     parser.add_argument("--builds", type=int, default=30)
     parser.add_argument("--at_once", type=int, default=4)
     flags = parser.parse_args()
-    os.environ.pop(SERVE_TOKEN, None)
-    with tempfile.TemporaryDirectory() as folder:
-        body = request_body(flags.config, flags.saved_model, folder)
-        allowed = (f"--model_prefixes={flags.saved_model}", f"--artifact_prefixes={folder}")
-        command = [*BUILD_TASK, "serve", "--port=0", f"--workers={flags.at_once}", *allowed]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-            try:
-                url = next(line.split()[-1] for line in server.stderr or () if line.startswith("Serving on"))
-                with concurrent.futures.ThreadPoolExecutor(flags.at_once) as threads:
-                    for count, _ in enumerate(
-                        threads.map(timed_build, [url] * flags.builds, [body] * flags.builds), 1
-                    ):
-                        if count == 1 or count % 5 == 0:
-                            print(f"after {count:3} builds: {memory(server.pid)}", flush=True)
-                compare_with_cold(url, body, flags, folder)
-            finally:
-                server.terminate()
-                server.communicate()
-
-
-def compare_with_cold(url: str, body: bytes, flags: argparse.Namespace, folder: str) -> None:
-    inputs = (f"--config={flags.config}", f"--saved_model={flags.saved_model}", f"--output_dir={folder}/cold")
-    warm, cold = [], []
-    for _ in range(3):  # In turns, so that other work on the machine slows both alike.
-        warm.append(timed_build(url, body))
-        started = time.monotonic()
-        subprocess.run([*BUILD_TASK, *inputs], check=True, capture_output=True)
-        cold.append(time.monotonic() - started)
-    warm_time, cold_time = statistics.median(warm), statistics.median(cold)
-    print(f"warm {warm_time:.1f} s, cold {cold_time:.1f} s: {warm_time / cold_time:.2f}×")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serving(flags.saved_model, folder, flags.at_once) as (server, url),
+        concurrent.futures.ThreadPoolExecutor(flags.at_once) as threads,
+    ):
+        bodies = [request_body(flags.config, flags.saved_model, folder)] * flags.builds
+        for count, _ in enumerate(threads.map(functools.partial(post_build, url), bodies), 1):
+            if count == 1 or count % 5 == 0:
+                memory = "server {:.1f} MiB, template {:.1f} MiB".format(*resident_mib(server))
+                print(f"after {count:3} builds: {memory}", flush=True)
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ def audit(lowered: Lowered, plan: PrivacyPlan | None = None, *, only_noised_valu
 def _describe(port: Port) -> tuple[str, str, tuple[int, ...]]:
     if None in port.shape or port.dtype == "string":
         raise TaskBuilderError(error(f"the audit cannot classify {port.name}: it has no fixed size"))
-    return port.name, port.dtype, tuple(size or 0 for size in port.shape)
+    return port.name, port.dtype, port.fixed_shape
 
 
 def _unprotected(

@@ -41,7 +41,7 @@ def measure(lowered: Lowered, noises: Mapping[str, list[str]]) -> Measurements:
     round_ = lowered.round
     with Runner(round_) as runner:
         made = {port.name for port in round_.initialize.outputs}
-        weights = {p.name: np.zeros(p.shape, p.dtype) for p in round_.state if p.name not in made}  # type: ignore[arg-type]
+        weights = {p.name: np.zeros(p.fixed_shape, p.dtype) for p in round_.state if p.name not in made}
         state = runner.initialize(weights, _SEED)
         broadcast = runner.broadcast(state)
     groups = [ClipGroup(tuple(p.name for p in clip.outputs), _bound(clip, broadcast)) for clip in clips]
@@ -81,11 +81,11 @@ def _takes_norm_of_all(pool: NodePool, scale: str, values: Sequence[Port]) -> bo
 def _bound(clip: Graph, broadcast: Values) -> float:
     """The larger of the norms that come out for a huge value, and for one just over what that gave."""
     values = [port for port in clip.inputs if port.name not in broadcast]
-    size = sum(math.prod(port.shape) for port in values)  # type: ignore[arg-type]
+    size = sum(math.prod(port.fixed_shape) for port in values)
     with contextlib.closing(Program(clip)) as program:
 
         def norm_after(norm: float) -> float:
-            feeds = {p.name: np.full(p.shape, norm / math.sqrt(size), p.dtype) for p in values}  # type: ignore[arg-type]
+            feeds = {p.name: np.full(p.fixed_shape, norm / math.sqrt(size), p.dtype) for p in values}
             return l2_norm(list(program.run({**broadcast, **feeds}).values()))
 
         bound = norm_after(_HUGE_NORM)

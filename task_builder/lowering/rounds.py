@@ -77,7 +77,7 @@ def _protect(pool: NodePool, received: list[Port], uploads: list[Port], state: l
     marks = {int(match[1]): f"{name}:0" for name in pool.nodes if (match := _UPDATE_NODE.fullmatch(name))}
     if not marks:
         return None
-    shapes: list[Any] = [port.shape for port in state if port.name.startswith(f"{graphs.WEIGHTS}trainable/")]
+    shapes = [port.fixed_shape for port in state if port.name.startswith(f"{graphs.WEIGHTS}trainable/")]
     update = [
         Port(f"{graphs.RAW_UPDATE}{index}", marks[index], "float32", (size,))
         for index, size in enumerate(packing.vector_sizes(shapes))

@@ -31,7 +31,7 @@ def _initial_weights(model: Model) -> tff.Computation:
 
 def compose_training(
     model: Model, metrics: Sequence[Metric], training: Training, max_batches: int | None
-) -> templates.LearningProcess:
+) -> tff.learning.templates.LearningProcess:
     initial_weights = _initial_weights(model)
     weights_type = initial_weights.type_signature.result
     shapes = [weight.shape for weight in model.trainable]

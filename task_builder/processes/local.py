@@ -1,7 +1,7 @@
 """The TensorFlow that one device runs over its own batches."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 import tensorflow_federated as tff
@@ -12,7 +12,7 @@ from task_builder.processes.measuring import Meter, Totals, batch_size
 from task_builder.processes.optimizing import build_optimizer
 from task_builder.task import Training
 
-ModelWeights = tff.learning.models.ModelWeights
+ModelWeights: TypeAlias = tff.learning.models.ModelWeights
 
 
 def fold_batches(

@@ -20,7 +20,7 @@ from google.protobuf import json_format
 
 from task_builder.diagnostics import InputError, Location, TaskBuilderError, error
 from task_builder.proto.tasks_pb2 import Task
-from task_builder.storage.files import write_private
+from task_builder.runtime.private_files import write_private
 
 FORMAT_VERSION = 1
 _RECORD = "journal.json"

@@ -79,7 +79,8 @@ def diagnostic_entry(diagnostic: Diagnostic) -> TaskReport.Diagnostic:
 
 
 def to_json(report: TaskReport) -> str:
-    text = json_format.MessageToJson(
-        report, preserving_proto_field_name=True, including_default_value_fields=True, ensure_ascii=False
+    # The type stubs are for a later protobuf, which renamed the last argument.
+    text = json_format.MessageToJson(  # type: ignore[call-arg]
+        report, preserving_proto_field_name=True, ensure_ascii=False, including_default_value_fields=True
     )
     return text + "\n"

@@ -1,7 +1,6 @@
 """Checkpoints in TensorFlow's single-file (V1) format, the one that ODP's server and devices use."""
 
 import gzip
-import os
 import pathlib
 import tempfile
 import zlib
@@ -40,16 +39,3 @@ def decode_checkpoint(data: bytes) -> dict[str, np.ndarray]:
             return {name: reader.get_tensor(name) for name in sorted(reader.get_variable_to_shape_map())}
         except (tf.errors.OpError, gzip.BadGzipFile, EOFError, zlib.error, RuntimeError) as cause:
             raise CheckpointError("it is not a single-file TensorFlow checkpoint, or is cut short") from cause
-
-
-def write_private(path: pathlib.Path, data: bytes) -> None:
-    """Writes a file that only its owner can read, whole or not at all."""
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(descriptor)
-        os.replace(temporary, path)
-    finally:
-        pathlib.Path(temporary).unlink(missing_ok=True)

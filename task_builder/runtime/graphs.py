@@ -37,6 +37,14 @@ class Port:
     dtype: str
     shape: tuple[int | None, ...]
 
+    @property
+    def fixed_shape(self) -> tuple[int, ...]:
+        """For a port that has one: only the examples, and a tree's state, change in size."""
+        sizes = tuple(size for size in self.shape if size is not None)
+        if sizes != self.shape:
+            raise ValueError(f"{self.name} has no fixed size")
+        return sizes
+
 
 @dataclasses.dataclass(frozen=True)
 class Graph:

@@ -76,7 +76,7 @@ class Runner:
 
     def initialize(self, weights: Mapping[str, np.ndarray], seed: Seed = None) -> Values:
         """Returns a new state round the model's weights. Its noise seeds, and all drawn from them, are new."""
-        values = {**weights, **(self._run("initialize", {}, seed) if self.round.initialize.outputs else {})}
+        values = {**weights, **self._run("initialize", {}, seed)}
         return {port.name: values[port.name] for port in self.round.state}
 
     def broadcast(self, state: Values) -> Values:
@@ -91,12 +91,12 @@ class Runner:
             raise ValueError("an evaluation round has no update")
         ports = [port for port in self.round.protect.inputs if port.name.startswith(graphs.RAW_UPDATE)]
         flat = np.concatenate([np.ravel(tensor) for tensor in update], dtype=np.float32)
-        vectors = np.split(flat, np.cumsum([port.shape[0] or 0 for port in ports])[:-1])
+        vectors = np.split(flat, np.cumsum([port.fixed_shape[0] for port in ports])[:-1])
         return self._run("protect", {**broadcast, **{p.name: v for p, v in zip(ports, vectors, strict=True)}})
 
     def add_up(self, uploads: Iterable[Values]) -> Values:
         """Sums uploads in the order given. One that a device left out counts as zero."""
-        sums = {port.name: np.zeros(port.shape, port.dtype) for port in self.round.client.outputs}  # type: ignore[arg-type]
+        sums = {port.name: np.zeros(port.fixed_shape, port.dtype) for port in self.round.client.outputs}
         for upload in uploads:
             for name, value in upload.items():
                 sums[name] += value

@@ -29,6 +29,7 @@ _STATE_WORDS = 3
 
 def generator_states(count: int, seed: Seed) -> np.ndarray:
     """Returns the value to feed to STATES_INPUT, for a graph with `count` random ops."""
+    words: np.ndarray
     if seed is None:
         words = np.frombuffer(secrets.token_bytes(8 * _STATE_WORDS * count), np.uint64)
     else:

@@ -5,7 +5,7 @@ import enum
 import pathlib
 
 from task_builder.proto.service_pb2 import BuildTaskResponse, ErrorInfo
-from task_builder.storage.files import write_private
+from task_builder.runtime.private_files import write_private
 
 
 class Route(enum.StrEnum):

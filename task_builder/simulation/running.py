@@ -14,8 +14,8 @@ from task_builder.diagnostics import InputError, error
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.report.page import render_page
 from task_builder.report.simulation_record import SimulationRecord
-from task_builder.runtime.checkpoints import write_private
 from task_builder.runtime.data import DataError
+from task_builder.runtime.private_files import write_private
 from task_builder.simulation import labels, run_folder, snapshots
 from task_builder.simulation.course import Course
 from task_builder.simulation.datasets import open_datasets

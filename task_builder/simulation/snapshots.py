@@ -12,8 +12,8 @@ from task_builder.runtime.checkpoints import (
     CheckpointError,
     decode_checkpoint,
     encode_checkpoint,
-    write_private,
 )
+from task_builder.runtime.private_files import write_private
 from task_builder.runtime.runner import Values
 from task_builder.simulation import run_folder
 from task_builder.simulation.selection import Attendance

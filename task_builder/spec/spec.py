@@ -32,10 +32,8 @@ class Spec:
         location = diagnostic.location
         if location is None and diagnostic.field:
             written = next((path for path in enclosing_paths(diagnostic.field) if path in self.offsets), None)
-            if self.source and written:
-                location = self.source.location(self.offsets[written])
-            else:
-                location = Location(self.name)
+            source = self.source
+            location = source.location(self.offsets[written]) if source and written else Location(self.name)
         message, help = (
             "\n".join(map(printable, text.split("\n"))) for text in (diagnostic.message, diagnostic.help)
         )

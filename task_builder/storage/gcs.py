@@ -10,7 +10,7 @@ from typing import Any
 from task_builder.diagnostics import InputError, TaskBuilderError, error
 from task_builder.spec.wording import printable
 from task_builder.storage import credentials, retrying
-from task_builder.storage.files import gunzip
+from task_builder.storage.compression import gunzip
 from task_builder.storage.places import BucketPath
 from task_builder.storage.retrying import PassingError, Result
 

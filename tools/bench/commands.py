@@ -38,7 +38,7 @@ def warm_service(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     spec, model = inputs.sample(folder)
     body = soak_service.request_body(spec, model, str(folder / "served"))
     with soak_service.serving(model, str(folder / "served"), workers=1) as (server, url):
-        request = call(lambda: soak_service.timed_build(url, body))
+        request = call(lambda: soak_service.post_build(url, body))
         request()
         warm, cold = in_turns([request, _build(folder, spec, model)], repeats)
         resident = sum(soak_service.resident_mib(server))

@@ -12,7 +12,8 @@ from task_builder.device.flatbuffer import DeviceProgram, build_flatbuffer
 from task_builder.diagnostics import Diagnostic, InputError, Severity
 from task_builder.proto import plan_pb2
 from task_builder.proto.report_pb2 import TaskReport
-from task_builder.runtime.checkpoints import encode_checkpoint, write_private
+from task_builder.runtime.checkpoints import encode_checkpoint
+from task_builder.runtime.private_files import write_private
 from task_builder.runtime.runner import Runner
 from task_builder.targets.compiled import Compiled, Emitted
 from task_builder.targets.odp import server_v1, server_v2, tasks

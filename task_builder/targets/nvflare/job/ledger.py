@@ -9,7 +9,8 @@ import os
 import pathlib
 from collections.abc import Iterable, Iterator, Mapping
 
-from ....runtime.checkpoints import decode_checkpoint, encode_checkpoint, write_private
+from ....runtime.checkpoints import decode_checkpoint, encode_checkpoint
+from ....runtime.private_files import write_private
 from .errors import JobError
 from .messages import Arrays
 

@@ -1,11 +1,8 @@
-"""Local files, and gzip."""
+"""Writes files that may hold a secret."""
 
-import gzip
-import io
 import os
 import pathlib
 import tempfile
-import zlib
 
 
 def write_private(path: pathlib.Path, data: bytes) -> None:
@@ -24,11 +21,3 @@ def write_private(path: pathlib.Path, data: bytes) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
-
-
-def gunzip(data: bytes, most: int) -> bytes | None:
-    """Up to `most` bytes of the content, or None if this is not sound gzip."""
-    try:
-        return gzip.GzipFile(fileobj=io.BytesIO(data)).read(most)
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        return None
