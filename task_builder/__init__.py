@@ -20,8 +20,10 @@ if TYPE_CHECKING:
     from task_builder.proto.report_pb2 import TaskReport as TaskReport
     from task_builder.proto.spec_pb2 import TaskConfig as TaskConfig
     from task_builder.publishing.options import UploadOptions as UploadOptions
+    from task_builder.publishing.uploading import Upload as Upload
     from task_builder.publishing.uploading import upload as upload
     from task_builder.simulation.options import SimulationOptions as SimulationOptions
+    from task_builder.simulation.outcome import Simulation as Simulation
     from task_builder.simulation.simulating import simulate as simulate
 
 _MODULES = {
@@ -29,10 +31,12 @@ _MODULES = {
     "Diagnostic": "diagnostics",
     "InputError": "diagnostics",
     "Options": "options",
+    "Simulation": "simulation.outcome",
     "SimulationOptions": "simulation.options",
     "TaskBuilderError": "diagnostics",
     "TaskConfig": "proto.spec_pb2",
     "TaskReport": "proto.report_pb2",
+    "Upload": "publishing.uploading",
     "UploadOptions": "publishing.options",
     "build": "building",
     "check": "checking",

@@ -17,6 +17,7 @@ from tools.bench.timing import Row, and_also, at_most, call, faster, in_turns
 
 CLIENTS, EXAMPLES, BATCH = 50, 50, 10
 DEVICE_EXAMPLES = 300
+_THREADS = "TF_NUM_INTRAOP_THREADS"
 
 
 def calibration(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
@@ -68,6 +69,7 @@ def _build(folder: pathlib.Path, name: str) -> task_builder.Bundle:
 
 def simulated_round(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     """Starts TFF's executor, so it runs isolated."""
+    os.environ[_THREADS] = "1"  # As the command sets it.
     yield _simulated_round(folder, "mlp", "784-256-10 MLP", 3, repeats)
     yield _simulated_round(folder, "cnn", "small CNN", 2, repeats)
 
@@ -80,6 +82,7 @@ def _simulated_round(folder: pathlib.Path, name: str, title: str, goal: float, r
     from task_builder.simulation.rounds import RoundPlayer
 
     bundle = _build(folder, name)
+    os.environ.pop(_THREADS, None)  # TensorFlow has read it by now, and TFF's executor keeps its defaults.
     process = bundle.training_process()
     with RoundPlayer(bundle, "training") as player:
         schema = player.runner.round.schema
