@@ -8,6 +8,8 @@ ASSUMED_POPULATION = 3_000_000
 # Adaptive clipping, with TFF's defaults.
 TARGET_UNCLIPPED_QUANTILE = 0.5
 CLIP_LEARNING_RATE = 0.2
+# Float32 squares anything below 1e-19 to zero, so an update could pass a much smaller clip norm unmeasured.
+LEAST_CLIP_NORM = 1e-12
 # The adaptive tree starts afresh after this many rounds, and then at this period.
 FIRST_TREE_ROUNDS = 128
 LATER_TREE_ROUNDS = 1024

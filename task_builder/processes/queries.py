@@ -17,9 +17,29 @@ class _Tree(tfp.TreeResidualSumQuery):
         return reseed(self, super().initial_global_state())
 
 
+def _with_floor(state: Any) -> Any:
+    """While most updates are zero, the estimate of their median falls without end, and 0 is for ever."""
+    estimator = state.quantile_estimator_state
+    estimate = tf.maximum(estimator.current_estimate, constants.LEAST_CLIP_NORM)
+    return state._replace(quantile_estimator_state=estimator._replace(current_estimate=estimate))
+
+
+class _AdaptiveGaussian(tfp.QuantileAdaptiveClipSumQuery):
+    def get_noised_result(self, sample_state: Any, global_state: Any) -> tuple[Any, Any, Any]:
+        noised, state, event = super().get_noised_result(sample_state, global_state)
+        state = _with_floor(state)
+        clip = state.quantile_estimator_state.current_estimate
+        sum_state = self._sum_query.make_global_state(clip, clip * state.noise_multiplier)
+        return noised, state._replace(sum_state=sum_state), event
+
+
 class _AdaptiveTree(tfp.QAdaClipTreeResSumQuery):
     def initial_global_state(self) -> Any:
         return reseed(self, super().initial_global_state())
+
+    def get_noised_result(self, sample_state: Any, global_state: Any) -> tuple[Any, Any, Any]:
+        noised, state, event = super().get_noised_result(sample_state, global_state)
+        return noised, _with_floor(state), event
 
 
 class _Restarting(tfp.RestartQuery):
@@ -50,7 +70,7 @@ def _gaussian(plan: PrivacyPlan, specs: Any) -> tfp.DPQuery:
 
 
 def _adaptive_gaussian(plan: PrivacyPlan, specs: Any) -> tfp.DPQuery:
-    return tfp.QuantileAdaptiveClipSumQuery(**_adaptive_clipping(plan))
+    return _AdaptiveGaussian(**_adaptive_clipping(plan))
 
 
 def _tree(plan: PrivacyPlan, specs: Any) -> tfp.DPQuery:

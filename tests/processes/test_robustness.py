@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from task_builder.bundle.contents import initial_weights, read_round
+from task_builder.privacy.plan import FIRST_TREE_ROUNDS, LEAST_CLIP_NORM
 from task_builder.processes import packing
 from task_builder.runtime.checkpoints import decode_checkpoint, encode_checkpoint
 from task_builder.runtime.runner import Runner
@@ -77,3 +78,23 @@ def test_a_phone_clips_millions_of_equal_numbers_exactly(tmp_path):
     uploads = decode_checkpoint(task.run_device(task.broadcast(task.checkpoint), examples))
     assert sum("model_update" in name for name in uploads) == 2
     assert update_norm(uploads) == pytest.approx(CLIP, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("mechanism", "rounds"), [("ADAPTIVE_GAUSSIAN", 12), ("ADAPTIVE_TREE", FIRST_TREE_ROUNDS)]
+)
+def test_zero_updates_cannot_shrink_an_adaptive_clip_until_it_fails(mechanism, rounds, tmp_path):
+    spec = builds.make_spec(mechanism, privacy=f"init_clip_norm: {2 * LEAST_CLIP_NORM}", more=TRAINING)
+    bundle = builds.build(tmp_path / "bundle", spec, targets=["tff"])
+    weights = initial_weights(bundle)
+    size = sum(weight.size for weight in weights.values())
+    with Runner(read_round(bundle, "training")) as runner:
+        state = runner.initialize(weights, (0,))
+        idle = runner.add_up([runner.protect(runner.broadcast(state), [np.zeros(size)])] * builds.GOAL)
+        for index in range(rounds):
+            state, _ = runner.finish(state, idle, (index,))
+        uploads = runner.protect(runner.broadcast(state), [np.full(size, 10 * LEAST_CLIP_NORM)])
+    assert update_norm(uploads) / LEAST_CLIP_NORM == pytest.approx(1, rel=1e-5)
+    (stddev,) = (value for name, value in state.items() if "sum_state" in name and name.endswith("stddev"))
+    multiplier = bundle.report.privacy.mechanism.update_noise_multiplier
+    assert stddev / LEAST_CLIP_NORM / multiplier == pytest.approx(1, rel=1e-5)
