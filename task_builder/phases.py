@@ -1,6 +1,9 @@
 """The middle of the compiler: compose each process, lower it and audit it."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from tensorflow.python.framework import config
 
 from task_builder.audit.auditor import audit
 from task_builder.bundle import layout
@@ -14,6 +17,19 @@ from task_builder.targets.compiled import Phase
 from task_builder.task import Task
 
 
+@contextlib.contextmanager
+def _unseeded_ops_allowed() -> Iterator[None]:
+    """After the caller's enable_op_determinism, TensorFlow refuses to trace the noise, which must have no seed."""
+    was_deterministic = config.is_op_determinism_enabled()
+    config.disable_op_determinism()
+    try:
+        yield
+    finally:
+        if was_deterministic:
+            config.enable_op_determinism()
+
+
+@_unseeded_ops_allowed()
 def compile_phases(task: Task, model: Model, metrics: Sequence[Metric]) -> dict[str, Phase]:
     """Returns the phases that the task's mode asks for."""
     phases = {}

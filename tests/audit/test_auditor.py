@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 import tensorflow_privacy as tfp
+from tensorflow.python.framework import config
 
 import task_builder
 from task_builder.processes import aggregator, composing
@@ -67,6 +68,20 @@ def test_check_foretells_what_the_audit_finds_uncovered(skip, tmp_path):
     assert list(built.not_covered) == list(checked.not_covered)
     assert any("model update" in line for line in built.not_covered) == skip
     assert built.HasField("epsilon") != skip
+
+
+@pytest.mark.parametrize("mechanism", ["FIXED_GAUSSIAN", "BLT"])
+def test_the_caller_s_seed_and_determinism_leave_the_noise_alone(mechanism, tmp_path):
+    tf.random.set_seed(1)
+    config.enable_op_determinism()
+    try:
+        report = build(tmp_path, mechanism).report
+        assert config.is_op_determinism_enabled()
+    finally:
+        config.disable_op_determinism()
+        tf.random.set_seed(None)
+    # The audit counts only an op without a seed as noise.
+    assert [a.name for a in report.training_traffic.aggregations if a.noised] == [UPDATE]
 
 
 class Unclipped(tfp.GaussianSumQuery):
