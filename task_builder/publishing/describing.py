@@ -33,6 +33,11 @@ def outcome(shipment: Shipment, task_ids: Mapping[str, int], slots: Sequence[Slo
         f"{phase.capitalize()} task {task_id} has all its artifacts: {_task(shipment, phase, task_ids)}."
         for phase, task_id in task_ids.items()
     ] or [f"Uploaded {slot.title} to {slot.place}" for slot in slots]
+    if not task_ids and shipment.bundle.report.privacy.HasField("epsilon"):
+        lines.append(
+            "The report's ε holds for one task on these files, with the rounds, sizes and policies in "
+            f"odp/{layout.TRAINING}/{layout.ODP_TASK}."
+        )
     return "\n".join(map(printable, lines))
 
 

@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle, load_bundle
-from task_builder.diagnostics import Diagnostic, InputError, Location, TaskBuilderError, error
+from task_builder.diagnostics import Diagnostic, InputError, Location, TaskBuilderError, error, warning
+from task_builder.privacy.figures import at_most, exactly
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.publishing import describing
 from task_builder.publishing.delivery import Delivery, check_evaluation
@@ -22,6 +23,7 @@ from task_builder.publishing.options import UploadOptions
 from task_builder.publishing.shipment import Shipment, read_shipment
 from task_builder.publishing.slots import Slot, slots_in_spec
 from task_builder.publishing.task_server import TaskServer
+from task_builder.report.verdict import judge
 from task_builder.spec.reading import read_spec
 from task_builder.storage.places import parse_place
 
@@ -58,7 +60,7 @@ def upload(
     server = TaskServer(options.task_management_server) if options.task_management_server else None
     shipment = read_shipment(load_bundle(bundle.path if isinstance(bundle, Bundle) else bundle))
     _check_guarantee(shipment, options)
-    warnings = tuple(check_evaluation(shipment) if server else ())
+    warnings = (*_cautions(shipment), *(check_evaluation(shipment) if server else ()))
     slots = []
     if not server:
         config = read_spec(shipment.bundle.path / layout.SPEC).config
@@ -101,13 +103,21 @@ def _check_guarantee(shipment: Shipment, options: UploadOptions) -> None:
     if privacy.verdict == PrivacyReport.OVER_BUDGET:
         if not options.allow_over_budget:
             message = (
-                f"the task spends ε = {privacy.epsilon:.4g}, over its budget of {privacy.target_epsilon:g}"
+                f"the task spends ε = {at_most(privacy.epsilon)}, "
+                f"over its budget of {exactly(privacy.target_epsilon)}"
             )
             help = "build it without --skip_dp_check, or upload it as it is with --allow_over_budget"
             raise InputError(error(message, help, location=place))
     elif not options.allow_no_guarantee:
         help = "build it without --skip_dp_aggregator, or upload it as it is with --allow_no_guarantee"
         raise InputError(error("the task trains with no privacy guarantee", help, location=place))
+
+
+def _cautions(shipment: Shipment) -> list[Diagnostic]:
+    """Whoever uploads may not have read the report, whose ε may rest on something that ODP does not do."""
+    caution = judge(shipment.bundle.report).caution
+    help = "for an ε that holds on ODP, use `type: BLT` with a minimum_separation and no max_participations"
+    return [warning(caution, help)] if caution else []
 
 
 def _to_resume(earlier: Record | None, options: UploadOptions) -> Record | None:

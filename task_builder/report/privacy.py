@@ -101,7 +101,7 @@ def _noise(plan: PrivacyPlan, targets: Sequence[str]) -> PrivacyReport.Noise:
         if takes_exactly_the_goal
         else request.max_aggregation_size / request.report_goal,
     )
-    figures.explanation = privacy_wording.noise(plan, figures)
+    figures.explanation = privacy_wording.noise(plan, targets, figures)
     return figures
 
 

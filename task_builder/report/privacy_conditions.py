@@ -75,7 +75,9 @@ def _conditions(plan: PrivacyPlan, who: str) -> Iterator[_Condition]:
     )
     weakly_seeded = ["tff"] if plan.mechanism.correlated else ["tff", "odp"]
     yield _Condition(
-        "The noise cannot be guessed. It comes from TensorFlow's generator, which is not cryptographic.",
+        "The noise is ideal Gaussian noise, and cannot be guessed. It comes from TensorFlow's generator, which "
+        "is not cryptographic, works in float32 and draws nothing beyond 5.7 standard deviations; ε and δ "
+        "make no allowance for that.",
         remarks={target: _WEAK_SEED[target] for target in weakly_seeded},
     )
     if plan.mechanism.correlated:

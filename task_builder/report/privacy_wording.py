@@ -53,11 +53,11 @@ def summary(plan: PrivacyPlan, targets: Sequence[str], epsilon_without_sampling:
 
 
 def trust(targets: Sequence[str]) -> str:
-    text = "The server is trusted: it holds the sums before they are noised, and it draws the noise."
+    text = "The server is trusted: it sees each individual update before any noise, and it draws the noise."
     if participant(targets) != "site":
         text += " Devices are trusted to clip their own updates."
     if "nvflare" in targets:
-        text += " The NVFlare server sees each site's individual update, and clips it again."
+        text += " The NVFlare server clips each site's update again."
     return f"{text} The guarantee is against anyone who sees the models that training produces."
 
 
@@ -76,7 +76,10 @@ def adjacency(plan: PrivacyPlan, targets: Sequence[str]) -> str:
         text = f"Add or remove: the population with one {participant(targets)}, against the same without it."
         if "nvflare" in targets:
             text += " With NVFlare, which sites are connected and answer is not hidden; only whose updates were used."
-        return text
+        return (
+            f"{text} The figures without sampling are for zero-out: its contributions are replaced by zeros, "
+            "and whether it took part is not hidden."
+        )
     return (
         f"Zero-out: training with one {participant(targets)}, against the same training with all that it "
         "contributes replaced by zeros. Whether it took part is not hidden."
@@ -96,7 +99,7 @@ def accountant(plan: PrivacyPlan) -> str:
     return f"All rounds as one Gaussian mechanism, converted exactly to (ε, δ), with {sensitivity}."
 
 
-def noise(plan: PrivacyPlan, figures: PrivacyReport.Noise) -> str:
+def noise(plan: PrivacyPlan, targets: Sequence[str], figures: PrivacyReport.Noise) -> str:
     total = at_most(figures.largest_prefix_sum_stddev)
     if plan.mechanism.correlated:
         text = (
@@ -113,7 +116,13 @@ def noise(plan: PrivacyPlan, figures: PrivacyReport.Noise) -> str:
         )
     if plan.mechanism.adaptive:
         text += " These figures are for the initial clip norm, and scale with the clip norm as it adapts."
-    if figures.over_selection_scale > 1:
+    if plan.samples_as_stated and "nvflare" in targets:
+        text += (
+            " The sum is always divided by the report goal. The NVFlare server uses however many sites it "
+            f"draws, {plan.request.max_aggregation_size:,} on average from the whole population and with no "
+            "cap; the noise stays the same."
+        )
+    elif figures.over_selection_scale > 1:
         text += (
             " The sum is always divided by the report goal, so over-selection can scale the mean update by "
             f"up to {at_most(figures.over_selection_scale)}; the noise stays the same."

@@ -54,6 +54,8 @@ def judge(report: TaskReport) -> Verdict:
         tone, headline = Tone.CAUTION, f"ε = {epsilon} does not hold on ODP"
     elif unfounded:
         tone, headline = Tone.CAUTION, f"ε = {epsilon} holds only if the server samples"
+    elif _rests_on_a_cap_that_odp_lacks(report):
+        tone, headline = Tone.CAUTION, f"ε = {epsilon} holds on ODP only if you enforce max_participations"
     elif privacy.epsilon > DEFAULT_EPSILON:
         tone, headline = Tone.CAUTION, f"Within budget, but ε = {epsilon} is a weak guarantee"
     elif privacy.delta > WEAK_DELTA:
@@ -61,14 +63,29 @@ def judge(report: TaskReport) -> Verdict:
     else:
         tone, headline = Tone.PASS, "Differentially private, within budget"
 
-    caution = ""
+    cautions = []
     if unfounded:
         fact = "ODP's server does not sample" if on_odp else "Nothing in this task makes a server sample"
-        caution = (
+        cautions.append(
             f"{fact}. {'There' if on_odp else 'Unless it does'}, the guarantee is only "
             f"ε = {at_most(privacy.epsilon_without_sampling)}."
         )
-    return Verdict(tone, headline, privacy.summary, caution, _figures(report, unfounded))
+    if _rests_on_a_cap_that_odp_lacks(report):
+        cautions.append(
+            f"ODP cannot enforce max_participations. There a device may join {_room(report):,} rounds, "
+            f"but this ε counts on at most {privacy.participation.max_participations:,}."
+        )
+    return Verdict(tone, headline, privacy.summary, " ".join(cautions), _figures(report, unfounded))
+
+
+def _room(report: TaskReport) -> int:
+    """The most rounds that the minimum separation alone lets a device join."""
+    participation = report.privacy.participation
+    return -(-participation.rounds // max(participation.gap, 1))
+
+
+def _rests_on_a_cap_that_odp_lacks(report: TaskReport) -> bool:
+    return "odp" in report.task.targets and report.privacy.participation.max_participations < _room(report)
 
 
 def _rests_on_assumed_sampling(report: TaskReport) -> bool:

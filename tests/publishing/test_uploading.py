@@ -295,6 +295,18 @@ def test_a_weak_guarantee_takes_its_own_flag(server, send, tmp_path, options, fl
     assert send(weak, **{flag: True}).task_ids == {"training": 3}
 
 
+def test_an_epsilon_that_does_not_hold_on_odp_draws_a_warning(send, tmp_path):
+    assert not send(dry_run=True).warnings
+    spec = builds.make_spec(privacy="noise_multiplier: 1 sampling: POISSON", more="mode: TRAINING_ONLY")
+    (caution,) = send(builds.build(tmp_path / "sampled", spec, targets=["odp"]), dry_run=True).warnings
+    assert "ODP's server does not sample" in caution.message
+
+
+def test_artifacts_alone_come_with_the_task_that_was_accounted_for(bundle, tmp_path, quick_noise):
+    done = upload(bundle, UploadOptions(build_artifact_only=True, storage_path=tmp_path))
+    assert (bundle.path / done.summary.split()[-1].rstrip(".")).is_file()
+
+
 def test_an_evaluation_alone_keeps_its_source_and_needs_no_flag(server, send, tmp_path):
     evaluation = 'source_training_task_id: 42 source_training_population: "other" evaluation_traffic: 0.001'
     spec = builds.make_spec(more=f"mode: EVAL_ONLY federated_learning {{ evaluation {{ {evaluation} }} }}")

@@ -21,6 +21,7 @@ federated_learning { learning_process { runtime_config { report_goal: 100 } metr
 differential_privacy { clip_norm: 0.1 }
 """
 _UNSAMPLED = "differential_privacy { sampling: NONE }"
+_CAPPED = "differential_privacy { sampling: NONE max_participations: 3 }"
 _SAMPLED = "differential_privacy { sampling: POISSON population_size: 10000 }"
 
 # What is merged over the spec, and the options.
@@ -30,6 +31,8 @@ KINDS = {
     "sampled_on_odp": (_SAMPLED, {}),
     "sampled_on_tff": (_SAMPLED, {"targets": ["tff"]}),
     "sampled_on_nvflare": (_SAMPLED, {"targets": ["nvflare"]}),
+    "capped_on_odp": (_CAPPED, {}),
+    "capped_on_nvflare": (_CAPPED, {"targets": ["nvflare"]}),
     "over_budget": ("differential_privacy { sampling: NONE noise_multiplier: 0.3 }", {"skip_dp_check": True}),
     "unprotected": (_UNSAMPLED, {"skip_dp_aggregator": True}),
 }

@@ -147,3 +147,17 @@ def test_nvflare_does_not_enforce_sampling_that_is_only_assumed():
     report = statement(planned(), targets=["nvflare"])
     assert any("Poisson" in line for line in report.assumptions)
     assert not any("Poisson" in line for line in report.enforced)
+
+
+def test_a_server_that_really_samples_promises_no_largest_round():
+    plan = planned(sampling=Sampling.POISSON, population_size=40, report_goal=10, max_aggregation_size=13)
+    assert "up to 1.3" in statement(plan).noise.explanation
+    sampled = statement(plan, targets=["nvflare"]).noise.explanation
+    assert "13 on average" in sampled and "up to 1.3" not in sampled
+
+
+def test_the_statement_owns_up_to_its_limits():
+    report = statement(planned())
+    assert "sees each individual update" in report.trust
+    assert "without sampling are for zero-out" in report.adjacency
+    assert any("ideal Gaussian" in line and "float32" in line for line in report.assumptions)

@@ -12,6 +12,8 @@ from tests.report.samples import checked
         ("sampled_on_odp", Tone.CAUTION, "does not hold on ODP"),
         ("sampled_on_tff", Tone.CAUTION, "only if the server samples"),
         ("sampled_on_nvflare", Tone.PASS, "Differentially private"),
+        ("capped_on_odp", Tone.CAUTION, "only if you enforce max_participations"),
+        ("capped_on_nvflare", Tone.PASS, "Differentially private"),
         ("over_budget", Tone.FAIL, "against a budget of 8"),
         ("unprotected", Tone.NONE, "No privacy guarantee"),
     ],
@@ -20,6 +22,12 @@ def test_only_a_guarantee_that_holds_as_served_passes(kind, tone, words):
     verdict = judge(checked(kind)[0])
     assert verdict.tone is tone
     assert words in verdict.headline
+
+
+def test_a_cap_is_a_caution_only_where_it_binds():
+    assert "may join 4 rounds, but this ε counts on at most 3" in judge(checked("capped_on_odp")[0]).caution
+    report, _ = checked(more="differential_privacy { max_participations: 4 }")
+    assert (judge(report).tone, judge(report).caution) == (Tone.PASS, "")
 
 
 def test_a_large_delta_is_no_pass():
