@@ -30,7 +30,7 @@ def conditions(plan: PrivacyPlan, targets: Sequence[str]) -> tuple[list[str], li
             enforced.append(f"{text} The NVFlare server enforces this.")
             if set(targets) == {"nvflare"}:
                 continue
-            text += " This is an assumption outside NVFlare only."
+            text += " Only the NVFlare server makes sure of this."
         assumptions.append(
             " ".join([text, *(condition.remarks[t] for t in targets if t in condition.remarks)])
         )
