@@ -46,7 +46,9 @@ def build(
     destination = pathlib.Path(output_dir or pathlib.Path("out", task.population_name))
     with (
         checked.warnings.told_with_errors(),
-        _local_model(task.model.path if is_path or model is None else model) as source,
+        _local_model(
+            task.model.path if is_path or model is None else model, from_spec=model is None
+        ) as source,
         staged_bundle(destination) as folder,
     ):
         toolchain.ensure_tff(progress)
@@ -58,14 +60,15 @@ def build(
 
 
 @contextlib.contextmanager
-def _local_model(source: Any) -> Iterator[Any]:
+def _local_model(source: Any, *, from_spec: bool) -> Iterator[Any]:
     """Says that a model is missing before anyone waits for TensorFlow."""
     if source is None:
         help = 'pass --saved_model, or add model { path: "model.keras" } to the spec'
         raise InputError(error("no model was given", help, field="model.path"))
     if isinstance(source, pathlib.Path) and not os.path.exists(source):
         help = "model.path is relative to the spec's folder, and --saved_model to the working directory"
-        raise InputError(error(f"there is no model at {printable(str(source))}", help, field="model.path"))
+        message = f"there is no model at {printable(str(source))}"
+        raise InputError(error(message, help, field="model.path") if from_spec else error(message, help))
     if isinstance(source, str):
         from task_builder.storage.fetching import fetched_model
 

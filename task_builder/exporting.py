@@ -5,18 +5,18 @@ import pathlib
 
 from task_builder import toolchain
 from task_builder.bundle import layout
-from task_builder.bundle.reading import load_bundle
+from task_builder.bundle.reading import Bundle, load_bundle
 from task_builder.diagnostics import InputError, Location, error
 
 PathLike = str | os.PathLike[str]
 
 
-def export(bundle: PathLike, checkpoint: PathLike, output: PathLike) -> None:
+def export(bundle: Bundle | PathLike, checkpoint: PathLike, output: PathLike) -> None:
     """Writes the weights in a server checkpoint as a model.
 
     `output` ending in .npz or .tflite gives that; otherwise it is the kind of model that the bundle was built from.
     """
-    opened = load_bundle(bundle)
+    opened = load_bundle(bundle.path if isinstance(bundle, Bundle) else bundle)
     if pathlib.Path(output).resolve().is_relative_to(opened.path.resolve()):
         raise InputError(error("the output is inside the bundle", "choose a path outside it"))
 

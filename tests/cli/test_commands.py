@@ -171,6 +171,12 @@ def test_a_mistake_gets_one_message_and_status_2(run, spec, arguments, message, 
     ]
 
 
+def test_a_missing_model_is_blamed_on_the_spec_only_if_the_spec_named_it(run, spec, tmp_path):
+    (tmp_path / "model.keras").unlink()
+    assert 'path: "model.keras"' in run("--config", spec)[2]
+    assert 'path: "model.keras"' not in run("--config", spec, "--saved_model=nowhere")[2]
+
+
 def test_a_fault_of_ours_shows_a_traceback_only_when_verbose(run, spec, monkeypatch):
     monkeypatch.setattr("task_builder.checking.resolve", lambda *_: 1 / 0)
     status, _, err = run("check", "--config", spec)
@@ -194,6 +200,8 @@ def test_export(run, spec, tmp_path):
     (tmp_path / "from_server").write_bytes(gzip.compress(state))
     assert run("export", "b", "--checkpoint=from_server", "--output=noised.npz")[0] == 0
     np.testing.assert_array_equal(np.load("noised.npz")["trainable/0"], weights_in(state)[0])
+    task_builder.export(task_builder.load_bundle("b"), "from_server", "again.npz")
+    np.testing.assert_array_equal(np.load("again.npz")["trainable/0"], weights_in(state)[0])
 
     names = [f"server/global_model_weights/trainable/{index}" for index in range(2)]
     for data, message in (
