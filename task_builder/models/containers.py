@@ -1,6 +1,7 @@
 """Opens the archives, HDF5 files and checkpoints that models come in, and refuses those that reach outside."""
 
 import contextlib
+import glob
 import json
 import math
 import pathlib
@@ -113,7 +114,8 @@ def check_hdf5(path: pathlib.Path) -> None:
 @contextlib.contextmanager
 def aliased(path: pathlib.Path, name: str) -> Iterator[pathlib.Path]:
     """Yields a link to the path: Keras goes by a file's extension, and TensorFlow reads [ and * as a pattern."""
-    with tempfile.TemporaryDirectory() as scratch:
+    parent = tempfile.gettempdir()
+    with tempfile.TemporaryDirectory(dir=parent if glob.escape(parent) == parent else "/tmp") as scratch:
         link = pathlib.Path(scratch, name)
         link.symlink_to(path.resolve())
         yield link

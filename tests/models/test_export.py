@@ -53,6 +53,14 @@ def test_a_model_from_memory_exports_in_any_keras_2_form(export, keras_model, na
     assert not list(tmp_path.rglob(".export-*"))
 
 
+def test_a_saved_model_is_written_and_read_with_brackets_in_the_temporary_folder(
+    export, keras_model, tmp_path, monkeypatch
+):
+    (tmp_path / "job [1]").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "job [1]"))
+    np.testing.assert_allclose(load(export("out")).trainable[0], 2 * keras_model.trainable_weights[0])
+
+
 def test_npz(export, keras_model):
     arrays = np.load(export("out.npz"))
     assert list(arrays) == ["trainable/0", "trainable/1", "non_trainable/0", "non_trainable/1"]
