@@ -30,7 +30,7 @@ $model
 }
 
 policies {
-  # A device sits out this many rounds after each one that it joins. The guarantee relies on it.
+  # A device that joins round x may next join round x + this. The guarantee relies on it.
   min_separation_policy { minimum_separation: 100 }
   data_availability_policy { min_example_count: 1 }
   dataset_policy { batch_size: 16 }
