@@ -68,7 +68,9 @@ def read_manifest(folder: pathlib.Path) -> Manifest:
             raise ValueError("a file is outside the bundle")
         return Manifest(version, dict(fields["tool_versions"]), dict(fields["input_hashes"]), files)
     except (FileNotFoundError, NotADirectoryError):
-        reason = f"it has no {layout.MANIFEST}" if folder.is_dir() else "there is no such folder"
+        reason = "it is a file" if folder.is_file() else "there is no such folder"
+        if folder.is_dir():
+            reason = f"it has no {layout.MANIFEST}"
         raise refusal(f"this is not a bundle: {reason}", "give the folder that a build wrote") from None
     except OSError as failure:
         raise refusal(f"cannot read {layout.MANIFEST}: {failure.strerror}", "check its permissions") from None

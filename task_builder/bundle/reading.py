@@ -77,5 +77,10 @@ def _faults(folder: pathlib.Path, manifest: Manifest) -> Iterator[str]:
                 yield f"{name} {fault}: it has {found.size:,} bytes, not {expected.size:,}"
             elif found != expected:
                 yield f"{name} has changed since it was built"
+        except PermissionError:
+            help = (
+                "run this as the bundle's owner: its checkpoints are owner-only, since they hold noise seeds"
+            )
+            raise InputError(error(f"cannot read {name}", help, location=Location(str(folder)))) from None
         except OSError as failure:
             yield f"cannot read {name}: {failure.strerror}"

@@ -43,10 +43,12 @@ def upload(
     options: UploadOptions,
     *,
     progress: Callable[[str], None] | None = None,
+    notify: Callable[[str], None] | None = None,
 ) -> Upload:
     """Creates a bundle's ODP tasks on a server and uploads their artifacts, with fresh noise.
 
-    After a failure, the same call goes on from where it stopped.
+    After a failure, the same call goes on from where it stopped. `progress` is told of each step, and
+    `notify` of each warning, before anything is sent.
 
     Raises:
       InputError: The bundle or the options are at fault, or the upload needs an `allow_` option.
@@ -61,6 +63,9 @@ def upload(
     shipment = read_shipment(load_bundle(bundle.path if isinstance(bundle, Bundle) else bundle))
     _check_guarantee(shipment, options)
     warnings = (*_cautions(shipment), *(check_evaluation(shipment) if server else ()))
+    if notify:
+        for caution in warnings:
+            notify(str(caution))
     slots = []
     if not server:
         config = read_spec(shipment.bundle.path / layout.SPEC).config

@@ -22,22 +22,9 @@ class Resolution:
     notes: tuple[str, ...] = ()  # What `config` leaves unsaid on purpose; format_spec makes comments of them.
 
 
-def validate(spec: Spec, options: ResolveOptions) -> None:
-    """Raises as `resolve` would, if the spec has an error that shows without accounting.
-
-    It does no accounting for a spec that passes. For one that fails it may, to report all in one run.
-    """
-    draft = draft_task(spec, options)
-    if has_errors(draft.root.findings.diagnostics):
-        _finish(draft, options)
-
-
 def resolve(spec: Spec, options: ResolveOptions) -> Resolution:
     """On any error, raises InputError with every diagnostic, warnings too, located and in file order."""
-    return _finish(draft_task(spec, options), options)
-
-
-def _finish(draft: Draft, options: ResolveOptions) -> Resolution:
+    draft = draft_task(spec, options)
     findings = draft.root.findings
     plan = _plan(draft, options)
     diagnostics = tuple(sorted(map(findings.spec.locate, findings.diagnostics), key=file_order))

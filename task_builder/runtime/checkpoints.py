@@ -1,5 +1,6 @@
 """Checkpoints in TensorFlow's single-file (V1) format, the one that ODP's server and devices use."""
 
+import glob
 import gzip
 import pathlib
 import tempfile
@@ -35,7 +36,7 @@ def decode_checkpoint(data: bytes) -> dict[str, np.ndarray]:
         path = pathlib.Path(folder, "checkpoint")
         try:
             path.write_bytes(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data)
-            reader = tf.compat.v1.train.NewCheckpointReader(str(path))
+            reader = tf.compat.v1.train.NewCheckpointReader(glob.escape(str(path)))
             return {name: reader.get_tensor(name) for name in sorted(reader.get_variable_to_shape_map())}
         except (tf.errors.OpError, gzip.BadGzipFile, EOFError, zlib.error, RuntimeError) as cause:
             raise CheckpointError("it is not a single-file TensorFlow checkpoint, or is cut short") from cause

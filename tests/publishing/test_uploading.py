@@ -302,6 +302,15 @@ def test_an_epsilon_that_does_not_hold_on_odp_draws_a_warning(send, tmp_path):
     assert "ODP's server does not sample" in caution.message
 
 
+def test_warnings_come_before_anything_is_sent(server, tmp_path, quick_noise):
+    spec = builds.make_spec(privacy="noise_multiplier: 1 sampling: POISSON", more="mode: TRAINING_ONLY")
+    bundle, requests_so_far = builds.build(tmp_path / "sampled", spec, targets=["odp"]), []
+    options = UploadOptions(task_management_server=server.url)
+    upload(bundle, options, notify=lambda _: requests_so_far.append(len(server.seen)))
+    assert requests_so_far == [0]
+    assert server.seen
+
+
 def test_artifacts_alone_come_with_the_task_that_was_accounted_for(bundle, tmp_path, quick_noise):
     done = upload(bundle, UploadOptions(build_artifact_only=True, storage_path=tmp_path))
     assert (bundle.path / done.summary.split()[-1].rstrip(".")).is_file()

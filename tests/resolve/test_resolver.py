@@ -11,7 +11,7 @@ from task_builder.optimizers import OPTIMIZERS
 from task_builder.privacy.plan import Mechanism, Sampling
 from task_builder.resolve.limits import MAX_METRICS
 from task_builder.resolve.options import ResolveOptions
-from task_builder.resolve.resolver import resolve, validate
+from task_builder.resolve.resolver import resolve
 from task_builder.spec.reading import parse_spec, read_spec, spec_from_message
 from task_builder.spec.writing import format_spec
 from task_builder.task import Algorithm, Cohort, Decay, Mode, Optimizer, Schedule
@@ -212,13 +212,12 @@ def test_eval_only_keeps_the_training_only_if_it_is_described_in_full():
     assert resolved(edited(*EVAL_ONLY, ("clip_norm: 0.5", ""))).task.training is None
 
 
-@pytest.mark.parametrize("step", [validate, resolve])
-def test_parse_range_and_budget_errors_come_in_one_run(step):
+def test_parse_range_and_budget_errors_come_in_one_run():
     text = edited(
         ("mode:", "use_dfa: true\nmode:"), ("0.05", "-1"), privacy("sampling: NONE noise_multiplier: 0.1")
     )
     with pytest.raises(InputError) as failure:
-        step(parse_spec(text.encode(), "s", FOLDER), ResolveOptions())
+        resolve(parse_spec(text.encode(), "s", FOLDER), ResolveOptions())
     expected = ["error use_dfa", "error client_learning_rate", "error noise_multiplier"]
     assert summary(failure.value.diagnostics) == expected
 
@@ -268,20 +267,19 @@ def test_resolving_changes_neither_the_message_nor_the_spec():
         spec.name = "other"
 
 
-def test_validation_and_syntax_errors_import_nothing_heavy():
+def test_syntax_errors_import_nothing_heavy():
     script = """
 import sys
 from task_builder.diagnostics import InputError
-from task_builder.resolve.resolver import ResolveOptions, resolve, validate
+from task_builder.resolve.resolver import ResolveOptions, resolve
 from task_builder.spec.reading import read_spec
-validate(read_spec(sys.argv[1]), ResolveOptions())
 try:
-    resolve(read_spec(sys.argv[2]), ResolveOptions())
+    resolve(read_spec(sys.argv[1]), ResolveOptions())
 except InputError:
     print(sorted({"numpy", "scipy", "tensorflow"} & set(sys.modules)))
 """
-    specs = [FOLDER / "clean.textproto", FOLDER / "bad" / "missing_last_brace.textproto"]
-    assert subprocess.check_output([sys.executable, "-c", script, *specs], text=True) == "[]\n"
+    spec = FOLDER / "bad" / "missing_last_brace.textproto"
+    assert subprocess.check_output([sys.executable, "-c", script, spec], text=True) == "[]\n"
 
 
 @needs_odp

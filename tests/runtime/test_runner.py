@@ -1,4 +1,5 @@
 import gzip
+import tempfile
 
 import numpy as np
 import pytest
@@ -47,7 +48,9 @@ def test_a_seed_fixes_dropout_and_noise_and_no_seed_fixes_nothing(mechanism, tmp
         np.testing.assert_array_equal(*evaluations)
 
 
-def test_checkpoints_round_trip_plain_and_gzipped():
+def test_checkpoints_round_trip_plain_and_gzipped(tmp_path, monkeypatch):
+    (tmp_path / "a [pattern]*").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "a [pattern]*"))
     values = {
         "a/0": np.float32([[1, 2]]),
         "seeds": np.int64([1 << 61, 2]),

@@ -35,7 +35,9 @@ def duration(seconds: float) -> str:
 def at_most(name: str, ours: Figure, baseline: Figure, limit: float) -> Row:
     ratio = ours.seconds / baseline.seconds
     times = (duration(ours.seconds), duration(baseline.seconds))
-    return Row(name, *times, f"{ratio:#.2g}".rstrip(".") + "×", f"≤ {limit:g}×", ratio <= limit, ours.peak_mib)
+    return Row(
+        name, *times, f"{ratio:#.2g}".rstrip(".") + "×", f"≤ {limit:g}×", ratio <= limit, ours.peak_mib
+    )
 
 
 def faster(name: str, ours: Figure, baseline: Figure, least: float) -> Row:

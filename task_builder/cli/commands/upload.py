@@ -33,7 +33,5 @@ def run(flags: argparse.Namespace, console: Console) -> None:
 
     console.after_interruption = "run the same command again to go on, or add --dry_run to see what exists"
     chosen = {field.name: getattr(flags, field.name) for field in dataclasses.fields(UploadOptions)}
-    done = upload(flags.bundle, UploadOptions(**chosen), progress=console.progress)
-    for warning in done.warnings:
-        console.tell(str(warning))
+    done = upload(flags.bundle, UploadOptions(**chosen), progress=console.progress, notify=console.tell)
     console.show(done.summary)
