@@ -7,7 +7,7 @@ from task_builder.diagnostics import Diagnostic, error, has_errors, warning
 from task_builder.privacy import calibration, comparison
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.figures import at_most, exactly
-from task_builder.privacy.plan import LEAST_CLIP_NORM, Mechanism, PrivacyPlan, PrivacyRequest, Sampling
+from task_builder.privacy.plan import Mechanism, PrivacyPlan, PrivacyRequest, Sampling
 
 _NOISE = "differential_privacy.noise_multiplier"
 _SAMPLING = "differential_privacy.sampling"
@@ -25,8 +25,6 @@ def plan_privacy(
     request: PrivacyRequest, *, allow_overspend: bool
 ) -> tuple[PrivacyPlan | None, list[Diagnostic]]:
     """The plan is None exactly when a diagnostic is an error."""
-    if request.clip_norm < LEAST_CLIP_NORM:
-        return None, [_clip_too_small(request)]
     if request.mechanism and request.mechanism.correlated and not request.limits_participation:
         return None, [_needs_separation(request, request.mechanism)]
     accountant = _choose(request)
@@ -156,14 +154,4 @@ def _unrepresentable(request: PrivacyRequest, noise: float) -> Diagnostic:
         f"noise multiplier {noise:g} with clip norm {request.clip_norm:g} is too extreme for float32",
         f"keep each of them, and their product, between {_LEAST_STDDEV:g} and {_MOST_STDDEV:g}",
         field=_NOISE,
-    )
-
-
-def _clip_too_small(request: PrivacyRequest) -> Diagnostic:
-    adapts = request.mechanism and request.mechanism.adaptive
-    field = f"differential_privacy.{'init_clip_norm' if adapts else 'clip_norm'}"
-    return error(
-        f"{field} is {request.clip_norm:g}; float32 cannot measure so small a norm, so clipping would not hold",
-        f"use {LEAST_CLIP_NORM:g} or more",
-        field=field,
     )

@@ -9,6 +9,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 
 from task_builder.diagnostics import Diagnostic, error
+from task_builder.privacy.plan import LEAST_CLIP_NORM
 from task_builder.spec.scalars import enum_names
 from task_builder.spec.schema import blocks, join
 from task_builder.spec.wording import quoted
@@ -36,6 +37,7 @@ class Range:
 POSITIVE = Range(1e-30, 1e30)
 _NOT_NEGATIVE = Range(0, POSITIVE.high)
 _BELOW_ONE = Range(0, 0.9999999)  # Any closer, and float32 rounds it to 1.
+_CLIP_NORM = Range(LEAST_CLIP_NORM, POSITIVE.high)
 _ROUNDS = Range(1, MAX_ROUNDS)
 
 # By field name: fields that share a name share a range. Where zero means unset, it is never checked.
@@ -68,8 +70,8 @@ RANGES: Mapping[str, Range] = {
     "evaluation_traffic": Range(0, 1, "0.2 means 20% of the devices"),
     "source_training_task_id": Range(1, 2**63 - 1),
     "noise_multiplier": POSITIVE,
-    "clip_norm": POSITIVE,
-    "init_clip_norm": POSITIVE,
+    "clip_norm": _CLIP_NORM,
+    "init_clip_norm": _CLIP_NORM,
     "population_size": Range(2, 10**12),
     "max_participations": _ROUNDS,
     "clipped_count_stddev": POSITIVE,

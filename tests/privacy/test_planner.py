@@ -189,11 +189,3 @@ import task_builder.privacy.planner, task_builder.report.privacy
 print(*{"tensorflow", "dp_accounting", "scipy.stats", "scipy.signal"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []
-
-
-@pytest.mark.parametrize(
-    ("mechanism", "field"), [(None, "clip_norm"), (Mechanism.ADAPTIVE_GAUSSIAN, "init_clip_norm")]
-)
-def test_a_clip_norm_that_float32_cannot_measure_is_refused(mechanism, field):
-    problem = refusal(mechanism=mechanism, clip_norm=1e-25)
-    assert (problem.field, problem.help) == (f"differential_privacy.{field}", "use 1e-12 or more")

@@ -297,3 +297,9 @@ def test_odps_mnist_spec_is_over_budget():
         InputError, match=r":43:5: error: differential_privacy.noise_multiplier gives ε = 66\."
     ):
         resolve(read_spec(ODP_CONFIGS / "mnist_cnn_task_config.pbtxt"), ResolveOptions())
+
+
+@pytest.mark.parametrize("setting", ["clip_norm: 1e-25", "type: ADAPTIVE_GAUSSIAN init_clip_norm: 1e-25"])
+def test_a_clip_norm_that_float32_cannot_measure_is_refused(setting):
+    with pytest.raises(InputError, match=r"clip_norm is 1e-25(?s:.*)from 1e-12 to"):
+        resolved(edited(("clip_norm: 0.5", setting)))
