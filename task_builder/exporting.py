@@ -16,7 +16,7 @@ def export(bundle: Bundle | PathLike, checkpoint: PathLike, output: PathLike) ->
 
     `output` ending in .npz or .tflite gives that; otherwise it is the kind of model that the bundle was built from.
     """
-    opened = load_bundle(bundle.path if isinstance(bundle, Bundle) else bundle)
+    opened = load_bundle(bundle)
     if pathlib.Path(output).resolve().is_relative_to(opened.path.resolve()):
         raise InputError(error("the output is inside the bundle", "choose a path outside it"))
 

@@ -48,9 +48,9 @@ class Bundle:
         return read_process(self.path / "tff" / phase)
 
 
-def load_bundle(path: str | os.PathLike[str]) -> Bundle:
-    """Opens a bundle. Raises InputError naming each file that is missing or has changed."""
-    folder = pathlib.Path(path)
+def load_bundle(path: Bundle | str | os.PathLike[str]) -> Bundle:
+    """Opens a bundle, or verifies an open one again. InputError names each missing or changed file."""
+    folder = path.path if isinstance(path, Bundle) else pathlib.Path(path)
     manifest = read_manifest(folder)
     report, faults = TaskReport(), list(_faults(folder, manifest))
     if not faults:

@@ -1,6 +1,6 @@
 """A growing set of TensorFlow nodes, from which graphs are cut.
 
-It works on the protos alone: building a tf.Graph costs a hundred times more for each node.
+It works on the protos alone: building a tf.Graph would make a Python object for every op and tensor.
 """
 
 from collections.abc import Iterable, Mapping, Sequence

@@ -60,7 +60,7 @@ def upload(
             error(message, "the first creates tasks; the second only uploads, to the spec's URLs")
         )
     server = TaskServer(options.task_management_server) if options.task_management_server else None
-    shipment = read_shipment(load_bundle(bundle.path if isinstance(bundle, Bundle) else bundle))
+    shipment = read_shipment(load_bundle(bundle))
     _check_guarantee(shipment, options)
     warnings = (*_cautions(shipment), *(check_evaluation(shipment) if server else ()))
     if notify:

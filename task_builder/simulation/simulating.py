@@ -36,7 +36,7 @@ def simulate(
       InputError: The bundle, the data, the options or the run folder are at fault.
     """
     options = options or SimulationOptions()
-    opened = load_bundle(bundle.path if isinstance(bundle, Bundle) else bundle)
+    opened = load_bundle(bundle)
     config = read_spec(opened.path / layout.SPEC).config
     scenario = plan_scenario(opened, config, options)
     for flag, path in (("--data", data), ("--eval_data", options.eval_data)):

@@ -1,7 +1,5 @@
 """What a phone demands of the flatbuffer, and how failures are told."""
 
-import pathlib
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -12,11 +10,11 @@ from task_builder.device.flatbuffer import DeviceProgram, TensorFlowOp, build_fl
 from task_builder.device.internals import schema
 from task_builder.diagnostics import InputError
 from tests.device import clients, training
+from tests.outside import SHARED
 
 layers = tf.keras.layers
 SPARSE = "sparse_categorical_crossentropy"
 SELECTOR = b"\x12\x05a/\xff\x00b"
-SHARED = pathlib.Path(__file__).parents[3] / "shared"
 
 
 def dense_client(width=4, **options):

@@ -1,5 +1,4 @@
 import collections
-import pathlib
 
 import numpy as np
 import pytest
@@ -24,8 +23,9 @@ from tests.models.builders import (
     refusal,
     sequential,
 )
+from tests.outside import SHARED
 
-SAMPLE = pathlib.Path(__file__).parents[3] / "shared" / "odp-sample" / "keras_model"
+SAMPLE = SHARED / "odp-sample" / "keras_model"
 OFFSET = tf.constant([[1.0], [2.0]])
 X = {"z-a": floats(3, 2), "b-a": floats(4, 2)[1:]}
 

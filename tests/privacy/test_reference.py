@@ -2,16 +2,16 @@
 
 import json
 import math
-import pathlib
 
 import pytest
 
 from task_builder.privacy import blt, calibration, gaussian, poisson, tree
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.plan import BltBuffers, Mechanism, Sampling
+from tests.outside import SHARED
 from tests.privacy.requests import planned, request
 
-REFERENCE = pathlib.Path(__file__).resolve().parents[3] / "shared" / "privacy-reference.json"
+REFERENCE = SHARED / "privacy-reference.json"
 CASES = json.loads(REFERENCE.read_text()) if REFERENCE.exists() else []
 
 

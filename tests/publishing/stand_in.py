@@ -1,7 +1,6 @@
 """A stand-in for ODP's task management server, and the outside check of a round."""
 
 import importlib.util
-import pathlib
 import re
 import threading
 import urllib.parse
@@ -9,6 +8,7 @@ import urllib.parse
 import pytest
 
 from task_builder.proto.tasks_pb2 import CreateTaskRequest, CreateTaskResponse, GetTaskByIdResponse, Task
+from tests.outside import SHARED
 from tests.storage.emulator import BUCKET, FaultyServer
 
 URL_FIELDS = ("init_checkpoint_url", "client_only_plan_url", "server_phase_url")
@@ -66,7 +66,7 @@ def outside_round(folder, checkpoint, client_plan, plan):
     from task_builder.runtime.schema import ExampleSchema, Feature
     from tests import builds
 
-    script = pathlib.Path(__file__).parents[3] / "shared" / "tools" / "odp_round.py"
+    script = SHARED / "tools" / "odp_round.py"
     if not script.exists():
         pytest.skip("the outside check of ODP's call sequence is not beside this checkout")
     spec = importlib.util.spec_from_file_location("odp_round", script)

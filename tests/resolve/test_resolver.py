@@ -15,10 +15,11 @@ from task_builder.resolve.resolver import resolve
 from task_builder.spec.reading import parse_spec, read_spec, spec_from_message
 from task_builder.spec.writing import format_spec
 from task_builder.task import Algorithm, Cohort, Decay, Mode, Optimizer, Schedule
+from tests.outside import SHARED
 from tests.spec.diagnosing import CLEAN, FOLDER, diagnostics_of, edited, resolved
 
 REPOSITORY = pathlib.Path(__file__).parents[2]
-ODP_CONFIGS = REPOSITORY.parent / "shared" / "odp-sample" / "configs"
+ODP_CONFIGS = SHARED / "odp-sample" / "configs"
 needs_odp = pytest.mark.skipif(not ODP_CONFIGS.is_dir(), reason="ODP's sample specs are not here")
 EVAL_ONLY = [
     ("TRAINING_AND_EVAL", "EVAL_ONLY"),

@@ -17,9 +17,10 @@ from task_builder.models.keras3.operations import OPERATIONS
 from task_builder.models.keras3.values import ACTIVATIONS
 from task_builder.models.saving import save_model
 from tests.models.builders import evaluate, load, predict, refusal
+from tests.outside import SHARED
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
-SAMPLES = pathlib.Path(__file__).parents[4] / "shared" / "keras3"
+SAMPLES = SHARED / "keras3"
 VALUES = dict(np.load(FIXTURES / "values.npz"))
 NAMES = sorted(path.stem for path in FIXTURES.glob("*.keras"))
 BRANCHES = [(name, branch) for name in NAMES for branch in VALUES[f"{name}/branches"]]
