@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps
 READY := .venv/requirements.lock $(BIN)/build_task
 
-.PHONY: demo test lint protos lock bench venv
+.PHONY: demo test test-quick lint protos lock bench venv
 
 demo: $(READY) plans/digits/model.keras
 	$(BIN)/build_task --config plans/digits/spec.textproto
@@ -17,10 +17,14 @@ plans/%/model.keras: plans/%/make_inputs.py | $(READY)
 test: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile
 
+test-quick: $(READY)
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
 lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/python tools/generate_protos.py --check
 	$(BIN)/python tools/lock_requirements.py --check
 
@@ -38,7 +42,7 @@ venv: $(READY)
 
 $(BIN)/pip:
 	@command -v $(PYTHON) >/dev/null || { echo "task_builder needs Python 3.11, but $(PYTHON) was not found" >&2; exit 1; }
-	@$(PYTHON) -I task_builder/platforms.py
+	@$(PYTHON) -I task_builder/toolchain/platforms.py
 	$(PYTHON) -m venv .venv
 
 # The copy is made last, so an interrupted install is picked up again.

@@ -5,7 +5,7 @@ import sys
 
 import setuptools
 
-problem = runpy.run_path("task_builder/platforms.py")["why_unsupported"]()
+problem = runpy.run_path("task_builder/toolchain/platforms.py")["why_unsupported"]()
 if problem:
     sys.exit(problem)
 

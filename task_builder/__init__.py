@@ -8,42 +8,42 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from task_builder.building import build as build
+    from task_builder.api.build import build as build
+    from task_builder.api.check import Options as Options
+    from task_builder.api.check import check as check
+    from task_builder.api.export import export as export
+    from task_builder.api.upload import Upload as Upload
+    from task_builder.api.upload import UploadOptions as UploadOptions
+    from task_builder.api.upload import upload as upload
     from task_builder.bundle.reading import Bundle as Bundle
     from task_builder.bundle.reading import load_bundle as load_bundle
-    from task_builder.checking import check as check
     from task_builder.diagnostics import Diagnostic as Diagnostic
     from task_builder.diagnostics import InputError as InputError
     from task_builder.diagnostics import TaskBuilderError as TaskBuilderError
-    from task_builder.exporting import export as export
-    from task_builder.options import Options as Options
     from task_builder.proto.report_pb2 import TaskReport as TaskReport
     from task_builder.proto.spec_pb2 import TaskConfig as TaskConfig
-    from task_builder.publishing.options import UploadOptions as UploadOptions
-    from task_builder.publishing.uploading import Upload as Upload
-    from task_builder.publishing.uploading import upload as upload
     from task_builder.simulation.options import SimulationOptions as SimulationOptions
-    from task_builder.simulation.outcome import Simulation as Simulation
-    from task_builder.simulation.simulating import simulate as simulate
+    from task_builder.simulation.run_folder import Simulation as Simulation
+    from task_builder.simulation.simulate import simulate as simulate
 
 _MODULES = {
     "Bundle": "bundle.reading",
     "Diagnostic": "diagnostics",
     "InputError": "diagnostics",
-    "Options": "options",
-    "Simulation": "simulation.outcome",
+    "Options": "api.check",
+    "Simulation": "simulation.run_folder",
     "SimulationOptions": "simulation.options",
     "TaskBuilderError": "diagnostics",
     "TaskConfig": "proto.spec_pb2",
     "TaskReport": "proto.report_pb2",
-    "Upload": "publishing.uploading",
-    "UploadOptions": "publishing.options",
-    "build": "building",
-    "check": "checking",
-    "export": "exporting",
+    "Upload": "api.upload",
+    "UploadOptions": "api.upload",
+    "build": "api.build",
+    "check": "api.check",
+    "export": "api.export",
     "load_bundle": "bundle.reading",
-    "simulate": "simulation.simulating",
-    "upload": "publishing.uploading",
+    "simulate": "simulation.simulate",
+    "upload": "api.upload",
 }
 
 __all__ = list(_MODULES)

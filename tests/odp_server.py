@@ -4,10 +4,10 @@ import itertools
 
 import tensorflow as tf
 
-from task_builder.device.runner import DeviceRunner
 from task_builder.proto import plan_pb2
 from task_builder.runtime.checkpoints import decode_checkpoint, encode_checkpoint
 from task_builder.runtime.data import write_records
+from task_builder.targets.odp.phone import DeviceRunner
 
 
 def weights_in(checkpoint, kind="trainable"):

@@ -45,7 +45,10 @@ def test_nothing_happens_when_tff_is_installed(monkeypatch):
 
 
 def test_fetches_once_past_a_killed_fetch_and_an_older_version(cache, tmp_path, monkeypatch):
-    for leftover in (cache / "staging" / "site" / "stand_in", tmp_path / "old" / "stand_in"):
+    for leftover in (
+        cache / f".{toolchain._cache_folder().name}.building-x/new/stand_in",
+        tmp_path / "old" / "stand_in",
+    ):
         leftover.mkdir(parents=True)
         (leftover / "__init__.py").write_text("stale")
     sys.path.insert(0, str(tmp_path / "old"))

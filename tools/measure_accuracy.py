@@ -11,9 +11,9 @@ import time
 from google.protobuf import text_format
 
 import task_builder
+from task_builder.frontend.spec.reading import read_spec
 from task_builder.simulation.options import SimulationOptions
-from task_builder.simulation.simulating import simulate
-from task_builder.spec.reading import read_spec
+from task_builder.simulation.simulate import simulate
 
 PLANS = pathlib.Path(__file__).parent.parent / "plans"
 MECHANISMS = ("FIXED_GAUSSIAN", "TREE_AGGREGATION", "BLT")

@@ -6,16 +6,16 @@ import contextlib
 import functools
 import os
 import pathlib
-import re
 import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
 
+import psutil
 import requests
 
+from task_builder.frontend.spec.reading import read_spec
 from task_builder.proto.service_pb2 import BuildTaskRequest, BuildTaskResponse
-from task_builder.spec.reading import read_spec
 from task_builder.storage.credentials import SERVE_TOKEN
 
 BUILD_TASK = (sys.executable, "-c", "from task_builder.cli import main; main()")
@@ -41,18 +41,12 @@ def post_build(url: str, body: bytes) -> None:
         sys.exit(f"status {reply.status_code}: {response.error_info.error_message}")
 
 
-def status_of(pid: int | str, name: str) -> int:
-    try:
-        found = re.search(rf"^{name}:\s+(\d+)", pathlib.Path(f"/proc/{pid}/status").read_text(), re.MULTILINE)
-    except OSError:
-        return 0
-    return int(found[1]) if found else 0
-
-
-def resident_mib(server: int) -> tuple[float, float]:
-    """Of the server, and of the template that workers are forked from."""
-    template = next(pid for pid in os.listdir("/proc") if pid.isdigit() and status_of(pid, "PPid") == server)
-    return status_of(server, "VmRSS") / 1024, status_of(template, "VmRSS") / 1024
+def resident_mib(pid: int) -> tuple[float, float]:
+    """Of the server, and of the fork server, which is its largest child."""
+    server = psutil.Process(pid)
+    return server.memory_info().rss / 2**20, max(
+        child.memory_info().rss for child in server.children()
+    ) / 2**20
 
 
 @contextlib.contextmanager
@@ -87,7 +81,7 @@ def main() -> None:
         bodies = [request_body(flags.config, flags.saved_model, folder)] * flags.builds
         for count, _ in enumerate(threads.map(functools.partial(post_build, url), bodies), 1):
             if count == 1 or count % 5 == 0:
-                memory = "server {:.1f} MiB, template {:.1f} MiB".format(*resident_mib(server))
+                memory = "server {:.1f} MiB, fork server {:.1f} MiB".format(*resident_mib(server))
                 print(f"after {count:3} builds: {memory}", flush=True)
 
 

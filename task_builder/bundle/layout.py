@@ -1,5 +1,7 @@
 """The names of a bundle's files. Each target has a folder named for it as well."""
 
+from task_builder.runtime import graphs
+
 MANIFEST = "manifest.json"
 SPEC = "spec.textproto"
 REPORT_TEXT = "report.textproto"
@@ -9,8 +11,7 @@ MODEL = "model"
 ROUNDS = "rounds"
 
 # The folders under rounds/, tff/ and odp/.
-TRAINING = "training"
-EVALUATION = "evaluation"
+TRAINING, EVALUATION = graphs.TRAINING, graphs.EVALUATION
 
 ODP_TASK = "task.textproto"
 ODP_PLAN = "plan.pb"

@@ -1,18 +1,18 @@
 """Writes trained weights as a model of the kind that the user brought, as .npz, or as a TFLite model."""
 
-import os
 import pathlib
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from task_builder.diagnostics import InputError, Location, TaskBuilderError, error
-from task_builder.models import containers, failures, inference, saving
-from task_builder.models.functional_model import write_functional_model
-from task_builder.models.keras2.writing import write_keras2
-from task_builder.models.keras3.archive import write_keras3
+from task_builder.models import failures, saving
+from task_builder.models.formats import containers, inference
+from task_builder.models.formats.functional_model import write_functional_model
+from task_builder.models.formats.keras2.writing import write_keras2
+from task_builder.models.formats.keras3.archive import write_keras3
 from task_builder.models.saving import Format
+from task_builder.runtime.files import staged
 
 Arrays = Sequence[np.ndarray]
 Writer = Callable[[pathlib.Path, Arrays, Arrays, pathlib.Path], None]
@@ -81,12 +81,9 @@ def export_model(
         _refuse_to_replace(target, output, is_folder=extension == _FOLDER)
         target.parent.mkdir(parents=True, exist_ok=True)
         # TensorFlow reads characters such as [ in a path as a pattern, so it is given a plain link.
-        with (
-            tempfile.TemporaryDirectory(prefix=".export-", dir=target.parent) as scratch,
-            containers.aliased(pathlib.Path(scratch), "export") as link,
-        ):
-            writers[extension](model_folder, trainable, non_trainable, link / f"model{extension}")
-            _replace(pathlib.Path(scratch, f"model{extension}"), target)
+        with staged(target, sweep=True) as new, containers.aliased(new.parent, "export") as link:
+            writers[extension](model_folder, trainable, non_trainable, link / f"{new.name}{extension}")
+            new.with_suffix(extension).rename(new)
     except OSError as cause:
         found = f"the model cannot be written: {cause.strerror or failures.summary_of(cause)}"
         raise TaskBuilderError(error(found, location=Location(str(output)))) from cause
@@ -128,16 +125,3 @@ def _refuse_to_replace(target: pathlib.Path, output: pathlib.Path, *, is_folder:
         "this exists and is not just a model of that kind, so it is not replaced",
         "choose another name",
     )
-
-
-def _replace(written: pathlib.Path, target: pathlib.Path) -> None:
-    if not target.is_dir():
-        os.replace(written, target)
-        return
-    previous = written.with_name("previous")
-    os.replace(target, previous)
-    try:
-        os.replace(written, target)
-    except BaseException:
-        os.replace(previous, target)
-        raise

@@ -44,3 +44,16 @@ def reading(path: pathlib.Path) -> contextlib.AbstractContextManager[None]:
     return explained(
         path, "the model cannot be read", "if it is damaged or incomplete, copy or save it again"
     )
+
+
+PYTHON_API = "build the model with tf.keras and pass that object to the Python API"
+
+
+def custom_code_refusal(layer: str, found: str) -> InputError:
+    """found completes "the layer ...", as in "is a Lambda"."""
+    return InputError(
+        error(
+            f"the layer {layer!r} {found}, and loading a model runs no Python code from its file",
+            f"use standard layers, or {PYTHON_API}",
+        )
+    )

@@ -6,9 +6,9 @@ from typing import Any
 import tensorflow as tf
 
 from task_builder.diagnostics import Diagnostic, InputError, error, warning
+from task_builder.graph.pure_graph import PureGraph
 from task_builder.models import flattening
 from task_builder.models.failures import summary_of
-from task_builder.models.pure_graph import PureGraph
 from task_builder.runtime.schema import ExampleSchema, Feature
 
 

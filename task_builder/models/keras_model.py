@@ -8,12 +8,13 @@ from typing import Any
 import tensorflow as tf
 
 from task_builder.diagnostics import Diagnostic, InputError, error, warning
+from task_builder.frontend.task import ModelSettings
+from task_builder.graph.internals import all_layers, clear_losses, takes_training_argument
+from task_builder.graph.pure_graph import PureGraph
 from task_builder.models import features, flattening, losses, op_rules, weights
 from task_builder.models.model import Model, Weights
 from task_builder.models.plain_forms import plain_forms
-from task_builder.models.pure_graph import PureGraph
 from task_builder.models.saving import Origin, source_files
-from task_builder.task import ModelSettings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,11 +22,6 @@ class KerasSource:
     model: tf.keras.Model
     compiled_loss: losses.Loss | None
     origin: Origin
-
-
-def all_layers(model: tf.keras.Model) -> list[Any]:
-    """Returns the model and its layers at every depth, with cells and wrapped layers."""
-    return list(model._flatten_layers())
 
 
 def finalize_layers(model: tf.keras.Model) -> None:
@@ -76,7 +72,7 @@ def _may_differ_in_training(model: tf.keras.Model) -> bool:
     """A standard layer can only if it takes the `training` argument; a standard model just passes that on."""
     return any(
         not type(layer).__module__.startswith("keras.")
-        or (layer._expects_training_arg and not isinstance(layer, tf.keras.Model))
+        or (takes_training_argument(layer) and not isinstance(layer, tf.keras.Model))
         for layer in all_layers(model)
     )
 
@@ -141,7 +137,7 @@ def _trace(model: tf.keras.Model, x_spec: Any, *, training: bool) -> tuple[PureG
         _refuse_batch_normalization(model)
         raise
     finally:
-        model._clear_losses()  # They are tensors of the traced graph.
+        clear_losses(model)  # They are tensors of the traced graph.
     features.check_output(output_spec)
     return graph, output_spec, masks[0] is not None
 

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from task_builder.diagnostics import Diagnostic, InputError, error, warning
-from task_builder.task import ModelSettings
+from task_builder.frontend.task import ModelSettings
 
 # Each of loss_names.LOSS_NAMES, with its class in tf.keras.losses and its other names in Keras.
 LOSSES: Mapping[str, tuple[str, ...]] = {

@@ -33,7 +33,7 @@ class Model:
     loss: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
     # What export needs to give the user's kind of model back, by path under the bundle's model/ folder.
     source_files: Mapping[str, bytes]
-    loss_name: str | None = None  # One of loss_names.LOSS_NAMES; None if the loss is the model's own code.
+    loss_name: str | None = None  # One of catalog.LOSS_NAMES; None if the loss is the model's own code.
     warnings: tuple[Diagnostic, ...] = ()
 
     def split(self, batch: Any) -> tuple[Any, tf.Tensor]:

@@ -1,29 +1,20 @@
 """Which TensorFlow ops a model may use: those that compute on their inputs, and nothing else."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from task_builder.diagnostics import InputError, error
-from task_builder.models.pure_graph import op_definition
+from task_builder.graph.internals import op_definition
+from task_builder.graph.nodes import CALLS, function_references, with_callees
+from task_builder.runtime.seeding import RANDOM_OPS
 
-CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
-RANDOM_DRAWS = frozenset(
-    {
-        "Multinomial",
-        "RandomShuffle",
-        "RandomStandardNormal",
-        "RandomUniform",
-        "RandomUniformInt",
-        "TruncatedNormal",
-    }
-)
 WEIGHT_READS = frozenset({"ReadVariableOp", "ResourceGather"})
 
 # Any other op that TensorFlow marks as stateful is refused.
-_HARMLESS_STATEFUL = CALLS | RANDOM_DRAWS | WEIGHT_READS | {"Assert", "Case", "CheckNumerics", "If", "While"}
+_HARMLESS_STATEFUL = CALLS | RANDOM_OPS | WEIGHT_READS | {"Assert", "Case", "CheckNumerics", "If", "While"}
 # These reach outside the graph although TensorFlow does not mark them as stateful.
 _STATELESS_WITH_EFFECTS = re.compile(
     r"^_|^Abort$|^Copy|^Debug|^ImmutableConst$|^Xla|^TPU|^Nccl|^Collective|^Remote|^Batch(Function)?$"
@@ -52,39 +43,18 @@ def only_keeps_state(op: str) -> bool:
     return bool(in_memory) and op_definition(op) is not None and not re.search("File|Dataset|TPU|Xla|^_", op)
 
 
-def _called_functions(node: Any) -> Iterator[str]:
-    """Yields the names of the functions that a node's attributes hold."""
-    for value in node.attr.values():
-        if value.HasField("func"):
-            yield value.func.name
-        yield from (function.name for function in value.list.func)
-
-
 def ops_named_by(node: Any, functions: Mapping[str, Any]) -> list[str]:
     """A node's op may be a function, and its function attributes may be ops."""
-    return [op for op in (node.op, *_called_functions(node)) if op not in functions or op_definition(op)]
+    named = (node.op, *(reference.name for reference in function_references(node)))
+    return [op for op in named if op not in functions or op_definition(op)]
 
 
-def reachable_functions(nodes: Iterable[Any], functions: Mapping[str, Any]) -> list[Any]:
-    found: dict[str, Any] = {}
-    pending = list(nodes)
-    while pending:
-        node = pending.pop()
-        for name in (node.op, *_called_functions(node)):
-            if name in functions and name not in found:
-                found[name] = functions[name]
-                pending += functions[name].node_def
-    return list(found.values())
-
-
-def refuse_impure_ops(nodes: Collection[Any], functions: Mapping[str, Any]) -> None:
+def refuse_impure_ops(nodes: Sequence[Any], functions: Mapping[str, Any]) -> None:
     """Checks the nodes and every function that they can reach."""
-    bodies = [function.node_def for function in reachable_functions(nodes, functions)]
-    for body in (nodes, *bodies):
-        for node in body:
-            for op in ops_named_by(node, functions):
-                if not is_pure(op):
-                    raise refusal_of(op, node.name)
+    for node in with_callees(nodes, functions):
+        for op in ops_named_by(node, functions):
+            if not is_pure(op):
+                raise refusal_of(op, node.name)
 
 
 def refusal_of(op: str, node_name: str) -> InputError:

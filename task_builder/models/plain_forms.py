@@ -10,6 +10,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from task_builder.graph import internals
+
 _ABSENT = object()
 
 
@@ -34,10 +36,10 @@ def _attributes(layer: Any) -> dict[str, Any]:
     if isinstance(layer, tf.keras.layers.BatchNormalization):
         return {"fused": False}
     if isinstance(layer, tf.keras.layers.LayerNormalization):
-        return {"_fused": False}
+        return internals.UNFUSED_NORMALIZATION
     if not isinstance(layer, tf.keras.layers.RNN) or layer.unroll:
         return {}
-    unrolled = {"unroll": True, "_could_use_gpu_kernel": False}
+    unrolled = {"unroll": True, **internals.UNFUSED_RECURRENCE}
     if layer.go_backwards and layer.zero_output_for_mask:
         # Unrolled and going backwards, Keras zeroes the wrong steps, since it does not reverse the mask.
         return unrolled | {"go_backwards": False, "call": functools.partial(_call_on_reversed_steps, layer)}

@@ -13,8 +13,8 @@ import numpy as np
 import tensorflow as tf
 
 from task_builder.diagnostics import Diagnostic
+from task_builder.graph.pure_graph import PureGraph
 from task_builder.models.model import Model
-from task_builder.models.pure_graph import PureGraph
 
 DESCRIPTION_FILE = "model.json"
 INFERENCE_FILE = "inference.pb"

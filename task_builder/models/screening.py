@@ -9,9 +9,11 @@ import re
 from typing import Any
 
 from task_builder.diagnostics import InputError, error
-from task_builder.models import containers, failures, op_rules, sources
-from task_builder.models.keras2.reading import read_configuration
-from task_builder.models.keras3.archive import read_keras3
+from task_builder.graph.nodes import library_of, reachable_functions
+from task_builder.models import failures, op_rules
+from task_builder.models.formats import containers, sources
+from task_builder.models.formats.keras2.reading import read_configuration
+from task_builder.models.formats.keras3.archive import read_keras3
 from task_builder.models.saving import Format
 
 # The functions that TensorFlow adds to every SavedModel, and the ops that only they may use. They are never run.
@@ -53,13 +55,13 @@ def _refuse_links(folder: pathlib.Path) -> None:
 
 def _refuse_unsafe_ops(meta_graph: Any) -> None:
     graph, saver = meta_graph.graph_def, meta_graph.saver_def
-    functions = {function.signature.name: function for function in graph.library.function}
+    functions = library_of(graph)
     saver_calls = {saver.save_tensor_name.partition(":")[0], saver.restore_op_name}
     savers = {name for name in functions if _SAVER_FUNCTION.fullmatch(name)}
     savers -= set(meta_graph.object_graph_def.concrete_functions)
     others = [node for node in graph.node if node.name not in saver_calls]
     others += [node for name in functions.keys() - savers for node in functions[name].node_def]
-    savers -= {function.signature.name for function in op_rules.reachable_functions(others, functions)}
+    savers -= reachable_functions(others, functions).keys()
     bodies = [
         ("", graph.node),
         *((function.signature.name, function.node_def) for function in graph.library.function),

@@ -11,13 +11,13 @@ import tensorflow as tf
 from google.protobuf import text_encoding
 
 from task_builder.diagnostics import InputError
+from task_builder.frontend.task import ModelSettings
+from task_builder.graph.pure_graph import PureGraph
 from task_builder.models.loading import load_model
 from task_builder.models.losses import PROBABILITY_OPS
 from task_builder.models.model import Model
-from task_builder.models.pure_graph import PureGraph
 from task_builder.models.saving import INFERENCE_FILE
 from task_builder.runtime.schema import Feature
-from task_builder.task import ModelSettings
 
 _TEMPLATE = string.Template("""\
 # Build it with `build_task --config FILE`. `build_task check --config FILE` shows the privacy cost at once.

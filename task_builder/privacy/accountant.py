@@ -21,7 +21,7 @@ class Accountant:
     def for_request(cls, request: PrivacyRequest, mechanism: Mechanism, sampling: Sampling) -> "Accountant":
         buffers = None
         if mechanism is Mechanism.BLT:
-            buffers = blt.best_buffers(request.rounds, request.gap, request.participations)
+            buffers = request.blt or blt.best_buffers(request.rounds, request.gap, request.participations)
         return cls(request, mechanism, sampling, buffers)
 
     @classmethod

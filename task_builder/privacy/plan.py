@@ -47,6 +47,17 @@ class Sampling(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
+class BltBuffers:
+    """The strategy matrix is Toeplitz, with c₀ = 1 and cₜ = Σⱼ scales[j] · decays[j]^(t−1).
+
+    The values are exact in float32, with decays in [0, 1] and scales that sum to at most 1.
+    """
+
+    decays: tuple[float, ...]
+    scales: tuple[float, ...]
+
+
+@dataclasses.dataclass(frozen=True)
 class PrivacyRequest:
     """Each value is in range. None means that the spec is silent."""
 
@@ -63,6 +74,7 @@ class PrivacyRequest:
     noise_multiplier: float | None  # None means calibrate.
     clip_norm: float  # The initial one, if it adapts.
     clipped_count_stddev: float | None
+    blt: BltBuffers | None = None  # None means fit them.
 
     @property
     def gap(self) -> int:
@@ -85,17 +97,6 @@ class PrivacyRequest:
     def sampling_probability(self) -> float:
         """A device's chance of joining a round, if devices are sampled. Over-selected devices count."""
         return min(1.0, self.max_aggregation_size / self.population)
-
-
-@dataclasses.dataclass(frozen=True)
-class BltBuffers:
-    """The strategy matrix is Toeplitz, with c₀ = 1 and cₜ = Σⱼ scales[j] · decays[j]^(t−1).
-
-    The planner's values are exact in float32, with decays in [0, 1] and scales that sum to at most 1.
-    """
-
-    decays: tuple[float, ...]
-    scales: tuple[float, ...]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -261,7 +261,7 @@ class Evaluation(_message.Message):
     def __init__(self, source_training_population: _Optional[str] = ..., checkpoint_selector: _Optional[str] = ..., evaluation_traffic: _Optional[float] = ..., report_goal: _Optional[int] = ..., over_selection_rate: _Optional[float] = ..., example_selector_uri: _Optional[str] = ..., artifact_building: _Optional[_Union[ArtifactBuilding, _Mapping]] = ..., source_training_task_id: _Optional[int] = ...) -> None: ...
 
 class DifferentialPrivacy(_message.Message):
-    __slots__ = ("type", "noise_multiplier", "clip_norm", "init_clip_norm", "sampling", "population_size", "max_participations", "clipped_count_stddev", "release_only_noised_values")
+    __slots__ = ("type", "noise_multiplier", "clip_norm", "init_clip_norm", "sampling", "population_size", "max_participations", "clipped_count_stddev", "release_only_noised_values", "blt_decays", "blt_scales")
     TYPE_FIELD_NUMBER: _ClassVar[int]
     NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
     CLIP_NORM_FIELD_NUMBER: _ClassVar[int]
@@ -271,6 +271,8 @@ class DifferentialPrivacy(_message.Message):
     MAX_PARTICIPATIONS_FIELD_NUMBER: _ClassVar[int]
     CLIPPED_COUNT_STDDEV_FIELD_NUMBER: _ClassVar[int]
     RELEASE_ONLY_NOISED_VALUES_FIELD_NUMBER: _ClassVar[int]
+    BLT_DECAYS_FIELD_NUMBER: _ClassVar[int]
+    BLT_SCALES_FIELD_NUMBER: _ClassVar[int]
     type: DpAggregator.Enum
     noise_multiplier: float
     clip_norm: float
@@ -280,7 +282,9 @@ class DifferentialPrivacy(_message.Message):
     max_participations: int
     clipped_count_stddev: float
     release_only_noised_values: bool
-    def __init__(self, type: _Optional[_Union[DpAggregator.Enum, str]] = ..., noise_multiplier: _Optional[float] = ..., clip_norm: _Optional[float] = ..., init_clip_norm: _Optional[float] = ..., sampling: _Optional[_Union[Sampling.Enum, str]] = ..., population_size: _Optional[int] = ..., max_participations: _Optional[int] = ..., clipped_count_stddev: _Optional[float] = ..., release_only_noised_values: bool = ...) -> None: ...
+    blt_decays: _containers.RepeatedScalarFieldContainer[float]
+    blt_scales: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, type: _Optional[_Union[DpAggregator.Enum, str]] = ..., noise_multiplier: _Optional[float] = ..., clip_norm: _Optional[float] = ..., init_clip_norm: _Optional[float] = ..., sampling: _Optional[_Union[Sampling.Enum, str]] = ..., population_size: _Optional[int] = ..., max_participations: _Optional[int] = ..., clipped_count_stddev: _Optional[float] = ..., release_only_noised_values: bool = ..., blt_decays: _Optional[_Iterable[float]] = ..., blt_scales: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class DpAggregator(_message.Message):
     __slots__ = ()

@@ -2,13 +2,15 @@
 
 import struct
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from google.protobuf import json_format
 
 from task_builder.diagnostics import Diagnostic, Location
+from task_builder.frontend.task import Algorithm, Task, Training
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.proto.report_pb2 import TaskReport
-from task_builder.task import Algorithm, Task
+from task_builder.runtime.graphs import Role
 
 
 def base_report(task: Task, targets: Sequence[str], privacy: PrivacyReport) -> TaskReport:
@@ -84,3 +86,75 @@ def to_json(report: TaskReport) -> str:
         report, preserving_proto_field_name=True, ensure_ascii=False, including_default_value_fields=True
     )
     return text + "\n"
+
+
+if TYPE_CHECKING:
+    from task_builder.compiler.audit.traffic import Traffic
+    from task_builder.models.model import Model
+
+_UNNOISED = {
+    Role.STATISTIC: "Training metrics (the loss, the number of examples and of devices with non-finite results, "
+    "and each requested metric) leave devices without noise.",
+    Role.ZEROED_COUNT: "The count of updates that were zeroed leaves devices without noise.",
+    Role.UPDATE: "The model update itself leaves devices without clipping or noise.",
+    Role.DEVICE_COUNT: "The number of devices in each round is released without noise.",
+}
+
+
+def unnoised_values(traffic: "Traffic") -> list[str]:
+    """In plain words, each aggregation that the audit found without noise."""
+    exact = (value for value in traffic.aggregations if not value.noised)
+    words = (_UNNOISED.get(value.role, f"{value.name} leaves devices without noise.") for value in exact)
+    return list(dict.fromkeys(words))
+
+
+def expected_unnoised_values(training: Training) -> list[str]:
+    """What `unnoised_values` will say once the round is compiled."""
+    if training.release_only_noised_values:
+        return []
+    unprotected = [] if training.privacy else [Role.UPDATE, Role.DEVICE_COUNT]
+    return [_UNNOISED[role] for role in (Role.STATISTIC, *unprotected, Role.ZEROED_COUNT)]
+
+
+def traffic_entry(traffic: "Traffic") -> TaskReport.Traffic:
+    return TaskReport.Traffic(
+        broadcasts=[
+            TaskReport.Transfer(name=value.name, dtype=value.dtype, shape=value.shape, bytes=value.bytes)
+            for value in traffic.broadcasts
+        ],
+        aggregations=[
+            TaskReport.Aggregation(
+                name=value.name,
+                dtype=value.dtype,
+                shape=value.shape,
+                bytes=value.bytes,
+                method="secure sum" if value.secure else "plain sum",
+                clipped=value.clipped,
+                noised=value.noised,
+                reaches=value.reaches,
+            )
+            for value in traffic.aggregations
+        ],
+        bytes_down=sum(value.bytes for value in traffic.broadcasts),
+        bytes_up=sum(value.bytes for value in traffic.aggregations),
+    )
+
+
+def model_entry(model: "Model") -> TaskReport.ModelSummary:
+    return TaskReport.ModelSummary(
+        kind=model.kind,
+        trainable_parameters=sum(weight.size for weight in model.trainable),
+        non_trainable_parameters=sum(weight.size for weight in model.non_trainable),
+        loss=model.loss_name,
+    )
+
+
+def schema_entries(model: "Model") -> Iterable[TaskReport.Feature]:
+    for feature in model.schema.features:
+        yield TaskReport.Feature(
+            name=feature.name,
+            stored_as=feature.stored_as,
+            dtype=feature.dtype,
+            shape=feature.shape,
+            is_label=feature is model.schema.label,
+        )

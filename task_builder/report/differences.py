@@ -8,11 +8,11 @@ from google.protobuf.message import Message
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle
 from task_builder.diagnostics import InputError
+from task_builder.frontend.spec.reading import read_spec
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.report.blocks import Block, Facts, Heading, Paragraph, Section, tensor_type
 from task_builder.report.verdict import judge
-from task_builder.spec.reading import read_spec
 
 Value = str | int | float | bool | None
 
@@ -76,6 +76,8 @@ def _spec(bundle: Bundle) -> dict[str, Value]:
     spec = read_spec(bundle.path / layout.SPEC)
     if spec.problems:  # A field that cannot be read could be the one that differs.
         raise InputError(*spec.problems)
+    for fitted in ("blt_decays", "blt_scales"):  # Their effect shows in the privacy figures.
+        spec.config.differential_privacy.ClearField(fitted)
     spec.config.model.ClearField("path")  # The models are compared, not where they lay.
     return _fields(spec.config)
 

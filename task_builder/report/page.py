@@ -10,13 +10,13 @@ import jinja2
 import markupsafe
 
 from task_builder.bundle.manifest import FileRecord
+from task_builder.diagnostics.wording import printable
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.report import charts, simulation_section, statement_sections, task_sections, traffic_section
-from task_builder.report.simulation_record import SimulationRecord
+from task_builder.report.simulation_section import SimulationRecord
 from task_builder.report.verdict import is_sampled, judge
-from task_builder.spec.wording import printable
 
 
 def render_page(

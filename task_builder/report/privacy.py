@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 
+from task_builder.frontend.task import Task
 from task_builder.privacy import comparison, noise
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.plan import PrivacyPlan, Sampling
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.report import privacy_conditions, privacy_wording
-from task_builder.task import Task
+from task_builder.targets.target import Condition, Target
 
 _SPEND_POINTS = 10
 
 
-def privacy_report(task: Task, *, targets: Sequence[str], unnoised: Sequence[str]) -> PrivacyReport:
+def privacy_report(task: Task, *, targets: Sequence[Target], unnoised: Sequence[str]) -> PrivacyReport:
     """`unnoised` names, in plain words, what leaves devices without noise in training."""
     training = task.built_training
     not_covered = list(unnoised) if training else []
@@ -70,7 +71,7 @@ def _mechanism(plan: PrivacyPlan) -> PrivacyReport.Mechanism:
     )
 
 
-def _participation(plan: PrivacyPlan, targets: Sequence[str]) -> PrivacyReport.Participation:
+def _participation(plan: PrivacyPlan, targets: Sequence[Target]) -> PrivacyReport.Participation:
     sampled = plan.sampling is Sampling.POISSON
     return PrivacyReport.Participation(
         rounds=plan.request.rounds,
@@ -79,7 +80,7 @@ def _participation(plan: PrivacyPlan, targets: Sequence[str]) -> PrivacyReport.P
         sampling_probability=plan.request.sampling_probability if sampled else None,
         gap=plan.gap,
         max_participations=plan.participations,
-        sampling_enforced=plan.samples_as_stated and set(targets) == {"nvflare"},
+        sampling_enforced=plan.samples_as_stated and all(Condition.SAMPLING in t.enforces for t in targets),
     )
 
 
@@ -88,9 +89,9 @@ def _to_mean_update(plan: PrivacyPlan) -> float:
     return plan.request.clip_norm / plan.request.report_goal
 
 
-def _noise(plan: PrivacyPlan, targets: Sequence[str]) -> PrivacyReport.Noise:
+def _noise(plan: PrivacyPlan, targets: Sequence[Target]) -> PrivacyReport.Noise:
     request = plan.request
-    takes_exactly_the_goal = set(targets) == {"nvflare"} and not plan.samples_as_stated
+    takes_exactly_the_goal = not any(target.over_selects for target in targets) and not plan.samples_as_stated
     rounds = noise.round_stddevs(plan) * _to_mean_update(plan)
     figures = PrivacyReport.Noise(
         mean_update_stddev=plan.update_noise_multiplier * _to_mean_update(plan),

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+from task_builder.diagnostics.wording import sentence
 from task_builder.privacy import tree
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.privacy.plan import FIRST_TREE_ROUNDS, LATER_TREE_ROUNDS, Mechanism, PrivacyPlan, Sampling
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
+from task_builder.targets.target import Condition, Target
 
 NO_AGGREGATOR = "No privacy guarantee: updates are averaged without clipping or noise."
 NO_TRAINING = "No privacy guarantee: this task only evaluates, and its metrics get no noise."
@@ -26,14 +28,12 @@ MECHANISMS = {
 }
 
 
-def participant(targets: Sequence[str]) -> str:
+def participant(targets: Sequence[Target]) -> str:
     """What the statement calls one unit of privacy."""
-    if "nvflare" not in targets:
-        return "device"
-    return "site" if set(targets) == {"nvflare"} else "device or site"
+    return " or ".join(sorted({target.unit for target in targets}))
 
 
-def summary(plan: PrivacyPlan, targets: Sequence[str], epsilon_without_sampling: float) -> str:
+def summary(plan: PrivacyPlan, targets: Sequence[Target], epsilon_without_sampling: float) -> str:
     request = plan.request
     rounds = (
         "1 round of training gives" if request.rounds == 1 else f"{request.rounds:,} rounds of training give"
@@ -52,30 +52,37 @@ def summary(plan: PrivacyPlan, targets: Sequence[str], epsilon_without_sampling:
     return f"{claim}."
 
 
-def trust(targets: Sequence[str]) -> str:
+def trust(targets: Sequence[Target]) -> str:
     text = "The server is trusted: it sees each individual update before any noise, and it draws the noise."
-    if participant(targets) != "site":
+    if not all(target.clips_again for target in targets):
         text += " Devices are trusted to clip their own updates."
-    if "nvflare" in targets:
-        text += " The NVFlare server clips each site's update again."
+    text += "".join(
+        f" {sentence(t.server)} clips each {t.unit}'s update again." for t in targets if t.clips_again
+    )
     return f"{text} The guarantee is against anyone who sees the models that training produces."
 
 
-def unit(targets: Sequence[str]) -> str:
+def unit(targets: Sequence[Target]) -> str:
     device = "One device, with all its examples. A person with several devices counts once for each."
     site = (
         "the unit of privacy is a site, with all its records, not a person whose records several sites hold."
     )
-    if "nvflare" not in targets:
-        return device
-    return f"With NVFlare, {site}" if participant(targets) == "site" else f"{device} With NVFlare, {site}"
+    sentences = [f"With {target.title}, {site}" for target in targets if target.unit == "site"]
+    return " ".join(sentences if len(sentences) == len(targets) else [device, *sentences])
 
 
-def adjacency(plan: PrivacyPlan, targets: Sequence[str]) -> str:
+def _samplers(targets: Sequence[Target]) -> list[Target]:
+    return [target for target in targets if Condition.SAMPLING in target.enforces]
+
+
+def adjacency(plan: PrivacyPlan, targets: Sequence[Target]) -> str:
     if plan.sampling is Sampling.POISSON:
         text = f"Add or remove: the population with one {participant(targets)}, against the same without it."
-        if "nvflare" in targets:
-            text += " With NVFlare, which sites are connected and answer is not hidden; only whose updates were used."
+        for each in _samplers(targets):
+            text += (
+                f" With {each.title}, which {each.unit}s are connected and answer is not hidden; "
+                "only whose updates were used."
+            )
         return (
             f"{text} The figures without sampling are for zero-out: its contributions are replaced by zeros, "
             "and whether it took part is not hidden."
@@ -99,7 +106,7 @@ def accountant(plan: PrivacyPlan) -> str:
     return f"All rounds as one Gaussian mechanism, converted exactly to (ε, δ), with {sensitivity}."
 
 
-def noise(plan: PrivacyPlan, targets: Sequence[str], figures: PrivacyReport.Noise) -> str:
+def noise(plan: PrivacyPlan, targets: Sequence[Target], figures: PrivacyReport.Noise) -> str:
     total = at_most(figures.largest_prefix_sum_stddev)
     if plan.mechanism.correlated:
         text = (
@@ -116,11 +123,11 @@ def noise(plan: PrivacyPlan, targets: Sequence[str], figures: PrivacyReport.Nois
         )
     if plan.mechanism.adaptive:
         text += " These figures are for the initial clip norm, and scale with the clip norm as it adapts."
-    if plan.samples_as_stated and "nvflare" in targets:
-        text += (
-            " The sum is always divided by the report goal. The NVFlare server uses however many sites it "
-            f"draws, {plan.request.max_aggregation_size:,} on average from the whole population and with no "
-            "cap; the noise stays the same."
+    if plan.samples_as_stated and _samplers(targets):
+        text += " The sum is always divided by the report goal." + "".join(
+            f" {sentence(each.server)} uses however many {each.unit}s it draws, {plan.request.max_aggregation_size:,} "
+            "on average from the whole population and with no cap; the noise stays the same."
+            for each in _samplers(targets)
         )
     elif figures.over_selection_scale > 1:
         text += (

@@ -1,9 +1,30 @@
 """A simulated run on the page: what it can claim, and its curves."""
 
+import dataclasses
+from collections.abc import Mapping, Sequence
+
 from task_builder.report import charts
 from task_builder.report.blocks import Block, Facts, Notice, Paragraph, Section
-from task_builder.report.simulation_record import SimulationRecord
 from task_builder.report.verdict import Tone, Verdict
+
+
+@dataclasses.dataclass(frozen=True)
+class SimulationRecord:
+    """One simulated run.
+
+    Attributes:
+        caveats: How the run differs from the real task, in sentences.
+        settings: What was run, as label and value, in the order to show.
+        curves: (round, value) pairs under "train/<metric>", "eval/<metric>" or "clipped_share".
+            A curve may be empty, and a value that is not finite leaves a gap.
+        seeded: Whether the noise came from a chosen seed. Such a run is not private.
+    """
+
+    caveats: tuple[str, ...]
+    settings: Mapping[str, str]
+    curves: Mapping[str, Sequence[tuple[int, float]]]
+    seeded: bool
+
 
 _PHASES = {"train": "Training", "eval": "Evaluation"}
 _LONGEST_LABEL = 28  # What fits beside a plot.

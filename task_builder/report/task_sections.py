@@ -17,6 +17,7 @@ from task_builder.report.blocks import (
     tensor_type,
 )
 from task_builder.report.statement_sections import mechanism_line
+from task_builder.targets import records
 
 _MODES = {
     TaskMode.TRAINING_ONLY: "training",
@@ -34,7 +35,9 @@ def task_facts(report: TaskReport) -> list[tuple[str, str]]:
     """What the report alone says of the task."""
     task, results = report.task, report.metric_results
     rounds = f"{task.rounds:,}, with a report goal of {task.report_goal:,}"
-    if task.max_aggregation_size > task.report_goal and list(task.targets) != ["nvflare"]:
+    if task.max_aggregation_size > task.report_goal and any(
+        each.over_selects for each in records(task.targets)
+    ):
         rounds += f" (up to {task.max_aggregation_size:,} with over-selection)"
     return [
         ("Task", f"{task.population_name}: {outline(report)}"),

@@ -5,12 +5,12 @@ import os
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
+from task_builder.diagnostics.wording import printable
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.report import statement_sections, task_sections, traffic_section
 from task_builder.report.blocks import Block, Bullets, Facts, Heading, Notice, Paragraph, Section, Table
 from task_builder.report.verdict import Tone, judge
-from task_builder.spec.wording import printable
 
 _NARROWEST, _WIDEST = 40, 100
 _LEAST_ROOM = 32  # For a value beside its label. With less, it goes on the next line.

@@ -3,10 +3,13 @@
 import dataclasses
 import enum
 
+from task_builder.diagnostics.wording import sentence
+from task_builder.frontend.resolve.privacy import DEFAULT_EPSILON, WEAK_DELTA
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.proto.report_pb2 import TaskReport
-from task_builder.resolve.privacy import DEFAULT_EPSILON, WEAK_DELTA
+from task_builder.targets import records
+from task_builder.targets.target import Condition
 
 
 class Tone(enum.StrEnum):
@@ -45,17 +48,26 @@ def judge(report: TaskReport) -> Verdict:
     if not has_guarantee(report):
         return Verdict(Tone.NONE, "No privacy guarantee", privacy.summary)
 
-    on_odp = "odp" in report.task.targets
+    targets, participation = records(report.task.targets), privacy.participation
+    no_sampler, no_cap, no_separation = (
+        next((target for target in targets if counts_on_it and target.lacks(condition)), None)
+        for condition, counts_on_it in (
+            (Condition.SAMPLING, True),
+            (Condition.PARTICIPATION_CAP, participation.max_participations < _room(report)),
+            (Condition.SEPARATION, participation.gap > 1),
+        )
+    )
     unfounded = _rests_on_assumed_sampling(report)
     epsilon, budget = at_most(privacy.epsilon), exactly(privacy.target_epsilon)
     if privacy.verdict == PrivacyReport.OVER_BUDGET:
         tone, headline = Tone.FAIL, f"Over budget: ε = {epsilon}, against a budget of {budget}"
-    elif unfounded and on_odp:
-        tone, headline = Tone.CAUTION, f"ε = {epsilon} does not hold on ODP"
+    elif unfounded and no_sampler:
+        tone, headline = Tone.CAUTION, f"ε = {epsilon} does not hold on {no_sampler.title}"
     elif unfounded:
         tone, headline = Tone.CAUTION, f"ε = {epsilon} holds only if the server samples"
-    elif _rests_on_a_cap_that_odp_lacks(report):
-        tone, headline = Tone.CAUTION, f"ε = {epsilon} holds on ODP only if you enforce max_participations"
+    elif lacking := no_cap or no_separation:
+        rule = "max_participations" if no_cap else "minimum_separation"
+        tone, headline = Tone.CAUTION, f"ε = {epsilon} holds on {lacking.title} only if you enforce {rule}"
     elif privacy.epsilon > DEFAULT_EPSILON:
         tone, headline = Tone.CAUTION, f"Within budget, but ε = {epsilon} is a weak guarantee"
     elif privacy.delta > WEAK_DELTA:
@@ -65,15 +77,21 @@ def judge(report: TaskReport) -> Verdict:
 
     cautions = []
     if unfounded:
-        fact = "ODP's server does not sample" if on_odp else "Nothing in this task makes a server sample"
+        fact = (
+            f"{sentence(no_sampler.server)} does not sample"
+            if no_sampler
+            else "Nothing in this task makes a server sample"
+        )
         cautions.append(
-            f"{fact}. {'There' if on_odp else 'Unless it does'}, the guarantee is only "
+            f"{fact}. {'There' if no_sampler else 'Unless it does'}, the guarantee is only "
             f"ε = {at_most(privacy.epsilon_without_sampling)}."
         )
-    if _rests_on_a_cap_that_odp_lacks(report):
+    if no_separation:
+        cautions.append(f"{no_separation.title} cannot enforce minimum_separation, which this ε counts on.")
+    if no_cap:
         cautions.append(
-            f"ODP cannot enforce max_participations. There a device may join {_room(report):,} rounds, "
-            f"but this ε counts on at most {privacy.participation.max_participations:,}."
+            f"{no_cap.title} cannot enforce max_participations. There a {no_cap.unit} may join "
+            f"{_room(report):,} rounds, but this ε counts on at most {participation.max_participations:,}."
         )
     return Verdict(tone, headline, privacy.summary, " ".join(cautions), _figures(report, unfounded))
 
@@ -82,10 +100,6 @@ def _room(report: TaskReport) -> int:
     """The most rounds that the minimum separation alone lets a device join."""
     participation = report.privacy.participation
     return -(-participation.rounds // max(participation.gap, 1))
-
-
-def _rests_on_a_cap_that_odp_lacks(report: TaskReport) -> bool:
-    return "odp" in report.task.targets and report.privacy.participation.max_participations < _room(report)
 
 
 def _rests_on_assumed_sampling(report: TaskReport) -> bool:

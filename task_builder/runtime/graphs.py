@@ -6,12 +6,16 @@ A value has the same port name in every graph that makes or takes it, and in eve
 """
 
 import dataclasses
+import enum
 import json
 import pathlib
-from collections.abc import Sequence
-from typing import TypeVar
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
 from .schema import ExampleSchema, Feature
+
+TRAINING, EVALUATION = "training", "evaluation"  # The phases, each with a round of its own.
 
 # The prefixes of port names.
 STATE = "server/"
@@ -20,6 +24,11 @@ BROADCAST = "broadcast/"
 UPLOAD = "upload/"
 METRIC = "metric/"
 RAW_UPDATE = "raw_update/"
+
+# Three of the statistics.
+LOSS, NUM_EXAMPLES, NON_FINITE = (
+    f"{UPLOAD}metrics/{n}" for n in ("loss", "num_examples", "non_finite_devices")
+)
 
 # The client graph's port for serialized tf.train.Examples, and the one node that reads it.
 EXAMPLES = "examples"
@@ -30,12 +39,51 @@ _INDEX = "round.json"
 T = TypeVar("T")
 
 
+class Role(enum.StrEnum):
+    """What a port carries. Lowering gives it, and the values are written into bundles."""
+
+    WEIGHTS = enum.auto()  # Trainable.
+    FROZEN_WEIGHTS = enum.auto()
+    STATE = enum.auto()  # The rest of the server's state, and what is broadcast of it.
+    CLIP_NORM = enum.auto()  # The broadcast that bounds the update.
+    EXAMPLES = enum.auto()
+    UPDATE = enum.auto()  # One of the flat vectors of an update.
+    UNCLIPPED_COUNT = enum.auto()  # For an adaptive clip: ½ if the update was not clipped, else -½.
+    DEVICE_COUNT = enum.auto()
+    ZEROED_COUNT = enum.auto()
+    STATISTIC = enum.auto()  # What a device measured, to be summed.
+    DEVICE_METRIC = enum.auto()  # Computed from the statistics.
+    SERVER_METRIC = enum.auto()
+    OTHER = enum.auto()
+
+
+MODEL_ROLES = (Role.WEIGHTS, Role.FROZEN_WEIGHTS)
+STATE_ROLES = (*MODEL_ROLES, Role.STATE)
+
+# A bundle of format 1 stores no roles. The first pattern that fits a port's name gives it.
+_ROLES_IN_FORMAT_1 = {
+    r"\w+/global_model_weights/trainable/": Role.WEIGHTS,
+    r"\w+/global_model_weights/": Role.FROZEN_WEIGHTS,
+    r"broadcast/(?!.*quantile_estimator).*/(l2_norm_clip|clip_value|clip_norm)$": Role.CLIP_NORM,
+    r"server/|broadcast/": Role.STATE,
+    r"examples": Role.EXAMPLES,
+    r"upload/metrics/": Role.STATISTIC,
+    r"raw_update/|upload/(sum_state/)?model_update/": Role.UPDATE,
+    r"upload/quantile_estimator_state": Role.UNCLIPPED_COUNT,
+    r"upload/devices": Role.DEVICE_COUNT,
+    r"upload/zeroed_updates": Role.ZEROED_COUNT,
+    r"metric/(client_work|eval)/": Role.DEVICE_METRIC,
+    r"metric/": Role.SERVER_METRIC,
+}
+
+
 @dataclasses.dataclass(frozen=True)
 class Port:
     name: str
     tensor: str
     dtype: str
     shape: tuple[int | None, ...]
+    role: Role = Role.OTHER
 
     @property
     def fixed_shape(self) -> tuple[int, ...]:
@@ -44,6 +92,10 @@ class Port:
         if sizes != self.shape:
             raise ValueError(f"{self.name} has no fixed size")
         return sizes
+
+
+def with_role(ports: Iterable[Port], *roles: Role) -> tuple[Port, ...]:
+    return tuple(port for port in ports if port.role in roles)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,11 +117,11 @@ class Round:
 
     @property
     def state(self) -> tuple[Port, ...]:
-        return tuple(port for port in self.result.outputs if port.name.startswith(STATE))
+        return with_role(self.result.outputs, *STATE_ROLES)
 
     @property
     def metrics(self) -> tuple[Port, ...]:
-        return tuple(port for port in self.result.outputs if port.name.startswith(METRIC))
+        return with_role(self.result.outputs, Role.DEVICE_METRIC, Role.SERVER_METRIC)
 
 
 _GRAPHS = ("initialize", "prepare", "client", "result", "protect")
@@ -95,6 +147,11 @@ def save_round(round_: Round, folder: pathlib.Path) -> None:
     (folder / _INDEX).write_text(json.dumps(index), encoding="utf-8")
 
 
+def _stored_port(name: str, role: str = "", **fields: Any) -> Port:
+    role = role or next(each for pattern, each in _ROLES_IN_FORMAT_1.items() if re.match(pattern, name))
+    return Port(name, role=Role(role), **fields)
+
+
 def load_round(folder: pathlib.Path) -> Round:
     def with_tuple_shape(fields: dict) -> dict:
         return {**fields, "shape": tuple(fields["shape"])} if "shape" in fields else fields
@@ -103,7 +160,7 @@ def load_round(folder: pathlib.Path) -> Round:
 
     def graph(name: str) -> Graph:
         inputs, outputs = (
-            tuple(Port(**port) for port in index[name][side]) for side in ("inputs", "outputs")
+            tuple(_stored_port(**port) for port in index[name][side]) for side in ("inputs", "outputs")
         )
         return Graph((folder / f"{name}.pb").read_bytes(), inputs, outputs)
 

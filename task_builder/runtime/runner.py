@@ -75,7 +75,7 @@ class Runner:
         return self._programs[graph].run(values, seed)
 
     def initialize(self, weights: Mapping[str, np.ndarray], seed: Seed = None) -> Values:
-        """Returns a new state round the model's weights. Its noise seeds, and all drawn from them, are new."""
+        """Returns a new state around the model's weights. Its noise seeds, and all drawn from them, are new."""
         values = {**weights, **self._run("initialize", {}, seed)}
         return {port.name: values[port.name] for port in self.round.state}
 
@@ -89,7 +89,7 @@ class Runner:
         """Returns the aggregator's uploads for an update: old minus new trainable weights, or a gradient."""
         if self.round.protect is None:
             raise ValueError("an evaluation round has no update")
-        ports = [port for port in self.round.protect.inputs if port.name.startswith(graphs.RAW_UPDATE)]
+        ports = graphs.with_role(self.round.protect.inputs, graphs.Role.UPDATE)
         flat = np.concatenate([np.ravel(tensor) for tensor in update], dtype=np.float32)
         vectors = np.split(flat, np.cumsum([port.fixed_shape[0] for port in ports])[:-1])
         return self._run("protect", {**broadcast, **{p.name: v for p, v in zip(ports, vectors, strict=True)}})

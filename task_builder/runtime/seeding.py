@@ -22,7 +22,9 @@ _TWINS = {
     "RandomStandardNormal": "StatefulStandardNormalV2",
     "TruncatedNormal": "StatefulTruncatedNormal",
 }
-RANDOM_OPS = frozenset(_TWINS)
+# These have no such twin, so they become the op that takes a seed, and one of the twins draws that seed.
+_SEED_TAKERS = {"Multinomial": "StatelessMultinomial", "RandomShuffle": "StatelessShuffle"}
+RANDOM_OPS = frozenset(_TWINS | _SEED_TAKERS)  # Every random op that a model or a round may hold.
 _PHILOX = 1
 _STATE_WORDS = 3
 
@@ -38,9 +40,12 @@ def generator_states(count: int, seed: Seed) -> np.ndarray:
     return words.view(np.int64).reshape(count, _STATE_WORDS)
 
 
+def all_nodes(graph_def: Any) -> list[Any]:
+    return [*graph_def.node, *(node for function in graph_def.library.function for node in function.node_def)]
+
+
 def is_random(graph_def: Any) -> bool:
-    bodies = (graph_def.node, *(function.node_def for function in graph_def.library.function))
-    return any(node.op in RANDOM_OPS for nodes in bodies for node in nodes)
+    return any(node.op in RANDOM_OPS for node in all_nodes(graph_def))
 
 
 def make_seedable(graph_def: Any) -> int:
@@ -51,7 +56,7 @@ def make_seedable(graph_def: Any) -> int:
         *((function.node_def, True) for function in graph_def.library.function),
     ]
     for nodes, in_function in bodies:
-        for node in [node for node in nodes if node.op in _TWINS]:
+        for node in [node for node in nodes if node.op in RANDOM_OPS]:
             _swap(node, nodes, count, in_function)
             count += 1
     if count:
@@ -72,12 +77,36 @@ def _handle(index: int) -> tf.Tensor:
 
 
 def _swap(node: Any, nodes: Any, index: int, in_function: bool) -> None:
-    with tf.Graph().as_default(), tf.name_scope(f"random_state_{index}"):
-        handle, algorithm = _handle(index).op, tf.constant(_PHILOX, tf.int64).op
-    nodes.extend([handle.node_def, algorithm.node_def])
-    suffixes = (":resource:0", ":output:0") if in_function else ("", "")
-    node.input[:] = [handle.name + suffixes[0], algorithm.name + suffixes[1], *node.input]
-    dtype, shape_dtype = node.attr["Tout" if "Tout" in node.attr else "dtype"].type, node.attr["T"].type
-    node.op = _TWINS[node.op]
-    node.ClearField("attr")
-    node.attr["dtype"].type, node.attr["shape_dtype"].type = dtype, shape_dtype
+    def reference(tensor: tf.Tensor) -> str:
+        return f"{tensor.op.name}:{tensor.op.op_def.output_arg[0].name}:0" if in_function else tensor.op.name
+
+    with tf.Graph().as_default() as graph, tf.name_scope(f"random_state_{index}"):
+        handle, algorithm = _handle(index), tf.constant(_PHILOX, tf.int64)
+        if node.op in _TWINS:
+            node.input[:] = [reference(handle), reference(algorithm), *node.input]
+            dtype, shape_dtype = (
+                node.attr["Tout" if "Tout" in node.attr else "dtype"].type,
+                node.attr["T"].type,
+            )
+            node.ClearField("attr")
+            node.attr["dtype"].type, node.attr["shape_dtype"].type = dtype, shape_dtype
+        else:
+            words = tf.raw_ops.StatefulUniformFullInt(
+                resource=handle, algorithm=algorithm, shape=[3], dtype=tf.int64
+            )
+            seeds = [words[:2]]
+            if node.op == "RandomShuffle":  # It takes a key, a counter and the algorithm.
+                seeds = [
+                    tf.bitcast(words[2:], tf.uint64),
+                    tf.bitcast(words[:2], tf.uint64),
+                    tf.constant(_PHILOX),
+                ]
+            node.input[:] = sorted(
+                [*node.input, *map(reference, seeds)], key=lambda name: name.startswith("^")
+            )
+            for key in ("seed", "seed2"):
+                node.attr.pop(key, None)
+    node.op = (_TWINS | _SEED_TAKERS)[node.op]
+    for op in graph.get_operations():
+        nodes.add().CopyFrom(op.node_def)
+        nodes[-1].input[:] = map(reference, op.inputs)

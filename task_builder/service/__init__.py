@@ -1,7 +1,7 @@
 """ODP's task builder HTTP API.
 
-    server (app, pool) ─starts→ template ─forks→ supervisor ─forks→ worker
+    server (app, pool) ─starts→ fork server ─forks→ supervisor ─forks→ worker
 
-The server never imports TensorFlow or parses a request. The template imports everything, once, and runs nothing.
+The server never imports TensorFlow or parses a request. The fork server imports everything, once, and runs nothing.
 Each request gets a supervisor, which enforces the limits, and a worker, which builds and then exits.
 """

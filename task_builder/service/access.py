@@ -9,7 +9,7 @@ from google.protobuf.message import Message
 
 import task_builder
 from task_builder.diagnostics import InputError, error
-from task_builder.spec.wording import printable
+from task_builder.diagnostics.wording import printable
 from task_builder.storage.places import Place, is_under, parse_place
 
 

@@ -9,12 +9,12 @@ from collections.abc import Callable
 import flask
 from werkzeug.exceptions import HTTPException
 
+from task_builder.diagnostics.wording import printable
 from task_builder.proto.service_pb2 import BuildTaskResponse, ErrorInfo
-from task_builder.publishing.task_server import PROTOBUF
 from task_builder.service.jobs import Route, failed
 from task_builder.service.pool import BusyError, Pool
-from task_builder.spec.wording import printable
 from task_builder.storage.credentials import is_loopback
+from task_builder.targets.odp.upload.task_server import PROTOBUF
 
 _RETRY_AFTER_SECONDS = "10"
 

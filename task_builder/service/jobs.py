@@ -1,11 +1,31 @@
-"""One request's folder, through which the server and a worker talk."""
+"""What the server and a worker share: the operator's settings, and each request's folder."""
 
 import dataclasses
 import enum
 import pathlib
+from collections.abc import Sequence
 
 from task_builder.proto.service_pb2 import BuildTaskResponse, ErrorInfo
-from task_builder.runtime.private_files import write_private
+from task_builder.runtime.files import write_private
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Each has the meaning of `build_task serve`'s flag of the same name."""
+
+    host: str = "127.0.0.1"
+    port: int = 5000
+    task_management_server: str | None = None
+    model_prefixes: Sequence[str] = ()
+    artifact_prefixes: Sequence[str] = ()
+    workers: int = 2
+    queue_size: int = 8
+    max_seconds: int = 600
+    max_memory_mib: int = 4096
+    max_request_mib: int = 256
+
+
+SCRATCH_VARIABLE = "TASK_BUILDER_SERVE_SCRATCH"  # Tells the fork server which folder holds the jobs.
 
 
 class Route(enum.StrEnum):

@@ -1,25 +1,28 @@
-"""The server's side of the workers: the queue, each request's folder, and the template process."""
+"""The server's side of the workers: the queue, each request's folder, and the fork server."""
 
+import atexit
+import concurrent.futures
 import contextlib
-import dataclasses
-import json
+import multiprocessing
 import os
 import pathlib
-import select
 import shutil
 import socket
-import subprocess
-import sys
 import tempfile
 import threading
-from typing import IO
+from collections.abc import Callable
+from typing import IO, Any
 
 from task_builder.diagnostics import TaskBuilderError, error
 from task_builder.proto.service_pb2 import BuildTaskResponse, ErrorInfo
-from task_builder.publishing.journal import read_record
-from task_builder.service.jobs import Job, Route, failed
-from task_builder.service.settings import Settings
+from task_builder.runtime.files import locked
+from task_builder.service import supervisor
+from task_builder.service.jobs import SCRATCH_VARIABLE, Job, Route, Settings, failed
 from task_builder.storage.credentials import SERVE_TOKEN
+from task_builder.targets.odp.upload.journal import read_record
+
+_READY_SECONDS = 1.0
+_UNTIL_EXIT = contextlib.ExitStack()
 
 
 class BusyError(Exception):
@@ -32,18 +35,36 @@ class Pool:
         self._scratch = pathlib.Path(tempfile.mkdtemp(prefix="task_builder-serve-")).resolve()
         self._admitted = threading.Semaphore(settings.workers + settings.queue_size)
         self._running = threading.Semaphore(settings.workers)
-        self._lock = threading.Lock()  # Guards all that follows.
+        self._lock = threading.Lock()  # Guards the next three.
         self._supervisors: set[socket.socket] = set()
         self._is_closed = False
-        self._start_template()
+        self._probe: concurrent.futures.Future[str] | None = None
+        self._prober = concurrent.futures.ThreadPoolExecutor(1)
+
+        atexit.register(shutil.rmtree, self._scratch, ignore_errors=True)
+        descriptor = _UNTIL_EXIT.enter_context(
+            locked(self._scratch)
+        )  # Keeps systemd from clearing the folder out.
+        # The fork server's socket goes in the temporary folder, and a socket's path must be short.
+        tempfile.tempdir = f"/proc/{os.getpid()}/fd/{descriptor}"
+        os.environ.pop(SERVE_TOKEN, None)
+        os.environ.update({SCRATCH_VARIABLE: str(self._scratch), "PYTHONSAFEPATH": "1"})
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload([supervisor.TEMPLATE])
 
     def wait_until_warm(self) -> None:
-        if not self._is_warm(None):
+        if self._wait_for(supervisor.report_ready) != supervisor.READY:
             raise TaskBuilderError(error("the workers could not load TensorFlow", "--verbose shows why"))
 
     def is_ready(self) -> bool:
+        """Asking starts the fork server again if it has died."""
         with self._lock:
-            return self._revive() and self._is_warm(0)
+            if not self._probe or self._probe.done():
+                self._probe = self._prober.submit(self._wait_for, supervisor.report_ready)
+            probe = self._probe
+        with contextlib.suppress(TimeoutError, BusyError):
+            return probe.result(_READY_SECONDS) == supervisor.READY
+        return False
 
     def run(self, route: Route, body: IO[bytes]) -> tuple[int, BuildTaskResponse]:
         if self._is_closed or not self._admitted.acquire(blocking=False):
@@ -51,13 +72,12 @@ class Pool:
         try:
             with (
                 self._running,
-                tempfile.TemporaryDirectory(prefix=f"{route}.", dir=self._made_scratch()) as folder,
+                tempfile.TemporaryDirectory(prefix=f"{route}.", dir=self._scratch) as folder,
             ):
                 job = Job(pathlib.Path(folder))
                 with job.request.open("wb") as file:
                     shutil.copyfileobj(body, file)
-                ending = self._wait_for(job)
-                return _answer(job, ending)
+                return _answer(job, self._wait_for(supervisor.run, job, self._settings))
         finally:
             self._admitted.release()
 
@@ -65,64 +85,29 @@ class Pool:
         """Kills the builds under way, and waits until their requests have been given an answer."""
         with self._lock:
             self._is_closed = True
-            for supervisor in self._supervisors:
+            for channel in self._supervisors:
                 with contextlib.suppress(OSError):
-                    supervisor.shutdown(socket.SHUT_WR)
-            if not self._is_warm(0):  # It would not notice the hang-up until it had finished importing.
-                self._template.kill()
+                    channel.shutdown(socket.SHUT_WR)
         for _ in range(self._settings.workers + self._settings.queue_size):
             self._admitted.acquire()
-        self._control.close()
-        self._template.wait()
-        shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _made_scratch(self) -> pathlib.Path:
-        self._scratch.mkdir(0o700, exist_ok=True)  # Some systems clear old folders out of /tmp.
-        if self._scratch.lstat().st_uid != os.getuid():
-            raise PermissionError("another user has taken the server's temporary folder")
-        return self._scratch
-
-    def _start_template(self) -> None:
-        self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        arguments = [str(theirs.fileno()), str(self._scratch), json.dumps(dataclasses.asdict(self._settings))]
-        with theirs:
-            self._template = subprocess.Popen(
-                [sys.executable, "-P", "-m", "task_builder.service.template", *arguments],
-                env={name: value for name, value in os.environ.items() if name != SERVE_TOKEN},
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the server, which then stops the rest in order.
-            )
-
-    def _revive(self) -> bool:
-        if not self._is_closed and self._template.poll() is not None:
-            self._control.close()
-            self._start_template()
-        return not self._is_closed
-
-    def _is_warm(self, timeout: float | None) -> bool:
-        """The template's one message is left unread, so that it can be asked about again."""
-        with contextlib.suppress(ConnectionError):
-            if select.select([self._control], [], [], timeout)[0]:
-                return bool(self._control.recv(1, socket.MSG_PEEK))
-        return False
-
-    def _wait_for(self, job: Job) -> str:
-        """Returns why the worker ended."""
-        supervisor, theirs = socket.socketpair()
+    def _wait_for(self, target: Callable[..., None], *arguments: Any) -> str:
+        """Runs `target` in a warm process, with a socket as its last argument. Returns what it says there."""
+        channel, theirs = socket.socketpair()
         try:
-            with theirs, self._lock:
-                if not self._revive():
-                    raise BusyError
-                self._supervisors.add(supervisor)
-                socket.send_fds(self._control, [job.folder.name.encode()], [theirs.fileno()])
-            ending = supervisor.recv(4096).decode()
-        except ConnectionError:
+            with theirs:
+                with self._lock:
+                    if self._is_closed:
+                        raise BusyError
+                    self._supervisors.add(channel)
+                self._context.Process(target=target, args=(*arguments, theirs)).start()
+            ending = channel.recv(4096).decode()
+        except (ConnectionError, EOFError):
             ending = ""
         finally:
             with self._lock:
-                self._supervisors.discard(supervisor)
-                supervisor.close()
+                self._supervisors.discard(channel)
+                channel.close()
         return ending or "its worker was lost"
 
 

@@ -11,14 +11,14 @@ from waitress import wasyncore
 
 from task_builder import toolchain
 from task_builder.diagnostics import InputError, error
-from task_builder.publishing.task_server import TaskServer
+from task_builder.diagnostics.wording import printable
 from task_builder.service.app import create_app
+from task_builder.service.jobs import Settings
 from task_builder.service.pool import Pool
-from task_builder.service.settings import Settings
-from task_builder.spec.wording import printable
 from task_builder.storage import gcs
 from task_builder.storage.credentials import SERVE_TOKEN, is_loopback, token_from
 from task_builder.storage.places import BucketPath, parse_place
+from task_builder.targets.odp.upload.task_server import TaskServer
 
 _RANGES = {
     "port": (0, 65535),

@@ -6,6 +6,7 @@ and more on a machine with more cores.
 
 import contextlib
 import ctypes
+import importlib
 import os
 import pathlib
 import resource
@@ -18,12 +19,27 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from task_builder.service.jobs import Job
-from task_builder.service.settings import Settings
+import psutil
 
+from task_builder.service.jobs import Job, Settings
+
+TEMPLATE = "task_builder.service.template"
+READY = "ready"
 _POLL_SECONDS = 0.1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+
+
+def report_ready(server: socket.socket) -> None:
+    importlib.import_module(TEMPLATE)  # The fork server passes over an ImportError in silence.
+    server.sendall(READY.encode())
+
+
+def run(job: Job, settings: Settings, server: socket.socket) -> None:
+    from task_builder.service.worker import answer  # The server itself never imports TensorFlow.
+
+    os.setsid()  # Ctrl-C is for the server, which then stops the rest in order.
+    supervise(job, settings, server, lambda: answer(job, settings))
 
 
 def fork(work: Callable[[], None]) -> int:
@@ -43,7 +59,6 @@ def _work_and_exit(work: Callable[[], None]) -> NoReturn:
 
 def supervise(job: Job, settings: Settings, server: socket.socket, work: Callable[[], None]) -> None:
     """Tells the server why the worker ended. If the server hangs up, or dies, the worker is killed."""
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # The worker's own children become ours to wait for.
 
     def confined() -> None:
@@ -70,9 +85,7 @@ def _confine(job: Job) -> None:
     os.setpgid(0, 0)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # A core would hold the noise's seed.
-    with contextlib.suppress(
-        OSError
-    ):  # If the machine runs out of memory, the kernel should take this process.
+    with contextlib.suppress(OSError):  # If the machine runs out of memory, the kernel should take this one.
         pathlib.Path("/proc/self/oom_score_adj").write_text("1000")
     tempfile.tempdir = os.environ["TMPDIR"] = str(job.folder)
 
@@ -85,17 +98,16 @@ def _watch(worker: int, settings: Settings, server: socket.socket) -> str:
             return "the server is stopping"
         if time.monotonic() > deadline:
             return f"it took more than the limit of {settings.max_seconds:,} s"
-        if _resident_bytes(worker) > settings.max_memory_mib << 20:
+        if _resident_bytes() > settings.max_memory_mib << 20:
             return f"it needed more than the limit of {settings.max_memory_mib:,} MiB of memory"
     if end.si_code == os.CLD_EXITED:
         return f"its worker exited with status {end.si_status}"
     return f"its worker died of signal {end.si_status} ({signal.strsignal(end.si_status)})"
 
 
-def _resident_bytes(group: int) -> int:
-    pages = 0
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError):
-            if os.getpgid(int(name)) == group:
-                pages += int(pathlib.Path("/proc", name, "statm").read_text().split()[1])
-    return pages * resource.getpagesize()
+def _resident_bytes() -> int:
+    total = 0
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total

@@ -9,7 +9,7 @@ import zlib
 from typing import Any
 
 from task_builder.diagnostics import InputError, error
-from task_builder.spec.wording import quoted
+from task_builder.diagnostics.wording import quoted
 from task_builder.storage.fetching import MAX_MODEL_FILES
 from task_builder.storage.places import path_inside
 

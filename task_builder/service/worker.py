@@ -1,7 +1,6 @@
 """Answers one request, in a process that exits afterwards."""
 
 import contextlib
-import fcntl
 import pathlib
 import traceback
 import zlib
@@ -9,27 +8,26 @@ from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
 
-from task_builder.building import build
+from task_builder.api.build import build
+from task_builder.api.check import Options
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle
 from task_builder.diagnostics import InputError, TaskBuilderError, error
 from task_builder.models.screening import refuse_unsafe_model
-from task_builder.options import Options
 from task_builder.proto.service_pb2 import BuildTaskRequest, BuildTaskResponse, ErrorInfo, TaskGroup
 from task_builder.proto.spec_pb2 import TaskConfig, TaskMode
 from task_builder.proto.tasks_pb2 import Task
-from task_builder.publishing.delivery import Delivery, check_evaluation
-from task_builder.publishing.journal import StuckError, locked_journal
-from task_builder.publishing.shipment import read_shipment
-from task_builder.publishing.slots import slots_in_spec, urls_in_spec
-from task_builder.publishing.task_server import TaskServer, TaskServerError
 from task_builder.report.assembling import diagnostic_entry
+from task_builder.runtime.files import locked
 from task_builder.service.access import Disguise, allowed_place
-from task_builder.service.jobs import Job, Route, failed
-from task_builder.service.settings import Settings
+from task_builder.service.jobs import Job, Route, Settings, failed
 from task_builder.service.unpacking import unpack_model
 from task_builder.storage.fetching import MAX_MODEL_BYTES, fetched_model
 from task_builder.storage.places import BucketPath, parse_place
+from task_builder.targets.odp.upload.delivery import Delivery, check_evaluation
+from task_builder.targets.odp.upload.journal import StuckError, locked_journal
+from task_builder.targets.odp.upload.shipment import read_shipment, slots_in_spec, urls_in_spec
+from task_builder.targets.odp.upload.task_server import TaskServer, TaskServerError
 
 _UNPACKED_PER_REQUEST_BYTE = 4
 _LOCKS = 64
@@ -152,5 +150,5 @@ def _alone_at(scratch: pathlib.Path, urls: list[str]) -> Iterator[None]:
     """Keeps two requests from mixing their artifacts. Locks are taken in order, so none waits for ever."""
     with contextlib.ExitStack() as stack:
         for number in sorted({zlib.crc32(url.encode()) % _LOCKS for url in urls}):
-            fcntl.flock(stack.enter_context((scratch / f"lock-{number}").open("w")), fcntl.LOCK_EX)
+            stack.enter_context(locked(scratch / f"lock-{number}", wait=True))
         yield

@@ -1,1 +1,1 @@
-"""Runs a bundle's own round graphs on local data. `simulating.simulate` is the way in."""
+"""Runs a bundle's own round graphs on local data."""

@@ -1,7 +1,7 @@
 """Drives a client graph's own parsing and training functions with a plain loop, in place of tf.data.
 
 ReduceDataset optimizes and instantiates its functions again on every run. That takes over 20 ms, many times a
-small client's real work, while a While op does it once. The functions, and so the numbers, stay the same.
+small client's real work, while a While op does it once. The functions stay the same.
 
 The dataset's handle becomes a cursor of the same dtype: the examples, the next one to read, and where to stop.
 """
@@ -12,7 +12,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from task_builder.graph.nodes import library_of, node_name
 from task_builder.runtime import graphs
+from task_builder.runtime.seeding import all_nodes
 
 _VARIANT, _BOOL = tf.variant.as_datatype_enum, tf.bool.as_datatype_enum
 _PIPELINE = ("TensorSliceDataset", "BatchDatasetV2", "MapDataset")
@@ -23,14 +25,14 @@ def with_plain_loops(client: graphs.Graph) -> graphs.Graph:
     """Returns the graph as it is if it uses tf.data in any way but batch, parse, take and reduce."""
     graph = tf.compat.v1.GraphDef.FromString(client.graph_def)
     bodies: list[tuple[Any, Any]] = [(graph.node, {}), *((f.node_def, f.ret) for f in graph.library.function)]
-    sources = [n for nodes, _ in bodies for n in nodes if "Dataset" in n.op and n.op not in _CONSUMERS]
+    sources = [n for n in all_nodes(graph) if "Dataset" in n.op and n.op not in _CONSUMERS]
     by_op = {node.op: node for node in graph.node if node.op in _PIPELINE}
     if len(sources) != len(_PIPELINE) or len(by_op) != len(_PIPELINE):
         return client
     records, batches, parsed = (by_op[op] for op in _PIPELINE)
-    size = next(node for node in graph.node if node.name == batches.input[1].partition(":")[0])
+    size = next(node for node in graph.node if node.name == node_name(batches.input[1]))
     cursor = _Cursor(graph.library, int(tf.make_ndarray(size.attr["value"].tensor)))
-    parse = cursor.signature_of(parsed.attr["f"].func.name)
+    parse = library_of(graph)[parsed.attr["f"].func.name].signature
 
     _become(parsed, cursor.start.name, records.input[:1])
     for nodes, results in bodies:
@@ -41,7 +43,7 @@ def with_plain_loops(client: graphs.Graph) -> graphs.Graph:
                 _become(node, cursor.take.name, node.input)
             elif node.op == "ReduceDataset":
                 renamed[f"{node.name}:components"] = f"{node.name}:output"
-                _become_loop(node, cursor, parse)
+                _become_loop(node, cursor, parse, library_of(graph)[node.attr["f"].func.name].signature)
         for node in nodes:
             node.input[:] = [_renamed(name, renamed) for name in node.input]
         results.update({key: _renamed(name, renamed) for key, name in results.items()})
@@ -86,9 +88,6 @@ class _Cursor:
         self.has_more = self._add(has_more, handle)
         self.read = self._add(read, handle)
 
-    def signature_of(self, name: str) -> Any:
-        return next(f.signature for f in self.library.function if f.signature.name == name)
-
     def _add(self, function: Callable[..., Any], *specs: tf.TensorSpec) -> Any:
         definition = tf.function(function, autograph=False).get_concrete_function(*specs).function_def
         self.library.function.append(definition)
@@ -101,9 +100,8 @@ def _become(node: Any, op: str, inputs: Sequence[str]) -> None:
         node.ClearField(field)
 
 
-def _become_loop(node: Any, cursor: _Cursor, parse: Any) -> None:
+def _become_loop(node: Any, cursor: _Cursor, parse: Any, step: Any) -> None:
     """The loop's values are the reduction's state, what its step captures, and the cursor."""
-    step = cursor.signature_of(node.attr["f"].func.name)
     types = [*node.attr["Tstate"].list.type, *node.attr["Targuments"].list.type, _VARIANT]
     values = [f"value_{index}" for index in range(len(types))]
     state, captured = values[: len(step.output_arg)], values[len(step.output_arg) : -1]

@@ -1,19 +1,20 @@
-"""Where a run is kept, and whether a folder holds this very run. It needs no TensorFlow."""
+"""Where a run is kept, and whether a folder holds this very run."""
 
 import contextlib
-import fcntl
+import dataclasses
 import hashlib
 import json
 import os
 import pathlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle
-from task_builder.diagnostics import InputError, Location, error
+from task_builder.diagnostics import Diagnostic, InputError, Location, error
+from task_builder.diagnostics.wording import printable
+from task_builder.runtime.files import locked
 from task_builder.simulation.options import SimulationOptions
-from task_builder.spec.wording import printable
 
 FORMAT_VERSION = 1
 DESCRIPTION = "run.json"
@@ -84,20 +85,16 @@ def check_contents(folder: pathlib.Path, identity: Identity) -> None:
 @contextlib.contextmanager
 def claimed(folder: pathlib.Path, identity: Identity) -> Iterator[None]:
     """Makes the folder and locks it. The lock ends with the process, however that ends."""
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    with contextlib.ExitStack() as stack:
         with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                stack.enter_context(locked(folder))
             except BlockingIOError:
                 help = f"wait for it to end, or {_ELSEWHERE}"
                 raise refusal(folder, "another simulation is running in this folder", help) from None
         check_contents(folder, identity)
         yield
-    finally:
-        os.close(descriptor)
 
 
 @contextlib.contextmanager
@@ -139,3 +136,16 @@ def _difference(name: str, earlier: Any, now: Any) -> str:
 
 def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulation:
+    """A finished run."""
+
+    path: pathlib.Path  # The run folder.
+    checkpoint: pathlib.Path  # The last round's.
+    rounds: int
+    # (round, value) pairs, by the column's name in metrics.csv.
+    metrics: Mapping[str, Sequence[tuple[int, float]]] = dataclasses.field(repr=False)
+    caveats: tuple[str, ...]  # How the run differs from the real task.
+    warnings: tuple[Diagnostic, ...]

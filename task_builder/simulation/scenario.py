@@ -7,16 +7,15 @@ from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle
 from task_builder.diagnostics import InputError, Location, error
 from task_builder.proto.spec_pb2 import TaskConfig
+from task_builder.runtime.participation import Limits
 from task_builder.simulation.options import SimulationOptions
 
 
-@dataclasses.dataclass(frozen=True)
-class Participation:
-    """Who may join a training round."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Participation(Limits):
+    """Who joins a training round. `most_rounds` is None when the gap alone keeps a client within the limit."""
 
     cohort: int  # With Poisson sampling, the mean.
-    gap: int = 1  # A client that joins round x may next join round x + gap.
-    most_rounds: int | None = None  # For one client. None when the gap alone keeps it within the limit.
     min_examples: int = 1
     poisson: bool = False
 

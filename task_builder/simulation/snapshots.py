@@ -8,15 +8,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from task_builder.runtime import graphs
-from task_builder.runtime.checkpoints import (
-    CheckpointError,
-    decode_checkpoint,
-    encode_checkpoint,
-)
-from task_builder.runtime.private_files import write_private
+from task_builder.runtime.checkpoints import CheckpointError, decode_checkpoint, encode_checkpoint
+from task_builder.runtime.files import remove, write_private
+from task_builder.runtime.participation import Attendance
 from task_builder.runtime.runner import Values
 from task_builder.simulation import run_folder
-from task_builder.simulation.selection import Attendance
 
 KEPT = 3
 _FOLDER = "checkpoints"
@@ -61,8 +57,7 @@ def save_snapshot(folder: pathlib.Path, snapshot: Snapshot) -> None:
     path = checkpoint_path(folder, snapshot.rounds_done)
     path.parent.mkdir(exist_ok=True)
     write_private(path, encode_checkpoint(snapshot.state | records))
-    for stale in (*_checkpoints(folder)[:-KEPT], *path.parent.glob(".round_*.ckp.*")):
-        stale.unlink()
+    remove(*_checkpoints(folder)[:-KEPT], *path.parent.glob(".round_*.ckp.*"))
 
 
 def load_snapshot(folder: pathlib.Path, rounds: int, metric_names: Sequence[str]) -> Snapshot | None:

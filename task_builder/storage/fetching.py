@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from task_builder.diagnostics import Diagnostic, InputError, Location, error
-from task_builder.spec import reading
-from task_builder.spec.spec import Spec
-from task_builder.spec.wording import printable
+from task_builder.diagnostics.wording import printable
+from task_builder.frontend.spec import reading
+from task_builder.frontend.spec.spec import Spec
 from task_builder.storage.gcs import Gcs
 from task_builder.storage.places import BucketPath, parse_place, path_inside
 

@@ -2,15 +2,17 @@
 
 import base64
 import functools
+import gzip
 import importlib
+import io
 import os
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 from task_builder.diagnostics import InputError, TaskBuilderError, error
-from task_builder.spec.wording import printable
+from task_builder.diagnostics.wording import printable
 from task_builder.storage import credentials, retrying
-from task_builder.storage.compression import gunzip
 from task_builder.storage.places import BucketPath
 from task_builder.storage.retrying import PassingError, Result
 
@@ -143,3 +145,11 @@ def _call(verb: str, place: BucketPath, call: Callable[..., Result]) -> Result:
             raise TaskBuilderError(error(f"{failed}: the credentials were refused", _SIGN_IN)) from None
 
     return retrying.with_retries(attempt)
+
+
+def gunzip(data: bytes, most: int) -> bytes | None:
+    """Up to `most` bytes of the content, or None if this is not sound gzip."""
+    try:
+        return gzip.GzipFile(fileobj=io.BytesIO(data)).read(most)
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        return None

@@ -6,7 +6,7 @@ import pathlib
 import re
 
 from task_builder.diagnostics import InputError, error
-from task_builder.spec.wording import printable, quoted
+from task_builder.diagnostics.wording import printable, quoted
 
 _BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{0,221}")
 

@@ -1,15 +1,16 @@
 """Tries again after a fault that may pass."""
 
-import random
-import time
 from collections.abc import Callable
 from typing import TypeVar
+
+import tenacity
 
 from task_builder.diagnostics import TaskBuilderError
 
 Result = TypeVar("Result")
 
-PAUSES = (0.5, 1.0, 2.0, 4.0)  # Seconds before each further attempt, give or take a quarter.
+ATTEMPTS = 5
+FIRST_PAUSE = 0.5  # Seconds. Each further pause is twice as long.
 TIMEOUT = (10.0, 30.0)  # Seconds to connect, and to wait for each next byte.
 PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
 
@@ -19,12 +20,12 @@ class PassingError(TaskBuilderError):
 
 
 def with_retries(call: Callable[[], Result]) -> Result:
-    for pause in PAUSES:
-        try:
-            return call()
-        except PassingError:
-            time.sleep(pause * random.uniform(0.75, 1.25))
-    return call()
+    return tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(PassingError),
+        stop=tenacity.stop_after_attempt(ATTEMPTS),
+        wait=tenacity.wait_exponential(FIRST_PAUSE) + tenacity.wait_random(0, FIRST_PAUSE / 2),
+        reraise=True,
+    )(call)
 
 
 def root_cause(failure: BaseException) -> str:

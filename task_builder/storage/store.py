@@ -6,9 +6,8 @@ import pathlib
 from collections.abc import Iterator
 
 from task_builder.diagnostics import InputError, error
-from task_builder.runtime.private_files import write_private
-from task_builder.storage.compression import gunzip
-from task_builder.storage.gcs import Gcs
+from task_builder.runtime.files import write_private
+from task_builder.storage.gcs import Gcs, gunzip
 from task_builder.storage.places import BucketPath, Place
 
 

@@ -1,9 +1,43 @@
-"""The back ends. Each has `emit(compiled: Compiled, folder: Path) -> Emitted`, and fills its folder of the bundle."""
+"""The back ends: a Target record for each."""
 
-# A target's name, and the module that has its `emit`. Modules are imported only when they are used.
-TARGETS = {
-    "tff": "task_builder.targets.tff_processes",
-    "odp": "task_builder.targets.odp.emitting",
-    "nvflare": "task_builder.targets.nvflare.emitting",
-}
+from collections.abc import Iterable
+
+from task_builder.targets.target import Condition, NoiseSource, Target, deferred
+
+_TFF = Target(name="tff", title="TFF", server="", emit=deferred(f"{__name__}.tff:emit"))
+_ODP = Target(
+    name="odp",
+    title="ODP",
+    server="ODP's server",
+    provides=frozenset({Condition.SEPARATION, Condition.ONCE_A_ROUND, Condition.ROUND_BUDGET}),
+    remarks={
+        Condition.SEPARATION: "On ODP only the device enforces this, and by default it forgets after 7 days."
+    },
+    emit=deferred(f"{__name__}.odp.emitter:emit"),
+)
+_NVFLARE = Target(
+    name="nvflare",
+    title="NVFlare",
+    server="the NVFlare server",
+    unit="site",
+    enforces=frozenset(Condition) - {Condition.NO_REPLAY},
+    remarks={
+        Condition.NO_REPLAY: "The NVFlare server's ledger folder must be kept: deleting it, or building with a "
+        "changed spec or model, starts a new task."
+    },
+    noise=NoiseSource.RUNTIME,
+    clips_again=True,
+    over_selects=False,
+    limits=deferred(f"{__name__}.nvflare.limits:check"),
+    emit=deferred(f"{__name__}.nvflare.emitter:emit"),
+)
+
+TARGETS = {target.name: target for target in (_TFF, _ODP, _NVFLARE)}
 DEFAULT_TARGETS = ("tff", "odp")
+
+
+def records(names: Iterable[str]) -> list[Target]:
+    """A stored report may name a target of a later release, which is taken to keep no condition."""
+    return [
+        TARGETS.get(n) or Target(name=n, title=n, server=f"the {n} server", emit=_TFF.emit) for n in names
+    ]

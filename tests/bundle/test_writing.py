@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from task_builder import InputError
-from task_builder.bundle import writing
 from task_builder.bundle.manifest import FORMAT_VERSION, Manifest, record_files
 from task_builder.bundle.writing import staged_bundle
+from task_builder.runtime import files
 
 
 def write_bundle(path, text):
@@ -38,7 +38,7 @@ def test_a_bundle_is_replaced(bundle):
 
 def test_a_bundle_is_replaced_where_folders_cannot_be_exchanged(bundle, monkeypatch):
     monkeypatch.setattr(
-        writing, "_RENAME_EXCHANGE", 1 << 20
+        files, "_RENAME_EXCHANGE", 1 << 20
     )  # The kernel refuses it, as NFS does the real flag.
     write_bundle(bundle, "new")
     assert_holds(bundle, "new")
@@ -82,19 +82,19 @@ def test_two_builds_at_once_leave_each_other_alone(bundle):
 
 
 @pytest.mark.parametrize(
-    ("files", "message"),
+    ("contents", "message"),
     [
         ({"thesis.tex": "..."}, "not a bundle"),
         ({"manifest.json": '{"name": "a web app"}'}, "is not a bundle's"),
         ({"manifest.json": '{"format_version": 99}'}, "format version 99"),
     ],
 )
-def test_another_folder_is_never_replaced(tmp_path, files, message):
-    for name, text in files.items():
+def test_another_folder_is_never_replaced(tmp_path, contents, message):
+    for name, text in contents.items():
         (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=message):
         write_bundle(tmp_path, "new")
-    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == files
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == contents
 
 
 def test_a_file_that_the_user_put_in_a_bundle_is_not_lost(bundle):

@@ -178,7 +178,7 @@ def test_a_missing_model_is_blamed_on_the_spec_only_if_the_spec_named_it(run, sp
 
 
 def test_a_fault_of_ours_shows_a_traceback_only_when_verbose(run, spec, monkeypatch):
-    monkeypatch.setattr("task_builder.checking.resolve", lambda *_: 1 / 0)
+    monkeypatch.setattr("task_builder.api.check.resolve", lambda *_: 1 / 0)
     status, _, err = run("check", "--config", spec)
     assert (status, "Traceback" in err, "ZeroDivisionError" in err) == (1, False, True)
     assert "Traceback" in run("check", "--config", spec, "--verbose")[2]

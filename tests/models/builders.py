@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 from task_builder.diagnostics import InputError
+from task_builder.frontend.task import ModelSettings
 from task_builder.models.loading import load_model
-from task_builder.task import ModelSettings
 
 layers = tf.keras.layers
 SPARSE = "sparse_categorical_crossentropy"

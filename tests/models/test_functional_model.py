@@ -7,7 +7,7 @@ import tensorflow_federated as tff
 
 from task_builder.diagnostics import InputError
 from task_builder.models.export import export_model
-from task_builder.models.functional_model import save_functional_model
+from task_builder.models.formats.functional_model import save_functional_model
 from task_builder.models.saving import save_model
 from task_builder.models.screening import refuse_unsafe_model
 from task_builder.runtime.schema import Feature

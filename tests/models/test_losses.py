@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from task_builder.loss_names import LOSS_NAMES
+from task_builder.frontend.catalog import LOSS_NAMES
 from task_builder.models.losses import LOSSES, compiled_loss
 from task_builder.runtime.schema import Feature
 from tests.models.builders import (

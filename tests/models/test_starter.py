@@ -1,11 +1,11 @@
 import pytest
 
-from task_builder.metrics.fitting import fit_metrics
+from task_builder.frontend.resolve.options import ResolveOptions
+from task_builder.frontend.resolve.resolver import resolve
+from task_builder.frontend.spec.reading import parse_spec
 from task_builder.models.loading import load_model
+from task_builder.models.metrics.fitting import fit_metrics
 from task_builder.models.starter import starter_spec
-from task_builder.resolve.options import ResolveOptions
-from task_builder.resolve.resolver import resolve
-from task_builder.spec.reading import parse_spec
 from tests.models.builders import SPARSE, layers, named_model, sequential
 
 BINARY = ["binary_accuracy", "auc-roc"]

@@ -6,10 +6,10 @@ from google.protobuf import text_format
 
 import task_builder
 from task_builder import TaskConfig, TaskReport
+from task_builder.api.check import run_front_end
 from task_builder.bundle.manifest import FORMAT_VERSION, Manifest, record_files
-from task_builder.checking import run_front_end
+from task_builder.frontend.spec.spec import format_spec
 from task_builder.report.assembling import to_json
-from task_builder.spec.writing import format_spec
 
 _SPEC = """
 population_name: "keyboard"

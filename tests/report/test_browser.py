@@ -11,7 +11,7 @@ import pytest
 
 from task_builder.bundle.manifest import FileRecord
 from task_builder.report.page import render_page
-from task_builder.report.simulation_record import SimulationRecord
+from task_builder.report.simulation_section import SimulationRecord
 from tests.report.samples import built, taint
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")

@@ -6,7 +6,7 @@ import pytest
 
 from task_builder.bundle.manifest import FileRecord
 from task_builder.report.page import render_page
-from task_builder.report.simulation_record import SimulationRecord
+from task_builder.report.simulation_section import SimulationRecord
 from tests.report.samples import KINDS, built, checked
 
 FILES = {"odp/training/plan.pb": FileRecord(27_003, "0123456789abcdef" * 4)}

@@ -4,10 +4,11 @@ import math
 import pytest
 from google.protobuf import json_format
 
-from task_builder import task as tasks
+from task_builder.frontend import task as tasks
 from task_builder.privacy.plan import Mechanism, Sampling
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.report.privacy import privacy_report
+from task_builder.targets import records
 from tests.privacy.requests import planned
 
 
@@ -19,7 +20,7 @@ def only(cls, **values):
 def statement(plan, mode=tasks.Mode.TRAINING_ONLY, targets=("tff", "odp"), unnoised=()):
     evaluation = None if mode is tasks.Mode.TRAINING_ONLY else only(tasks.Evaluation)
     task = only(tasks.Task, mode=mode, training=only(tasks.Training, privacy=plan), evaluation=evaluation)
-    return privacy_report(task, targets=targets, unnoised=unnoised)
+    return privacy_report(task, targets=records(targets), unnoised=unnoised)
 
 
 def published_tree(**changes):
@@ -38,7 +39,7 @@ def test_odp_sample_gives_both_epsilons():
     assert "does not sample" in report.assumptions[0]
     assert "assumed" in report.assumptions[0]
     assert not any("checkpoints stay secret" in line for line in report.assumptions)
-    assert any("On ODP's server its seed has only 32 bits" in line for line in report.assumptions)
+    assert any("On ODP, its seed has only 32 bits" in line for line in report.assumptions)
 
 
 def test_the_published_tree():

@@ -7,7 +7,9 @@ import tensorflow as tf
 
 from task_builder.bundle.contents import initial_weights, read_round
 from task_builder.runtime.checkpoints import CheckpointError, decode_checkpoint, encode_checkpoint
-from task_builder.runtime.runner import Runner
+from task_builder.runtime.graphs import Graph, Port
+from task_builder.runtime.runner import Program, Runner
+from task_builder.runtime.seeding import RANDOM_OPS, all_nodes
 from tests import builds
 from tests.numpy_rounds import flat
 
@@ -67,3 +69,22 @@ def test_a_damaged_checkpoint_is_refused():
     for damaged in (b"", b"text", data[:-9], gzip.compress(data)[:-9], data[:900] + b"\xff" * 4 + data[904:]):
         with pytest.raises(CheckpointError):
             decode_checkpoint(damaged)
+
+
+@pytest.mark.parametrize("in_function", [False, True])
+@pytest.mark.parametrize("op", sorted(RANDOM_OPS))
+def test_every_random_op_follows_the_seed(op, in_function):
+    draw = {
+        "Multinomial": lambda: tf.random.categorical(tf.zeros([1, 9]), 50),
+        "RandomShuffle": lambda: tf.random.shuffle(tf.range(50)),
+        "RandomStandardNormal": lambda: tf.random.normal([50]),
+        "RandomUniform": lambda: tf.random.uniform([50]),
+        "RandomUniformInt": lambda: tf.random.uniform([50], 0, 9, tf.int32),
+        "TruncatedNormal": lambda: tf.random.truncated_normal([50]),
+    }[op]
+    with tf.Graph().as_default() as graph:
+        value = tf.function(draw, autograph=False)() if in_function else draw()
+    assert op in {node.op for node in all_nodes(graph.as_graph_def())}
+    program = Program(Graph(graph.as_graph_def().SerializeToString(), (), (Port("x", value.name, "", ()),)))
+    first, same, other = (program.run({}, seed)["x"].tolist() for seed in ([1], [1], [2]))
+    assert first == same != other

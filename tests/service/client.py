@@ -1,6 +1,5 @@
 """Starts `build_task serve`, and speaks to it by ODP's field numbers, with none of the project's messages."""
 
-import contextlib
 import io
 import os
 import pathlib
@@ -41,15 +40,6 @@ def packed(path, mode="w:gz"):
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode=mode) as archive:
         archive.add(path, path.name)
     return buffer.getvalue()
-
-
-def children(pid):
-    found = []
-    for stat in pathlib.Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            if int(stat.read_text().rpartition(")")[2].split()[1]) == pid:
-                found.append(int(stat.parent.name))
-    return found
 
 
 def is_running(pid):

@@ -14,8 +14,7 @@ from task_builder import cli
 from task_builder.diagnostics import InputError
 from task_builder.service import serving, supervisor
 from task_builder.service.app import create_app
-from task_builder.service.jobs import Job
-from task_builder.service.settings import Settings
+from task_builder.service.jobs import Job, Settings
 from task_builder.service.unpacking import unpack_model
 from tests.service.client import is_running
 

@@ -9,12 +9,13 @@ import struct
 import time
 import types
 
+import psutil
 import pytest
 import tensorflow as tf
 
 from tests import builds
-from tests.publishing.stand_in import TaskManagement, outside_round
-from tests.service.client import Service, children, encode, field, is_running, packed
+from tests.service.client import Service, encode, field, is_running, packed
+from tests.targets.odp.upload.stand_in import TaskManagement, outside_round
 
 TOKEN = "s3cret+token"
 NAMES = ("checkpoint", "client_plan", "plan")
@@ -77,8 +78,16 @@ def wait_for(condition):
 
 
 def workers(site):
-    (template,) = children(site.service.process.pid)
-    return [worker for supervisor in children(template) for worker in children(supervisor)]
+    helpers = psutil.Process(site.service.process.pid).children()
+    return [
+        worker.pid for each in helpers for supervisor in each.children() for worker in _children(supervisor)
+    ]
+
+
+def _children(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.children()
+    return []
 
 
 def test_only_the_health_checks_need_no_token(site):
@@ -201,13 +210,19 @@ def test_a_failed_create_says_what_may_exist(site, storage):
     assert site.tasks.url not in message and "--retry_create" not in message and field(reply.content, 3)
 
 
+def test_a_fork_server_that_dies_is_replaced(site):
+    max(psutil.Process(site.service.process.pid).children(), key=lambda each: each.memory_info().rss).kill()
+    wait_for(lambda: not site.service.ask("GET", "/ready").ok)
+    wait_for(lambda: site.service.ask("GET", "/ready").ok)
+    assert post(site, b"garbage").status_code == 400
+
+
 def test_killing_the_server_leaves_no_process_and_no_file(site):
     with concurrent.futures.ThreadPoolExecutor() as threads:
         threads.submit(post, site, {1: {1: str(site.model)}, 2: spec()})
         (worker,) = wait_for(lambda: workers(site))
         os.kill(worker, signal.SIGSTOP)
-        (template,) = children(site.service.process.pid)
-        family = [template, *children(template), worker]
+        family = [each.pid for each in psutil.Process(site.service.process.pid).children(recursive=True)]
         site.service.process.kill()
     site.service.close()
     wait_for(lambda: not any(map(is_running, family)))

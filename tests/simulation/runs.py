@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from task_builder.runtime.checkpoints import decode_checkpoint
 from task_builder.simulation.options import SimulationOptions
-from task_builder.simulation.simulating import simulate
+from task_builder.simulation.simulate import simulate
 from tests import builds
 
 COMMAND = [str(pathlib.Path(sys.executable).with_name("build_task")), "simulate"]

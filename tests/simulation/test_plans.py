@@ -8,7 +8,7 @@ import pytest
 
 import task_builder
 from task_builder.simulation.options import SimulationOptions
-from task_builder.simulation.simulating import simulate
+from task_builder.simulation.simulate import simulate
 
 PLANS = pathlib.Path(__file__).parents[2] / "plans"
 

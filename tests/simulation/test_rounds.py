@@ -8,8 +8,8 @@ from task_builder import InputError
 from task_builder.bundle.contents import initial_weights, read_round
 from task_builder.runtime.data import write_records
 from task_builder.runtime.runner import Runner
-from task_builder.simulation.devices import GraphDevice
 from task_builder.simulation.loops import with_plain_loops
+from task_builder.simulation.player import GraphDevice
 from tests import builds, numpy_rounds, outside
 from tests.simulation import runs
 
@@ -66,7 +66,7 @@ def test_it_matches_the_outside_check(tmp_path):
 @pytest.mark.parametrize(
     ("name", "phase"), [("noisy", "training"), ("recurrent", "training"), ("evaluation", "evaluation")]
 )
-def test_plain_loops_give_exactly_what_the_graph_as_built_gives(name, phase):
+def test_plain_loops_give_what_the_graph_as_built_gives(name, phase):
     round_ = read_round(runs.bundle(name), phase)
     graph = tf.compat.v1.GraphDef.FromString(with_plain_loops(round_.client).graph_def)
     ops = {node.op for nodes in (graph.node, *(f.node_def for f in graph.library.function)) for node in nodes}
@@ -76,9 +76,10 @@ def test_plain_loops_give_exactly_what_the_graph_as_built_gives(name, phase):
         broadcast = runner.broadcast(runner.initialize(initial_weights(runs.bundle(name))))
         for x, y in builds.make_clients((0, 1, 4, 9, 16, 23)):
             examples = builds.to_examples(round_.schema, (np.abs(x).round(), y))
-            np.testing.assert_equal(
-                device.run(broadcast, examples, [1]), runner.client(broadcast, examples, [1])
-            )
+            found, expected = device.run(broadcast, examples, [1]), runner.client(broadcast, examples, [1])
+            assert found.keys() == expected.keys()
+            for port, value in expected.items():  # TensorFlow may pick other kernels for the two graphs.
+                np.testing.assert_allclose(found[port], value, rtol=1e-6, atol=1e-6)
     device.close()
 
 

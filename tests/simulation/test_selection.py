@@ -4,8 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from task_builder import InputError
+from task_builder.runtime.participation import Attendance
+from task_builder.simulation.cohorts import Selector
 from task_builder.simulation.scenario import Participation
-from task_builder.simulation.selection import Attendance, Selector
 
 
 def schedule(selector, rounds):
@@ -30,7 +31,7 @@ def schedule(selector, rounds):
 def test_the_fewest_clients_that_pass_fill_every_round_within_the_rules(
     cohort, gap, most_rounds, rounds, spare, too_small
 ):
-    rules = Participation(cohort, gap, most_rounds, min_examples=2)
+    rules = Participation(cohort=cohort, gap=gap, most_rounds=most_rounds, min_examples=2)
     fewest = max(cohort * min(gap, rounds), -(-cohort * rounds // (most_rounds or rounds)))
 
     def selector(eligible):
@@ -47,7 +48,7 @@ def test_the_fewest_clients_that_pass_fill_every_round_within_the_rules(
 
 
 def test_poisson_sampling_is_a_coin_toss_for_each_client():
-    joined = schedule(Selector(Participation(10, poisson=True), 50, lambda _: 1), 2000)
+    joined = schedule(Selector(Participation(cohort=10, poisson=True), 50, lambda _: 1), 2000)
     assert joined.sum(axis=1).mean() == pytest.approx(10, abs=0.25)
     assert joined.sum(axis=1).var() == pytest.approx(50 * 0.2 * 0.8, rel=0.12)
     assert joined.mean(axis=0) == pytest.approx(0.2, abs=0.04)
@@ -55,7 +56,7 @@ def test_poisson_sampling_is_a_coin_toss_for_each_client():
 
 def test_it_counts_the_examples_of_no_more_clients_than_it_needs():
     asked = []
-    selector = Selector(Participation(5, gap=2), 10_000, lambda index: asked.append(index) or 1)
+    selector = Selector(Participation(cohort=5, gap=2), 10_000, lambda index: asked.append(index) or 1)
     selector.require_enough(3)
     schedule(selector, 3)
     assert len(asked) == 5 * 2 + 5 * 3
@@ -64,10 +65,20 @@ def test_it_counts_the_examples_of_no_more_clients_than_it_needs():
 @pytest.mark.parametrize(
     ("rules", "way_out", "rules_after", "rounds_after"),
     [
-        (Participation(100, gap=7), "--cohort 4 ", Participation(4, gap=7), 100),
-        (Participation(100, gap=50), "--cohort 1 --rounds 30;", Participation(1, gap=50), 30),
-        (Participation(9, most_rounds=10), "--cohort 3 ", Participation(3, most_rounds=10), 100),
-        (Participation(9, most_rounds=2), "--cohort 1 --rounds 60;", Participation(1, most_rounds=2), 60),
+        (Participation(cohort=100, gap=7), "--cohort 4 ", Participation(cohort=4, gap=7), 100),
+        (Participation(cohort=100, gap=50), "--cohort 1 --rounds 30;", Participation(cohort=1, gap=50), 30),
+        (
+            Participation(cohort=9, most_rounds=10),
+            "--cohort 3 ",
+            Participation(cohort=3, most_rounds=10),
+            100,
+        ),
+        (
+            Participation(cohort=9, most_rounds=2),
+            "--cohort 1 --rounds 60;",
+            Participation(cohort=1, most_rounds=2),
+            60,
+        ),
     ],
 )
 def test_the_way_out_works(rules, way_out, rules_after, rounds_after):
@@ -79,5 +90,5 @@ def test_the_way_out_works(rules, way_out, rules_after, rounds_after):
 @pytest.mark.parametrize(("examples", "offered"), [(9, False), (10, True)])
 def test_a_split_is_offered_only_if_the_examples_go_round(examples, offered):
     with pytest.raises(InputError) as caught:
-        Selector(Participation(10, min_examples=3), 3, lambda _: examples).require_enough(1)
+        Selector(Participation(cohort=10, min_examples=3), 3, lambda _: examples).require_enough(1)
     assert ("--split 10" in str(caught.value)) == offered

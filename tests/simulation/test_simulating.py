@@ -16,7 +16,7 @@ from task_builder.bundle.manifest import FileRecord, Manifest
 from task_builder.runtime.checkpoints import decode_checkpoint
 from task_builder.simulation.options import SimulationOptions
 from task_builder.simulation.run_folder import identity_of
-from task_builder.simulation.simulating import simulate
+from task_builder.simulation.simulate import simulate
 from tests import builds, numpy_rounds
 from tests.simulation import runs
 

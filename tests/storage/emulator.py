@@ -144,5 +144,6 @@ def storage(emulator, monkeypatch, tmp_path):
         monkeypatch.delenv(variable, raising=False)
     for lookup in ("google.auth.default", "google.oauth2.id_token.fetch_id_token"):
         monkeypatch.setattr(lookup, lambda *_, **__: pytest.fail("looked for default credentials"))
-    monkeypatch.setattr(retrying, "PAUSES", (0, 0))
+    monkeypatch.setattr(retrying, "ATTEMPTS", 3)
+    monkeypatch.setattr(retrying, "FIRST_PAUSE", 0)
     return emulator

@@ -15,7 +15,7 @@ from task_builder.storage import credentials, fetching, gcs, retrying
 from task_builder.storage.places import BucketPath, is_under, parse_place, path_inside
 from task_builder.storage.store import Holds, Store
 
-SPEC = pathlib.Path(__file__).parents[1] / "spec" / "clean.textproto"
+SPEC = pathlib.Path(__file__).parents[1] / "frontend" / "spec" / "clean.textproto"
 PLACE = BucketPath("tasks", "a b/ü#?%.pb")
 
 

@@ -79,7 +79,7 @@ def _simulated_round(folder: pathlib.Path, name: str, title: str, goal: float, r
 
     from task_builder.bundle.contents import initial_weights
     from task_builder.runtime.data import open_clients
-    from task_builder.simulation.rounds import RoundPlayer
+    from task_builder.simulation.player import RoundPlayer
 
     bundle = _build(folder, name)
     os.environ.pop(_THREADS, None)  # TensorFlow has read it by now, and TFF's executor keeps its defaults.
@@ -116,8 +116,8 @@ def _device_inputs(bundle: task_builder.Bundle, folder: pathlib.Path) -> tuple[p
 
 def device(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     from task_builder.bundle.contents import read_round
-    from task_builder.device.flatbuffer import build_flatbuffer
-    from task_builder.device.runner import DeviceRunner
+    from task_builder.targets.odp.flatbuffer import build_flatbuffer
+    from task_builder.targets.odp.phone import DeviceRunner
 
     if inputs.ODP_SAMPLE.is_dir():
         yield _against_odps_plan(folder, repeats)

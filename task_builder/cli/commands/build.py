@@ -4,9 +4,9 @@ import argparse
 
 import task_builder
 from task_builder.cli.commands import check
+from task_builder.cli.commands.check import show_report
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
-from task_builder.cli.reporting import show_report
 
 
 def add_flags(parser: Parser) -> None:

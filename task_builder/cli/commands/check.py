@@ -1,11 +1,13 @@
-"""build_task check"""
+"""build_task check, whose flags and output a build shares."""
 
 import argparse
+import dataclasses
+from typing import TYPE_CHECKING
 
 import task_builder
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
-from task_builder.cli.reporting import add_format_flag, show_report
+from task_builder.diagnostics import Diagnostic, Location, Severity
 from task_builder.targets import DEFAULT_TARGETS, TARGETS
 
 
@@ -27,15 +29,28 @@ def add_flags(parser: Parser) -> None:
 
 def options_from(flags: argparse.Namespace) -> "task_builder.Options":
     return task_builder.Options(
-        targets=flags.targets.split(","),
-        population_name=flags.population_name,
-        skip_dp_check=flags.skip_dp_check,
-        skip_dp_aggregator=flags.skip_dp_aggregator,
-        skip_flex_ops_check=flags.skip_flex_ops_check,
-        build_artifact_only=flags.build_artifact_only,
-        strict=flags.strict,
+        **{f.name: getattr(flags, f.name) for f in dataclasses.fields(task_builder.Options)}
     )
 
 
 def run(flags: argparse.Namespace, console: Console) -> None:
     show_report(task_builder.check(flags.config, options_from(flags)), flags.format, console)
+
+
+if TYPE_CHECKING:
+    from task_builder.proto.report_pb2 import TaskReport
+
+
+def add_format_flag(parser: Parser) -> None:
+    parser.flag("format", "json prints the report and nothing else", choices=("text", "json"), default="text")
+
+
+def show_report(report: "TaskReport", format_: str, console: Console) -> None:
+    """Warnings go to standard error, and the report to standard output."""
+    from task_builder.report.assembling import to_json
+    from task_builder.report.terminal import render_summary
+
+    for entry in report.diagnostics:
+        place = Location(entry.file, entry.line, entry.column, entry.source_line) if entry.file else None
+        console.tell(str(Diagnostic(Severity(entry.severity), entry.message, entry.help, entry.field, place)))
+    console.show(to_json(report) if format_ == "json" else render_summary(report))

@@ -8,7 +8,7 @@ from task_builder import toolchain
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
 from task_builder.diagnostics import InputError, Location, error
-from task_builder.loss_names import LOSS_NAMES
+from task_builder.frontend.catalog import LOSS_NAMES
 
 
 def add_flags(parser: Parser) -> None:
@@ -23,9 +23,9 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace, console: Console) -> None:
-    from task_builder.resolve.options import ResolveOptions
-    from task_builder.resolve.resolver import resolve
-    from task_builder.spec.reading import parse_spec
+    from task_builder.frontend.resolve.options import ResolveOptions
+    from task_builder.frontend.resolve.resolver import resolve
+    from task_builder.frontend.spec.reading import parse_spec
 
     output = pathlib.Path(flags.output)
 
@@ -42,9 +42,7 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     text = starter_spec(
         model, spec_folder=output.parent, population_name=flags.population_name, loss=flags.loss
     )
-    resolve(
-        parse_spec(text.encode(), flags.output, output.parent), ResolveOptions()
-    )  # Checks what the flags gave.
+    resolve(parse_spec(text.encode(), flags.output, output.parent), ResolveOptions())  # Checks the flags.
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         output.write_text(text, encoding="utf-8")

@@ -6,11 +6,11 @@ import json
 from collections.abc import Sequence
 
 import task_builder
+from task_builder.cli.commands.check import add_format_flag
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
-from task_builder.cli.reporting import add_format_flag
 from task_builder.diagnostics import Diagnostic, InputError, Location, warning
-from task_builder.spec.wording import printable
+from task_builder.diagnostics.wording import printable
 
 _MOST_NAMED = 5
 
@@ -56,10 +56,10 @@ def _warn_of_strays(bundle: "task_builder.Bundle", console: Console) -> None:
 
 def _report(bundle: "task_builder.Bundle", as_json: bool) -> str:
     from task_builder.bundle import layout
+    from task_builder.frontend.spec.reading import read_spec
     from task_builder.report.assembling import to_json
     from task_builder.report.blocks import Paragraph, Section, counted
     from task_builder.report.terminal import render_report, render_sections
-    from task_builder.spec.reading import read_spec
 
     if as_json:
         return _printable_json(to_json(bundle.report))

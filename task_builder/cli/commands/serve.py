@@ -5,7 +5,7 @@ import dataclasses
 
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
-from task_builder.service.settings import Settings
+from task_builder.service.jobs import Settings
 
 _NUMBERS = {
     "port": "0 takes any free one",

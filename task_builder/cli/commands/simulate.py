@@ -43,7 +43,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace, console: Console) -> None:
-    from task_builder.simulation.simulating import simulate
+    from task_builder.simulation.simulate import simulate
 
     console.after_interruption = "run the same command again to resume"
     options = SimulationOptions(

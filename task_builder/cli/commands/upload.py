@@ -5,7 +5,6 @@ import dataclasses
 
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
-from task_builder.publishing.options import UploadOptions
 
 
 def add_flags(parser: Parser) -> None:
@@ -29,7 +28,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace, console: Console) -> None:
-    from task_builder.publishing.uploading import upload
+    from task_builder.api.upload import UploadOptions, upload
 
     console.after_interruption = "run the same command again to go on, or add --dry_run to see what exists"
     chosen = {field.name: getattr(flags, field.name) for field in dataclasses.fields(UploadOptions)}

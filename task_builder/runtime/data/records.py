@@ -3,11 +3,11 @@
 import inspect
 import os
 import pathlib
-import uuid
 from collections.abc import Iterable, Iterator
 
 import tensorflow as tf
 
+from ..files import staged
 from ..schema import ExampleSchema
 from . import files
 from .errors import DataError, reading
@@ -20,16 +20,14 @@ _record_iterator = inspect.unwrap(tf.compat.v1.io.tf_record_iterator)
 def write_records(path: str | os.PathLike[str], examples: Iterable[bytes]) -> None:
     """Writes a TFRecord file whole or not at all, gzipped if its name ends in .gz."""
     path = pathlib.Path(path).absolute()
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with tf.io.TFRecordWriter(os.fsencode(partial), "GZIP" if path.suffix == ".gz" else "") as writer:
-                for example in examples:
-                    writer.write(example)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+        with (
+            staged(path, durable=False) as new,
+            tf.io.TFRecordWriter(os.fsencode(new), "GZIP" if path.suffix == ".gz" else "") as writer,
+        ):
+            for example in examples:
+                writer.write(example)
     except (OSError, tf.errors.OpError) as problem:
         raise DataError(f"cannot write {path}: {problem}") from problem
 

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 import tensorflow as tf
 from google.protobuf import any_pb2
 
-from task_builder.lowering.pool import NodePool, node_of
+from task_builder.graph.nodes import constant, node_name
+from task_builder.graph.pool import NodePool
 from task_builder.proto import plan_pb2
 from task_builder.runtime import graphs
 from task_builder.runtime.graphs import Graph, Port
@@ -30,17 +31,17 @@ class ServerGraph(NodePool):
         return self.placeholder(name, "string", ()).tensor
 
     def _strings(self, name: str, values: Sequence[str]) -> str:
-        return self.constant(name, tf.make_tensor_proto(values, tf.string))
+        return self.put(constant(name, values, tf.string))
 
     def restore(self, path: str, ports: Sequence[Port]) -> dict[str, str]:
-        scope = f"{node_of(path)}/restore"
+        scope = f"{node_name(path)}/restore"
         names = self._strings(f"{scope}/names", [port.name for port in ports])
         slices = self._strings(f"{scope}/slices", [""] * len(ports))
-        node = node_of(self.add(scope, "RestoreV2", [path, names, slices], dtypes=_dtypes(ports)))
+        node = node_name(self.add(scope, "RestoreV2", [path, names, slices], dtypes=_dtypes(ports)))
         return {port.name: f"{node}:{index}" for index, port in enumerate(ports)}
 
     def save(self, path: str, ports: Sequence[Port], values: Mapping[str, str]) -> str:
-        scope = f"{node_of(path)}/save"
+        scope = f"{node_name(path)}/save"
         names = self._strings(f"{scope}/names", [port.name for port in ports])
         slices = self._strings(f"{scope}/slices", [""] * len(ports))
         data = [values[port.name] for port in ports]
@@ -53,7 +54,7 @@ class ServerGraph(NodePool):
 
     def group(self, name: str, tensors: Iterable[str]) -> str:
         """Returns the name of a node that runs them all."""
-        return node_of(self.add(name, "NoOp", [f"^{node_of(tensor)}" for tensor in tensors]))
+        return node_name(self.add(name, "NoOp", [f"^{node_name(tensor)}" for tensor in tensors]))
 
     def pack(self) -> any_pb2.Any:
         graph_def = self.graph_def(list(self.nodes.values()))

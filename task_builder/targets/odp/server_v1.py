@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from task_builder.lowering.pool import node_of
+from task_builder.graph.nodes import constant, node_name
 from task_builder.proto import plan_pb2
 from task_builder.runtime.graphs import Port, Round
 from task_builder.targets.odp.server_graph import ServerGraph, metric_name
@@ -50,7 +50,7 @@ def _checkpoint_op(
     path = graph.path_input(f"{name}_path")
     saver = plan_pb2.Saver(filename_tensor_name=path, version=_SINGLE_FILE_FORMAT)
     if save is not None:
-        saved = node_of(graph.save(path, ports, save))
+        saved = node_name(graph.save(path, ports, save))
         saver.save_tensor_name = graph.add(f"save_{name}", "Identity", [path, f"^{saved}"], T=tf.string)
     if restore_into is not None:
         writes = restore_into.write("AssignVariableOp", graph.restore(path, ports))
@@ -66,9 +66,7 @@ def server_plan(round_: Round) -> plan_pb2.Plan:
     sums = _Variables(graph, "sums", uploads)
     metrics = _Variables(graph, "metrics", round_.metrics)
 
-    zeros = {
-        p.name: graph.constant(f"zeros/{p.name}", tf.make_tensor_proto(0, p.dtype, p.shape)) for p in uploads
-    }
+    zeros = {p.name: graph.put(constant(f"zeros/{p.name}", 0, p.dtype, p.shape)) for p in uploads}
     # Another aggregator's sums look like one device's update, so one pair of ops serves every layer.
     read = _checkpoint_op(graph, "update", uploads, restore_into=incoming)
     add = graph.group("add_update", sums.write("AssignAddVariableOp", incoming.values))

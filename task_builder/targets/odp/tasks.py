@@ -1,7 +1,7 @@
 """The Task messages that ask ODP's server to run the plans."""
 
+from task_builder.frontend.task import Cohort, Evaluation, Task, Training
 from task_builder.proto import spec_pb2, tasks_pb2
-from task_builder.task import Cohort, Evaluation, Task, Training
 
 _TRAINING_WEIGHT = 100
 _MAX_CLIENT_VERSION = "999999999"

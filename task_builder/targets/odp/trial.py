@@ -1,19 +1,18 @@
 """Runs the device's flatbuffer once on made-up examples, so that a plan that cannot run is never shipped."""
 
-import pathlib
-import tempfile
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
 
-from task_builder.device.runner import DeviceRunner
 from task_builder.diagnostics import Diagnostic, InputError, error, warning
-from task_builder.processes import packing
-from task_builder.runtime.checkpoints import decode_checkpoint, encode_checkpoint
-from task_builder.runtime.data import encode_examples, write_records
+from task_builder.runtime import graphs
+from task_builder.runtime.data import encode_examples
+from task_builder.runtime.graphs import Port, Role
 from task_builder.runtime.runner import Runner, Values
 from task_builder.runtime.schema import Feature
 from task_builder.runtime.seeding import is_random
+from task_builder.targets.odp.phone import DeviceRunner
 
 _MOST_EXAMPLES = 8
 _TOLERANCE = 0.02
@@ -33,32 +32,23 @@ def try_on_device(flatbuffer: bytes, runner: Runner, state: Values, batch_size: 
     round_, broadcast = runner.round, runner.broadcast(state)
     count = min(batch_size + 1, _MOST_EXAMPLES)  # Where that is cheap, a full batch and then a short one.
     examples = encode_examples(round_.schema, {f.name: _made_up(f, count) for f in round_.schema.features})
-    uploads = _run(flatbuffer, broadcast, examples)
+    try:
+        uploads = DeviceRunner(flatbuffer).run_on(broadcast, examples)
+    except InputError as failure:
+        raise _refusal(" ".join(str(failure.__cause__).split())[:400]) from failure
     for port in round_.client.outputs:
         value = np.asarray(uploads.get(port.name))
         if (value.dtype.name, value.shape) != (port.dtype, port.shape) or not np.isfinite(value).all():
             raise _refusal(f"it did not write {port.name} as finite {port.dtype} of shape {port.shape}")
     if is_random(tf.compat.v1.GraphDef.FromString(round_.client.graph_def)):
         return []
-    return _disagreements(uploads, runner.client(broadcast, examples))
+    return _disagreements(round_.client.outputs, uploads, runner.client(broadcast, examples))
 
 
-def _run(flatbuffer: bytes, broadcast: Values, examples: list[bytes]) -> Values:
-    with tempfile.TemporaryDirectory() as folder:
-        checkpoint, records, update = (pathlib.Path(folder, name) for name in ("in", "examples", "out"))
-        checkpoint.write_bytes(encode_checkpoint(broadcast))
-        write_records(records, examples)
-        try:
-            DeviceRunner(flatbuffer).run(checkpoint, records, update)
-        except InputError as failure:
-            raise _refusal(" ".join(str(failure.__cause__).split())[:400]) from failure
-        return decode_checkpoint(update.read_bytes())
-
-
-def _disagreements(found: Values, expected: Values) -> list[Diagnostic]:
+def _disagreements(ports: Sequence[Port], found: Values, expected: Values) -> list[Diagnostic]:
     """TFLite has faults that give finite, wrong numbers. But unstable training does too, so this only warns."""
     # Metrics that count, such as accuracy, can flip on a tie.
-    compared = (name for name in expected if packing.UPDATE in name or name.endswith("/loss"))
+    compared = (port.name for port in ports if port.role is Role.UPDATE or port.name == graphs.LOSS)
     for name in compared:
         distance, size = np.linalg.norm(found[name] - expected[name]), np.linalg.norm(expected[name])
         if distance > _TOLERANCE * size + _ROUNDING:

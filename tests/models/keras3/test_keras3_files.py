@@ -12,9 +12,9 @@ import pytest
 import tensorflow as tf
 
 from task_builder.models.export import export_model
-from task_builder.models.keras3.layers import LAYERS
-from task_builder.models.keras3.operations import OPERATIONS
-from task_builder.models.keras3.values import ACTIVATIONS
+from task_builder.models.formats.keras3.layers import LAYERS
+from task_builder.models.formats.keras3.operations import OPERATIONS
+from task_builder.models.formats.keras3.values import ACTIVATIONS
 from task_builder.models.saving import save_model
 from tests.models.builders import evaluate, load, predict, refusal
 from tests.outside import SHARED

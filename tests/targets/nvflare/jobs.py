@@ -17,11 +17,12 @@ from nvflare.fuel.utils import fobs
 from nvflare.private.fed.utils.fed_utils import nvflare_fobs_initialize
 
 from task_builder.runtime.checkpoints import decode_checkpoint
+from task_builder.runtime.server.replies import trainable, weights_of
+from task_builder.runtime.server.rounds import run_task
+from task_builder.runtime.server.rules import Rules
 from task_builder.targets.nvflare.job import decorators, messages, settings
 from task_builder.targets.nvflare.job.executor import SiteExecutor
 from task_builder.targets.nvflare.job.filters import ConvertKeptWeights, KeepBaseWeights
-from task_builder.targets.nvflare.job.rules import Rules
-from task_builder.targets.nvflare.job.server import run_task
 from tests import builds
 
 SITES = ("site-1", "site-2", "site-3")
@@ -72,11 +73,11 @@ def write_data(folder):
 
 
 def read_weights(checkpoint):
-    return messages.weights_of(decode_checkpoint(checkpoint.read_bytes()))
+    return weights_of(decode_checkpoint(checkpoint.read_bytes()))
 
 
 def flat(weights):
-    return np.concatenate([np.ravel(weight) for weight in messages.trainable(weights).values()])
+    return np.concatenate([np.ravel(weight) for weight in trainable(weights).values()])
 
 
 def difference(w=0.0, b=0.0, **meta):
@@ -115,7 +116,7 @@ class Job:
         self.members = dict.fromkeys(SITES) if sites is None else sites
         self.asked, self.replies, self._executors = [], [], {}
         with np.load(self.assets / "weights.npz") as weights:
-            self.initial = messages.weights_of(weights)
+            self.initial = weights_of(weights)
 
     def run(self):
         run_task(self.assets, self.folder / "server", self)
@@ -135,11 +136,17 @@ class Job:
     def sites(self):
         return sorted(self.members)
 
-    def ask(self, task_name, message, sites):
+    def ask(self, request, sites):
         self.asked.append(list(sites))
+        task_name = settings.TRAIN if request.phase == "training" else settings.VALIDATE
+        message = messages.task_message(request, self.timeout)
         answers = {site: self.answer(site, task_name, _over_the_wire(message)) for site in sites}
         self.replies += answers.values()
-        return {site: _over_the_wire(answer) for site, answer in answers.items() if answer is not None}
+        return {
+            site: messages.read_reply(request, _over_the_wire(answer))
+            for site, answer in answers.items()
+            if answer is not None
+        }
 
     def answer(self, site, task_name, message):
         member = self.members[site]

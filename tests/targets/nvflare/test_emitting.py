@@ -10,10 +10,10 @@ from google.protobuf import text_format
 from nvflare.tool.job.job_cli import prepare_job_config
 
 import task_builder
-from task_builder.checking import run_front_end
-from task_builder.targets.nvflare import emitting, fitness
-from task_builder.targets.nvflare.job.errors import JobError
-from task_builder.targets.nvflare.job.rules import Rules
+from task_builder.api.check import run_front_end
+from task_builder.runtime.server.errors import JobError
+from task_builder.runtime.server.rules import Rules
+from task_builder.targets.nvflare import emitter, limits
 from tests import builds
 from tests.targets.nvflare.jobs import Job
 
@@ -28,7 +28,7 @@ def identity(bundle):
 
 def warnings_for(spec):
     task = run_front_end(spec, task_builder.Options(skip_dp_check=True), None).resolution.task
-    return [warning.message for warning in fitness.check(task, emitting.job_rules(task))]
+    return [warning.message for warning in limits.check(task)]
 
 
 def test_the_job_is_the_same_every_time_so_it_holds_no_seed(bundles, tmp_path):
@@ -53,6 +53,17 @@ def test_the_copied_code_imports_only_what_a_site_has(bundles):
     assert imported - sys.stdlib_module_names == {"federated_job", "numpy", "nvflare", "tensorflow"}
 
 
+def test_a_script_can_import_the_documented_names(bundles):
+    code = (
+        "import sys; sys.modules.update(task_builder=None, tensorflow=None)\n"
+        "from federated_job import evaluate, train\n"
+        "from federated_job.targets.nvflare.job.filters import ConvertKeptWeights, KeepBaseWeights"
+    )
+    subprocess.run(
+        [sys.executable, "-Bc", code], check=True, cwd=bundles("fed_avg").path / "nvflare/app/custom"
+    )
+
+
 def test_submitting_does_not_mangle_the_job(bundles, tmp_path):
     job, submitted = bundles("fed_avg").path / "nvflare", tmp_path / "job"
     shutil.copytree(job, submitted)
@@ -63,7 +74,7 @@ def test_submitting_does_not_mangle_the_job(bundles, tmp_path):
 
 
 def test_building_does_not_need_nvflare():
-    code = f"import sys; sys.modules['nvflare'] = None; import {emitting.__name__}"
+    code = f"import sys; sys.modules['nvflare'] = None; import {emitter.__name__}"
     subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from nvflare.apis.dxo import DXO, DataKind, MetaKey, from_shareable
 
-from task_builder.targets.nvflare.job.errors import JobError
+from task_builder.runtime.server.errors import JobError
 from task_builder.targets.nvflare.job.filters import ConvertKeptWeights, KeepBaseWeights
 from tests.targets.nvflare.jobs import new_context
 

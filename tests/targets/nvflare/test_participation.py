@@ -3,7 +3,6 @@
 import collections
 import json
 import logging
-import pathlib
 import random
 import stat
 
@@ -12,10 +11,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from task_builder.targets.nvflare.job import cohorts, ledger
-from task_builder.targets.nvflare.job.errors import JobError
-from task_builder.targets.nvflare.job.ledger import Participation, open_ledger
-from task_builder.targets.nvflare.job.rules import TrainingRules
+from task_builder.runtime import participation
+from task_builder.runtime.participation import Attendance
+from task_builder.runtime.server import ledger
+from task_builder.runtime.server.errors import JobError
+from task_builder.runtime.server.ledger import open_ledger
+from task_builder.runtime.server.rules import Rules, TrainingRules
 from tests import builds
 from tests.targets.nvflare.jobs import SITES, Job, difference, flat
 
@@ -25,6 +26,10 @@ STEP = 0.1
 
 class Crash(Exception):
     pass
+
+
+def open_book(folder):
+    return open_ledger(folder.parent.parent, Rules(folder.parent.name, None, None, 1, None, 0, folder.name))
 
 
 def marking_sites():
@@ -98,14 +103,18 @@ def test_a_restart_continues_the_same_noise(bundles, tmp_path):
 @pytest.mark.parametrize(("writes", "done"), [(0, 0), (1, 0), (2, 1)])
 def test_no_checkpoint_appears_before_its_round_is_recorded(tmp_path, monkeypatch, writes, done):
     real = iter([ledger.write_private] * writes)
-    with monkeypatch.context() as patch, pytest.raises(Crash), open_ledger(tmp_path) as book:
+    with monkeypatch.context() as patch, pytest.raises(Crash), open_book(tmp_path) as book:
         patch.setattr(ledger, "write_private", lambda *arguments: next(real, _crash)(*arguments))
-        patch.setattr(pathlib.Path, "replace", _crash)
+        patch.setattr(book, "checkpoint", _crash)  # Asked for last, to give the checkpoint its real name.
         book.commit({"w": np.ones(2)}, ["a"])
     assert not list(tmp_path.glob("*.ckp"))
-    with open_ledger(tmp_path) as book:
-        assert (book.rounds_done, len(book.sites), len(list(tmp_path.glob("*.ckp")))) == (done, done, done)
-        assert (book.latest_state() is not None) == bool(done)
+    with open_book(tmp_path) as book:
+        assert (book.rounds_done, book.attendance(["a"]).joined[0], len(list(tmp_path.glob("*.ckp")))) == (
+            done,
+            done,
+            done,
+        )
+        assert (book.latest_state(["w"]) is not None) == bool(done)
     assert not (tmp_path / ".pending").exists()
 
 
@@ -120,16 +129,16 @@ def test_no_checkpoint_appears_before_its_round_is_recorded(tmp_path, monkeypatc
     ],
 )
 def test_the_server_never_goes_back(tmp_path, damage, message):
-    with open_ledger(tmp_path) as book:
+    with open_book(tmp_path) as book:
         for value in (1.0, 2.0):
             book.commit({"w": np.array([value])}, SITES)
     damage(tmp_path)
-    with pytest.raises(JobError, match=message), open_ledger(tmp_path) as book:
-        book.latest_state()
+    with pytest.raises(JobError, match=message), open_book(tmp_path) as book:
+        book.latest_state(["w"])
 
 
 def test_two_jobs_cannot_share_a_ledger(tmp_path):
-    with open_ledger(tmp_path), pytest.raises(JobError, match="another job"), open_ledger(tmp_path):
+    with open_book(tmp_path), pytest.raises(JobError, match="another job"), open_book(tmp_path):
         pass
 
 
@@ -139,14 +148,14 @@ def test_sites_to_finish_is_exactly_enough(goal, rounds, gap, cap):
     rules = TrainingRules(rounds, goal, gap, cap, None, False, 1)
 
     def finishes(sites):
-        history, joins = {}, collections.defaultdict(list)
-        for index in range(rounds):
-            free = cohorts.free_sites(map(str, range(sites)), history, index, rules)
-            if len(free) < goal:
+        attendance, joins = Attendance.empty(sites), collections.defaultdict(list)
+        for number in range(1, rounds + 1):
+            cohort = attendance.in_turn(rules.limits.free(attendance, number))[:goal].tolist()
+            if len(cohort) < goal:
                 return False
-            for site in free[:goal]:
-                joins[site].append(index)
-                history[site] = Participation(len(joins[site]), index)
+            attendance = attendance.after(number, cohort)
+            for site in cohort:
+                joins[site].append(number)
         assert all(len(own) <= cap and all(np.diff(own) >= gap) for own in joins.values())
         return True
 
@@ -156,7 +165,7 @@ def test_sites_to_finish_is_exactly_enough(goal, rounds, gap, cap):
 
 @pytest.fixture
 def seeded_draws(monkeypatch):
-    monkeypatch.setattr(cohorts.secrets, "randbelow", random.Random(0).randrange)
+    monkeypatch.setattr(participation.secrets, "randbelow", random.Random(0).randrange)
 
 
 def test_poisson_rounds_are_applied_whatever_their_size(bundles, tmp_path, seeded_draws):
@@ -173,7 +182,7 @@ def test_nothing_but_the_model_depends_on_the_draw(bundles, tmp_path, monkeypatc
     caplog.set_level(logging.INFO, logger="task_builder")
     seen = []
     for draw in (0, 5):  # Everybody, then nobody.
-        monkeypatch.setattr(cohorts.secrets, "randbelow", lambda population, draw=draw: draw)
+        monkeypatch.setattr(participation.secrets, "randbelow", lambda population, draw=draw: draw)
         caplog.clear()
         sites = {**marking_sites(), "site-1": None, "site-2": lambda task: difference(np.nan)}
         job = Job(bundles("sampled"), tmp_path / str(draw), sites, rounds=1, max_participations=1).run()

@@ -7,10 +7,9 @@ from nvflare.apis.shareable import Shareable, make_reply
 
 import task_builder
 from task_builder.runtime import graphs
+from task_builder.runtime.server.errors import JobError
 from task_builder.simulation.options import SimulationOptions
-from task_builder.simulation.simulating import simulate
-from task_builder.targets.nvflare.job import messages
-from task_builder.targets.nvflare.job.errors import JobError
+from task_builder.simulation.simulate import simulate
 from tests import builds
 from tests.targets.nvflare.jobs import SITES, Job, difference, flat, read_weights
 
@@ -137,7 +136,7 @@ def test_non_trainable_weights_never_change(bundles, tmp_path):
     ("claim", "counted"), [(-0.5, -0.5), (0.5, 0.5), (-1e6, 0.5), (np.nan, 0.5), (0.4, 0.5)]
 )
 def test_a_sites_clipped_count_is_taken_only_if_it_is_a_half(bundles, tmp_path, claim, counted):
-    reply = difference(uploads={messages.UNCLIPPED: np.array(claim, np.float32)})
+    reply = difference(uploads={"upload/quantile_estimator_state": np.array(claim, np.float32)})
     job = with_one(bundles("adaptive"), tmp_path, reply, rounds=2).run()
     clips = [record["metrics"]["aggregator/mean/dp_query_metrics/clip"] for record in job.records()]
     unclipped = (counted + 0.5 + 0.5) / 3 + 0.5
@@ -146,8 +145,8 @@ def test_a_sites_clipped_count_is_taken_only_if_it_is_a_half(bundles, tmp_path, 
 
 def _statistics(bundle, **changes):
     ports = graphs.load_round(bundle.path / "rounds/training").client.outputs
-    values = {p.name: np.ones(p.shape, np.float32) for p in ports if p.name.startswith(messages.STATISTICS)}
-    return values | {messages.STATISTICS + name: np.array(value) for name, value in changes.items()}
+    values = {p.name: np.ones(p.shape, np.float32) for p in ports if p.role is graphs.Role.STATISTIC}
+    return values | {f"upload/metrics/{name}": np.array(value) for name, value in changes.items()}
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 import task_builder
 from task_builder.simulation.options import SimulationOptions
-from task_builder.simulation.simulating import simulate
+from task_builder.simulation.simulate import simulate
 from task_builder.targets.nvflare.job import settings
 from tests.targets.nvflare.jobs import RETURNS, Job, flat, read_weights, training_script, write_data
 from tools.isolation import can_isolate, run_isolated

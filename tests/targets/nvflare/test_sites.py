@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from nvflare.apis.dxo import DataKind, MetaKey, from_shareable
 
+from task_builder.runtime.server.errors import JobError
+from task_builder.runtime.server.replies import Request
 from task_builder.targets.nvflare.job import decorators, messages, settings
-from task_builder.targets.nvflare.job.errors import JobError
 from tests.targets.nvflare.jobs import RETURNS, SITES, Job, flat, training_script
 
 SCORE = "@evaluate\ndef score(model):\n    {}"
@@ -17,7 +18,9 @@ IDLE = "return model"
 
 
 def ask(job, task_name="train", index=0, timeout=60):
-    return job.answer("site-1", task_name, messages.task_message(job.initial, {}, index, 3, timeout))
+    return job.answer(
+        "site-1", task_name, messages.task_message(Request("", index, 3, job.initial, {}), timeout)
+    )
 
 
 def one_site(bundle, folder, script):

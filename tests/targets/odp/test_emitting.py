@@ -5,11 +5,11 @@ from google.protobuf import text_format
 
 from task_builder import InputError
 from task_builder.bundle.contents import read_round
-from task_builder.device.rules import table
+from task_builder.litert.rules import table
 from task_builder.proto import plan_pb2, tasks_pb2
 from task_builder.runtime.checkpoints import decode_checkpoint
 from task_builder.runtime.data import encode_examples, write_records
-from task_builder.targets.odp import emitting
+from task_builder.targets.odp import emitter
 from tests import builds, outside
 from tests.odp_server import OdpTask, weights_in
 
@@ -118,7 +118,7 @@ def test_an_op_that_android_lacks_stops_the_build_unless_skipped(tmp_path, monke
 
 
 def test_a_flatbuffer_that_cannot_run_is_not_shipped(tmp_path, monkeypatch):
-    build_flatbuffer = emitting.build_flatbuffer
+    build_flatbuffer = emitter.build_flatbuffer
 
     def reading_a_wrong_name(client, selector):
         program = build_flatbuffer(client, selector)
@@ -126,7 +126,7 @@ def test_a_flatbuffer_that_cannot_run_is_not_shipped(tmp_path, monkeypatch):
             **{**vars(program), "flatbuffer": program.flatbuffer.replace(b"broadcast/", b"elsewhere/")}
         )
 
-    monkeypatch.setattr(emitting, "build_flatbuffer", reading_a_wrong_name)
+    monkeypatch.setattr(emitter, "build_flatbuffer", reading_a_wrong_name)
     with pytest.raises(InputError, match="failed its trial run"):
         builds.build(tmp_path / "bundle", builds.make_spec())
     assert list(tmp_path.iterdir()) == []

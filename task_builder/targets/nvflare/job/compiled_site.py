@@ -8,10 +8,12 @@ from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
 
 from ....runtime import graphs
 from ....runtime.data import read_examples
+from ....runtime.graphs import EVALUATION, TRAINING
 from ....runtime.runner import Runner
+from ....runtime.server.errors import JobError
+from ....runtime.server.replies import Arrays, trainable
+from ....runtime.server.rules import Rules
 from . import messages, settings
-from .errors import JobError
-from .rules import EVALUATION, TRAINING, Rules
 
 
 class CompiledSite:
@@ -23,8 +25,9 @@ class CompiledSite:
     def train(self, task: FLModel, data: pathlib.Path | None) -> FLModel:
         uploads, examples = self._run(TRAINING, task, data)
         # The graph's update is old minus new, or a gradient, and NVFlare's difference is new minus old.
-        flat = -np.concatenate([uploads.pop(name) for name in messages.update_ports(uploads)])
-        weights = messages.trainable(task.params)
+        ports = graphs.with_role(self._runners[TRAINING].round.client.outputs, graphs.Role.UPDATE)
+        flat = -np.concatenate([uploads.pop(port.name) for port in ports])
+        weights = trainable(task.params)
         parts = np.split(flat, np.cumsum([weight.size for weight in weights.values()])[:-1])
         difference = {n: p.reshape(w.shape) for (n, w), p in zip(weights.items(), parts, strict=True)}
         meta: dict[str, object] = {messages.UPLOADS: uploads}
@@ -35,7 +38,7 @@ class CompiledSite:
     def evaluate(self, task: FLModel, data: pathlib.Path | None) -> FLModel:
         return FLModel(metrics={}, meta={messages.UPLOADS: self._run(EVALUATION, task, data)[0]})
 
-    def _run(self, phase: str, task: FLModel, data: pathlib.Path | None) -> tuple[messages.Arrays, int]:
+    def _run(self, phase: str, task: FLModel, data: pathlib.Path | None) -> tuple[Arrays, int]:
         if data is None:
             raise JobError(
                 f"this site has nothing to train on; set {settings.SITE_DATA} to its data file, "
@@ -49,7 +52,9 @@ class CompiledSite:
         examples = self._examples[data]
         if len(examples) < (least := self._rules.min_example_count):
             raise JobError(f"this site stays out: it has fewer than min_example_count ({least}) examples")
-        uploads = runner.client(messages.broadcast_of(task), examples)
+        prefix = graphs.WEIGHTS.replace(graphs.STATE, graphs.BROADCAST)
+        broadcast = {prefix + name: value for name, value in task.params.items()} | task.meta[messages.EXTRAS]
+        uploads = runner.client(broadcast, examples)
         return {name: np.asarray(value) for name, value in uploads.items()}, len(examples)
 
     def _steps(self, examples: int) -> int:

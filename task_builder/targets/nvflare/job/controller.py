@@ -8,13 +8,14 @@ from nvflare.apis.client import Client
 from nvflare.apis.controller_spec import ClientTask, Task, TaskCompletionStatus
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.impl.controller import Controller
-from nvflare.apis.shareable import Shareable, make_copy
+from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
 from nvflare.app_common.decomposers import numpy_decomposers
 
-from . import settings
-from .errors import JobError
-from .rules import ASSETS
+from ....runtime.graphs import TRAINING
+from ....runtime.server.errors import BadReply, JobError
+from ....runtime.server.replies import Reply, Request
+from . import messages, settings
 
 _SIMULATOR_JOB = "simulate_job"
 _ENDED_IN_ORDER = (TaskCompletionStatus.OK, TaskCompletionStatus.TIMEOUT, TaskCompletionStatus.CLIENT_DEAD)
@@ -36,10 +37,10 @@ class RoundsController(Controller):
         try:
             server_dir = _server_dir(fl_ctx)
             network = _Network(self, fl_ctx, abort_signal, settings.timeout_seconds())
-            from .server import run_task  # Imports TensorFlow, which a wrong setting should not wait for.
+            from ....runtime.server.rounds import run_task
 
             app = fl_ctx.get_workspace().get_app_dir(fl_ctx.get_job_id())
-            run_task(pathlib.Path(app, ASSETS), server_dir, network)
+            run_task(pathlib.Path(app, settings.ASSETS), server_dir, network)
         except (JobError, OSError) as failure:
             self.system_panic(str(failure), fl_ctx)
 
@@ -52,9 +53,7 @@ class RoundsController(Controller):
 def _server_dir(fl_ctx: FLContext) -> pathlib.Path:
     if folder := settings.path_setting(settings.SERVER_DIR):
         return folder
-    if (
-        fl_ctx.get_job_id() == _SIMULATOR_JOB
-    ):  # The simulator empties its workspace, so each run starts afresh.
+    if fl_ctx.get_job_id() == _SIMULATOR_JOB:  # It empties its workspace, so each run starts afresh.
         return pathlib.Path(fl_ctx.get_workspace().get_root_dir(), "tasks")
     raise JobError(
         f"set {settings.SERVER_DIR} on the server to a private folder that outlives jobs: "
@@ -72,16 +71,22 @@ class _Network:
     def sites(self) -> list[str]:
         return sorted({client.name for client in self.fl_ctx.get_engine().get_clients()})
 
-    def ask(self, task_name: str, message: Shareable, sites: Sequence[str]) -> dict[str, Shareable]:
+    def ask(self, request: Request, sites: Sequence[str]) -> dict[str, Reply | BadReply]:
         answers: dict[str, Shareable] = {}
 
         def receive(client_task: ClientTask, fl_ctx: FLContext) -> None:
             answers[client_task.client.name], client_task.result = client_task.result, None
 
-        task = Task(task_name, make_copy(message), timeout=self.timeout, result_received_cb=receive)
+        name = settings.TRAIN if request.phase == TRAINING else settings.VALIDATE
+        task = Task(
+            name,
+            messages.task_message(request, self.timeout),
+            timeout=self.timeout,
+            result_received_cb=receive,
+        )
         self.controller.broadcast_and_wait(
             task, self.fl_ctx, list(sites), min_responses=len(sites), abort_signal=self.abort_signal
         )
         if self.abort_signal.triggered or task.completion_status not in _ENDED_IN_ORDER:
             raise JobError("the job was stopped in the middle of a round; submit it again to go on")
-        return dict(answers)
+        return {site: messages.read_reply(request, answer) for site, answer in dict(answers).items()}

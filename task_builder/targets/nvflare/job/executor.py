@@ -19,10 +19,12 @@ from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.decomposers import numpy_decomposers
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
+from ....runtime.graphs import EVALUATION, TRAINING
+from ....runtime.server.errors import JobError
+from ....runtime.server.rules import Rules
 from . import messages, settings
-from .errors import JobError
-from .rules import ASSETS, EVALUATION, TRAIN, TRAINING, Rules
 from .script_site import ScriptSite
+from .settings import ASSETS, TRAIN
 
 # NVFlare streams a site's error log to the server, and a traceback or a data error may quote records.
 # So those go to this file, in the site's workspace but outside the job's folder.

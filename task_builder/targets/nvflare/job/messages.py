@@ -4,57 +4,59 @@ The server sends WEIGHTS. A site answers a training task with WEIGHTS or WEIGHT_
 evaluation task with METRICS.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-import numpy as np
+from nvflare.apis.dxo import DXO, DataKind, MetaKey, from_shareable
+from nvflare.apis.fl_constant import ReturnCode
 from nvflare.apis.shareable import Shareable
 from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
-from ....runtime import graphs
-
-Arrays = dict[str, np.ndarray]
+from ....runtime.graphs import TRAINING
+from ....runtime.server.errors import BadReply, shown
+from ....runtime.server.replies import Reply, Request
 
 # Keys of a message's meta.
-EXTRAS = "broadcast"  # To sites: what the client graph takes beside the weights, such as the clip norm.
-TIMEOUT = "timeout_seconds"  # To sites: how long the server waits.
-UPLOADS = "uploads"  # From compiled sites: what the client graph gives beside the update.
-
-TRAINABLE = "trainable/"
-STATISTICS = f"{graphs.UPLOAD}metrics/"
-ZEROED = f"{graphs.UPLOAD}zeroed_updates"
-UNCLIPPED = f"{graphs.UPLOAD}quantile_estimator_state"  # An adaptive clip's count: ½ if not clipped, else -½.
-
-_BROADCAST_WEIGHTS = graphs.BROADCAST + graphs.WEIGHTS.removeprefix(graphs.STATE)
+EXTRAS = "broadcast"
+TIMEOUT = "timeout_seconds"  # How long the server waits.
+UPLOADS = "uploads"
 
 
-def weights_of(state: Mapping[str, np.ndarray]) -> Arrays:
-    """Under the names that sites see: trainable/0, non_trainable/0 and so on."""
-    return {
-        name.removeprefix(graphs.WEIGHTS): np.asarray(value)
-        for name, value in state.items()
-        if name.startswith(graphs.WEIGHTS)
-    }
-
-
-def trainable(weights: Mapping[str, np.ndarray]) -> Arrays:
-    """In the model's order, whatever order they came in."""
-    count = sum(name.startswith(TRAINABLE) for name in weights)
-    return {f"{TRAINABLE}{index}": weights[f"{TRAINABLE}{index}"] for index in range(count)}
-
-
-def update_ports(uploads: Iterable[str]) -> list[str]:
-    """The uploads that are the update's flat vectors."""
-    return [name for name in uploads if name.split("/")[-2] == "model_update"]
-
-
-def task_message(weights: Arrays, broadcast: Arrays, index: int, rounds: int, timeout: int) -> Shareable:
-    extras = {n: np.asarray(value) for n, value in broadcast.items() if not n.startswith(_BROADCAST_WEIGHTS)}
-    meta = {EXTRAS: extras, TIMEOUT: timeout}
+def task_message(request: Request, timeout: int) -> Shareable:
+    meta = {EXTRAS: request.extras, TIMEOUT: timeout}
     return FLModelUtils.to_shareable(
-        FLModel(params=weights, current_round=index, total_rounds=rounds, meta=meta)
+        FLModel(params=request.weights, current_round=request.index, total_rounds=request.rounds, meta=meta)
     )
 
 
-def broadcast_of(task: FLModel) -> Arrays:
-    return {**{_BROADCAST_WEIGHTS + name: value for name, value in task.params.items()}, **task.meta[EXTRAS]}
+def read_reply(request: Request, message: Shareable) -> Reply | BadReply:
+    kinds = (DataKind.WEIGHT_DIFF, DataKind.WEIGHTS) if request.phase == TRAINING else (DataKind.METRICS,)
+    try:
+        dxo = _opened(message, *kinds)
+    except BadReply as fault:
+        return fault
+    uploads = dxo.get_meta_prop(UPLOADS)
+    metrics = (
+        dxo.data if dxo.data_kind == DataKind.METRICS else dxo.get_meta_prop(MetaKey.INITIAL_METRICS, {})
+    )
+    return Reply(
+        dxo.data,
+        dxo.data_kind == DataKind.WEIGHT_DIFF,
+        uploads if isinstance(uploads, Mapping) else {},
+        metrics,
+    )
+
+
+def _opened(reply: Shareable, *kinds: DataKind) -> DXO:
+    try:
+        if (code := reply.get_return_code()) != ReturnCode.OK:
+            raise BadReply(f"failed with {shown(code)}; its own log says why")
+        dxo = from_shareable(reply)
+    except (ValueError, TypeError) as cause:
+        raise BadReply("sent something that is not a DXO") from cause
+    if not isinstance(dxo.data_kind, str) or dxo.data_kind not in kinds:
+        kind = dxo.data_kind.value if isinstance(dxo.data_kind, DataKind) else dxo.data_kind
+        raise BadReply(f"sent {shown(kind)}, not {' or '.join(kind.value for kind in kinds)}")
+    if (algorithm := dxo.get_meta_prop(MetaKey.PROCESSED_ALGORITHM)) is not None:
+        raise BadReply(f"sent data processed by {shown(algorithm)}, which the server cannot read")
+    return dxo

@@ -11,9 +11,10 @@ import numpy as np
 from nvflare.apis.dxo import MetaKey
 from nvflare.app_common.abstract.fl_model import FLModel
 
-from . import decorators, messages, settings
-from .errors import JobError, shown
-from .rules import Rules
+from ....runtime.server.errors import JobError, shown
+from ....runtime.server.replies import Arrays, trainable
+from ....runtime.server.rules import Rules
+from . import decorators, settings
 
 _MODULE = "site_script"
 
@@ -73,14 +74,14 @@ def _kind(value: object) -> str:
     return "nothing" if value is None else f"a value of type {type(value).__name__}"
 
 
-def _trainable(params: object, weights: messages.Arrays) -> messages.Arrays:
+def _trainable(params: object, weights: Arrays) -> Arrays:
     """Non-trainable weights stay at the site: they would be statistics of its data, without noise."""
     if not isinstance(params, Mapping):
         raise JobError(f"the @train function's model has {_kind(params)} as params; give a dict of arrays")
     if unknown := [name for name in params if name not in weights]:
         raise JobError(f"the @train function returned {shown(unknown[0])}, which is not one of model.params")
     arrays = {}
-    for name, weight in messages.trainable(weights).items():
+    for name, weight in trainable(weights).items():
         if name not in params:
             raise JobError(f"the @train function returned no {name}; return every trainable weight")
         array = np.asarray(params[name])

@@ -1,10 +1,15 @@
-"""What each machine decides for itself. It comes from the environment, because the job is the same everywhere."""
+"""A job's fixed names, and what each machine decides for itself, through its environment."""
 
 import os
 import pathlib
 import re
 
-from .errors import JobError
+from ....runtime.server.errors import JobError
+
+# The app's folder for the rules, graphs and weights. It is not under custom/, where `nvflare job submit` takes
+# every JSON file for a configuration and rewrites it.
+ASSETS = "task"
+TRAIN, VALIDATE = "train", "validate"  # NVFlare's usual task names.
 
 SITE_DATA = "TASK_BUILDER_SITE_DATA"
 SITE_SCRIPT = "TASK_BUILDER_SITE_SCRIPT"

@@ -1,0 +1,1 @@
+"""check, build, export and upload: the stages, called in order."""

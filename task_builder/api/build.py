@@ -1,0 +1,77 @@
+"""A whole build: the front end, then all that needs TensorFlow, inside a bundle that appears only if all goes well."""
+
+import contextlib
+import os
+import pathlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from task_builder import toolchain
+from task_builder.api.check import Options, SpecSource, run_front_end
+from task_builder.bundle.reading import Bundle
+from task_builder.bundle.writing import staged_bundle
+from task_builder.diagnostics import InputError, error
+from task_builder.diagnostics.wording import printable
+
+Progress = Callable[[str], None]
+
+
+def build(
+    spec: SpecSource,
+    options: Options | None = None,
+    *,
+    model: Any = None,
+    output_dir: str | os.PathLike[str] | None = None,
+    progress: Progress | None = None,
+) -> Bundle:
+    """Compiles a spec and a model into a bundle.
+
+    Args:
+      spec: A spec file's path or gs:// URL, or a TaskConfig.
+      options: The targets, and the checks to skip.
+      model: Used in place of the spec's model.path: a path or gs:// URL, a tf.keras.Model, or a
+        tff.learning.models.FunctionalModel.
+      output_dir: By default out/<population_name>. An earlier bundle there is replaced.
+      progress: Told of each stage as it starts.
+
+    Raises:
+      InputError: The input is at fault. It lists every problem found, after the warnings.
+      TaskBuilderError: The audit failed, or the toolchain is missing.
+    """
+    options, progress = options or Options(), progress or (lambda stage: None)
+    is_path = isinstance(model, str | os.PathLike)
+    checked = run_front_end(spec, options, model if is_path else None)
+    task = checked.resolution.task
+    destination = pathlib.Path(output_dir or pathlib.Path("out", task.population_name))
+    with (
+        checked.warnings.told_with_errors(),
+        _local_model(
+            task.model.path if is_path or model is None else model, from_spec=model is None
+        ) as source,
+        staged_bundle(destination) as folder,
+    ):
+        toolchain.ensure_tff(progress)
+        progress("Loading TensorFlow")
+        from task_builder.api.stages import fill_bundle
+
+        manifest, report = fill_bundle(checked, options, source, folder, progress)
+    return Bundle(destination, manifest, report)
+
+
+@contextlib.contextmanager
+def _local_model(source: Any, *, from_spec: bool) -> Iterator[Any]:
+    """Says that a model is missing before anyone waits for TensorFlow."""
+    if source is None:
+        help = 'pass --saved_model, or add model { path: "model.keras" } to the spec'
+        raise InputError(error("no model was given", help, field="model.path"))
+    if isinstance(source, pathlib.Path) and not os.path.exists(source):
+        help = "model.path is relative to the spec's folder, and --saved_model to the working directory"
+        message = f"there is no model at {printable(str(source))}"
+        raise InputError(error(message, help, field="model.path") if from_spec else error(message, help))
+    if isinstance(source, str):
+        from task_builder.storage.fetching import fetched_model
+
+        with fetched_model(source) as path:
+            yield path
+    else:
+        yield source

@@ -1,0 +1,116 @@
+"""The stages of a build that need TensorFlow, in order."""
+
+import hashlib
+import importlib.metadata
+import pathlib
+import platform
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from google.protobuf import text_format
+
+from task_builder.api.check import Checked, Options
+from task_builder.bundle import layout
+from task_builder.bundle.manifest import FORMAT_VERSION, FileRecord, Manifest, record_files
+from task_builder.compiler.phases import Compiled, compile_phases
+from task_builder.diagnostics import warning
+from task_builder.frontend.spec.spec import format_spec
+from task_builder.models.loading import load_model
+from task_builder.models.metrics.fitting import Metric, fit_metrics
+from task_builder.models.saving import save_model
+from task_builder.proto.report_pb2 import TaskReport
+from task_builder.report import assembling
+from task_builder.report.page import render_page
+from task_builder.report.privacy import privacy_report
+from task_builder.runtime.graphs import save_round
+from task_builder.targets import TARGETS, records
+
+_TOOLS = ("task_builder", "tensorflow", "tensorflow_federated", "tensorflow_privacy")
+
+
+def fill_bundle(
+    checked: Checked, options: Options, source: Any, folder: pathlib.Path, progress: Callable[[str], None]
+) -> tuple[Manifest, TaskReport]:
+    task = checked.resolution.task
+    progress("Loading the model")
+    model = load_model(source, task.model)
+    metrics, misfits = fit_metrics(task.metrics, model)
+    rejections = [
+        warning(
+            f"the metric {choice.key} does not fit the model; the build goes on without it",
+            why,
+            field=choice.field,
+        )
+        for choice, why in misfits.items()
+    ]
+    checked.warnings.add([*model.warnings, *rejections])
+
+    progress("Compiling and auditing the round")
+    compiled = Compiled(task, model, compile_phases(task, model, metrics), options.skip_flex_ops_check)
+    rejected = {**task.unknown_metrics, **{choice.key: why for choice, why in misfits.items()}}
+    report = _report(compiled, checked.targets, metrics, rejected)
+    save_model(model, folder / layout.MODEL)
+    for name, phase in compiled.phases.items():
+        save_round(phase.round, folder / layout.ROUNDS / name)
+
+    for target in checked.targets:
+        progress(f"Building the {target} target")
+        emitted = TARGETS[target].emit(compiled, folder / target)
+        checked.warnings.add(emitted.warnings)
+        report.MergeFrom(emitted.report)
+    report.diagnostics.extend(map(assembling.diagnostic_entry, checked.warnings.found))
+
+    progress("Writing the report")
+    return _describe(checked, source, report, folder), report
+
+
+def _report(
+    compiled: Compiled, targets: Sequence[str], metrics: Sequence[Metric], rejected: Mapping[str, str]
+) -> TaskReport:
+    training, evaluation = compiled.phases.get(layout.TRAINING), compiled.phases.get(layout.EVALUATION)
+    unnoised = assembling.unnoised_values(training.traffic) if training else []
+    privacy = privacy_report(compiled.task, targets=records(targets), unnoised=unnoised)
+    report = assembling.base_report(compiled.task, targets, privacy)
+    report.MergeFrom(
+        TaskReport(
+            metric_results=assembling.metric_results((metric.key for metric in metrics), rejected),
+            model=assembling.model_entry(compiled.model),
+            example_schema=assembling.schema_entries(compiled.model),
+            training_traffic=assembling.traffic_entry(training.traffic) if training else None,
+            evaluation_traffic=assembling.traffic_entry(evaluation.traffic) if evaluation else None,
+        )
+    )
+    return report
+
+
+def _describe(checked: Checked, source: Any, report: TaskReport, folder: pathlib.Path) -> Manifest:
+    """Writes the resolved spec, the reports and, last, the manifest."""
+
+    def write(name: str, text: str) -> None:
+        (folder / name).write_text(text, encoding="utf-8")
+
+    write(layout.SPEC, format_spec(checked.resolution.config, checked.resolution.notes))
+    write(layout.REPORT_TEXT, text_format.MessageToString(report, as_utf8=True))
+    write(layout.REPORT_JSON, assembling.to_json(report))
+    files = record_files(folder)
+    write(layout.REPORT_HTML, render_page(report, checked.resolution.config, files))
+    files[layout.REPORT_HTML] = FileRecord.of(folder / layout.REPORT_HTML)
+
+    versions = {"python": platform.python_version()} | {
+        tool: importlib.metadata.version(tool) for tool in _TOOLS
+    }
+    model_path = source if isinstance(source, pathlib.Path) else folder / layout.MODEL
+    manifest = Manifest(
+        FORMAT_VERSION, versions, {"spec": checked.spec.sha256, "model": _hash(model_path)}, files
+    )
+    write(layout.MANIFEST, manifest.to_json())
+    return manifest
+
+
+def _hash(path: pathlib.Path) -> str:
+    """A file's SHA-256; for a folder, that of a line "<hash>  <name>" for each of its files, by name."""
+    if not path.is_dir():
+        return FileRecord.of(path).sha256
+    names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
+    listing = "".join(f"{FileRecord.of(path / name).sha256}  {name}\n" for name in names)
+    return hashlib.sha256(listing.encode(errors="surrogateescape")).hexdigest()

@@ -1,0 +1,211 @@
+"""`upload`: what may be sent, where it goes, and what is said about it."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping, Sequence
+
+from task_builder.bundle import layout
+from task_builder.bundle.reading import Bundle, load_bundle
+from task_builder.diagnostics import Diagnostic, InputError, Location, TaskBuilderError, error, warning
+from task_builder.diagnostics.wording import printable
+from task_builder.frontend.spec.reading import read_spec
+from task_builder.privacy.figures import at_most, exactly
+from task_builder.proto.privacy_report_pb2 import PrivacyReport
+from task_builder.report.verdict import judge
+from task_builder.storage.places import parse_place
+from task_builder.targets.odp.upload.delivery import Delivery, check_evaluation
+from task_builder.targets.odp.upload.journal import (
+    Record,
+    Stage,
+    StuckError,
+    journal_folder,
+    locked_journal,
+    read_record,
+)
+from task_builder.targets.odp.upload.shipment import Shipment, Slot, read_shipment, slots_in_spec
+from task_builder.targets.odp.upload.task_server import TaskServer
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UploadOptions:
+    """Each has the meaning of `build_task upload`'s flag of the same name."""
+
+    task_management_server: str | None = None
+    build_artifact_only: bool = False
+    storage_path: str | os.PathLike[str] | None = None
+    dry_run: bool = False
+    allow_no_guarantee: bool = False
+    allow_over_budget: bool = False
+    allow_repeat: bool = False
+    retry_create: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Upload:
+    """What was done or, after a dry run, what would be."""
+
+    task_ids: Mapping[str, int]  # By "training" and "evaluation". Empty if no task was created.
+    urls: tuple[str, ...]  # In the order of upload. A dry run cannot know those that a server will give.
+    warnings: tuple[Diagnostic, ...]
+    summary: str
+
+
+def upload(
+    bundle: Bundle | str | os.PathLike[str],
+    options: UploadOptions,
+    *,
+    progress: Callable[[str], None] | None = None,
+    notify: Callable[[str], None] | None = None,
+) -> Upload:
+    """Creates a bundle's ODP tasks on a server and uploads their artifacts, with fresh noise.
+
+    After a failure, the same call goes on from where it stopped. `progress` is told of each step, and
+    `notify` of each warning, before anything is sent.
+
+    Raises:
+      InputError: The bundle or the options are at fault, or the upload needs an `allow_` option.
+      TaskBuilderError: The server or the storage failed. It says what exists, and what to do.
+    """
+    if bool(options.task_management_server) == options.build_artifact_only:
+        message = "give either --task_management_server or --build_artifact_only"
+        raise InputError(
+            error(message, "the first creates tasks; the second only uploads, to the spec's URLs")
+        )
+    server = TaskServer(options.task_management_server) if options.task_management_server else None
+    shipment = read_shipment(load_bundle(bundle))
+    _check_guarantee(shipment, options)
+    warnings = (*_cautions(shipment), *(check_evaluation(shipment) if server else ()))
+    if notify:
+        for caution in warnings:
+            notify(str(caution))
+    slots = []
+    if not server:
+        config = read_spec(shipment.bundle.path / layout.SPEC).config
+        slots = slots_in_spec(config, shipment.tasks, options.storage_path)
+    local_folders = (parse_place(os.fspath(options.storage_path)),) if options.storage_path else ()
+    folder = journal_folder(shipment.fingerprint, server.url if server else "\n".join(_urls(slots)))
+
+    if options.dry_run:
+        resumed = _to_resume(read_record(folder), options)
+        return Upload({}, _urls(slots), warnings, intent(shipment, server, slots, resumed))
+
+    with locked_journal(folder) as journal:
+        if not _to_resume(journal.earlier, options):
+            journal.start_again()
+        journal.note(stage=Stage.UNDER_WAY)
+        delivery = Delivery(shipment, journal, progress or (lambda stage: None))
+        try:
+            if server:
+                slots = delivery.to_server(server, local_folders, retry_create=options.retry_create)
+            else:
+                delivery.to_slots(slots, replace=options.allow_repeat)
+        except TaskBuilderError as failure:
+            if isinstance(failure, StuckError):
+                journal.note(stage=Stage.STUCK)
+            kind = InputError if isinstance(failure, InputError) else TaskBuilderError
+            raise kind(*failure.diagnostics, _unfinished(journal.record)) from failure
+    task_ids = {phase: task.task_id for phase, task in journal.record.tasks.items()}
+    return Upload(task_ids, _urls(slots), warnings, outcome(shipment, task_ids, slots))
+
+
+def _urls(slots: Sequence[Slot]) -> tuple[str, ...]:
+    return tuple(str(slot.place) for slot in slots)
+
+
+def _check_guarantee(shipment: Shipment, options: UploadOptions) -> None:
+    """An evaluation alone needs no flag: it releases just what one beside a private training task does."""
+    privacy, place = shipment.bundle.report.privacy, Location(str(shipment.bundle.path))
+    if layout.TRAINING not in shipment.tasks or privacy.verdict == PrivacyReport.GUARANTEED:
+        return
+    if privacy.verdict == PrivacyReport.OVER_BUDGET:
+        if not options.allow_over_budget:
+            message = (
+                f"the task spends ε = {at_most(privacy.epsilon)}, "
+                f"over its budget of {exactly(privacy.target_epsilon)}"
+            )
+            help = "build it without --skip_dp_check, or upload it as it is with --allow_over_budget"
+            raise InputError(error(message, help, location=place))
+    elif not options.allow_no_guarantee:
+        help = "build it without --skip_dp_aggregator, or upload it as it is with --allow_no_guarantee"
+        raise InputError(error("the task trains with no privacy guarantee", help, location=place))
+
+
+def _cautions(shipment: Shipment) -> list[Diagnostic]:
+    """Whoever uploads may not have read the report, whose ε may rest on something that ODP does not do."""
+    caution = judge(shipment.bundle.report).caution
+    help = "for an ε that holds on ODP, use `type: BLT` with a minimum_separation and no max_participations"
+    return [warning(caution, help)] if caution else []
+
+
+def _to_resume(earlier: Record | None, options: UploadOptions) -> Record | None:
+    """An unfinished upload is finished first, even with allow_repeat: a command must be safe to run again."""
+    if earlier is None or (earlier.stage is not Stage.UNDER_WAY and options.allow_repeat):
+        return None
+    if earlier.stage is Stage.COMPLETE:
+        tasks = " and ".join(f"{phase} task {task.task_id}" for phase, task in earlier.tasks.items())
+        raise InputError(
+            error(
+                "this bundle has already been uploaded there in full" + (f", as {tasks}" if tasks else ""),
+                "--allow_repeat uploads it again with fresh noise; a second task spends the privacy budget again",
+            )
+        )
+    return earlier
+
+
+def _unfinished(record: Record) -> Diagnostic:
+    help = "run the same command again: it goes on from here, and creates no task twice"
+    if record.unanswered:
+        help = (
+            "run the same command again to look for that task; "
+            "if it is still not found, add --retry_create, which at worst leaves an empty task that never starts"
+        )
+    if record.stage is Stage.STUCK:
+        help = (
+            "mend that and run again without --allow_repeat; or with it, to give these tasks up for new ones"
+        )
+    return error(f"the upload is unfinished: {record.what_exists()}", help)
+
+
+def intent(
+    shipment: Shipment, server: TaskServer | None, slots: Sequence[Slot], resumed: Record | None
+) -> str:
+    lines = ["Dry run: nothing was contacted or changed."]
+    if resumed:
+        lines.append(f"Would go on with an unfinished upload: {resumed.what_exists()}.")
+    if layout.TRAINING in shipment.tasks and not resumed:
+        lines.append("Would make a checkpoint with fresh noise.")
+    if server:
+        for phase in shipment.tasks:
+            if not (resumed and phase in resumed.tasks):
+                verb = "look for" if resumed and resumed.unanswered == phase else "create"
+                lines.append(f"Would {verb} the {phase} task on {server.url}: {_task(shipment, phase, {})}.")
+        lines.append("Would fill every URL that the server gives, the server plans last.")
+    lines += [f"Would upload {slot.title} to {slot.place}" for slot in slots]
+    return "\n".join(map(printable, lines))
+
+
+def outcome(shipment: Shipment, task_ids: Mapping[str, int], slots: Sequence[Slot]) -> str:
+    lines = [
+        f"{phase.capitalize()} task {task_id} has all its artifacts: {_task(shipment, phase, task_ids)}."
+        for phase, task_id in task_ids.items()
+    ] or [f"Uploaded {slot.title} to {slot.place}" for slot in slots]
+    if not task_ids and shipment.bundle.report.privacy.HasField("epsilon"):
+        lines.append(
+            "The report's ε holds for one task on these files, with the rounds, sizes and policies in "
+            f"odp/{layout.TRAINING}/{layout.ODP_TASK}."
+        )
+    return "\n".join(map(printable, lines))
+
+
+def _task(shipment: Shipment, phase: str, task_ids: Mapping[str, int]) -> str:
+    task = shipment.tasks[phase]
+    text = f"population {task.population_name}, {task.total_iteration:,} rounds"
+    text += f", report goal {task.min_aggregation_size:,}"
+    if phase == layout.TRAINING:
+        return text
+    if layout.TRAINING in shipment.tasks:
+        return f"{text}, evaluating " + (
+            f"task {task_ids[layout.TRAINING]}" if task_ids else "the training task"
+        )
+    source = task.info.evaluation_info
+    return f"{text}, evaluating task {source.training_task_id} of {source.training_population_name}"

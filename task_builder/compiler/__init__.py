@@ -1,0 +1,1 @@
+"""From a Task and a model to audited round graphs."""

@@ -1,0 +1,40 @@
+"""The head of the client graph: from serialized tf.train.Examples to the model's batches."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from task_builder.graph.canonical import canonical_graph
+from task_builder.models.model import Model
+from task_builder.runtime import graphs
+
+DATASET_OUTPUT = "batches:0"
+
+_STORED_TYPES = {"bytes_list": tf.string, "float_list": tf.float32, "int64_list": tf.int64}
+
+
+def batching_graph(model: Model, batch_size: int) -> bytes:
+    """Takes the tensor graphs.EXAMPLES, and gives the dataset DATASET_OUTPUT."""
+    schema = model.schema
+    stored = {f.name: tf.io.FixedLenFeature(f.shape, _STORED_TYPES[f.stored_as]) for f in schema.features}
+
+    @tf.autograph.experimental.do_not_convert
+    def parse(serialized: tf.Tensor) -> Any:
+        parsed = tf.io.parse_example(serialized, stored)
+        *inputs, label = (tf.cast(parsed[feature.name], feature.dtype) for feature in schema.features)
+        x = tf.nest.pack_sequence_as(model.split(model.batch_spec)[0], inputs)
+        # A dataset's components are a flat list in tf.nest's order, in which "x" comes before "y".
+        return {"x": x, "y": label} if isinstance(model.batch_spec, Mapping) else (x, label)
+
+    with tf.Graph().as_default() as graph:
+        examples = tf.compat.v1.placeholder(tf.string, [None], graphs.EXAMPLES)
+        variant = tf.raw_ops.TensorSliceDataset(
+            components=[examples], output_shapes=[[]], name=graphs.EXAMPLES_DATASET
+        )
+        records = tf.data.experimental.from_variant(variant, tf.TensorSpec([], tf.string))
+        batches = records.batch(batch_size).map(parse)
+        tf.identity(tf.data.experimental.to_variant(batches), name="batches")
+    graph_def = graph.as_graph_def()
+    canonical_graph(graph_def)
+    return graph_def.SerializeToString(deterministic=True)

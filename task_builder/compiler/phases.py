@@ -1,0 +1,76 @@
+"""The middle of the compiler: composes each process, lowers it and audits it, for the targets to emit."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from task_builder.compiler.audit.auditor import audit
+from task_builder.compiler.audit.traffic import Traffic
+from task_builder.compiler.lowering.examples import batching_graph
+from task_builder.compiler.lowering.rounds import lower
+from task_builder.compiler.lowering.walker import serialize
+from task_builder.compiler.processes import composing
+from task_builder.diagnostics import Diagnostic
+from task_builder.frontend.task import Task
+from task_builder.graph.internals import unseeded_ops_allowed
+from task_builder.models.metrics.fitting import Metric
+from task_builder.models.model import Model
+from task_builder.proto.report_pb2 import TaskReport
+from task_builder.runtime import graphs
+
+
+@dataclasses.dataclass(frozen=True)
+class Phase:
+    """Training or evaluation."""
+
+    computations: Mapping[str, Any]  # TFF's protos by name: initialize, next, and perhaps get_model_weights.
+    round: graphs.Round
+    traffic: Traffic
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    task: Task
+    model: Model
+    phases: Mapping[str, Phase]  # By graphs.TRAINING and EVALUATION; only those that the mode asks for.
+    skip_flex_ops_check: bool = False
+
+    @property
+    def weights(self) -> dict[str, np.ndarray]:
+        return graphs.named_weights(self.model.trainable, self.model.non_trainable)
+
+
+@dataclasses.dataclass(frozen=True)
+class Emitted:
+    warnings: tuple[Diagnostic, ...] = ()
+    report: TaskReport = dataclasses.field(default_factory=TaskReport)  # Merged into the bundle's report.
+
+
+@unseeded_ops_allowed()
+def compile_phases(task: Task, model: Model, metrics: Sequence[Metric]) -> dict[str, Phase]:
+    """Returns the phases that the task's mode asks for."""
+    phases = {}
+    batching = batching_graph(model, task.batch_size)
+    process = task.training and composing.compose_training(model, metrics, task.training, task.max_batches)
+    initialize = process.initialize if process else composing.weights_only_state(model)
+    initialize_proto = serialize(initialize)
+
+    if process and (training := task.built_training):
+        next_ = serialize(process.next)
+        lowered = lower(initialize_proto, next_, model.schema, batching)
+        traffic = audit(lowered, training.privacy, only_noised_values=training.release_only_noised_values)
+        computations = {
+            "initialize": initialize_proto,
+            "next": next_,
+            "get_model_weights": serialize(process.get_model_weights),
+        }
+        phases[graphs.TRAINING] = Phase(computations, lowered.round, traffic)
+
+    if task.evaluation:
+        next_ = serialize(composing.compose_evaluation(model, metrics, task.max_batches, initialize).next)
+        lowered = lower(None, next_, model.schema, batching)
+        computations = {"initialize": initialize_proto, "next": next_}
+        phases[graphs.EVALUATION] = Phase(computations, lowered.round, audit(lowered))
+    return phases

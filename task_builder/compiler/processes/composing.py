@@ -1,0 +1,122 @@
+"""Puts the training and evaluation processes together."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from task_builder.compiler.processes import local, packing
+from task_builder.compiler.processes.aggregator import build_aggregator
+from task_builder.compiler.processes.finalizer import build_finalizer
+from task_builder.compiler.processes.measuring import Meter
+from task_builder.frontend.task import Algorithm, Training
+from task_builder.models.metrics.fitting import Metric
+from task_builder.models.model import Model
+
+
+def dataset_type(model: Model) -> tff.SequenceType:
+    return tff.SequenceType(tff.types.tensorflow_to_type(model.batch_spec))
+
+
+def build_client_work(
+    model: Model, meter: Meter, training: Training, max_batches: int | None, weights_type: tff.Type
+) -> tff.learning.templates.ClientWorkProcess:
+    @tff.tensorflow.computation(weights_type, dataset_type(model))
+    def train(weights: local.ModelWeights, batches: tf.data.Dataset) -> Any:
+        if training.algorithm is Algorithm.FED_SGD:
+            update, totals = local.mean_gradient(model, meter, max_batches, weights, batches)
+        else:
+            update, totals = local.model_delta(model, meter, training, max_batches, weights, batches)
+        # Lowering finds the update by these names, to let a site bring one of its own.
+        for index, vector in enumerate(update[packing.UPDATE]):
+            update[packing.UPDATE][index] = tf.identity(vector, name=f"{packing.UPDATE}/{index}")
+        # Each device counts once, whatever its data size: a weight would change the sensitivity.
+        return tff.learning.templates.ClientResult(update, update_weight=1.0), meter.to_upload(totals)
+
+    @tff.federated_computation
+    def initialize() -> tff.Value:
+        return tff.federated_value((), tff.SERVER)
+
+    @tff.federated_computation(
+        initialize.type_signature.result,
+        tff.FederatedType(weights_type, tff.CLIENTS),
+        tff.FederatedType(dataset_type(model), tff.CLIENTS),
+    )
+    def work(state: tff.Value, weights: tff.Value, client_data: tff.Value) -> Any:
+        result, uploads = tff.federated_map(train, (weights, client_data))
+        if training.release_only_noised_values:
+            metrics = tff.federated_value((), tff.SERVER)
+        else:
+            metrics = tff.federated_zip(collections.OrderedDict(train=meter.aggregate(uploads)))
+        return tff.templates.MeasuredProcessOutput(state, result, metrics)
+
+    return tff.learning.templates.ClientWorkProcess(initialize, work)
+
+
+templates = tff.learning.templates
+
+
+def _initial_weights(model: Model) -> tff.Computation:
+    @tff.tensorflow.computation
+    def initial_weights() -> local.ModelWeights:
+        return local.ModelWeights(
+            *(tuple(map(tf.constant, w)) for w in (model.trainable, model.non_trainable))
+        )
+
+    return initial_weights
+
+
+def compose_training(
+    model: Model, metrics: Sequence[Metric], training: Training, max_batches: int | None
+) -> tff.learning.templates.LearningProcess:
+    initial_weights = _initial_weights(model)
+    weights_type = initial_weights.type_signature.result
+    shapes = [weight.shape for weight in model.trainable]
+    return templates.compose_learning_process(
+        initial_weights,
+        templates.build_broadcast_process(weights_type),
+        build_client_work(model, Meter(metrics), training, max_batches, weights_type),
+        build_aggregator(training, packing.packed_specs(shapes)),
+        build_finalizer(training, shapes, weights_type),
+    )
+
+
+def weights_only_state(model: Model) -> tff.Computation:
+    """An `initialize` for evaluating when the spec describes no training."""
+    initial_weights = _initial_weights(model)
+
+    @tff.federated_computation
+    def initialize() -> tff.Value:
+        weights, nothing = (
+            tff.federated_eval(initial_weights, tff.SERVER),
+            tff.federated_value((), tff.SERVER),
+        )
+        return tff.federated_zip(
+            templates.LearningAlgorithmState(weights, nothing, nothing, nothing, nothing)
+        )
+
+    return initialize
+
+
+def compose_evaluation(
+    model: Model, metrics: Sequence[Metric], max_batches: int | None, initialize: tff.Computation
+) -> tff.templates.IterativeProcess:
+    """The process takes the state that `initialize` makes, and gives it back unchanged."""
+    meter = Meter(metrics)
+    state_type = initialize.type_signature.result
+
+    @tff.tensorflow.computation(state_type.member.global_model_weights, dataset_type(model))
+    def measure(weights: local.ModelWeights, batches: tf.data.Dataset) -> Any:
+        return meter.to_upload(local.evaluate(model, meter, max_batches, weights, batches))
+
+    @tff.federated_computation(state_type, tff.FederatedType(dataset_type(model), tff.CLIENTS))
+    def evaluate(state: tff.Value, client_data: tff.Value) -> Any:
+        uploads = tff.federated_map(
+            measure, (tff.federated_broadcast(state.global_model_weights), client_data)
+        )
+        results = tff.federated_zip(collections.OrderedDict(eval=meter.aggregate(uploads)))
+        return templates.LearningProcessOutput(state, results)
+
+    return tff.templates.IterativeProcess(initialize, evaluate)

@@ -1,0 +1,117 @@
+"""The TensorFlow that one device runs over its own batches."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from task_builder.compiler.processes import packing
+from task_builder.compiler.processes.measuring import Meter, Totals, batch_size
+from task_builder.compiler.processes.optimizing import build_optimizer
+from task_builder.frontend.task import Training
+from task_builder.models.model import Model, Weights
+
+ModelWeights: TypeAlias = tff.learning.models.ModelWeights
+
+
+def fold_batches(
+    step: Callable[[Any, Any], Any],
+    start: Any,
+    batches: tf.data.Dataset,
+    epochs: int,
+    max_batches: int | None,
+) -> Any:
+    """Folds `step` over the epochs, and stops after max_batches in all."""
+
+    @tf.autograph.experimental.do_not_convert
+    def counted_step(carry: tuple[tf.Tensor, Any], batch: Any) -> tuple[tf.Tensor, Any]:
+        return carry[0] + 1, step(carry[1], batch)
+
+    def epoch(carry: tuple[tf.Tensor, Any]) -> tuple[tf.Tensor, Any]:
+        remaining = batches if max_batches is None else batches.take(max_batches - carry[0])
+        return remaining.reduce(carry, counted_step)
+
+    # Android has no RepeatDataset, so each epoch is a call of one function, traced once.
+    run_epoch = tf.function(epoch, autograph=False) if epochs > 1 else epoch
+    carry = (tf.constant(0, tf.int64), tf.nest.map_structure(tf.convert_to_tensor, start))
+    for _ in range(epochs):
+        carry = run_epoch(carry)
+    return carry[1]
+
+
+def _loss(model: Model, weights: ModelWeights, batch: Any, *, training: bool) -> tuple[tf.Tensor, ...]:
+    inputs, label = model.split(batch)
+    output, regularization = model.forward(weights.trainable, weights.non_trainable, inputs, training)
+    return model.loss(output, label) + regularization, output, label
+
+
+def _gradients(
+    model: Model, meter: Meter, weights: ModelWeights, batch: Any, totals: Totals
+) -> tuple[list[tf.Tensor], Totals]:
+    trainable = list(weights.trainable)
+    with tf.GradientTape() as tape:
+        tape.watch(trainable)
+        loss, output, label = _loss(model, weights, batch, training=True)
+    gradients = tape.gradient(loss, trainable, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+    # An Embedding's gradient comes as IndexedSlices, and some others without a static shape.
+    dense = [_shaped_like(tf.convert_to_tensor(g), w) for g, w in zip(gradients, trainable, strict=True)]
+    return dense, meter.add_batch(totals, loss, output, label)
+
+
+def _shaped_like(gradient: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
+    return gradient if gradient.shape.is_fully_defined() else tf.reshape(gradient, weight.shape)
+
+
+def model_delta(
+    model: Model,
+    meter: Meter,
+    training: Training,
+    max_batches: int | None,
+    weights: ModelWeights,
+    batches: tf.data.Dataset,
+) -> tuple[packing.Packed, Totals]:
+    """Trains locally, and returns the old weights minus the new (FED_AVG and FED_PROX)."""
+    optimizer = build_optimizer(training.client_optimizer)
+    initial = list(weights.trainable)
+
+    def step(carry: tuple[Weights, Any, Totals], batch: Any) -> tuple[Weights, Any, Totals]:
+        trainable, optimizer_state, totals = list(carry[0]), carry[1], carry[2]
+        current = ModelWeights(trainable, weights.non_trainable)
+        gradients, totals = _gradients(model, meter, current, batch, totals)
+        if strength := training.proximal_strength:
+            gradients = [
+                g + strength * (w - w0) for g, w, w0 in zip(gradients, trainable, initial, strict=True)
+            ]
+        optimizer_state, trainable = optimizer.next(optimizer_state, tuple(trainable), tuple(gradients))
+        return trainable, optimizer_state, totals
+
+    specs = tuple(tf.TensorSpec(weight.shape) for weight in initial)
+    start = (tuple(initial), optimizer.initialize(specs), meter.zeros())
+    trained, _, totals = fold_batches(step, start, batches, training.client_epochs, max_batches)
+    return packing.pack([old - new for old, new in zip(initial, trained, strict=True)]), totals
+
+
+def mean_gradient(
+    model: Model, meter: Meter, max_batches: int | None, weights: ModelWeights, batches: tf.data.Dataset
+) -> tuple[packing.Packed, Totals]:
+    """Returns the gradient averaged over the device's examples (FED_SGD)."""
+
+    def step(carry: tuple[Weights, Totals], batch: Any) -> tuple[Weights, Totals]:
+        gradients, totals = _gradients(model, meter, weights, batch, carry[1])
+        count = batch_size(model.split(batch)[1])
+        return tuple(total + count * g for total, g in zip(carry[0], gradients, strict=True)), totals
+
+    start = (tuple(tf.zeros(weight.shape) for weight in weights.trainable), meter.zeros())
+    sums, totals = fold_batches(step, start, batches, 1, max_batches)
+    count = tf.maximum(totals["num_examples"], 1.0)
+    return tf.nest.map_structure(lambda vector: vector / count, packing.pack(sums)), totals
+
+
+def evaluate(
+    model: Model, meter: Meter, max_batches: int | None, weights: ModelWeights, batches: tf.data.Dataset
+) -> Totals:
+    def step(totals: Totals, batch: Any) -> Totals:
+        return meter.add_batch(totals, *_loss(model, weights, batch, training=False))
+
+    return fold_batches(step, meter.zeros(), batches, 1, max_batches)

@@ -1,0 +1,160 @@
+"""Turns the spec's privacy fields into a request for the accountant."""
+
+import array
+
+from task_builder.frontend.resolve.limits import POSITIVE, shown
+from task_builder.frontend.resolve.section import Section
+from task_builder.frontend.task import Cohort
+from task_builder.privacy.plan import ASSUMED_POPULATION, BltBuffers, Mechanism, PrivacyRequest, Sampling
+from task_builder.proto import spec_pb2
+
+DEFAULT_EPSILON = 10.0
+DEFAULT_INITIAL_CLIP = 0.1
+WEAK_DELTA = 0.01
+ADAPTIVE = ("ADAPTIVE_GAUSSIAN", "ADAPTIVE_TREE")
+_CORRELATED = ("TREE_AGGREGATION", "ADAPTIVE_TREE", "BLT")
+_UNSAMPLED = (*_CORRELATED, "AUTO")  # Unless the spec says otherwise.
+_POISSON = spec_pb2.Sampling.POISSON
+_RUNTIME = "federated_learning.learning_process.runtime_config"
+
+
+def resolve_request(root: Section, cohort: Cohort) -> PrivacyRequest | None:
+    """None if a field that the accounting rests on is at fault."""
+    privacy, budget = root["differential_privacy"], root["policies.model_release_policy"]
+    kind = privacy.choice("type", "FIXED_GAUSSIAN")
+    clip_norm = _clip_norm(privacy, kind) if privacy.is_sound("type") else 0.0
+    if kind in _CORRELATED and privacy.message.sampling == _POISSON:
+        privacy.ignore(["sampling"], f"{kind} gains nothing from sampling")
+    if privacy.message.sampling == _POISSON and not privacy.has("population_size"):
+        message = f"is unset, so ε assumes that devices are sampled from {ASSUMED_POPULATION:,}"
+        privacy.warn("population_size", message, "state it: a smaller population gives a larger ε")
+    if privacy.is_written_as_zero("noise_multiplier"):
+        message = "is 0, which means unset, so the noise is calibrated to dp_target_epsilon"
+        privacy.warn(
+            "noise_multiplier", message, "remove it; to build without noise, use --skip_dp_aggregator"
+        )
+    check_noise_scale(privacy, privacy.message.noise_multiplier, clip_norm, cohort.report_goal)
+    if privacy.is_sound("population_size"):
+        _check_cohort_fits(root, cohort, kind)
+
+    request = PrivacyRequest(
+        mechanism=None if kind == "AUTO" else Mechanism[kind],
+        rounds=budget.message.num_max_training_rounds,
+        minimum_separation=root["policies.min_separation_policy"].message.minimum_separation,
+        max_participations=privacy.message.max_participations or None,
+        sampling=Sampling[privacy.choice("sampling", "NONE")] if privacy.has("sampling") else None,
+        population_size=privacy.message.population_size or None,
+        report_goal=cohort.report_goal,
+        max_aggregation_size=cohort.max_aggregation_size,
+        target_epsilon=_epsilon(budget),
+        delta=_delta(budget, privacy),
+        noise_multiplier=privacy.message.noise_multiplier or None,
+        clip_norm=clip_norm,
+        clipped_count_stddev=privacy.message.clipped_count_stddev or None,
+        blt=_buffers(privacy, kind),
+    )
+    is_sound = root.is_sound(
+        privacy.path,
+        budget.path,
+        "policies.min_separation_policy.minimum_separation",
+        f"{_RUNTIME}.report_goal",
+        f"{_RUNTIME}.over_selection_rate",
+    )
+    return request if is_sound else None
+
+
+def check_noise_scale(privacy: Section, noise_multiplier: float, clip_norm: float, report_goal: int) -> None:
+    """Noise that float32 rounds to zero would leave the report's guarantee false."""
+    if noise_multiplier and clip_norm and report_goal:
+        stddev = noise_multiplier * clip_norm
+        if stddev not in POSITIVE or stddev / report_goal not in POSITIVE:
+            privacy.error(
+                "clip_norm" if privacy.has("clip_norm") else "init_clip_norm",
+                f"is {shown(clip_norm)}; with a noise multiplier of {noise_multiplier:.4g} the noise's "
+                f"standard deviation is {stddev:.3g}, too near the end of float32's range",
+                f"keep it, and its share per device, {POSITIVE}",
+            )
+
+
+def check_goal_fits(root: Section, cohort: Section) -> None:
+    population = root["differential_privacy"].message.population_size
+    if population and cohort.message.report_goal > population:
+        message = f"is {cohort.message.report_goal}, but population_size is only {population}"
+        cohort.error("report_goal", message, "no round could finish: lower it, or correct population_size")
+
+
+def _clip_norm(privacy: Section, kind: str) -> float:
+    if kind in ADAPTIVE:
+        privacy.ignore(
+            ["clip_norm"], f"{kind} adapts its clip norm", "set init_clip_norm to say where it starts"
+        )
+        return privacy.get("init_clip_norm", DEFAULT_INITIAL_CLIP)
+    help = f"remove it, or use type: {' or '.join(ADAPTIVE)}"
+    privacy.ignore(["init_clip_norm", "clipped_count_stddev"], f"{kind} has a fixed clip norm", help)
+    return privacy.require("clip_norm", "give the L2 norm to clip each update to, as in clip_norm: 1.0", kind)
+
+
+def _buffers(privacy: Section, kind: str) -> BltBuffers | None:
+    names = ["blt_decays", "blt_scales"]
+    if kind not in ("BLT", "AUTO") and privacy.is_sound("type"):
+        privacy.ignore(names, f"{kind} has no buffers")
+    # Rounded to float32, as the aggregator holds them.
+    decays, scales = (tuple(array.array("f", getattr(privacy.message, name))) for name in names)
+    help = "remove both fields, and they are fitted to the task"
+    if len(decays) != len(scales) and privacy.is_sound(*names):
+        privacy.error("blt_scales", f"has {len(scales)} entries, and blt_decays has {len(decays)}", help)
+    elif sum(scales) > 1:
+        privacy.error("blt_scales", "adds up to more than 1, for which no sensitivity is known", help)
+    return BltBuffers(decays, scales) if decays else None
+
+
+def _check_cohort_fits(root: Section, cohort: Cohort, kind: str) -> None:
+    privacy, runtime = root["differential_privacy"], root[_RUNTIME]
+    population, most = privacy.message.population_size, cohort.max_aggregation_size
+    if not population:
+        if most > ASSUMED_POPULATION:
+            runtime.error(
+                "report_goal",
+                f"is {cohort.report_goal}, so a round takes up to {most} devices, more than the "
+                f"{ASSUMED_POPULATION} that the population is assumed to have",
+                "lower it, or state differential_privacy.population_size",
+            )
+        return
+    check_goal_fits(root, runtime)
+    # A few sites that all join every round is an ordinary task; it is at odds only with sampling.
+    is_sampled = privacy.message.sampling == _POISSON or not (privacy.has("sampling") or kind in _UNSAMPLED)
+    if most > population and is_sampled and privacy.is_sound("type", "sampling"):
+        runtime.warn(
+            "report_goal",
+            f"is {cohort.report_goal}, so a round takes up to {most} devices out of {population}: "
+            "every device may join every round, and sampling gains nothing",
+            "lower it or over_selection_rate, or set sampling: NONE",
+        )
+
+
+def _epsilon(budget: Section) -> float:
+    epsilon = budget.get("dp_target_epsilon", DEFAULT_EPSILON)
+    if epsilon > DEFAULT_EPSILON:
+        message = f"is {shown(epsilon)}, which is a weak guarantee"
+        budget.warn("dp_target_epsilon", message, f"keep it to {shown(DEFAULT_EPSILON)} or less if you can")
+    return epsilon
+
+
+def _delta(budget: Section, privacy: Section) -> float:
+    stated = privacy.message.population_size
+    population = stated or ASSUMED_POPULATION
+    was_given = budget.has("dp_delta")
+    delta = budget.get("dp_delta", 1 / population)
+    found = f"is {shown(delta)}, above 1/{population}"
+    # Such a δ would allow publishing the data of a device picked at random.
+    if delta > 1 / population and stated:
+        budget.error(
+            "dp_delta", f"{found}, one over population_size", "lower it, or remove it to use that value"
+        )
+    elif delta > 1 / population and privacy.is_sound("population_size"):
+        help = "lower it, or state differential_privacy.population_size"
+        budget.warn("dp_delta", f"{found}, one over the assumed population", help)
+    elif delta > WEAK_DELTA and not was_given:
+        message = f"defaults to 1/{population}, one over population_size, which is a weak guarantee"
+        budget.warn("dp_delta", message, "set it, as in dp_delta: 1e-5")
+    return delta

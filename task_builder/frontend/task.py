@@ -1,0 +1,117 @@
+"""The resolved task: every default filled in and the noise calibrated.
+
+Every back end and the report read this one value, so they cannot disagree. Enum members are named as in the spec.
+"""
+
+import dataclasses
+import enum
+import pathlib
+from collections.abc import Mapping
+
+from task_builder.frontend.metrics import MetricChoice
+from task_builder.privacy.plan import PrivacyPlan
+
+
+class Mode(enum.Enum):
+    TRAINING_ONLY = enum.auto()
+    TRAINING_AND_EVAL = enum.auto()
+    EVAL_ONLY = enum.auto()
+
+
+class Algorithm(enum.Enum):
+    FED_AVG = enum.auto()
+    FED_SGD = enum.auto()
+    FED_PROX = enum.auto()
+
+
+class Decay(enum.Enum):
+    CONSTANT = enum.auto()
+    COSINE = enum.auto()
+    EXPONENTIAL = enum.auto()
+
+
+@dataclasses.dataclass(frozen=True)
+class Optimizer:
+    name: str  # A key of catalog.OPTIMIZERS.
+    learning_rate: float
+    parameters: Mapping[str, float]  # Has every key of that entry's defaults.
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """The factor on the server's learning rate in round t, counted from 0.
+
+    While t < warmup_rounds it is (t + 1) / warmup_rounds. Then, with
+    p = min((t - warmup_rounds) / decay_rounds, 1), it is f + (1 - f)(1 + cos πp)/2 for COSINE and
+    f^p for EXPONENTIAL, where f is final_fraction.
+    """
+
+    warmup_rounds: int = 0
+    decay: Decay = Decay.CONSTANT
+    decay_rounds: int = 1
+    final_fraction: float = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Cohort:
+    """The devices of one round."""
+
+    report_goal: int
+    max_aggregation_size: int
+    example_selector_uri: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    algorithm: Algorithm
+    client_optimizer: Optimizer  # Unused by FED_SGD.
+    server_optimizer: Optimizer
+    schedule: Schedule
+    client_epochs: int
+    proximal_strength: float  # 0 except for FED_PROX.
+    cohort: Cohort
+    privacy: PrivacyPlan | None  # None when built without a DP aggregator.
+    release_only_noised_values: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluation:
+    cohort: Cohort
+    every_rounds: int | None  # Exactly one of these two is set.
+    every_hours: int | None
+    traffic_weight: int
+    source_population: str
+    source_task_id: int  # 0 when the spec leaves it to the upload.
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelSettings:
+    # A str is a gs:// URL. A relative path is already joined to the spec's folder.
+    path: pathlib.Path | str | None
+    loss: str | None
+    from_logits: bool | None
+    label_name: str  # Empty when the spec has none.
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    population_name: str
+    mode: Mode
+    rounds: int
+    use_daf: bool
+    model: ModelSettings
+    batch_size: int
+    max_batches: int | None
+    minimum_separation: int
+    separation_index: int  # The spec's min_separation_policy.current_index.
+    min_example_count: int
+    metrics: tuple[MetricChoice, ...]  # Known names, each once. Whether they fit the model is decided later.
+    unknown_metrics: Mapping[str, str]  # Name as written -> the reason it is rejected.
+    # With EVAL_ONLY this is the training that the spec describes, if it describes one in full. It is not built
+    # and nothing is claimed for it; it only fixes the type of the state that the evaluation process accepts.
+    training: Training | None
+    evaluation: Evaluation | None
+
+    @property
+    def built_training(self) -> Training | None:
+        return None if self.mode is Mode.EVAL_ONLY else self.training

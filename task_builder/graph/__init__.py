@@ -1,0 +1,1 @@
+"""The GraphDef toolkit, and every private TensorFlow name."""

@@ -1,0 +1,1 @@
+"""Rewrite rules and flatbuffer repairs, for every target that runs on a device."""

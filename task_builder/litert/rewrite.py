@@ -1,0 +1,77 @@
+"""The pass that applies the rules to a graph and to every function that it uses."""
+
+from task_builder.diagnostics import InputError, error
+from task_builder.graph import bodies
+from task_builder.graph.bodies import Body
+from task_builder.graph.internals import GraphDef
+from task_builder.graph.nodes import function_references, library_of, tensor_name, unseed
+from task_builder.litert.probing import fix_shapes
+from task_builder.litert.rules.table import RULES
+
+# Each gives back its inputs. What they do for gradients and for shapes is done by now.
+_PASS_THROUGH = ("Identity", "IdentityN", "Snapshot", "StopGradient", "PreventGradient")
+_HOLDS_STATE = ("VarHandleOp", "VariableV2", "HashTableV2", "MutableHashTableV2", "MutableDenseHashTableV2")
+
+
+def prepare(graph: GraphDef, target: str, *, rewrite: bool) -> GraphDef:
+    """Returns what `target` needs, with calls inlined and, if asked, the rules applied.
+
+    Functions are named afresh, since TensorFlow's names count everything the process has traced.
+    """
+    library = library_of(graph)
+    prepared = GraphDef(versions=graph.versions)
+    new_names: dict[str, str] = {}
+
+    def finish(body: Body) -> Body:
+        _refuse_state(body)
+        body = (_apply_rules(body) if rewrite else body).bypassing(_PASS_THROUGH)
+        for node in body.nodes.values():
+            unseed(node)
+            for reference in function_references(node):
+                reference.name = add_function(reference.name, node.op)
+        return body
+
+    def add_function(name: str, caller: str) -> str:
+        if name not in new_names:
+            body = bodies.from_function(library[name], library)
+            function = bodies.to_function(finish(fix_shapes(body) if caller == "ReduceDataset" else body))
+            function.signature.name = new_names[name] = f"f{len(new_names)}_"
+            prepared.library.function.append(function)
+        return new_names[name]
+
+    prepared.node.extend(finish(bodies.from_graph(graph.node, [target], library)).nodes.values())
+    return prepared
+
+
+def _apply_rules(body: Body) -> Body:
+    if not any(node.op in RULES for node in body.nodes.values()):
+        return body
+    nodes, aliases = dict(body.nodes), {}
+    with bodies.to_graph(nodes).as_default() as graph:
+        pending = [graph.get_operation_by_name(name) for name in nodes]
+        while pending:
+            for op in pending:
+                if op.type not in RULES:
+                    continue
+                with graph.name_scope(f"{op.name}.rewritten/"):
+                    outputs = RULES[op.type](op)
+                if outputs is not None:
+                    aliases.update({old.name: new.name for old, new in zip(op.outputs, outputs, strict=True)})
+            pending = graph.get_operations()[len(nodes) :]
+            for op in pending:
+                nodes[op.name] = node = op.node_def
+                node.input[:] = [tensor_name(name) for name in node.input]
+    return body.reconnected(nodes, aliases)
+
+
+def _refuse_state(body: Body) -> None:
+    for node in body.nodes.values():
+        if node.op in _HOLDS_STATE:
+            raise InputError(
+                error(
+                    f"the device's graph holds a variable or a lookup table, {node.name!r}, "
+                    "which a device cannot fill",
+                    "use a Hashing layer, or look the values up in the app before it stores examples",
+                    field="model",
+                )
+            )

@@ -1,0 +1,46 @@
+"""Rules for ops about shapes and axes."""
+
+import tensorflow as tf
+
+from task_builder.litert.rules import Outputs
+
+
+def shape_n(op: tf.Operation) -> Outputs:
+    """Android has this op, but each call out of TFLite is slow."""
+    return [tf.shape(x, op.get_attr("out_type")) for x in op.inputs]
+
+
+def reverse(op: tf.Operation) -> Outputs:
+    """TFLite's built-in takes several axes, but silently reverses only the first."""
+    x, axes = op.inputs
+    if (axes.shape.num_elements() or 0) < 2:
+        return None
+    for axis in tf.unstack(axes):
+        x = tf.reverse(x, [axis])
+    return [x]
+
+
+def strided_slice_grad(op: tf.Operation) -> Outputs:
+    """Pads with zeros. Android has the op, which is left for slices with steps, new axes or an ellipsis."""
+    _, *bounds, gradient = op.inputs
+    shape = op.outputs[0].shape
+    begin, end, strides = map(tf.get_static_value, bounds)
+    if begin is None or end is None or strides is None or (strides != 1).any():
+        return None
+    has_odd_axes = op.get_attr("ellipsis_mask") or op.get_attr("new_axis_mask")
+    if has_odd_axes or shape.rank not in range(1, 5) or not shape[1:].is_fully_defined() or 0 in shape:
+        return None
+    kept, paddings = [], []
+    for axis, size in enumerate(shape):
+        start = None if axis >= len(begin) or op.get_attr("begin_mask") >> axis & 1 else begin[axis]
+        stop = None if axis >= len(end) or op.get_attr("end_mask") >> axis & 1 else end[axis]
+        if op.get_attr("shrink_axis_mask") >> axis & 1:
+            start, stop = begin[axis], begin[axis] + 1 or None
+        if size is None and (start or stop is not None):
+            return None
+        taken = range(size or 1)[start:stop]
+        if not taken:
+            return None
+        kept.append(len(taken) if size else -1)
+        paddings.append([taken.start, (size or 1) - taken.stop])
+    return [tf.pad(tf.reshape(gradient, kept), paddings)]

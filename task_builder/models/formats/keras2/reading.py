@@ -1,0 +1,97 @@
+"""Reads a Keras 2 model from a .keras file, an .h5 file or a SavedModel. No graph from the file is run."""
+
+import json
+import pathlib
+from typing import Any
+
+import tensorflow as tf
+
+from task_builder.diagnostics import InputError
+from task_builder.graph.internals import losses_as_given
+from task_builder.models import features, losses
+from task_builder.models.formats import containers
+from task_builder.models.formats.keras2.architecture import build_model, standard_architecture
+from task_builder.models.formats.keras2.sharing import with_ties
+from task_builder.models.formats.sources import KERAS_METADATA
+from task_builder.models.keras_model import KerasSource, all_layers, finalize_layers
+from task_builder.models.saving import Format, Origin
+
+ARCHITECTURE_FILE = "keras2.json"
+
+
+def read_configuration(path: pathlib.Path, file_format: Format) -> tuple[Any, Any]:
+    """Returns the standard architecture, and the arguments of compile()."""
+    if file_format is Format.KERAS2_ARCHIVE:
+        config = containers.read_json(path, containers.CONFIG_MEMBER)
+        training = config.get("compile_config")
+    elif file_format is Format.KERAS2_H5:
+        with containers.open_hdf5(path) as file:
+            config = json.loads(file.attrs["model_config"])
+            training = json.loads(file.attrs.get("training_config", "null"))
+    else:
+        from keras.protobuf import saved_metadata_pb2
+
+        nodes = saved_metadata_pb2.SavedMetadata.FromString((path / KERAS_METADATA).read_bytes()).nodes
+        root = json.loads({node.node_path: node.metadata for node in nodes}["root"])
+        config = {"class_name": root["class_name"], "config": root.get("config", {"name": root["name"]})}
+        training = root.get("training_config")
+    return standard_architecture(config), training or {}
+
+
+def read_keras2(path: pathlib.Path, file_format: Format) -> KerasSource:
+    architecture, training = read_configuration(path, file_format)
+    # A SavedModel gives ids to unshared layers too, but its checkpoint has nothing for the copy of a shared one.
+    if file_format is not Format.KERAS2_SAVED_MODEL:
+        architecture = with_ties(architecture)
+    try:
+        model = _with_weights(architecture, path, file_format)
+    except AssertionError:
+        architecture = with_ties(architecture)
+        model = _with_weights(architecture, path, file_format)
+    loss = losses.compiled_loss(training.get("loss"), training.get("loss_weights"))
+    return KerasSource(model, loss, _origin(file_format, architecture, loss))
+
+
+def _with_weights(architecture: Any, path: pathlib.Path, file_format: Format) -> tf.keras.Model:
+    model = build_model(architecture)
+    if not model.built:
+        raise features.unknown_inputs_refusal()
+    if file_format is Format.KERAS2_ARCHIVE:
+        with containers.archived_weights(path) as weights_file:
+            model.load_weights(str(weights_file))
+    elif file_format is Format.KERAS2_H5:
+        containers.check_hdf5(path)
+        with containers.aliased(path, "model.h5") as link:
+            model.load_weights(str(link))
+    else:
+        with containers.saved_variables(path) as prefix:
+            model.load_weights(prefix).expect_partial().assert_existing_objects_matched()
+    finalize_layers(model)
+    return model
+
+
+def from_object(model: tf.keras.Model) -> KerasSource:
+    compiled = model.compiled_loss
+    loss = losses.compiled_loss(*losses_as_given(compiled)) if compiled else None
+    architecture = _architecture_of(model)
+    if architecture is None:
+        return KerasSource(model, loss, Origin(Format.KERAS2_CUSTOM_OBJECT))
+    return KerasSource(model, loss, _origin(Format.KERAS2_OBJECT, architecture, loss))
+
+
+def _architecture_of(model: tf.keras.Model) -> Any | None:
+    """Returns None if the model could not be built again without the user's code."""
+    if not all(type(layer).__module__.startswith("keras.") for layer in all_layers(model)):
+        return None
+    try:
+        return with_ties(standard_architecture(json.loads(model.to_json())))
+    except (InputError, NotImplementedError, TypeError, ValueError):
+        return None
+
+
+def _origin(file_format: Format, architecture: Any, loss: losses.Loss | None) -> Origin:
+    stored = {"architecture": architecture, "loss": None}
+    if loss is not None and loss.is_standard:
+        stored["loss"] = {"name": loss.name, "options": loss.options, "weight": loss.weight}
+    content = json.dumps(stored, default=lambda value: tf.constant(value).numpy().tolist())
+    return Origin(file_format, {ARCHITECTURE_FILE: content.encode()})

@@ -1,0 +1,45 @@
+"""Writes a bundle's Keras 2 model with other weights."""
+
+import json
+import pathlib
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from task_builder.diagnostics import InputError, error
+from task_builder.models.formats.keras2.architecture import build_model, standard_architecture
+from task_builder.models.formats.keras2.reading import ARCHITECTURE_FILE
+from task_builder.models.keras_model import finalize_layers
+from task_builder.models.losses import Loss
+
+
+def write_keras2(
+    folder: pathlib.Path,
+    trainable: Sequence[np.ndarray],
+    non_trainable: Sequence[np.ndarray],
+    output: pathlib.Path,
+) -> None:
+    """Keras chooses the format by the output's extension."""
+    stored = json.loads((folder / ARCHITECTURE_FILE).read_bytes())
+    model = build_model(standard_architecture(stored["architecture"]))
+    for variables, values in (
+        (model.trainable_weights, trainable),
+        (model.non_trainable_weights, non_trainable),
+    ):
+        if [tuple(variable.shape) for variable in variables] != [value.shape for value in values]:
+            raise InputError(
+                error(
+                    "Keras does not build this model again with the same weights",
+                    "export to .npz, and assign the arrays to the model's own weights",
+                )
+            )
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+    finalize_layers(model)
+    if stored["loss"]:
+        loss = Loss(**stored["loss"])
+        model.compile(loss=loss.to_keras(), loss_weights=None if loss.weight == 1 else [loss.weight])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Keras advises against .h5, which is the user's own choice.
+        model.save(str(output))

@@ -1,0 +1,126 @@
+"""Reads a Keras 3 .keras file, and writes it again with other weights."""
+
+import json
+import pathlib
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import h5py
+import numpy as np
+import tensorflow as tf
+
+from task_builder.diagnostics import warning
+from task_builder.models import losses, weights
+from task_builder.models.formats import containers
+from task_builder.models.formats.keras3.building import Builder
+from task_builder.models.formats.keras3.layers import MIXED_POLICIES
+from task_builder.models.keras_model import KerasSource, finalize_layers
+from task_builder.models.saving import Format, Origin
+
+_KEPT_MEMBERS = (containers.METADATA_MEMBER, containers.CONFIG_MEMBER)
+_LAYOUT_FILE = "keras3/layout.json"
+
+
+def read_keras3(path: pathlib.Path) -> KerasSource:
+    members = {name: containers.read_member(path, name) for name in _KEPT_MEMBERS}
+    config = json.loads(members[containers.CONFIG_MEMBER])
+    version = json.loads(members[containers.METADATA_MEMBER])["keras_version"]
+    release = tuple(map(int, version.split(".")[:2]))
+    with containers.archived_weights(path) as weights_file, containers.open_hdf5(weights_file) as file:
+        entries: dict[str, Any] = {}
+        # On Windows, some releases wrote backslashes into the names.
+        file.visititems(lambda name, entry: entries.update({name.replace("\\", "/"): entry}))
+        folders = {str(folder) for name in entries for folder in pathlib.PurePosixPath(name).parents}
+        builder = Builder(folders | entries.keys(), release)
+        with weights.blank_variables():
+            model = builder.build(config)
+        variables = builder.weight_paths()
+        _assign(variables, entries)
+        layout = _layout(model, variables, entries)
+    finalize_layers(model)
+    training = config.get("compile_config") or {}
+    files = {f"keras3/{name}": content for name, content in members.items()} | {
+        _LAYOUT_FILE: json.dumps(layout).encode()
+    }
+    warnings = [
+        warning(
+            f"the model's {policy} policy is ignored: a task computes in float32",
+            "save it with a float32 policy",
+        )
+        for policy in MIXED_POLICIES
+        if f'"{policy}"'.encode() in members[containers.CONFIG_MEMBER]
+    ]
+    loss = losses.compiled_loss(training.get("loss"), training.get("loss_weights"))
+    return KerasSource(model, loss, Origin(Format.KERAS3_ARCHIVE, files, tuple(warnings)))
+
+
+def _assign(variables: Mapping[str, tf.Variable], entries: Mapping[str, Any]) -> None:
+    stored = {
+        name
+        for name, entry in entries.items()
+        if isinstance(entry, h5py.Dataset) and name.startswith("layers/")
+    }
+    if missing := sorted(variables.keys() - stored):
+        raise ValueError(f"its weights file lacks {missing[0]!r}")
+    if unused := sorted(stored - variables.keys()):
+        raise ValueError(f"its weights file has {unused[0]!r}, which no layer uses")
+    for name, variable in variables.items():
+        if entries[name].shape != tuple(variable.shape):
+            raise ValueError(
+                f"{name!r} has the shape {entries[name].shape}, where its layer needs {variable.shape}"
+            )
+        variable.assign(entries[name][()].astype(variable.dtype.as_numpy_dtype))
+
+
+def _layout(
+    model: tf.keras.Model, variables: Mapping[str, tf.Variable], entries: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Describes the weights file without its arrays, so that a bundle holds the weights only once."""
+    positions = {
+        id(weight): index
+        for index, weight in enumerate([*model.trainable_weights, *model.non_trainable_weights])
+    }
+    layout: dict[str, Any] = {}
+    for name, entry in entries.items():
+        if isinstance(entry, h5py.Group):
+            layout[name] = {
+                "attributes": {key: value for key, value in entry.attrs.items() if isinstance(value, str)}
+            }
+        elif name in variables:
+            layout[name] = {"dtype": entry.dtype.str, "weight": positions[id(variables[name])]}
+        else:
+            # The optimizer starts afresh: its steps and moments are zero, and its learning rate is kept.
+            is_rate = name == "optimizer/vars/1" and entry.shape == () and entry.dtype.kind == "f"
+            layout[name] = {
+                "dtype": entry.dtype.str,
+                "shape": entry.shape,
+                "fill": float(entry[()]) if is_rate else 0,
+            }
+    return layout
+
+
+def write_keras3(
+    folder: pathlib.Path,
+    trainable: Sequence[np.ndarray],
+    non_trainable: Sequence[np.ndarray],
+    output: pathlib.Path,
+) -> None:
+    arrays = [*trainable, *non_trainable]
+    with tempfile.TemporaryFile(dir=output.parent) as weights_file:
+        with h5py.File(weights_file, "w") as file:
+            for name, entry in json.loads((folder / _LAYOUT_FILE).read_bytes()).items():
+                if "attributes" in entry:
+                    file.require_group(name).attrs.update(entry["attributes"])
+                elif "weight" in entry:
+                    file[name] = arrays[entry["weight"]].astype(entry["dtype"])
+                else:
+                    file[name] = np.full(entry["shape"], entry["fill"], entry["dtype"])
+        weights_file.seek(0)
+        with zipfile.ZipFile(output, "w") as archive:
+            for name in _KEPT_MEMBERS:
+                archive.writestr(zipfile.ZipInfo(name), (folder / "keras3" / name).read_bytes())
+            with archive.open(zipfile.ZipInfo(containers.WEIGHTS_MEMBER), "w", force_zip64=True) as member:
+                shutil.copyfileobj(weights_file, member)

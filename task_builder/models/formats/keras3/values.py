@@ -1,0 +1,113 @@
+"""The values in a Keras 3 configuration: tuples, slices, arrays, dtype policies, activations and regularizers."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from task_builder.diagnostics import InputError, error
+from task_builder.models.failures import PYTHON_API, custom_code_refusal
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorName:
+    """One output of one call of a layer."""
+
+    layer: str
+    call: int
+    output: int
+
+
+def _hard_sigmoid(x: tf.Tensor) -> tf.Tensor:
+    return tf.clip_by_value(x / 6 + 0.5, 0.0, 1.0)  # Keras 2's has the slope 1/5.
+
+
+def _hard_silu(x: tf.Tensor) -> tf.Tensor:
+    return x * _hard_sigmoid(x)
+
+
+# A string is the name of a Keras 2 activation with the same definition.
+ACTIVATIONS: Mapping[str, str | Callable[[tf.Tensor], tf.Tensor]] = {
+    **{name: name for name in ("elu", "exponential", "gelu", "linear", "mish", "relu", "selu", "sigmoid")},
+    **{name: name for name in ("softmax", "softplus", "softsign", "swish", "tanh")},
+    "celu": "elu",
+    "hard_sigmoid": _hard_sigmoid,
+    "hard_silu": _hard_silu,
+    "hard_swish": _hard_silu,
+    "hard_tanh": lambda x: tf.clip_by_value(x, -1.0, 1.0),
+    "leaky_relu": lambda x: tf.nn.leaky_relu(x, 0.2),
+    "log_sigmoid": tf.math.log_sigmoid,
+    "log_softmax": tf.nn.log_softmax,
+    "relu6": tf.nn.relu6,
+    "silu": "swish",
+    "squareplus": lambda x: (x + tf.sqrt(tf.square(x) + 4)) / 2,
+    "tanh_shrink": lambda x: x - tf.tanh(x),
+}
+_REGULARIZERS = ("L1", "L1L2", "L2")
+
+
+def unsupported(layer: str, found: str) -> InputError:
+    """found completes "the layer ...", as in "is a ConvLSTM2D"."""
+    return InputError(
+        error(
+            f"the layer {layer!r} {found}, which cannot be read from a Keras 3 file",
+            f"leave that out, or {PYTHON_API}",
+        )
+    )
+
+
+def is_from_keras(item: Mapping[str, Any]) -> bool:
+    module = str(item.get("module"))
+    return module.partition(".")[0] == "keras" and item.get("registered_name") in (None, item["class_name"])
+
+
+def decode(value: Any) -> Any:
+    """Replaces Keras 3's stand-ins for Python values. Serialized objects stay as they are."""
+    if isinstance(value, list):
+        return [decode(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    config = value.get("config", {})
+    match value.get("class_name"):
+        case None:
+            return {key: decode(item) for key, item in value.items()}
+        case "__tuple__":
+            return tuple(decode(config["value"]))
+        case "__slice__":
+            return slice(config["start"], config["stop"], config["step"])
+        case "__ellipsis__":
+            return ...
+        case "__numpy__" | "__tensor__":
+            return np.array(config["value"], config["dtype"])
+        case "__keras_tensor__":
+            return TensorName(*config["keras_history"])
+    return value
+
+
+def policy_name(dtype: Any) -> str:
+    return str(
+        dtype["config"].get("name", dtype["class_name"]) if isinstance(dtype, dict) else dtype or "float32"
+    )
+
+
+def activation(value: Any, layer: str) -> Any:
+    if isinstance(value, dict):
+        if value["class_name"] != "function" or not str(value.get("module")).startswith("keras."):
+            name = value["config"] if value["class_name"] == "function" else value["class_name"]
+            raise custom_code_refusal(layer, f"uses the activation {name!r}")
+        value = value["config"]
+    if value is not None and value not in ACTIVATIONS:
+        raise unsupported(layer, f"has the activation {value!r}")
+    return value and ACTIVATIONS[value]
+
+
+def regularizer(value: Any, layer: str) -> Any:
+    if value is None:
+        return None
+    if not is_from_keras(value):
+        raise custom_code_refusal(layer, f"uses the regularizer {value['class_name']!r}")
+    if value["class_name"] not in _REGULARIZERS:
+        raise unsupported(layer, f"has the regularizer {value['class_name']!r}")
+    return getattr(tf.keras.regularizers, value["class_name"])(**value["config"])

@@ -1,0 +1,290 @@
+"""Each metric's definition: a function from the choice and the model's outputs to a Metric, or MisfitError.
+
+Statistics run on devices, so they keep to ops that TFLite has built in.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import tensorflow as tf
+
+from task_builder.frontend.metrics import DEFAULT_NUM_THRESHOLDS, DEFAULT_THRESHOLD, MetricChoice
+from task_builder.models.metrics import curves
+from task_builder.models.metrics.outputs import MisfitError, Outputs
+
+
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    """Its functions are pure: they hold no variables and need no AutoGraph."""
+
+    key: str
+    size: int
+    # One batch's (output, label) -> a float32 vector of static shape [size], to be summed over batches and
+    # devices. It converts to TFLite built-in ops alone.
+    statistics: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+    # The summed vector -> a float32 scalar, which is 0 when there was no data.
+    finalize: Callable[[tf.Tensor], tf.Tensor]
+
+
+MAX_STATISTICS = 1_000_000  # Every device uploads them in every round.
+_EPSILON = 1e-7  # Keras's guard for logarithms and quotients.
+
+_Binary = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+
+
+def auc_roc(choice: MetricChoice, outputs: Outputs) -> Metric:
+    return _area(choice, outputs, curves.roc_area)
+
+
+def auc_pr(choice: MetricChoice, outputs: Outputs) -> Metric:
+    return _area(choice, outputs, curves.precision_recall_area)
+
+
+def accuracy(choice: MetricChoice, outputs: Outputs) -> Metric:
+    if outputs.one_class_per_row:
+        return _class_accuracy(choice, outputs)
+    return binary_accuracy(choice, outputs)
+
+
+def binary_accuracy(choice: MetricChoice, outputs: Outputs) -> Metric:
+    _require_elementwise(outputs, "use sparse_categorical_accuracy")
+
+    def correct(output: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
+        return _ones_where(tf.equal(_above_threshold(choice, outputs, output), outputs.targets(label)))
+
+    return _average(choice, correct)
+
+
+def categorical_accuracy(choice: MetricChoice, outputs: Outputs) -> Metric:
+    _require_one_hot(choice, outputs)
+    return _class_accuracy(choice, outputs)
+
+
+def sparse_categorical_accuracy(choice: MetricChoice, outputs: Outputs) -> Metric:
+    _require_indexed(choice, outputs)
+    return _class_accuracy(choice, outputs)
+
+
+def precision(choice: MetricChoice, outputs: Outputs) -> Metric:
+    return _hit_rate(choice, outputs, lambda flagged, positive: flagged)
+
+
+def recall(choice: MetricChoice, outputs: Outputs) -> Metric:
+    return _hit_rate(choice, outputs, lambda flagged, positive: positive)
+
+
+def mean(choice: MetricChoice, outputs: Outputs) -> Metric:
+    if choice.class_id is None and outputs.logits is not None and outputs.one_class_per_row:
+        raise MisfitError(
+            f"the mean of {outputs.width} class probabilities is always 1/{outputs.width}; "
+            'choose a class with parameter: "class_id=0"'
+        )
+    return _average(choice, lambda output, label: _chosen_column(choice, outputs.probabilities(output)))
+
+
+def mean_absolute_error(choice: MetricChoice, outputs: Outputs) -> Metric:
+    return _error(choice, outputs, lambda value, target: tf.abs(value - target))
+
+
+def mean_absolute_percentage_error(choice: MetricChoice, outputs: Outputs) -> Metric:
+    return _error(
+        choice,
+        outputs,
+        lambda value, target: 100 * tf.abs(value - target) / tf.maximum(tf.abs(target), _EPSILON),
+    )
+
+
+def mean_squared_error(choice: MetricChoice, outputs: Outputs) -> Metric:
+    return _error(choice, outputs, lambda value, target: tf.square(value - target))
+
+
+def mean_squared_logarithmic_error(choice: MetricChoice, outputs: Outputs) -> Metric:
+    def log(values: tf.Tensor) -> tf.Tensor:
+        return tf.math.log(tf.maximum(values, _EPSILON) + 1)
+
+    return _error(choice, outputs, lambda value, target: tf.square(log(value) - log(target)))
+
+
+def root_mean_squared_error(choice: MetricChoice, outputs: Outputs) -> Metric:
+    squared = mean_squared_error(choice, outputs)
+    return Metric(choice.key, squared.size, squared.statistics, lambda sums: tf.sqrt(squared.finalize(sums)))
+
+
+def binary_crossentropy(choice: MetricChoice, outputs: Outputs) -> Metric:
+    _require_elementwise(outputs, f"use {choice.name.replace('binary', 'sparse_categorical')}")
+    from_logits = _takes_logits(choice, outputs)
+
+    def entropy(output: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
+        scores, targets = outputs.scores(output), outputs.targets(label)
+        if from_logits:
+            return tf.maximum(scores, 0.0) - scores * targets + tf.math.log(1 + tf.exp(-tf.abs(scores)))
+        yes = _clipped(scores)
+        return -targets * tf.math.log(yes + _EPSILON) - (1 - targets) * tf.math.log(1 - yes + _EPSILON)
+
+    return _average(choice, entropy)
+
+
+def categorical_crossentropy(choice: MetricChoice, outputs: Outputs) -> Metric:
+    _require_one_hot(choice, outputs)
+    return _class_entropy(choice, outputs, lambda scores: _clipped(_normalized(scores)))
+
+
+def sparse_categorical_crossentropy(choice: MetricChoice, outputs: Outputs) -> Metric:
+    _require_indexed(choice, outputs)
+    return _class_entropy(choice, outputs, lambda scores: _normalized(_clipped(scores)))  # Keras's order.
+
+
+def _quotient(sums: tf.Tensor) -> tf.Tensor:
+    return tf.math.divide_no_nan(sums[0], sums[1])
+
+
+def _average(choice: MetricChoice, values_of: _Binary) -> Metric:
+    def statistics(output: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
+        values = values_of(output, label)
+        return tf.stack([tf.reduce_sum(values), tf.cast(tf.reduce_prod(tf.shape(values)), tf.float32)])
+
+    return Metric(choice.key, 2, statistics, _quotient)
+
+
+def _error(choice: MetricChoice, outputs: Outputs, error_of: _Binary) -> Metric:
+    _require_elementwise(outputs, "it is meant for regression")
+    if outputs.logits:
+        raise MisfitError("it compares the output with the label, but the model's output is logits")
+    return _average(choice, lambda output, label: error_of(outputs.scores(output), outputs.targets(label)))
+
+
+def _class_accuracy(choice: MetricChoice, outputs: Outputs) -> Metric:
+    def correct(output: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
+        scores, truth = outputs.scores(output), outputs.targets(label)
+        if not outputs.indexed:
+            truth = _largest(truth)
+        if choice.top_k is None:
+            return tf.reduce_sum(_largest(scores) * truth, axis=1)
+        true_score = tf.reduce_sum(scores * truth, axis=1, keepdims=True)
+        better = tf.reduce_sum(_ones_where(scores > true_score), axis=1)
+        # The last factor is 0 for a class index that is out of range.
+        return _ones_where(better < choice.top_k) * tf.reduce_sum(truth, axis=1)
+
+    return _average(choice, correct)
+
+
+def _class_entropy(choice: MetricChoice, outputs: Outputs, tidy: Callable[[tf.Tensor], tf.Tensor]) -> Metric:
+    from_logits = _takes_logits(choice, outputs)
+
+    def entropy(output: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
+        scores = outputs.scores(output)
+        logs = tf.nn.log_softmax(scores) if from_logits else tf.math.log(tidy(scores))
+        return -tf.reduce_sum(outputs.targets(label) * logs, axis=1)
+
+    return _average(choice, entropy)
+
+
+def _hit_rate(choice: MetricChoice, outputs: Outputs, out_of: _Binary) -> Metric:
+    if not outputs.indexed or (choice.class_id is None and choice.top_k is None):
+        _require_elementwise(outputs, 'choose one class with parameter: "class_id=0"')
+
+    def statistics(output: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
+        if choice.top_k is None:
+            flagged = _above_threshold(choice, outputs, output)
+        else:
+            best = tf.math.top_k(outputs.scores(output), choice.top_k).indices
+            flagged = tf.reduce_sum(tf.one_hot(best, outputs.width), axis=1)
+            if choice.threshold is not None:
+                flagged *= _above_threshold(choice, outputs, output)
+        flagged, positive = _chosen_column(choice, flagged), _positives(choice, outputs, label)
+        return tf.stack([tf.reduce_sum(flagged * positive), tf.reduce_sum(out_of(flagged, positive))])
+
+    return Metric(choice.key, 2, statistics, _quotient)
+
+
+def _area(choice: MetricChoice, outputs: Outputs, area_of: _Binary) -> Metric:
+    if not outputs.indexed or (choice.class_id is None and not choice.multi_label):
+        _require_elementwise(
+            outputs, 'set parameter to "class_id=0" for one class or "multi_label=true" for all'
+        )
+    thresholds = choice.num_thresholds or DEFAULT_NUM_THRESHOLDS
+    labels = outputs.width if choice.multi_label else 1
+    size = 2 * thresholds * labels
+    if size > MAX_STATISTICS:
+        raise MisfitError(
+            f"devices would send {size:,} counts, over {MAX_STATISTICS:,}; lower num_thresholds"
+        )
+
+    def statistics(output: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
+        probabilities = tf.reshape(_chosen_column(choice, outputs.probabilities(output)), [-1, labels])
+        positive = tf.reshape(_positives(choice, outputs, label), [-1, labels])
+        return tf.reshape(curves.counts_above(probabilities, positive, thresholds), [size])
+
+    def finalize(sums: tf.Tensor) -> tf.Tensor:
+        counts = tf.reshape(sums, [2, thresholds, labels])
+        return tf.reduce_mean(area_of(counts[0], counts[1]))
+
+    return Metric(choice.key, size, statistics, finalize)
+
+
+def _ones_where(condition: tf.Tensor) -> tf.Tensor:
+    return tf.cast(condition, tf.float32)
+
+
+def _largest(table: tf.Tensor) -> tf.Tensor:
+    return tf.one_hot(tf.argmax(table, axis=1, output_type=tf.int32), table.shape[1])
+
+
+def _clipped(probabilities: tf.Tensor) -> tf.Tensor:
+    return tf.clip_by_value(probabilities, _EPSILON, 1 - _EPSILON)
+
+
+def _normalized(table: tf.Tensor) -> tf.Tensor:
+    return table / tf.reduce_sum(table, axis=1, keepdims=True)
+
+
+def _chosen_column(choice: MetricChoice, table: tf.Tensor) -> tf.Tensor:
+    return table if choice.class_id is None else table[:, choice.class_id : choice.class_id + 1]
+
+
+def _positives(choice: MetricChoice, outputs: Outputs, label: tf.Tensor) -> tf.Tensor:
+    return _ones_where(tf.not_equal(_chosen_column(choice, outputs.targets(label)), 0.0))
+
+
+def _above_threshold(choice: MetricChoice, outputs: Outputs, output: tf.Tensor) -> tf.Tensor:
+    threshold = DEFAULT_THRESHOLD if choice.threshold is None else choice.threshold
+    return _ones_where(outputs.probabilities(output) > threshold)
+
+
+def _takes_logits(choice: MetricChoice, outputs: Outputs) -> bool:
+    plain = choice.name.removesuffix("_from_logits")
+    from_logits = plain != choice.name
+    if outputs.logits and not from_logits:
+        raise MisfitError(
+            f"it needs probabilities, but the model's output is logits; use {plain}_from_logits"
+        )
+    if outputs.logits is False and from_logits:
+        raise MisfitError(f"it needs logits, but the model's output is probabilities; use {plain}")
+    return from_logits
+
+
+def _require_elementwise(outputs: Outputs, way_out_for_indices: str) -> None:
+    if not outputs.elementwise:
+        raise outputs.misfit(
+            "a numeric label for each output", way_out_for_indices if outputs.indexed else ""
+        )
+
+
+def _require_one_hot(choice: MetricChoice, outputs: Outputs) -> None:
+    if not outputs.elementwise or outputs.width == 1:
+        raise outputs.misfit("two or more classes and a one-hot label", _use_sibling(choice, outputs))
+
+
+def _require_indexed(choice: MetricChoice, outputs: Outputs) -> None:
+    if not outputs.indexed:
+        raise outputs.misfit("two or more classes and a class index as label", _use_sibling(choice, outputs))
+
+
+def _use_sibling(choice: MetricChoice, outputs: Outputs) -> str:
+    """Names the metric of the same family that fits."""
+    family = choice.name.partition("categorical_")[2]
+    if outputs.indexed:
+        return f"use sparse_categorical_{family}"
+    if outputs.elementwise:
+        return f"use {'categorical' if outputs.one_class_per_row else 'binary'}_{family}"
+    return ""

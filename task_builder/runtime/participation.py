@@ -1,0 +1,57 @@
+"""Who may join a training round. The simulator and every server of ours follow these rules."""
+
+import dataclasses
+import secrets
+from collections.abc import Iterable
+from typing import Self
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Attendance:
+    """For each participant: how many rounds it has joined, and the last of them. Rounds count from 1."""
+
+    joined: np.ndarray
+    last_round: np.ndarray
+
+    @classmethod
+    def empty(cls, participants: int) -> Self:
+        return cls(np.zeros(participants, np.int32), np.zeros(participants, np.int32))
+
+    def after(self, round_number: int, cohort: list[int]) -> Self:
+        joined, last_round = self.joined.copy(), self.last_round.copy()
+        joined[cohort] += 1
+        last_round[cohort] = round_number
+        return type(self)(joined, last_round)
+
+    def in_turn(self, candidates: np.ndarray) -> np.ndarray:
+        """Least used first, which keeps the most participants free for later rounds. Ties keep their order."""
+        return candidates[np.lexsort((self.last_round[candidates], self.joined[candidates]))]
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    gap: int = 1  # A participant that joins round x may next join round x + gap.
+    most_rounds: int | None = None  # For one participant.
+
+    def free(self, attendance: Attendance, round_number: int) -> np.ndarray:
+        """The indices of those that may join this round."""
+        free = (attendance.joined == 0) | (round_number - attendance.last_round >= self.gap)
+        if self.most_rounds:
+            free &= attendance.joined < self.most_rounds
+        return np.flatnonzero(free)
+
+    def fewest_participants(self, cohort: int, rounds: int) -> int:
+        """That can fill every round, if they take turns."""
+        return max(cohort * min(self.gap, rounds), -(-cohort * rounds // (self.most_rounds or rounds)))
+
+
+def poisson_sample(names: Iterable[str], odds: tuple[int, int]) -> list[str]:
+    """One draw for each, from the operating system's entropy.
+
+    The caller must use whatever comes out, even nobody: drawing again, or capping the size, would make one's
+    chance depend on the others, and the accountant's ε would not hold.
+    """
+    chosen, population = odds
+    return [name for name in names if secrets.randbelow(population) < chosen]

@@ -1,0 +1,1 @@
+"""A task's rounds and its ledger, apart from how messages travel."""

@@ -1,0 +1,164 @@
+"""The server's durable account of a task: the rounds done, who joined them, and the checkpoints."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import pathlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..checkpoints import decode_checkpoint, encode_checkpoint
+from ..files import locked, write_private
+from ..participation import Attendance
+from .errors import JobError
+from .replies import Arrays
+from .rules import Rules
+
+FORMAT_VERSION = (
+    2  # Format 1 has no format_version and no noise, and its folder is named for the graphs' bytes.
+)
+_LEDGER = "ledger.json"
+_METRICS = "metrics.jsonl"
+_PENDING = ".pending"
+_NO_WAY_BACK = "restore it; starting from anywhere else would spend privacy that is not accounted for"
+
+_log = logging.getLogger(__name__)
+
+
+class Ledger:
+    """A round is committed at the moment that ledger.json is replaced.
+
+    Its checkpoint is written before that under a hidden name, and gets its real one afterwards. So a crash at any
+    point leaves either a round that is recorded and can be continued from, or one that nobody has seen.
+    """
+
+    def __init__(self, folder: pathlib.Path, noise: Mapping[str, Any]) -> None:
+        self.folder = folder
+        fresh: dict[str, Any] = {"rounds_done": 0, "checkpoint_sha256": "", "sites": {}, "noise": noise}
+        self._record = _read(folder / _LEDGER) if (folder / _LEDGER).exists() else fresh
+        if (begun := self._record["noise"]) != noise:
+            fields = "  ".join(f"{name}: {value}" for name, value in begun.items())
+            raise JobError(
+                f"the task in {folder} began with other noise than this build's, and no ε covers a mix of the two. "
+                f"To go on, build with differential_privacy {{ {fields} }}, or {_other_ways(folder)}"
+            )
+        pending = folder / _PENDING
+        if pending.exists() and _digest(pending.read_bytes()) == self._record["checkpoint_sha256"]:
+            pending.replace(self.checkpoint(self.rounds_done))
+        pending.unlink(missing_ok=True)
+        if any(_round_of(path) > self.rounds_done for path in folder.glob("round_*.ckp")):
+            raise JobError(f"{folder / _LEDGER} is missing or older than the checkpoints; {_NO_WAY_BACK}")
+
+    @property
+    def rounds_done(self) -> int:
+        return self._record["rounds_done"]
+
+    def attendance(self, sites: Sequence[str]) -> Attendance:
+        entries = [self._record["sites"].get(site, {"count": 0, "last_round": -1}) for site in sites]
+        joined, last_index = (
+            np.array([entry[key] for entry in entries], int) for key in ("count", "last_round")
+        )
+        return Attendance(joined, last_index + 1)  # The file counts rounds from 0.
+
+    def checkpoint(self, rounds_done: int) -> pathlib.Path:
+        return self.folder / f"round_{rounds_done:06d}.ckp"
+
+    def latest_state(self, names: Iterable[str]) -> Arrays | None:
+        """None before the first round. `names` are those of the tensors that the job's graphs keep."""
+        if not self.rounds_done:
+            return None
+        path = self.checkpoint(self.rounds_done)
+        if not path.is_file() or _digest(data := path.read_bytes()) != self._record["checkpoint_sha256"]:
+            raise JobError(f"{path} is missing or has changed; {_NO_WAY_BACK}")
+        if (state := decode_checkpoint(data)).keys() != set(names):
+            raise JobError(
+                f"{path} is from a build that keeps another state. To go on, {_other_ways(self.folder)}"
+            )
+        return state
+
+    def commit(self, state: Arrays, joined: Sequence[str]) -> None:
+        counts = zip(joined, self.attendance(joined).joined.tolist(), strict=True)
+        data = encode_checkpoint(state)
+        record = self._record | {
+            "format_version": FORMAT_VERSION,
+            "rounds_done": self.rounds_done + 1,
+            "checkpoint_sha256": _digest(data),
+            "sites": self._record["sites"]
+            | {s: {"count": n + 1, "last_round": self.rounds_done} for s, n in counts},
+        }
+        write_private(self.folder / _PENDING, data)
+        write_private(self.folder / _LEDGER, json.dumps(record, indent=2).encode())
+        self._record = record
+        (self.folder / _PENDING).replace(self.checkpoint(self.rounds_done))
+
+    def add_metrics(self, record: Mapping[str, object]) -> None:
+        with open(
+            os.open(self.folder / _METRICS, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "a"
+        ) as file:
+            file.write(json.dumps(record) + "\n")
+
+
+@contextlib.contextmanager
+def open_ledger(server_dir: pathlib.Path, rules: Rules) -> Iterator[Ledger]:
+    """Only one job at a time may hold it."""
+    folder = server_dir / rules.name / rules.identity
+    others = [
+        path
+        for path in sorted(folder.parent.glob(f"*/{_LEDGER}"))
+        if path.parent != folder and rules.training
+    ]
+    for path in others:
+        if _read(path)["format_version"] == 1:
+            raise JobError(
+                f"{path} is an unversioned ledger of this population, so this job cannot tell whether it is the "
+                f"same task, and would spend its privacy budget again. To go on, {_other_ways(path.parent)}"
+            )
+    if others:
+        _log.warning(
+            f"{folder.parent} holds other builds of this task; the privacy they spent adds to this one's"
+        )
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(locked(folder / ".lock"))
+        except BlockingIOError:
+            raise JobError(
+                f"another job is running this task from {folder}; wait for it or abort it"
+            ) from None
+        yield Ledger(folder, rules.noise)
+
+
+def _other_ways(folder: pathlib.Path) -> str:
+    return (
+        "submit the job folder that began the task, which carries its own code. To start a new task on purpose, "
+        f"whose privacy cost adds to the old one's, move {folder} out of {folder.parent}, "
+        "or build with another --population_name"
+    )
+
+
+def _read(path: pathlib.Path) -> dict[str, Any]:
+    try:
+        record = {"format_version": 1, "noise": {}} | json.loads(path.read_bytes())
+        if record["format_version"] > FORMAT_VERSION:
+            raise JobError(f"a newer task_builder's job wrote {path}; build this job with that release")
+        sites = {
+            site: {key: int(entry[key]) for key in ("count", "last_round")}
+            for site, entry in record["sites"].items()
+        }
+        rounds_done, digest = int(record["rounds_done"]), str(record["checkpoint_sha256"])
+        return record | {"rounds_done": rounds_done, "checkpoint_sha256": digest, "sites": sites}
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as cause:
+        raise JobError(f"{path} is damaged; {_NO_WAY_BACK}") from cause
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _round_of(checkpoint: pathlib.Path) -> int:
+    number = checkpoint.stem.removeprefix("round_")
+    return int(number) if number.isdecimal() else 0

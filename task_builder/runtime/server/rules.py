@@ -1,0 +1,92 @@
+"""What the build tells the job, and where it puts it."""
+
+import dataclasses
+import json
+import pathlib
+from typing import Any
+
+from ..participation import Limits
+
+# What a job's folder of assets holds, beside a folder for each phase's round.
+WEIGHTS = "weights.npz"
+_RULES = "rules.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingRules:
+    rounds: int
+    report_goal: int
+    gap: int  # A site that joins round x may next join round x + gap.
+    max_participations: int
+    # With Poisson sampling, a site's chance is the first in the second.
+    sampling_odds: tuple[int, int] | None
+    release_only_noised_values: bool
+    epochs: int
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.gap, self.max_participations)
+
+    @property
+    def limits_participation(self) -> bool:
+        return self.gap > 1 or self.max_participations < self.rounds
+
+    @property
+    def quorum(self) -> int:
+        """The usable replies that a round needs: with sampling, enough to draw the goal on average."""
+        if self.sampling_odds is None:
+            return self.report_goal
+        chosen, population = self.sampling_odds
+        return -(-self.report_goal * population // min(chosen, population))
+
+    @property
+    def sites_to_finish(self) -> int:
+        """The fewest sites that can fill every round."""
+        return (
+            self.quorum
+            if self.sampling_odds
+            else self.limits.fewest_participants(self.report_goal, self.rounds)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class EvaluationRules:
+    report_goal: int
+    every_rounds: int | None  # The last round's model is always evaluated.
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    name: str
+    training: TrainingRules | None
+    evaluation: EvaluationRules | None
+    batch_size: int
+    max_batches: int | None
+    min_example_count: int
+    identity: str = ""  # Names the training that a ledger accounts for.
+    # The spec's privacy fields that calibration can fill in differently on another processor or release.
+    noise: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def sites_needed(self) -> int:
+        """For the job to start."""
+        if self.training:
+            return self.training.quorum
+        return self.evaluation.report_goal if self.evaluation else 0
+
+    @property
+    def trains_without_metrics(self) -> bool:
+        return bool(self.training and self.training.release_only_noised_values)
+
+    def save(self, assets: pathlib.Path) -> None:
+        (assets / _RULES).write_text(json.dumps(dataclasses.asdict(self), indent=2) + "\n", encoding="utf-8")
+
+    @classmethod
+    def load(cls, assets: pathlib.Path) -> "Rules":
+        fields = json.loads((assets / _RULES).read_text(encoding="utf-8"))
+        if training := fields["training"]:
+            odds = training["sampling_odds"]
+            fields["training"] = TrainingRules(**{**training, "sampling_odds": odds and tuple(odds)})
+        if evaluation := fields["evaluation"]:
+            fields["evaluation"] = EvaluationRules(**evaluation)
+        return cls(**fields)

@@ -1,0 +1,171 @@
+"""Plays one round of a bundle's training or evaluation, with a client on each core."""
+
+import collections
+import concurrent.futures
+import dataclasses
+import enum
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+import numpy as np
+import tensorflow as tf
+
+from task_builder.bundle import layout
+from task_builder.bundle.contents import read_round
+from task_builder.bundle.reading import Bundle
+from task_builder.diagnostics import InputError, error
+from task_builder.diagnostics.wording import printable, quoted
+from task_builder.proto import plan_pb2
+from task_builder.runtime import graphs
+from task_builder.runtime.data import Clients
+from task_builder.runtime.graphs import Role, with_role
+from task_builder.runtime.runner import Program, Runner, Values, session_config
+from task_builder.runtime.seeding import Seed
+from task_builder.simulation.loops import with_plain_loops
+from task_builder.simulation.metric_names import CLIPPED_SHARE, EVAL, TRAIN, is_score, short_name
+from task_builder.targets.odp.phone import DeviceRunner
+
+
+class Use(enum.IntEnum):
+    """A resumed run relies on these numbers."""
+
+    INITIAL_STATE = 0
+    TRAINING_COHORT = 1
+    EVALUATION_COHORT = 2
+    CLIENT = 3
+    SERVER = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Seeds:
+    """Without a seed, everything comes from fresh entropy."""
+
+    seed: int | None = dataclasses.field(default=None, repr=False)
+
+    def of(self, use: Use, round_number: int = 0, client: int = 0) -> tuple[int, ...] | None:
+        # The seed is last because it alone may take two of SeedSequence's 32-bit words.
+        return None if self.seed is None else (int(use), round_number, client, self.seed)
+
+    def generator(self, use: Use, round_number: int) -> np.random.Generator:
+        return np.random.default_rng(self.of(use, round_number))
+
+
+class GraphDevice:
+    """Runs the client graph in TensorFlow, on the caller's thread: each core has a client of its own."""
+
+    def __init__(self, client: graphs.Graph) -> None:
+        config = session_config()
+        config.inter_op_parallelism_threads = -1
+        config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
+        self._program = Program(with_plain_loops(client), config)
+
+    def run(self, broadcast: Values, examples: Sequence[bytes], seed: Seed) -> Values:
+        return self._program.run({**broadcast, graphs.EXAMPLES: np.array(examples, object)}, seed)
+
+    def close(self) -> None:
+        self._program.close()
+
+
+_ROUNDING = 1e-4  # How far below the clip norm float32 may leave a clipped update.
+# In the runtimes' messages: node names, a batch's other labels, and places in their own source.
+_NOISE = re.compile(r"\{\{.*?\}\}|\[\[.*?\]\]|Label values:.*|Node number .*|\S+\.cc:\d+ .*? was not true\.")
+
+
+class RoundPlayer:
+    """It keeps no count of rounds: its caller enforces the budget."""
+
+    def __init__(self, bundle: Bundle, phase: str, device_runtime: str = "tensorflow") -> None:
+        self.runner = Runner(read_round(bundle, phase))
+        client = self.runner.round.client
+        self._graph_device = GraphDevice(client)
+        self._run_client = self._graph_device.run
+        if device_runtime == "tflite":
+            plan = (bundle.path / "odp" / phase / layout.ODP_CLIENT_PLAN).read_bytes()
+            self._run_client = DeviceRunner(plan_pb2.ClientOnlyPlan.FromString(plan).tflite_graph).run_on
+        self._prefix = TRAIN if phase == layout.TRAINING else EVAL
+        self._aggregator_sums = with_role(
+            client.outputs, Role.UPDATE, Role.UNCLIPPED_COUNT, Role.DEVICE_COUNT
+        )
+        self._clip_norm = next((port.name for port in with_role(client.inputs, Role.CLIP_NORM)), None)
+        self._update = [port.name for port in with_role(client.outputs, Role.UPDATE)]
+        self._threads = len(os.sched_getaffinity(0))
+        self._pool = concurrent.futures.ThreadPoolExecutor(self._threads)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        self._graph_device.close()
+        self.runner.close()
+
+    @property
+    def metric_names(self) -> list[str]:
+        released = [short_name(port.name.removeprefix(graphs.METRIC)) for port in self.runner.round.metrics]
+        return [f"{self._prefix}clients", *released, *([CLIPPED_SHARE] if self._clip_norm else [])]
+
+    def play(
+        self,
+        state: Values,
+        clients: Clients,
+        cohort: Sequence[int],
+        *,
+        round_number: int = 1,
+        seeds: Seeds = Seeds(),
+        scale: float = 1.0,
+    ) -> tuple[Values, dict[str, float]]:
+        """Returns the next state and the metrics. In the aggregator's sums, a client counts `scale` times."""
+        broadcast = self.runner.broadcast(state)
+        clipped = []
+
+        def work(index: int) -> Values:
+            examples = clients.examples(index)
+            try:
+                upload = self._run_client(broadcast, examples, seeds.of(Use.CLIENT, round_number, index))
+            except (tf.errors.InvalidArgumentError, InputError) as failure:
+                raise _misfit(clients.ids[index], self._prefix, failure) from failure
+            if self._clip_norm:
+                norm = math.sqrt(sum(float(np.square(upload[name]).sum()) for name in self._update))
+                clipped.append(norm >= broadcast[self._clip_norm] * (1 - _ROUNDING))
+            return upload
+
+        def uploads() -> Iterator[Values]:
+            """In the cohort's order, so that the sums repeat exactly, and with only a few in memory."""
+            pending: collections.deque[concurrent.futures.Future[Values]] = collections.deque()
+            for index in cohort:
+                pending.append(self._pool.submit(work, index))
+                if len(pending) > 2 * self._threads:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+
+        sums = self.runner.add_up(uploads())
+        for port in self._aggregator_sums:
+            sums[port.name] *= scale
+        state, released = self.runner.finish(state, sums, seeds.of(Use.SERVER, round_number))
+        metrics = {f"{self._prefix}clients": float(len(cohort))} | {
+            short_name(n): v for n, v in released.items()
+        }
+        # The graph's 0/0 is 0, which looks like a fine loss.
+        if metrics.get(f"{self._prefix}num_examples") == 0:
+            metrics |= {n: math.nan for n in metrics if is_score(n)}
+        if self._clip_norm:
+            metrics[CLIPPED_SHARE] = float(np.mean(clipped)) if clipped else math.nan
+        return state, metrics
+
+
+def _misfit(client: str, prefix: str, failure: Exception) -> InputError:
+    # A session wraps the kernel's own message in a Python traceback, and keeps the original as the context.
+    text = str(failure.__context__ or failure)
+    lines = (_NOISE.sub("", line).strip() for line in text.split("\n"))
+    cause = next(filter(None, lines), "")[:300]
+    doing = "train on" if prefix == TRAIN else "be evaluated on"
+    return InputError(
+        error(
+            f"the model cannot {doing} the examples of client {quoted(client)}: {printable(cause)}",
+            "look for a label or an id out of range: n classes, or an Embedding of n rows, take 0 to n - 1",
+        )
+    )

@@ -1,0 +1,197 @@
+"""A run: it opens the data and the graphs, plays the rounds and keeps the folder."""
+
+import contextlib
+import dataclasses
+import math
+import pathlib
+import time
+from collections.abc import Callable, Mapping
+
+from task_builder.bundle import layout
+from task_builder.bundle.contents import initial_weights
+from task_builder.bundle.reading import Bundle
+from task_builder.diagnostics import InputError, error
+from task_builder.proto.spec_pb2 import TaskConfig
+from task_builder.report.page import render_page
+from task_builder.report.simulation_section import SimulationRecord
+from task_builder.runtime.data import DataError
+from task_builder.runtime.files import write_private
+from task_builder.runtime.participation import Attendance
+from task_builder.runtime.runner import Values
+from task_builder.simulation import caveats, run_folder, snapshots
+from task_builder.simulation.cohorts import Selector
+from task_builder.simulation.datasets import Datasets, open_datasets
+from task_builder.simulation.metric_files import MetricFiles
+from task_builder.simulation.metric_names import is_curve
+from task_builder.simulation.options import PathLike, SimulationOptions
+from task_builder.simulation.player import RoundPlayer, Seeds, Use
+from task_builder.simulation.run_folder import Simulation
+from task_builder.simulation.scenario import Participation, Scenario
+from task_builder.simulation.snapshots import Snapshot, blank_table
+
+
+@dataclasses.dataclass(frozen=True)
+class Course:
+    scenario: Scenario
+    datasets: Datasets
+    seeds: Seeds
+    trainer: RoundPlayer | None
+    evaluator: RoundPlayer | None
+
+    @property
+    def metric_names(self) -> list[str]:
+        return [name for player in (self.trainer, self.evaluator) if player for name in player.metric_names]
+
+    def require_enough_clients(self) -> None:
+        if rules := self.scenario.participation:
+            self._training_selector(rules).require_enough(self.scenario.rounds)
+
+    def start(self, weights: Values) -> Snapshot:
+        state = weights
+        if self.trainer:
+            state = self.trainer.runner.initialize(weights, self.seeds.of(Use.INITIAL_STATE))
+        names = self.metric_names
+        attendance = Attendance.empty(len(self.datasets.training.ids))
+        return Snapshot(0, state, attendance, blank_table(self.scenario.rounds, names), names)
+
+    def advance(self, before: Snapshot) -> tuple[Snapshot, dict[str, float]]:
+        """Trains for one round, and evaluates the result if that is due."""
+        number, state, attendance = before.rounds_done + 1, before.state, before.attendance
+        metrics: dict[str, float] = {}
+        if self.trainer and (rules := self.scenario.participation):
+            random = self.seeds.generator(Use.TRAINING_COHORT, number)
+            cohort = self._training_selector(rules).choose(attendance, number, random)
+            attendance = attendance.after(number, cohort)
+            state, metrics = self.trainer.play(
+                state,
+                self.datasets.training,
+                cohort,
+                round_number=number,
+                seeds=self.seeds,
+                scale=self.scenario.scale,
+            )
+        if self.evaluator and (schedule := self.scenario.evaluation) and number % schedule.period == 0:
+            cohort = self._evaluation_cohort(schedule.goal, number)
+            metrics |= self.evaluator.play(
+                state, self.datasets.evaluation, cohort, round_number=number, seeds=self.seeds
+            )[1]
+        return before.after_round(state, attendance, metrics), metrics
+
+    def _training_selector(self, rules: Participation) -> Selector:
+        return Selector(rules, len(self.datasets.training.ids), self.datasets.training.count)
+
+    def _evaluation_cohort(self, goal: int, number: int) -> list[int]:
+        """An evaluation task has no eligibility policies, so any client with examples may join."""
+        clients = self.datasets.evaluation
+        size = len(clients.ids)
+        selector = Selector(Participation(cohort=size if self.datasets.pooled else goal), size, clients.count)
+        return selector.choose(
+            Attendance.empty(size), number, self.seeds.generator(Use.EVALUATION_COHORT, number)
+        )
+
+
+NOT_PRIVATE = "NOT_PRIVATE.txt"
+# Checkpoints are at least a second apart, and take at most a twentieth of the time.
+_LEAST_PAUSE_SECONDS = 1.0
+_PAUSE_PER_SAVE = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    bundle: Bundle
+    config: TaskConfig
+    options: SimulationOptions
+    scenario: Scenario
+    notify: Callable[[str], None]
+    on_round: Callable[[int, int, Mapping[str, float]], None]
+
+    def play(self, data: PathLike, identity: run_folder.Identity) -> Simulation:
+        try:
+            with contextlib.ExitStack() as stack:
+                course = self._open_course(data, stack)
+                course.require_enough_clients()
+                datasets = course.datasets
+                held_out = datasets.evaluation.fingerprint if datasets.held_out else None
+                identity = {**identity, "--data": datasets.training.fingerprint, "--eval_data": held_out}
+                folder = pathlib.Path(
+                    self.options.run_dir or run_folder.default_folder(self.bundle, identity)
+                )
+                stack.enter_context(run_folder.claimed(folder, identity))
+                return self._play_in(folder, course, identity)
+        except DataError as failure:
+            raise InputError(error(str(failure))) from failure
+
+    def _open_course(self, data: PathLike, stack: contextlib.ExitStack) -> Course:
+        trainer, evaluator = (
+            stack.enter_context(RoundPlayer(self.bundle, phase, self.options.device_runtime))
+            if self.bundle.has(layout.ROUNDS, phase)
+            else None
+            for phase in (layout.TRAINING, layout.EVALUATION)
+        )
+        players = [player for player in (trainer, evaluator) if player]
+        schema = players[0].runner.round.schema
+        datasets = stack.enter_context(open_datasets(data, schema, self.config, self.options))
+        return Course(self.scenario, datasets, Seeds(self.options.seed), trainer, evaluator)
+
+    def _play_in(self, folder: pathlib.Path, course: Course, identity: run_folder.Identity) -> Simulation:
+        rounds, seeded = self.scenario.rounds, self.options.seed is not None
+        notes = tuple(caveats.caveats(self.scenario, self.options, course.datasets))
+        with run_folder.writing(folder):
+            description = run_folder.describe(identity, seeded=seeded, caveats=notes)
+            write_private(folder / run_folder.DESCRIPTION, description)
+            if reasons := "".join(
+                f"{each}\n" for each in caveats.privacy_caveats(self.scenario, self.options)
+            ):
+                write_private(folder / NOT_PRIVATE, reasons.encode())
+            start = snapshots.load_snapshot(folder, rounds, course.metric_names)
+        for caveat in notes:
+            self.notify(caveat)
+        if start and start.rounds_done >= rounds:
+            self.notify(f"The run in {folder} has already reached round {start.rounds_done:,}.")
+        elif start:
+            self.notify(f"Resuming the run in {folder} after round {start.rounds_done:,}.")
+        end = self._play_rounds(folder, course, start or course.start(initial_weights(self.bundle)))
+
+        metrics = {
+            name: [
+                (number, value) for number, value in enumerate(values.tolist(), 1) if not math.isnan(value)
+            ]
+            for name, values in end.metrics.items()
+        }
+        checkpoint = snapshots.checkpoint_path(folder, end.rounds_done)
+        warnings = tuple(caveats.troubles(end.metrics))
+        simulation = Simulation(folder, checkpoint, end.rounds_done, metrics, notes, warnings)
+        self._write_page(simulation, caveats.settings(self.scenario, self.options, course.datasets))
+        return simulation
+
+    def _play_rounds(self, folder: pathlib.Path, course: Course, snapshot: Snapshot) -> Snapshot:
+        saved, next_save = snapshot.rounds_done, 0.0
+        with run_folder.writing(folder):
+            files = MetricFiles(folder, snapshot)
+        with contextlib.closing(files):
+            try:
+                while snapshot.rounds_done < self.scenario.rounds:
+                    snapshot, metrics = course.advance(snapshot)
+                    with run_folder.writing(folder):
+                        files.add(snapshot, first_round=snapshot.rounds_done)
+                        if (began := time.monotonic()) >= next_save:
+                            snapshots.save_snapshot(folder, snapshot)
+                            saved, took = snapshot.rounds_done, time.monotonic() - began
+                            next_save = began + max(_LEAST_PAUSE_SECONDS, _PAUSE_PER_SAVE * took)
+                    self.on_round(snapshot.rounds_done, self.scenario.rounds, metrics)
+            finally:  # An interruption or a bad client loses no finished round.
+                if snapshot.rounds_done > saved:
+                    with run_folder.writing(folder):
+                        snapshots.save_snapshot(folder, snapshot)
+        return snapshot
+
+    def _write_page(self, simulation: Simulation, settings: Mapping[str, str]) -> None:
+        record = SimulationRecord(
+            caveats=(*simulation.caveats, *(f"Warning: {each.message}." for each in simulation.warnings)),
+            settings={"Rounds": f"{simulation.rounds:,} of {self.bundle.report.task.rounds:,}", **settings},
+            curves={name: curve for name, curve in simulation.metrics.items() if is_curve(name)},
+            seeded=self.options.seed is not None,
+        )
+        page = render_page(self.bundle.report, self.config, self.bundle.manifest.files, record)
+        with run_folder.writing(simulation.path):
+            write_private(simulation.path / layout.REPORT_HTML, page.encode())

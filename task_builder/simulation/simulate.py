@@ -1,0 +1,55 @@
+"""A whole simulation. Whatever can be refused without TensorFlow is refused before it loads."""
+
+import os
+import pathlib
+from collections.abc import Callable, Mapping
+
+from task_builder.bundle import layout
+from task_builder.bundle.reading import Bundle, load_bundle
+from task_builder.diagnostics import InputError, error
+from task_builder.diagnostics.wording import printable
+from task_builder.frontend.spec.reading import read_spec
+from task_builder.simulation import run_folder
+from task_builder.simulation.options import PathLike, SimulationOptions
+from task_builder.simulation.run_folder import Simulation
+from task_builder.simulation.scenario import plan_scenario
+
+
+def simulate(
+    bundle: Bundle | PathLike,
+    data: PathLike,
+    options: SimulationOptions | None = None,
+    *,
+    notify: Callable[[str], None] | None = None,
+    on_round: Callable[[int, int, Mapping[str, float]], None] | None = None,
+) -> Simulation:
+    """Runs a bundle's own round graphs on local data, or resumes such a run.
+
+    Args:
+      bundle: A bundle, or its folder. Its files are verified either way.
+      data: A folder with a TFRecord file for each client, or a CSV or .npz file.
+      options: The rounds, the seed, the run folder and so on.
+      notify: Told each caveat before the first round, and that a run is being resumed.
+      on_round: Told, after each round, its number, the last round's number and its metrics.
+
+    Raises:
+      InputError: The bundle, the data, the options or the run folder are at fault.
+    """
+    options = options or SimulationOptions()
+    opened = load_bundle(bundle)
+    config = read_spec(opened.path / layout.SPEC).config
+    scenario = plan_scenario(opened, config, options)
+    for flag, path in (("--data", data), ("--eval_data", options.eval_data)):
+        if path is not None and not os.path.exists(path):
+            help = "give a folder with a TFRecord file for each client, or a CSV or .npz file"
+            raise InputError(error(f"{flag}: there is nothing at '{printable(os.fspath(path))}'", help))
+    identity = run_folder.identity_of(opened, options)
+    folder = pathlib.Path(options.run_dir or run_folder.default_folder(opened, identity))
+    run_folder.check_place(folder, opened)
+    if options.run_dir:
+        run_folder.check_contents(folder, identity)
+
+    from task_builder.simulation.run import Run
+
+    run = Run(opened, config, options, scenario, notify or (lambda _: None), on_round or (lambda *_: None))
+    return run.play(data, identity)

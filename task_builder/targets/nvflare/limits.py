@@ -1,0 +1,65 @@
+"""What a spec asks for that an NVFlare job cannot do."""
+
+from collections.abc import Iterator
+
+from task_builder.diagnostics import Diagnostic, InputError, error, warning
+from task_builder.frontend.task import Task
+from task_builder.privacy.accountant import Accountant
+from task_builder.privacy.figures import at_most
+from task_builder.privacy.plan import PrivacyPlan, Sampling
+from task_builder.runtime.server.rules import TrainingRules
+from task_builder.targets.nvflare.rules import job_rules
+
+_POPULATION = "differential_privacy.population_size"
+_EVALUATION = "federated_learning.evaluation"
+
+
+def check(task: Task) -> tuple[Diagnostic, ...]:
+    """Returns the warnings. Raises InputError for a job that could never finish a round."""
+    rules, found = job_rules(task), list(_evaluation_warnings(task))
+    if rules.training and task.built_training and task.built_training.privacy:
+        found += _privacy_warnings(task.built_training.privacy, rules.training)
+    return tuple(found)
+
+
+def _privacy_warnings(plan: PrivacyPlan, rules: TrainingRules) -> Iterator[Diagnostic]:
+    population = plan.request.population_size
+    if rules.sampling_odds and not population:
+        raise InputError(
+            error(
+                f"the NVFlare server would sample from an assumed {plan.request.population:,} sites, "
+                "so its rounds would hold nothing but noise",
+                "set population_size to the number of sites",
+                field=_POPULATION,
+            )
+        )
+    if plan.sampling is Sampling.POISSON and not rules.sampling_odds:
+        epsilon = Accountant.for_plan(plan).epsilon_without_sampling(plan.noise_multiplier)
+        yield warning(
+            "the NVFlare server samples only when the spec states it, so with NVFlare "
+            f"ε = {at_most(epsilon)}, not {at_most(plan.epsilon)}",
+            "set sampling: NONE, or sampling: POISSON with population_size as the number of sites",
+            field="differential_privacy.sampling",
+        )
+    if population and population < rules.sites_to_finish:
+        yield warning(
+            f"the NVFlare job needs {rules.sites_to_finish:,} sites to finish, but population_size is "
+            f"{population:,}: it will stop when too few are free to join a round",
+            "lower report_goal or minimum_separation, or raise max_participations",
+            field=_POPULATION,
+        )
+
+
+def _evaluation_warnings(task: Task) -> Iterator[Diagnostic]:
+    if task.evaluation and not task.built_training:
+        yield warning(
+            "an NVFlare job cannot read another task's checkpoints; it evaluates the given model, once",
+            "to evaluate a checkpoint, turn it into a model with build_task export and build with that",
+            field="mode",
+        )
+    elif task.evaluation and task.evaluation.every_hours:
+        yield warning(
+            "an NVFlare job does not evaluate by the hour; it evaluates after the last round only",
+            'select by rounds, as in "every_10_round"',
+            field=f"{_EVALUATION}.checkpoint_selector",
+        )

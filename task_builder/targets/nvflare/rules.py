@@ -1,0 +1,84 @@
+"""What a job's server is told of its task, and the identity under which it keeps that task's ledger."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from task_builder.frontend.task import Algorithm, Task
+from task_builder.privacy.plan import Sampling
+from task_builder.runtime.server.rules import EvaluationRules, Rules, TrainingRules
+
+
+def job_rules(task: Task) -> Rules:
+    return Rules(
+        name=task.population_name,
+        training=_training(task),
+        evaluation=_evaluation(task),
+        batch_size=task.batch_size,
+        max_batches=task.max_batches,
+        min_example_count=task.min_example_count,
+        noise=_noise(task),
+    )
+
+
+def _training(task: Task) -> TrainingRules | None:
+    if not (training := task.built_training):
+        return None
+    plan = training.privacy
+    odds = None
+    if plan and plan.samples_as_stated:
+        odds = (plan.request.max_aggregation_size, plan.request.population)
+    return TrainingRules(
+        rounds=task.rounds,
+        report_goal=training.cohort.report_goal,
+        gap=plan.gap if plan else max(task.minimum_separation, 1),
+        max_participations=plan.participations if plan else task.rounds,
+        sampling_odds=odds,
+        release_only_noised_values=training.release_only_noised_values,
+        epochs=1 if training.algorithm is Algorithm.FED_SGD else training.client_epochs,
+    )
+
+
+def _evaluation(task: Task) -> EvaluationRules | None:
+    if not task.evaluation:
+        return None
+    return EvaluationRules(task.evaluation.cohort.report_goal, task.evaluation.every_rounds)
+
+
+def _noise(task: Task) -> dict[str, Any]:
+    if not (plan := task.built_training and task.built_training.privacy):
+        return {}
+    buffers = {"blt_decays": list(plan.blt.decays), "blt_scales": list(plan.blt.scales)} if plan.blt else {}
+    return {"noise_multiplier": plan.noise_multiplier, **buffers}
+
+
+def identity(task: Task, weights: Mapping[str, np.ndarray], loss: str | None) -> str:
+    """A hash of what the training means: another release, processor, metric or evaluation leaves it as it is.
+
+    A task whose identity changes gets its privacy budget again. So each value is listed here by hand, and a new
+    setting may add an entry only for tasks that use it.
+    """
+    meaning: list[Any] = [loss]
+    for name, weight in weights.items():
+        meaning.append([name, weight.shape, hashlib.sha256(weight.tobytes()).hexdigest()])
+    if training := task.built_training:
+        rate = training.schedule
+        meaning += [
+            [task.rounds, training.cohort.report_goal, max(task.minimum_separation, 1), task.batch_size],
+            [training.algorithm.name, training.client_epochs, task.max_batches, training.proximal_strength],
+            *(
+                [o.name, o.learning_rate, dict(o.parameters)]
+                for o in (training.client_optimizer, training.server_optimizer)
+            ),
+            [rate.warmup_rounds, rate.decay.name, rate.decay_rounds, rate.final_fraction],
+        ]
+        if request := training.privacy and training.privacy.request:
+            meaning += [
+                [request.mechanism.name if request.mechanism else "AUTO", request.clip_norm],
+                [request.target_epsilon, request.delta, request.participations, request.clipped_count_stddev],
+                request.sampling_probability if request.sampling is Sampling.POISSON else None,
+            ]
+    return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,87 @@
+"""Checks a device program against the TensorFlow ops that Android ships."""
+
+import dataclasses
+import re
+
+from task_builder.diagnostics import Diagnostic, error
+from task_builder.targets.odp.flatbuffer import DeviceProgram
+
+_OPS_BY_MODULE_VERSION = {
+    341812000: (
+        "AnonymousIteratorV3",
+        "AsString",
+        "BatchDatasetV2",
+        "BroadcastGradientArgs",
+        "ConcatOffset",
+        "ExternalDataset",
+        "IteratorGetNextAsOptional",
+        "MakeIterator",
+        "MapDataset",
+        "OptionalGetValue",
+        "OptionalHasValue",
+        "ParseExampleV2",
+        "ReduceDataset",
+        "Relu6",
+        "ReluGrad",
+        "RestoreV2",
+        "SaveSlices",
+        "ShapeN",
+        "Split",
+        "StridedSliceGrad",
+        "StringToHashBucketFast",
+        "TakeDataset",
+        "_TensorToHashBucketFast",
+    ),
+    341912000: ("L2Loss",),
+}
+# Each TensorFlow op that On-Device Personalization has, and the first version of the module that has it.
+ANDROID_OPS = {op: version for version, ops in _OPS_BY_MODULE_VERSION.items() for op in ops}
+
+# Scopes that TensorFlow and the compiler add around the one that names a layer.
+_WRAPPER_SCOPE = re.compile(
+    r"(gradient_tape|gradients|(Stateful)?PartitionedCall|sequential|model)(_\d+)?|call\d+|\."
+)
+_PLACES_SHOWN = 4
+_SCOPES_SHOWN = 3  # A layer may be inside models that have names of their own.
+
+
+@dataclasses.dataclass(frozen=True)
+class AndroidCheck:
+    min_client_version: str  # The oldest module that has every supported op in `ops`.
+    ops: tuple[str, ...]  # All that the program needs beyond TFLite's built-ins, sorted.
+    unsupported: tuple[str, ...]
+    diagnostics: tuple[Diagnostic, ...]  # One error for each unsupported op.
+
+
+def check_android(program: DeviceProgram) -> AndroidCheck:
+    missing = [op for op in program.ops if op.name not in ANDROID_OPS]
+    return AndroidCheck(
+        min_client_version=str(max((ANDROID_OPS.get(op.name, 0) for op in program.ops), default=0)),
+        ops=tuple(op.name for op in program.ops),
+        unsupported=tuple(op.name for op in missing),
+        diagnostics=tuple(
+            error(
+                f"Android does not have the TensorFlow op {op.name}, which comes from {_places(op.nodes)}",
+                "replace that part of the model (docs/android.md lists what runs), leave odp out of "
+                "--targets, or pass --skip_flex_ops_check if your devices have this op",
+                field="model",
+            )
+            for op in missing
+        ),
+    )
+
+
+def _places(nodes: tuple[str, ...]) -> str:
+    places = list(dict.fromkeys(map(_place, nodes))) or ["the device's graph"]
+    rest = len(places) - _PLACES_SHOWN
+    return ", ".join(places[:_PLACES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _place(node: str) -> str:
+    """Names the layer or the loss that a node belongs to."""
+    *scopes, _ = node.split("/")
+    named = [scope for scope in scopes if not _WRAPPER_SCOPE.fullmatch(scope)][:_SCOPES_SHOWN]
+    if not named:
+        return f"the node {node!r}"
+    part = "the loss" if "loss" in named else f"the layer {'/'.join(named)!r}"
+    return f"the gradient of {part}" if any(scope.startswith("gradient") for scope in scopes) else part

@@ -1,0 +1,82 @@
+"""Writes the four files of each ODP task."""
+
+import dataclasses
+import itertools
+import pathlib
+
+from google.protobuf import text_format
+
+from task_builder.bundle import layout
+from task_builder.compiler.phases import Compiled, Emitted
+from task_builder.diagnostics import Diagnostic, InputError, Severity
+from task_builder.frontend.task import Training
+from task_builder.proto import plan_pb2
+from task_builder.proto.report_pb2 import TaskReport
+from task_builder.runtime.checkpoints import encode_checkpoint
+from task_builder.runtime.files import write_private
+from task_builder.runtime.runner import Runner
+from task_builder.targets.odp import server_v1, server_v2, tasks
+from task_builder.targets.odp.android import AndroidCheck, check_android
+from task_builder.targets.odp.flatbuffer import DeviceProgram, build_flatbuffer
+from task_builder.targets.odp.server_graph import tensor_spec
+from task_builder.targets.odp.trial import try_on_device
+
+
+def emit(compiled: Compiled, folder: pathlib.Path) -> Emitted:
+    checks, warnings = zip(
+        *(_emit_phase(compiled, name, folder / name) for name in compiled.phases), strict=True
+    )
+    android = TaskReport.Android(
+        min_client_version=max((check.min_client_version for check in checks), key=int),
+        tensorflow_ops=sorted({op for check in checks for op in check.ops}),
+        unsupported_ops=sorted({op for check in checks for op in check.unsupported}),
+    )
+    return Emitted(tuple(dict.fromkeys(itertools.chain(*warnings))), TaskReport(android=android))
+
+
+def _emit_phase(compiled: Compiled, name: str, folder: pathlib.Path) -> tuple[AndroidCheck, list[Diagnostic]]:
+    task, round_ = compiled.task, compiled.phases[name].round
+    settings = task.training if name == layout.TRAINING else task.evaluation
+    assert settings is not None
+    selector = plan_pb2.ExampleSelector(collection_uri=settings.cohort.example_selector_uri)
+    program = build_flatbuffer(round_.client, selector.SerializeToString())
+    check = check_android(program)
+    if check.diagnostics and not compiled.skip_flex_ops_check:
+        raise InputError(*check.diagnostics)
+    warnings = [dataclasses.replace(skipped, severity=Severity.WARNING) for skipped in check.diagnostics]
+    with Runner(round_) as runner:
+        state = runner.initialize(compiled.weights)
+        warnings += try_on_device(program.flatbuffer, runner, state, task.batch_size)
+
+    client_plan = plan_pb2.ClientOnlyPlan(
+        phase=_client_phase(program, selector), tflite_graph=program.flatbuffer
+    )
+    plan = (server_v2 if task.use_daf else server_v1).server_plan(round_)
+    plan.version, plan.client_tflite_graph_bytes = 1, program.flatbuffer
+    plan.phase[0].client_phase.CopyFrom(client_plan.phase)
+    if isinstance(settings, Training):
+        message = tasks.training_task(task, settings, check.min_client_version)
+    else:
+        message = tasks.evaluation_task(task, settings, check.min_client_version)
+
+    folder.mkdir(parents=True)
+    (folder / layout.ODP_TASK).write_text(text_format.MessageToString(message), encoding="utf-8")
+    (folder / layout.ODP_PLAN).write_bytes(plan.SerializeToString(deterministic=True))
+    (folder / layout.ODP_CLIENT_PLAN).write_bytes(client_plan.SerializeToString(deterministic=True))
+    write_private(folder / layout.ODP_CHECKPOINT, encode_checkpoint(state))
+    return check, warnings
+
+
+def _client_phase(program: DeviceProgram, selector: plan_pb2.ExampleSelector) -> plan_pb2.ClientPhase:
+    return plan_pb2.ClientPhase(
+        tensorflow_spec=plan_pb2.TensorflowSpec(
+            dataset_token_tensor_name=program.token_name,
+            input_tensor_specs=[tensor_spec(program.input_path_name), tensor_spec(program.output_path_name)],
+            target_node_names=[program.target_node_name],
+            example_selector=selector,
+        ),
+        federated_compute=plan_pb2.ClientPhase.Router(
+            input_filepath_tensor_name=program.input_path_name,
+            output_filepath_tensor_name=program.output_path_name,
+        ),
+    )

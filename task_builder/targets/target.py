@@ -1,0 +1,55 @@
+"""What the rest of the compiler knows of a target. The verdict, the report and `check` read this, and name none."""
+
+import dataclasses
+import enum
+import pathlib
+import pkgutil
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from task_builder.diagnostics import Diagnostic
+from task_builder.frontend.task import Task
+
+
+class Condition(enum.Enum):
+    """Something that a guarantee can rest on."""
+
+    SAMPLING = enum.auto()  # Secret Poisson sampling, when the spec states it.
+    SEPARATION = enum.auto()
+    ONCE_A_ROUND = enum.auto()
+    PARTICIPATION_CAP = enum.auto()
+    ROUND_BUDGET = enum.auto()
+    NO_REPLAY = enum.auto()  # No round is applied twice.
+
+
+class NoiseSource(enum.Enum):
+    GRAPH = enum.auto()  # The target runs the graphs as they are, so they draw the noise themselves.
+    RUNTIME = enum.auto()  # The server is task_builder's runtime.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Target:
+    name: str  # In --targets, and of its folder in a bundle.
+    title: str  # In a sentence.
+    # What its server is called in a sentence. Empty if it has none, so that its user keeps every condition.
+    server: str
+    unit: str = "device"  # Of privacy: "device" or "site".
+    enforces: frozenset[Condition] = frozenset()  # By its server, whatever participants do.
+    provides: frozenset[Condition] = frozenset()  # Also kept, but by something that the report must assume.
+    remarks: Mapping[Condition, str] = dataclasses.field(default_factory=dict)
+    noise: NoiseSource = NoiseSource.GRAPH
+    clips_again: bool = False  # Whether its server clips each update, whatever the participant did.
+    over_selects: bool = True
+    # What a task asks for that it cannot do: yields warnings, and raises InputError.
+    limits: Callable[[Task], Iterable[Diagnostic]] = lambda task: ()
+    # Takes a compiler.phases.Compiled, fills the folder, and returns an Emitted.
+    emit: Callable[[Any, pathlib.Path], Any]
+
+    def lacks(self, condition: Condition) -> bool:
+        """Whether it serves the task, and is known not to keep the condition."""
+        return bool(self.server) and condition not in self.enforces | self.provides
+
+
+def deferred(name: str) -> Callable[..., Any]:
+    """The function called "module:name", imported at its first call, since a record must load without TensorFlow."""
+    return lambda *arguments: pkgutil.resolve_name(name)(*arguments)

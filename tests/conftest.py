@@ -1,0 +1,44 @@
+import gc
+import os
+import re
+import sys
+
+import pytest
+
+# What `make test-quick` leaves out. Each builds many bundles, or starts other programs.
+SLOW = """
+    test_agreement processes/test_noise processes/test_recipes processes/test_robustness litert/test_models
+    litert/test_rules nvflare/test_simulator odp/test_emitting upload/test_uploading service/test_service
+    simulation/test_command simulation/test_plans cli/test_process privacy/test_accountant keras2/test_keras2_files
+    keras3/test_keras3_files
+""".split()  # noqa: SIM905
+EXPECTED_SKIPS = re.compile(r"root can write anywhere|beside (the|this) checkout")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.as_posix().endswith(tuple(f"/{name}.py" for name in SLOW)):
+            item.add_marker("slow")
+
+
+def _fail_unexpected_skip(report):
+    if report.skipped and os.environ.get("STRICT_SKIPS") and not EXPECTED_SKIPS.search(str(report.longrepr)):
+        report.outcome, report.longrepr = "failed", f"an unexpected skip: {report.longrepr}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return _fail_unexpected_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_unexpected_skip((yield))
+
+
+def pytest_unconfigure():
+    """TFF's default context has a destructor that fails if it runs during Python's shutdown."""
+    if tff := sys.modules.get("tensorflow_federated"):
+        tff.test.set_no_default_context()
+        gc.collect()
