@@ -241,7 +241,7 @@ class ArtifactBuilding(_message.Message):
     def __init__(self, plan_url: _Optional[str] = ..., client_plan_url: _Optional[str] = ..., checkpoint_url: _Optional[str] = ...) -> None: ...
 
 class Evaluation(_message.Message):
-    __slots__ = ("source_training_population", "checkpoint_selector", "evaluation_traffic", "report_goal", "over_selection_rate", "example_selector_uri", "artifact_building", "source_training_task_id")
+    __slots__ = ("source_training_population", "checkpoint_selector", "evaluation_traffic", "report_goal", "over_selection_rate", "example_selector_uri", "artifact_building", "source_training_task_id", "max_participations")
     SOURCE_TRAINING_POPULATION_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_SELECTOR_FIELD_NUMBER: _ClassVar[int]
     EVALUATION_TRAFFIC_FIELD_NUMBER: _ClassVar[int]
@@ -250,6 +250,7 @@ class Evaluation(_message.Message):
     EXAMPLE_SELECTOR_URI_FIELD_NUMBER: _ClassVar[int]
     ARTIFACT_BUILDING_FIELD_NUMBER: _ClassVar[int]
     SOURCE_TRAINING_TASK_ID_FIELD_NUMBER: _ClassVar[int]
+    MAX_PARTICIPATIONS_FIELD_NUMBER: _ClassVar[int]
     source_training_population: str
     checkpoint_selector: str
     evaluation_traffic: float
@@ -258,10 +259,11 @@ class Evaluation(_message.Message):
     example_selector_uri: str
     artifact_building: ArtifactBuilding
     source_training_task_id: int
-    def __init__(self, source_training_population: _Optional[str] = ..., checkpoint_selector: _Optional[str] = ..., evaluation_traffic: _Optional[float] = ..., report_goal: _Optional[int] = ..., over_selection_rate: _Optional[float] = ..., example_selector_uri: _Optional[str] = ..., artifact_building: _Optional[_Union[ArtifactBuilding, _Mapping]] = ..., source_training_task_id: _Optional[int] = ...) -> None: ...
+    max_participations: int
+    def __init__(self, source_training_population: _Optional[str] = ..., checkpoint_selector: _Optional[str] = ..., evaluation_traffic: _Optional[float] = ..., report_goal: _Optional[int] = ..., over_selection_rate: _Optional[float] = ..., example_selector_uri: _Optional[str] = ..., artifact_building: _Optional[_Union[ArtifactBuilding, _Mapping]] = ..., source_training_task_id: _Optional[int] = ..., max_participations: _Optional[int] = ...) -> None: ...
 
 class DifferentialPrivacy(_message.Message):
-    __slots__ = ("type", "noise_multiplier", "clip_norm", "init_clip_norm", "sampling", "population_size", "max_participations", "clipped_count_stddev", "release_only_noised_values", "blt_decays", "blt_scales")
+    __slots__ = ("type", "noise_multiplier", "clip_norm", "init_clip_norm", "sampling", "population_size", "max_participations", "clipped_count_stddev", "release_only_noised_values", "blt_decays", "blt_scales", "metrics_share", "metrics_cap")
     TYPE_FIELD_NUMBER: _ClassVar[int]
     NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
     CLIP_NORM_FIELD_NUMBER: _ClassVar[int]
@@ -273,6 +275,8 @@ class DifferentialPrivacy(_message.Message):
     RELEASE_ONLY_NOISED_VALUES_FIELD_NUMBER: _ClassVar[int]
     BLT_DECAYS_FIELD_NUMBER: _ClassVar[int]
     BLT_SCALES_FIELD_NUMBER: _ClassVar[int]
+    METRICS_SHARE_FIELD_NUMBER: _ClassVar[int]
+    METRICS_CAP_FIELD_NUMBER: _ClassVar[int]
     type: DpAggregator.Enum
     noise_multiplier: float
     clip_norm: float
@@ -284,7 +288,9 @@ class DifferentialPrivacy(_message.Message):
     release_only_noised_values: bool
     blt_decays: _containers.RepeatedScalarFieldContainer[float]
     blt_scales: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, type: _Optional[_Union[DpAggregator.Enum, str]] = ..., noise_multiplier: _Optional[float] = ..., clip_norm: _Optional[float] = ..., init_clip_norm: _Optional[float] = ..., sampling: _Optional[_Union[Sampling.Enum, str]] = ..., population_size: _Optional[int] = ..., max_participations: _Optional[int] = ..., clipped_count_stddev: _Optional[float] = ..., release_only_noised_values: bool = ..., blt_decays: _Optional[_Iterable[float]] = ..., blt_scales: _Optional[_Iterable[float]] = ...) -> None: ...
+    metrics_share: float
+    metrics_cap: float
+    def __init__(self, type: _Optional[_Union[DpAggregator.Enum, str]] = ..., noise_multiplier: _Optional[float] = ..., clip_norm: _Optional[float] = ..., init_clip_norm: _Optional[float] = ..., sampling: _Optional[_Union[Sampling.Enum, str]] = ..., population_size: _Optional[int] = ..., max_participations: _Optional[int] = ..., clipped_count_stddev: _Optional[float] = ..., release_only_noised_values: bool = ..., blt_decays: _Optional[_Iterable[float]] = ..., blt_scales: _Optional[_Iterable[float]] = ..., metrics_share: _Optional[float] = ..., metrics_cap: _Optional[float] = ...) -> None: ...
 
 class DpAggregator(_message.Message):
     __slots__ = ()

@@ -75,6 +75,8 @@ RANGES: Mapping[str, Range] = {
     "population_size": Range(2, 10**12),
     "max_participations": _ROUNDS,
     "clipped_count_stddev": POSITIVE,
+    "metrics_share": Range(1e-4, 0.9, "0.05 means 5% of the budget"),
+    "metrics_cap": Range(1e-6, 1e12),
     "blt_decays": Range(0, 1),
     "blt_scales": Range(0, 1),
 }
