@@ -9,6 +9,13 @@ from task_builder.runtime.checkpoints import decode_checkpoint, encode_checkpoin
 from task_builder.runtime.data import write_records
 from task_builder.targets.odp.phone import DeviceRunner
 
+MOST_CHECKPOINT_BYTES = 50_000_000
+LONGEST_METRIC_NAME = 64
+
+
+class DroppedError(Exception):
+    """A phone gave up its assignment."""
+
 
 def weights_in(checkpoint, kind="trainable"):
     values = decode_checkpoint(checkpoint)
@@ -44,6 +51,8 @@ class OdpTask:
         return self.apply(state, [self.run_device(broadcast, examples) for examples in clients], flat=flat)
 
     def run_device(self, broadcast, examples):
+        if len(broadcast) > MOST_CHECKPOINT_BYTES:
+            raise DroppedError
         records, update = self._file(), self._file()
         write_records(records, examples)
         self._device.run(self._file(broadcast), records, update)
@@ -57,7 +66,11 @@ class OdpTask:
             return self._save(session, self._v1.write_client_init)
 
     def apply(self, state, updates, *, flat=False):
-        return self._apply_v2(state, updates) if self._is_v2 else self._apply_v1(state, updates, flat)
+        state, metrics = (
+            self._apply_v2(state, updates) if self._is_v2 else self._apply_v1(state, updates, flat)
+        )
+        # They are stored in one transaction, whose failure does not stop the round.
+        return state, {} if any(len(name) > LONGEST_METRIC_NAME for name in metrics) else metrics
 
     def _file(self, data=b""):
         path = next(self._paths)

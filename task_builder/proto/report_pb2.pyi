@@ -21,7 +21,7 @@ class TaskReport(_message.Message):
         dp_aggregator: _spec_pb2.DpAggregator.Enum
         def __init__(self, learning_algo: _Optional[_Union[_spec_pb2.LearningAlgo.Enum, str]] = ..., client_optimizer: _Optional[_Union[_spec_pb2.Optimizer.Enum, str]] = ..., server_optimizer: _Optional[_Union[_spec_pb2.Optimizer.Enum, str]] = ..., dp_aggregator: _Optional[_Union[_spec_pb2.DpAggregator.Enum, str]] = ...) -> None: ...
     class MetricResults(_message.Message):
-        __slots__ = ("accepted_metrics", "rejected_metrics", "rejections")
+        __slots__ = ("accepted_metrics", "rejected_metrics", "rejections", "shortened")
         class Rejection(_message.Message):
             __slots__ = ("name", "reason")
             NAME_FIELD_NUMBER: _ClassVar[int]
@@ -29,13 +29,22 @@ class TaskReport(_message.Message):
             name: str
             reason: str
             def __init__(self, name: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+        class Shortening(_message.Message):
+            __slots__ = ("name", "odp_name")
+            NAME_FIELD_NUMBER: _ClassVar[int]
+            ODP_NAME_FIELD_NUMBER: _ClassVar[int]
+            name: str
+            odp_name: str
+            def __init__(self, name: _Optional[str] = ..., odp_name: _Optional[str] = ...) -> None: ...
         ACCEPTED_METRICS_FIELD_NUMBER: _ClassVar[int]
         REJECTED_METRICS_FIELD_NUMBER: _ClassVar[int]
         REJECTIONS_FIELD_NUMBER: _ClassVar[int]
+        SHORTENED_FIELD_NUMBER: _ClassVar[int]
         accepted_metrics: str
         rejected_metrics: str
         rejections: _containers.RepeatedCompositeFieldContainer[TaskReport.MetricResults.Rejection]
-        def __init__(self, accepted_metrics: _Optional[str] = ..., rejected_metrics: _Optional[str] = ..., rejections: _Optional[_Iterable[_Union[TaskReport.MetricResults.Rejection, _Mapping]]] = ...) -> None: ...
+        shortened: _containers.RepeatedCompositeFieldContainer[TaskReport.MetricResults.Shortening]
+        def __init__(self, accepted_metrics: _Optional[str] = ..., rejected_metrics: _Optional[str] = ..., rejections: _Optional[_Iterable[_Union[TaskReport.MetricResults.Rejection, _Mapping]]] = ..., shortened: _Optional[_Iterable[_Union[TaskReport.MetricResults.Shortening, _Mapping]]] = ...) -> None: ...
     class DpHyperparameters(_message.Message):
         __slots__ = ("dp_delta", "dp_epsilon", "noise_multiplier", "dp_clip_norm", "num_training_rounds")
         DP_DELTA_FIELD_NUMBER: _ClassVar[int]

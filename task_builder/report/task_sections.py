@@ -47,6 +47,7 @@ def task_facts(report: TaskReport) -> list[tuple[str, str]]:
         ("Model", _model(report.model) if report.HasField("model") else ""),
         ("Metrics", ", ".join(filter(None, ("loss", results.accepted_metrics)))),
         ("Rejected metrics", results.rejected_metrics),
+        *(("Shortened on ODP", f"{each.name} is {each.odp_name}") for each in results.shortened),
     ]
 
 

@@ -13,6 +13,7 @@ _ODP = Target(
     remarks={
         Condition.SEPARATION: "On ODP only the device enforces this, and by default it forgets after 7 days."
     },
+    limits=deferred(f"{__name__}.odp.limits:check"),
     emit=deferred(f"{__name__}.odp.emitter:emit"),
 )
 _NVFLARE = Target(

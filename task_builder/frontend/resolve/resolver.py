@@ -3,7 +3,7 @@
 import dataclasses
 
 from task_builder.diagnostics import Diagnostic, InputError, Severity, has_errors, warning
-from task_builder.frontend.resolve import limits, privacy, serving
+from task_builder.frontend.resolve import cautions, limits, privacy, serving
 from task_builder.frontend.resolve.evaluation import resolve_evaluation
 from task_builder.frontend.resolve.model import resolve_metrics, resolve_model
 from task_builder.frontend.resolve.options import ResolveOptions
@@ -147,6 +147,9 @@ def resolve(spec: Spec, options: ResolveOptions) -> Resolution:
     draft = draft_task(spec, options)
     findings = draft.root.findings
     plan = _plan(draft, options)
+    cautions.check_nulls(draft.root)
+    if not has_errors(findings.diagnostics):
+        cautions.check_rounds_can_fill(draft.root, draft.task, plan)
     diagnostics = tuple(sorted(map(findings.spec.locate, findings.diagnostics), key=file_order))
     if has_errors(diagnostics):
         raise InputError(*diagnostics)

@@ -24,6 +24,7 @@ class Binder:
         self.config = spec_pb2.TaskConfig()
         self.offsets: dict[str, int] = {}
         self.unreadable: set[str] = set()
+        self.nulls: dict[str, int] = {}
 
     def bind(self, entries: list[Entry]) -> None:
         if entries and not any(_find(ROOT, entry.name) for entry in entries):
@@ -51,7 +52,11 @@ class Binder:
     def _fill(self, message: Message, path: str, entries: list[Entry]) -> None:
         guessed = []
         for entry in entries:
-            if field := _find(descriptor_of(message), entry.name):
+            field = _find(descriptor_of(message), entry.name)
+            if entry.is_null:
+                if field:
+                    self.nulls[join(path, field.name)] = entry.offset
+            elif field:
                 self._set(message, field, join(path, field.name), entry)
             elif field := self._report_unknown(descriptor_of(message), path, entry):
                 guessed.append((field, entry))

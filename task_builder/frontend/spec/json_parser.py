@@ -58,8 +58,10 @@ def _members(tokens: Tokens, problems: Problems) -> list[Entry]:
         if first[0] == "[":
             while (item := next(tokens))[0] != "]":
                 entries.append(Entry(name, item.start(), _value(item, tokens, problems), in_list=True))
-        elif first[0] != "null":  # In protobuf JSON, null leaves a field unset.
-            entries.append(Entry(name, key.start(), _value(first, tokens, problems)))
+        else:
+            entries.append(
+                Entry(name, key.start(), _value(first, tokens, problems), is_null=first[0] == "null")
+            )
     return entries
 
 

@@ -74,6 +74,7 @@ def parse_spec(data: bytes, name: str, folder: pathlib.Path | str) -> Spec:
         unreadable=frozenset(binder.unreadable),
         source=source,
         offsets=binder.offsets,
+        nulls={path: source.location(at) for path, at in binder.nulls.items() if path not in binder.offsets},
     )
 
 

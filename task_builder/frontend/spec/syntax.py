@@ -113,6 +113,7 @@ class Entry:
     offset: int
     value: "Scalar | list[Entry] | None"  # None when it could not be read, which has been reported.
     in_list: bool = False
+    is_null: bool = False  # In protobuf JSON, null leaves a field unset.
 
 
 def too_deep(problems: Problems, offset: int) -> InputError:

@@ -41,13 +41,6 @@ def _privacy_warnings(plan: PrivacyPlan, rules: TrainingRules) -> Iterator[Diagn
             "set sampling: NONE, or sampling: POISSON with population_size as the number of sites",
             field="differential_privacy.sampling",
         )
-    if population and population < rules.sites_to_finish:
-        yield warning(
-            f"the NVFlare job needs {rules.sites_to_finish:,} sites to finish, but population_size is "
-            f"{population:,}: it will stop when too few are free to join a round",
-            "lower report_goal or minimum_separation, or raise max_participations",
-            field=_POPULATION,
-        )
 
 
 def _evaluation_warnings(task: Task) -> Iterator[Diagnostic]:

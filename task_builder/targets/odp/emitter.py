@@ -15,10 +15,10 @@ from task_builder.proto.report_pb2 import TaskReport
 from task_builder.runtime.checkpoints import encode_checkpoint
 from task_builder.runtime.files import write_private
 from task_builder.runtime.runner import Runner
-from task_builder.targets.odp import server_v1, server_v2, tasks
+from task_builder.targets.odp import limits, server_v1, server_v2, tasks
 from task_builder.targets.odp.android import AndroidCheck, check_android
 from task_builder.targets.odp.flatbuffer import DeviceProgram, build_flatbuffer
-from task_builder.targets.odp.server_graph import tensor_spec
+from task_builder.targets.odp.server_graph import full_metric_name, metric_name, tensor_spec
 from task_builder.targets.odp.trial import try_on_device
 
 
@@ -31,7 +31,14 @@ def emit(compiled: Compiled, folder: pathlib.Path) -> Emitted:
         tensorflow_ops=sorted({op for check in checks for op in check.ops}),
         unsupported_ops=sorted({op for check in checks for op in check.unsupported}),
     )
-    return Emitted(tuple(dict.fromkeys(itertools.chain(*warnings))), TaskReport(android=android))
+    shortened = [
+        TaskReport.MetricResults.Shortening(name=full_metric_name(port), odp_name=metric_name(port))
+        for phase in compiled.phases.values()
+        for port in phase.round.metrics
+        if metric_name(port) != full_metric_name(port)
+    ]
+    report = TaskReport(android=android, metric_results=TaskReport.MetricResults(shortened=shortened))
+    return Emitted(tuple(dict.fromkeys(itertools.chain(*warnings))), report)
 
 
 def _emit_phase(compiled: Compiled, name: str, folder: pathlib.Path) -> tuple[AndroidCheck, list[Diagnostic]]:
@@ -47,6 +54,8 @@ def _emit_phase(compiled: Compiled, name: str, folder: pathlib.Path) -> tuple[An
     with Runner(round_) as runner:
         state = runner.initialize(compiled.weights)
         warnings += try_on_device(program.flatbuffer, runner, state, task.batch_size)
+        if name == next(iter(compiled.phases)):  # An evaluation beside it gets the same weights.
+            warnings += limits.check_download(len(encode_checkpoint(runner.broadcast(state))))
 
     client_plan = plan_pb2.ClientOnlyPlan(
         phase=_client_phase(program, selector), tflite_graph=program.flatbuffer

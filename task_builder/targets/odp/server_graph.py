@@ -10,6 +10,7 @@ from task_builder.graph.pool import NodePool
 from task_builder.proto import plan_pb2
 from task_builder.runtime import graphs
 from task_builder.runtime.graphs import Graph, Port
+from task_builder.targets.odp.limits import stored_metric_name
 
 
 def tensor_spec(name: str, dtype: str = "string", shape: Sequence[int | None] = ()) -> plan_pb2.TensorSpec:
@@ -19,9 +20,14 @@ def tensor_spec(name: str, dtype: str = "string", shape: Sequence[int | None] = 
     )
 
 
-def metric_name(port: Port) -> str:
-    """ODP's name for a metric, such as server/eval/loss."""
+def full_metric_name(port: Port) -> str:
+    """Such as server/eval/loss."""
     return f"server/{port.name.removeprefix(graphs.METRIC)}"
+
+
+def metric_name(port: Port) -> str:
+    """The name under which ODP's server stores the metric."""
+    return stored_metric_name(full_metric_name(port))
 
 
 class ServerGraph(NodePool):

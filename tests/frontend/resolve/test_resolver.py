@@ -28,6 +28,7 @@ EVAL_ONLY = [
     ("report_goal: 50", "report_goal: 50 source_training_task_id: 7"),
 ]
 TRAINING_ONLY = ("TRAINING_AND_EVAL", "TRAINING_ONLY")
+EVERY_ROUND = ("separation: 10", "separation: 1")
 
 
 def process(fields):
@@ -139,11 +140,15 @@ def test_metrics_count_once_and_an_unknown_one_is_only_rejected():
             ["error server_optimizer"],
         ),
         ([privacy("type: ADAPTIV"), ("clip_norm", "init_clip_norm")], {}, ["error type"]),
-        ([privacy("sampling: NONE population_size: 1000")], {}, []),
+        ([privacy("sampling: NONE population_size: 1000"), EVERY_ROUND], {}, []),
         ([privacy("sampling: NONE population_size: 999")], {}, ["error report_goal"]),
-        ([privacy("sampling: POISSON population_size: 1000")], {}, ["warning report_goal"]),
+        ([privacy("sampling: POISSON population_size: 1000"), EVERY_ROUND], {}, ["warning report_goal"]),
         ([privacy("sampling: POISSON noise_multiplier: 2")], {}, ["warning population_size"]),
-        ([privacy("sampling: NONE population_size: 50"), ("1000", "50")], {}, ["warning dp_delta"]),
+        (
+            [privacy("sampling: NONE population_size: 50"), ("1000", "50"), EVERY_ROUND],
+            {},
+            ["warning dp_delta"],
+        ),
         ([("1000", "2900000")], {}, ["error report_goal"]),
         (
             [privacy("sampling: NONE noise_multiplier: 0.1")],

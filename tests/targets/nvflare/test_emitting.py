@@ -27,8 +27,9 @@ def identity(bundle):
 
 
 def warnings_for(spec):
-    task = run_front_end(spec, task_builder.Options(skip_dp_check=True), None).resolution.task
-    return [warning.message for warning in limits.check(task)]
+    resolution = run_front_end(spec, task_builder.Options(skip_dp_check=True), None).resolution
+    of_population = [each for each in resolution.warnings if each.field.endswith("population_size")]
+    return [warning.message for warning in (*of_population, *limits.check(resolution.task))]
 
 
 def test_the_job_is_the_same_every_time_so_it_holds_no_seed(bundles, tmp_path):
@@ -98,8 +99,8 @@ def test_sampling_from_an_unknown_number_of_sites_is_refused():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("policies { min_separation_policy { minimum_separation: 2 } }", "needs 6 sites"),
-        ("differential_privacy { max_participations: 3 }", "needs 8 sites"),
+        ("policies { min_separation_policy { minimum_separation: 2 } }", "task needs 6"),
+        ("differential_privacy { max_participations: 3 }", "task needs 8"),
         ('federated_learning { evaluation { checkpoint_selector: "every_2_hour" } }', "by the hour"),
     ],
 )

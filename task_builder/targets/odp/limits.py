@@ -1,0 +1,44 @@
+"""Sizes that ODP's server v0.7.1 and Android's client accept at first, and fail on once the task runs."""
+
+import hashlib
+from collections.abc import Iterator
+
+from task_builder.diagnostics import Diagnostic, warning
+from task_builder.frontend.task import Task
+
+MOST_CHECKPOINT_BYTES = 50_000_000
+LONGEST_NAME = 64  # In the server's database: of a metric, of a population, and of name/task/round/attempt.
+_LONGEST_SAFE_POPULATION = 55
+_HEAD, _TAIL = 40, len("standard_error")
+
+
+def check(task: Task) -> Iterator[Diagnostic]:
+    length = len(task.population_name)
+    most = min(_LONGEST_SAFE_POPULATION, LONGEST_NAME - len(f"/1/{task.rounds}/0"))
+    if length > most:
+        outcome = (
+            f"ODP's server refuses one over {LONGEST_NAME}"
+            if length > LONGEST_NAME
+            else f"the task may stall: ODP's server keeps name/task/round/attempt in {LONGEST_NAME}"
+        )
+        message = f"the population's name has {length} characters, and {outcome}"
+        yield warning(message, f"use at most {most} characters", field="population_name")
+
+
+def check_download(size: int) -> Iterator[Diagnostic]:
+    """`size` is that of the checkpoint that a phone gets in each round."""
+    if size > MOST_CHECKPOINT_BYTES:
+        yield warning(
+            f"a phone would download a checkpoint of {size:,} bytes, and by default drops one over "
+            f"{MOST_CHECKPOINT_BYTES:,}, so no round would finish on ODP",
+            "use a smaller model (frozen weights count too), or leave odp out of --targets",
+            field="model",
+        )
+
+
+def stored_metric_name(name: str) -> str:
+    """A name that is too long gets a hash of the whole in place of its middle, whatever other metrics there are."""
+    if len(name) <= LONGEST_NAME:
+        return name
+    digest = hashlib.sha256(name.encode()).hexdigest()[: LONGEST_NAME - _HEAD - _TAIL - 2]
+    return f"{name[:_HEAD]}_{digest}_{name[-_TAIL:]}"
