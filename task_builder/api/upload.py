@@ -13,7 +13,7 @@ from task_builder.privacy.figures import at_most, exactly
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.report.verdict import judge
 from task_builder.storage.places import parse_place
-from task_builder.targets.odp.upload.delivery import Delivery, check_evaluation
+from task_builder.targets.odp.upload.delivery import Delivery, check_tasks
 from task_builder.targets.odp.upload.journal import (
     Record,
     Stage,
@@ -22,6 +22,7 @@ from task_builder.targets.odp.upload.journal import (
     locked_journal,
     read_record,
 )
+from task_builder.targets.odp.upload.population import refuse_if_blocked
 from task_builder.targets.odp.upload.shipment import Shipment, Slot, read_shipment, slots_in_spec
 from task_builder.targets.odp.upload.task_server import TaskServer
 
@@ -74,7 +75,7 @@ def upload(
     server = TaskServer(options.task_management_server) if options.task_management_server else None
     shipment = read_shipment(load_bundle(bundle))
     _check_guarantee(shipment, options)
-    warnings = (*_cautions(shipment), *(check_evaluation(shipment) if server else ()))
+    warnings = (*_cautions(shipment), *(check_tasks(shipment) if server else ()))
     if notify:
         for caution in warnings:
             notify(str(caution))
@@ -91,6 +92,8 @@ def upload(
 
     with locked_journal(folder) as journal:
         if not _to_resume(journal.earlier, options):
+            if server:  # While the record of an earlier upload is still there.
+                refuse_if_blocked(server.tasks_of(shipment.population), shipment.tasks, Record())
             journal.start_again()
         journal.note(stage=Stage.UNDER_WAY)
         delivery = Delivery(shipment, journal, progress or (lambda stage: None))
@@ -157,11 +160,12 @@ def _unfinished(record: Record) -> Diagnostic:
     if record.unanswered:
         help = (
             "run the same command again to look for that task; "
-            "if it is still not found, add --retry_create, which at worst leaves an empty task that never starts"
+            "if it is still not found, add --retry_create to ask for it once more"
         )
     if record.stage is Stage.STUCK:
         help = (
-            "mend that and run again without --allow_repeat; or with it, to give these tasks up for new ones"
+            "mend that and run again without --allow_repeat; or with it, to give these tasks up for new ones, "
+            "which the server accepts only when none of these is CREATED or OPEN"
         )
     return error(f"the upload is unfinished: {record.what_exists()}", help)
 

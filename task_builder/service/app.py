@@ -32,9 +32,11 @@ def create_app(pool: Pool, token: str | None, log: Callable[[str], None]) -> fla
         return flask.Response(text, status, mimetype="text/plain")
 
     def build(route: Route) -> flask.Response:
-        started = time.monotonic()
+        started, request = time.monotonic(), flask.request
         try:
-            status, response = _refusal(flask.request, token) or pool.run(route, flask.request.stream)
+            status, response = _refusal(request, token) or pool.run(
+                route, request.stream, request.environ["waitress.client_disconnected"]
+            )
         except BusyError:
             status, response = 503, failed(ErrorInfo.ARTIFACT_BUILDING_ERROR, "the server is busy; try again")
         log(f"{route} {status} in {time.monotonic() - started:.1f} s: {_outcome(route, response)}")

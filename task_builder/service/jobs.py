@@ -26,6 +26,7 @@ class Settings:
 
 
 SCRATCH_VARIABLE = "TASK_BUILDER_SERVE_SCRATCH"  # Tells the fork server which folder holds the jobs.
+CLIENT_HAS_GONE = "its client has gone"
 
 
 class Route(enum.StrEnum):
@@ -48,6 +49,11 @@ class Job:
     @property
     def journal(self) -> pathlib.Path:
         return self.folder / "journal"
+
+    @property
+    def abandoned(self) -> pathlib.Path:
+        """Exists once the client has closed its connection."""
+        return self.folder / "abandoned"
 
     def write_answer(self, status: int, response: BuildTaskResponse) -> None:
         write_private(self.folder / "answer", b"%3d" % status + response.SerializeToString())

@@ -17,11 +17,12 @@ from task_builder.diagnostics import TaskBuilderError, error
 from task_builder.proto.service_pb2 import BuildTaskResponse, ErrorInfo
 from task_builder.runtime.files import locked
 from task_builder.service import supervisor
-from task_builder.service.jobs import SCRATCH_VARIABLE, Job, Route, Settings, failed
+from task_builder.service.jobs import CLIENT_HAS_GONE, SCRATCH_VARIABLE, Job, Route, Settings, failed
 from task_builder.storage.credentials import SERVE_TOKEN
 from task_builder.targets.odp.upload.journal import read_record
 
 _READY_SECONDS = 1.0
+_POLL_SECONDS = 0.1
 _UNTIL_EXIT = contextlib.ExitStack()
 
 
@@ -34,7 +35,7 @@ class Pool:
         self._settings = settings
         self._scratch = pathlib.Path(tempfile.mkdtemp(prefix="task_builder-serve-")).resolve()
         self._admitted = threading.Semaphore(settings.workers + settings.queue_size)
-        self._running = threading.Semaphore(settings.workers)
+        self._builders = concurrent.futures.ThreadPoolExecutor(settings.workers)
         self._lock = threading.Lock()  # Guards the next three.
         self._supervisors: set[socket.socket] = set()
         self._is_closed = False
@@ -66,20 +67,29 @@ class Pool:
             return probe.result(_READY_SECONDS) == supervisor.READY
         return False
 
-    def run(self, route: Route, body: IO[bytes]) -> tuple[int, BuildTaskResponse]:
+    def run(
+        self, route: Route, body: IO[bytes], has_gone: Callable[[], bool]
+    ) -> tuple[int, BuildTaskResponse]:
+        """A client that gives up usually asks again, so a request is dropped when its client `has_gone`."""
         if self._is_closed or not self._admitted.acquire(blocking=False):
             raise BusyError
         try:
-            with (
-                self._running,
-                tempfile.TemporaryDirectory(prefix=f"{route}.", dir=self._scratch) as folder,
-            ):
+            with tempfile.TemporaryDirectory(prefix=f"{route}.", dir=self._scratch) as folder:
                 job = Job(pathlib.Path(folder))
-                with job.request.open("wb") as file:
-                    shutil.copyfileobj(body, file)
-                return _answer(job, self._wait_for(supervisor.run, job, self._settings))
+                build = self._builders.submit(self._build, job, body)
+                while not concurrent.futures.wait([build], _POLL_SECONDS).done:
+                    if has_gone():
+                        if build.cancel():
+                            return _answer(job, CLIENT_HAS_GONE)
+                        job.abandoned.touch()  # Only the worker knows whether it is too late to stop.
+                return _answer(job, build.result())
         finally:
             self._admitted.release()
+
+    def _build(self, job: Job, body: IO[bytes]) -> str:
+        with job.request.open("wb") as file:
+            shutil.copyfileobj(body, file)
+        return self._wait_for(supervisor.run, job, self._settings)
 
     def close(self) -> None:
         """Kills the builds under way, and waits until their requests have been given an answer."""
@@ -117,5 +127,5 @@ def _answer(job: Job, ending: str) -> tuple[int, BuildTaskResponse]:
     if response.HasField("error_info") and (record := read_record(job.journal)):
         response.error_info.error_message += f"\nWhat exists now: {record.what_exists()}."
         if record.tasks or record.unanswered:
-            response.error_info.error_message += " Sending the request again creates new tasks."
+            response.error_info.error_message += " Sending the request again does not finish these tasks."
     return status, response

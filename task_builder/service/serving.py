@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import waitress
 from waitress import wasyncore
+from waitress.channel import HTTPChannel
 
 from task_builder import toolchain
 from task_builder.diagnostics import InputError, error
@@ -41,13 +42,15 @@ def serve(settings: Settings, log: Callable[[str], None]) -> None:
         with contextlib.closing(Pool(settings)) as pool:
             pool.wait_until_warm()
             admitted = settings.workers + settings.queue_size
+            most_clients = admitted + _SPARE_CONNECTIONS
             channels: dict[int, object] = {}
             server = waitress.create_server(
                 create_app(pool, token, log),
                 map=channels,
                 sockets=[listener],
                 threads=admitted + _SPARE_THREADS,
-                connection_limit=admitted + _SPARE_CONNECTIONS,
+                connection_limit=2 * most_clients,  # Never reached: there, waitress would accept nobody.
+                channel_request_lookahead=1,  # It then keeps reading, and so sees a client go.
                 max_request_body_size=(settings.max_request_mib << 20) + 1,  # It refuses this size itself.
                 ident="task_builder",
             )
@@ -55,10 +58,18 @@ def serve(settings: Settings, log: Callable[[str], None]) -> None:
             with contextlib.suppress(KeyboardInterrupt):
                 log(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}")
                 # Not server.run(), which on a signal waits for builds that only closing the pool will end.
-                wasyncore.loop(timeout=1, map=channels, use_poll=True)
+                while True:
+                    wasyncore.loop(timeout=1, map=channels, use_poll=True, count=1)
+                    _make_room(server.active_channels.values(), most_clients)
         server.task_dispatcher.shutdown()
         wasyncore.loop(timeout=0, map=channels, use_poll=True, count=1)  # Sends the last answers.
     log("Stopped")
+
+
+def _make_room(clients: Collection[HTTPChannel], most: int) -> None:
+    """Closes the connection that has been silent longest, so that half-sent requests keep nobody out."""
+    if len(clients) > most and (unserved := [client for client in clients if not client.requests]):
+        min(unserved, key=lambda client: client.last_activity).handle_close()
 
 
 def _checked(settings: Settings, token: str | None) -> Settings:

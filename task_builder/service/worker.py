@@ -3,7 +3,6 @@
 import contextlib
 import pathlib
 import traceback
-import zlib
 from collections.abc import Iterator
 
 from google.protobuf.message import DecodeError
@@ -18,19 +17,18 @@ from task_builder.proto.service_pb2 import BuildTaskRequest, BuildTaskResponse, 
 from task_builder.proto.spec_pb2 import TaskConfig, TaskMode
 from task_builder.proto.tasks_pb2 import Task
 from task_builder.report.assembling import diagnostic_entry
-from task_builder.runtime.files import locked
 from task_builder.service.access import Disguise, allowed_place
-from task_builder.service.jobs import Job, Route, Settings, failed
+from task_builder.service.jobs import CLIENT_HAS_GONE, Job, Route, Settings, failed
 from task_builder.service.unpacking import unpack_model
 from task_builder.storage.fetching import MAX_MODEL_BYTES, fetched_model
 from task_builder.storage.places import BucketPath, parse_place
-from task_builder.targets.odp.upload.delivery import Delivery, check_evaluation
+from task_builder.targets.odp.upload.delivery import Delivery, check_tasks
 from task_builder.targets.odp.upload.journal import StuckError, locked_journal
+from task_builder.targets.odp.upload.population import BlockedError
 from task_builder.targets.odp.upload.shipment import read_shipment, slots_in_spec, urls_in_spec
 from task_builder.targets.odp.upload.task_server import TaskServer, TaskServerError
 
 _UNPACKED_PER_REQUEST_BYTE = 4
-_LOCKS = 64
 
 
 def answer(job: Job, settings: Settings) -> None:
@@ -61,8 +59,13 @@ def answer(job: Job, settings: Settings) -> None:
     job.write_answer(200, response)
 
 
+def _stop_if_abandoned(job: Job) -> None:
+    if job.abandoned.exists():
+        raise TaskBuilderError(error(f"the build was stopped: {CLIENT_HAS_GONE}"))
+
+
 def _kind_of(failure: TaskBuilderError) -> ErrorInfo.Type:
-    if isinstance(failure, TaskServerError | StuckError):
+    if isinstance(failure, TaskServerError | StuckError | BlockedError):
         return ErrorInfo.TASK_MANAGEMENT_ERROR
     return ErrorInfo.INVALID_REQUEST if isinstance(failure, InputError) else ErrorInfo.ARTIFACT_BUILDING_ERROR
 
@@ -94,7 +97,13 @@ def _build(job: Job, request: BuildTaskRequest, settings: Settings, disguise: Di
     )
     with _model(job, request, settings, disguise) as model:
         refuse_unsafe_model(model)
-        return build(config, options, model=model, output_dir=job.folder / "bundle")
+        return build(
+            config,
+            options,
+            model=model,
+            output_dir=job.folder / "bundle",
+            progress=lambda stage: _stop_if_abandoned(job),
+        )
 
 
 @contextlib.contextmanager
@@ -125,9 +134,16 @@ def _deliver(
     """Each request is an upload of its own, and its flags are its consent to a weak guarantee."""
     shipment = read_shipment(bundle)
     with locked_journal(job.journal) as journal:
-        delivery = Delivery(shipment, journal, lambda stage: None)
+
+        def progress(stage: str) -> None:
+            # A task that is left empty blocks its population for good, so once one exists the upload goes on.
+            if server and not journal.record.tasks:
+                _stop_if_abandoned(job)
+
+        _stop_if_abandoned(job)
+        delivery = Delivery(shipment, journal, progress)
         if server:
-            bundle.report.diagnostics.extend(map(diagnostic_entry, check_evaluation(shipment)))
+            bundle.report.diagnostics.extend(map(diagnostic_entry, check_tasks(shipment)))
             places = map(parse_place, settings.artifact_prefixes)
             delivery.to_server(server, tuple(place for place in places if isinstance(place, pathlib.Path)))
             tasks = journal.record.tasks
@@ -140,15 +156,5 @@ def _deliver(
                 allowed_place("the artifact URL", str(slot.place), settings.artifact_prefixes)
                 url = urls_in_spec(config, slot.phase)[slot.artifact]
                 getattr(tasks[slot.phase], slot.artifact.task_field).append(url)
-            with _alone_at(job.folder.parent, [str(slot.place) for slot in slots]):
-                delivery.to_slots(slots, replace=True)
+            delivery.to_slots(slots, replace=True)
     return TaskGroup(training_task=tasks.get(layout.TRAINING), eval_task=tasks.get(layout.EVALUATION))
-
-
-@contextlib.contextmanager
-def _alone_at(scratch: pathlib.Path, urls: list[str]) -> Iterator[None]:
-    """Keeps two requests from mixing their artifacts. Locks are taken in order, so none waits for ever."""
-    with contextlib.ExitStack() as stack:
-        for number in sorted({zlib.crc32(url.encode()) % _LOCKS for url in urls}):
-            stack.enter_context(locked(scratch / f"lock-{number}", wait=True))
-        yield

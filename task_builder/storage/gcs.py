@@ -16,6 +16,11 @@ from task_builder.storage import credentials, retrying
 from task_builder.storage.places import BucketPath
 from task_builder.storage.retrying import PassingError, Result
 
+ABSENT = 0  # As a generation: there must be no such object.
+# urllib3 applies the connect time-out to the whole of a request's sending. So requests are kept small, and each
+# gets the time that it needs on a slow link.
+CHUNK_BYTES = 2 << 20
+SLOWEST_BYTES_PER_SECOND = 20_000
 _SIGN_IN = (
     f"run `gcloud auth application-default login`, or set {credentials.STORAGE_TOKEN} to an access token"
 )
@@ -50,6 +55,10 @@ class Gcs:
                 raise TaskBuilderError(error("found no credentials for gs:// URLs", _SIGN_IN)) from None
         return library.Client(project=None, credentials=identity)
 
+    def sign_in(self) -> None:
+        """Fails now if there is no library or there are no credentials."""
+        _ = self._client
+
     def find(self, place: BucketPath) -> Any:
         """The object's Blob, or None."""
         if not place.name:
@@ -79,7 +88,7 @@ class Gcs:
             # As stored, since that is what the checksum covers and what the size bounds.
             version = blob.bucket.blob(blob.name, generation=blob.generation)
             stored = version.download_as_bytes(raw_download=True, checksum=None, **limits)
-            if _crc32c(stored) != checksum:
+            if crc32c(stored) != checksum:
                 raise _damaged("read", place)
             return stored
 
@@ -90,27 +99,46 @@ class Gcs:
             raise InputError(error(message, "upload it again"))
         return data if len(data) <= limit else None
 
-    def upload(self, place: BucketPath, data: bytes) -> None:
-        bucket, checksum = self._client.bucket(place.bucket), _crc32c(data)
+    def upload(self, place: BucketPath, data: bytes, *, generation: int | None = None) -> bool:
+        """With a `generation`, writes only over that one. False if it was refused, perhaps only on a retry."""
+        from google.api_core.exceptions import PreconditionFailed
 
-        def attempt(**limits: Any) -> None:
-            blob = bucket.blob(place.name)
+        bucket, checksum = self._client.bucket(place.bucket), crc32c(data)
+        size = len(data) if len(data) <= CHUNK_BYTES else None  # Told a size, it may send all in one request.
+
+        def attempt(**limits: Any) -> bool:
+            blob = bucket.blob(place.name, chunk_size=CHUNK_BYTES)
             blob.crc32c = checksum  # Sent ahead of the data, so that a damaged object never comes to exist.
-            blob.upload_from_string(data, "application/octet-stream", checksum=None, **limits)
+            try:
+                blob.upload_from_file(
+                    io.BytesIO(data),
+                    size=size,
+                    content_type="application/octet-stream",
+                    checksum=None,
+                    if_generation_match=generation,
+                    **limits,
+                )
+            except PreconditionFailed:
+                found = bucket.get_blob(place.name, **limits)
+                if generation in (None, found.generation if found else ABSENT):  # A policy can answer so too.
+                    message = f"cannot write {printable(str(place))}: storage answered with status 412"
+                    raise PassingError(error(message)) from None
+                return False
             if blob.crc32c != checksum:
                 raise _damaged("write", place)
+            return True
 
-        _call("write", place, attempt)
+        return _call("write", place, attempt, bytes_at_once=min(len(data), CHUNK_BYTES))
 
-    def remove(self, place: BucketPath) -> None:
+    def remove(self, place: BucketPath, *, generation: int | None = None) -> None:
         def attempt(**limits: Any) -> None:
             if blob := self._client.bucket(place.bucket).get_blob(place.name, **limits):
-                blob.delete(**limits)
+                blob.delete(if_generation_match=generation, **limits)
 
         _call("remove", place, attempt)
 
 
-def _crc32c(data: bytes) -> str:
+def crc32c(data: bytes) -> str:
     import google_crc32c
 
     return base64.b64encode(google_crc32c.Checksum(data).digest()).decode()
@@ -120,16 +148,17 @@ def _damaged(verb: str, place: BucketPath) -> PassingError:
     return PassingError(error(f"cannot {verb} {printable(str(place))}: its checksum does not match"))
 
 
-def _call(verb: str, place: BucketPath, call: Callable[..., Result]) -> Result:
+def _call(verb: str, place: BucketPath, call: Callable[..., Result], *, bytes_at_once: int = 0) -> Result:
     import urllib3
     from google.api_core.exceptions import GoogleAPICallError
     from google.auth.exceptions import GoogleAuthError, TransportError
 
     failed = f"cannot {verb} {printable(str(place))}"
+    timeout = tuple(seconds + bytes_at_once / SLOWEST_BYTES_PER_SECOND for seconds in retrying.TIMEOUT)
 
     def attempt() -> Result:
         try:
-            return call(timeout=retrying.TIMEOUT, retry=None)
+            return call(timeout=timeout, retry=None)
         except GoogleAPICallError as failure:
             status = int(failure.code or 0)
             if status == 400 and "crc32c" in str(failure).lower():

@@ -20,6 +20,10 @@ class BucketPath:
         return f"gs://{self.bucket}/{self.name}"
 
     @property
+    def parent(self) -> "BucketPath":
+        return BucketPath(self.bucket, self.name.rpartition("/")[0])
+
+    @property
     def parts(self) -> tuple[str, ...]:
         return ("gs:", self.bucket, *(self.name.split("/") if self.name else ()))
 

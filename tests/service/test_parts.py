@@ -1,14 +1,17 @@
 import gzip
 import io
 import os
+import pathlib
 import signal
 import socket
 import tarfile
 import time
+import tomllib
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from packaging.requirements import Requirement
 
 from task_builder import cli
 from task_builder.diagnostics import InputError
@@ -135,3 +138,9 @@ def test_bad_settings_are_refused_before_listening(storage, monkeypatch, capfd, 
 def test_without_a_token_only_loopback_names_are_answered(host, status):
     client = create_app(None, None, lambda line: None).test_client()
     assert client.post("/taskbuilder/v1:build-artifacts", headers={"Host": host}).status_code == status
+
+
+def test_no_waitress_with_a_known_way_to_exhaust_it_is_accepted():
+    project = tomllib.loads((pathlib.Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    (waitress,) = (each for each in map(Requirement, project["dependencies"]) if each.name == "waitress")
+    assert "3.0.0" not in waitress.specifier  # CVE-2024-49768 and CVE-2024-49769.

@@ -5,6 +5,7 @@ import contextlib
 import os
 import shutil
 import signal
+import socket
 import struct
 import time
 import types
@@ -13,6 +14,7 @@ import psutil
 import pytest
 import tensorflow as tf
 
+from task_builder.proto.tasks_pb2 import Task
 from tests import builds
 from tests.service.client import Service, encode, field, is_running, packed
 from tests.targets.odp.upload.stand_in import TaskManagement, outside_round
@@ -202,7 +204,80 @@ def test_both_routes_give_artifacts_that_run(site, storage, tmp_path):
     )
 
 
+def test_an_active_task_is_named_and_nothing_is_created(site, storage):
+    site.tasks.tasks[3].status, site.tasks.tasks[4].status = Task.COMPLETED, Task.OPEN
+    kind, message = error_in(post(site, {1: {1: str(site.model)}, 2: spec(mode=2)}, "build-task-group"))
+    assert kind == TASK_MANAGEMENT_ERROR and "evaluation task 4, which is OPEN" in message
+    assert len(site.tasks.tasks) == 2
+
+
+def connect(site, data):
+    connection = socket.create_connection(("127.0.0.1", int(site.service.url.rpartition(":")[2])), timeout=60)
+    connection.sendall(data)
+    return connection
+
+
+def start_request(site):
+    body = encode({1: {1: str(site.model)}, 2: spec()})
+    head = (
+        f"POST /taskbuilder/v1:build-task-group HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {TOKEN}\r\n"
+        f"Content-Type: application/x-protobuf\r\nContent-Length: {len(body)}\r\n\r\n"
+    )
+    return connect(site, head.encode() + body)
+
+
+def job_folders(site):
+    return list((site.root / "tmp").glob("*/build-*"))
+
+
+def test_a_request_whose_client_has_gone_creates_nothing(site, storage):
+    site.tasks.end_tasks()
+    with start_request(site) as running:
+        (worker,) = wait_for(lambda: workers(site))
+        os.kill(worker, signal.SIGSTOP)
+        try:
+            with start_request(site):
+                wait_for(lambda: len(job_folders(site)) == 2)
+            wait_for(lambda: len(job_folders(site)) == 1)  # Its place in the queue is free at once.
+            running.close()
+            wait_for(lambda: (job_folders(site)[0] / "abandoned").exists())
+        finally:
+            os.kill(worker, signal.SIGCONT)
+    wait_for(lambda: not job_folders(site))
+    assert len(site.tasks.tasks) == 2 and not storage.urls()
+
+
+def test_a_task_that_was_created_is_filled_though_its_client_has_gone(site, storage):
+    def hang_up(method, path):
+        if method == "POST":
+            client.close()
+            wait_for(lambda: (job_folders(site)[0] / "abandoned").exists())
+
+    site.tasks.fault = hang_up
+    client = start_request(site)
+    wait_for(lambda: len(site.tasks.tasks) == 3)
+    wait_for(lambda: not job_folders(site))
+    assert site.tasks.has_started(site.tasks.tasks[5])
+
+
+def test_half_sent_requests_keep_nobody_out(site):
+    starts = (b"", b"GET /heal", b"POST / HTTP/1.1\r\nContent-Length: 99\r\n\r\nhalf")
+    with contextlib.ExitStack() as stack:
+        building = stack.enter_context(start_request(site))
+        (worker,) = wait_for(lambda: workers(site))
+        os.kill(worker, signal.SIGSTOP)
+        try:
+            for number in range(300):
+                stack.enter_context(connect(site, starts[number % 3]))
+            health = stack.enter_context(connect(site, b"GET /healthz HTTP/1.1\r\n\r\n"))
+            assert health.recv(100).startswith(b"HTTP/1.1 200")
+        finally:
+            os.kill(worker, signal.SIGKILL)
+        assert building.recv(100).startswith(b"HTTP/1.1 200")  # The oldest connection, but one in use.
+
+
 def test_a_failed_create_says_what_may_exist(site, storage):
+    site.tasks.end_tasks()
     site.tasks.fault = lambda method, path: "500" if method == "POST" else None
     reply = post(site, {1: {1: str(site.model)}, 2: spec()}, "build-task-group")
     kind, message = error_in(reply)

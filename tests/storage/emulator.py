@@ -3,7 +3,11 @@
 import contextlib
 import http.client
 import http.server
+import json
+import re
 import threading
+import time
+import urllib.parse
 
 import portpicker
 import pytest
@@ -21,6 +25,7 @@ class FaultyServer:
     def __init__(self):
         self.fault = lambda method, path: None
         self.seen = []
+        self.bytes_per_second = None  # At which a request's body is read.
         self.port = 0
         self._over = threading.Event()
         self.listen()
@@ -54,9 +59,21 @@ class FaultyServer:
         self._over.set()
         self.refuse_connections()
 
+    def _read_body(self, handler):
+        size = int(handler.headers.get("Content-Length", 0))
+        if not self.bytes_per_second:
+            return handler.rfile.read(size)
+        blocks = []
+        for start in range(0, size, 100_000):
+            blocks.append(handler.rfile.read(min(100_000, size - start)))
+            time.sleep(len(blocks[-1]) / self.bytes_per_second)
+        if sum(map(len, blocks)) < size:
+            raise ConnectionError
+        return b"".join(blocks)
+
     def _handle(self, handler):
         method, path = handler.command, handler.path
-        body = handler.rfile.read(int(handler.headers.get("Content-Length", 0)))
+        body = self._read_body(handler)
         self.seen.append((method, path, handler.headers))
         fault = self.fault(method, path)
         if fault == "time-out":
@@ -85,6 +102,20 @@ class FaultyServer:
         handler.wfile.write(reply)
 
 
+def _query(url):
+    return dict(urllib.parse.parse_qsl(urllib.parse.urlsplit(url).query))
+
+
+def _condition_in(path, body):
+    """The path of the object that the request is about, and the generation that it must have."""
+    if not (wanted := _query(path).get("ifGenerationMatch")):
+        return None
+    if path.startswith("/upload/"):
+        name = json.loads(re.search(rb'"name": ("[^"]*")', body)[1])
+        path = f"/storage/v1/b/{BUCKET}/o/{urllib.parse.quote(name, safe='')}"
+    return path, wanted
+
+
 class Storage(FaultyServer):
     def __init__(self):
         self._port = portpicker.pick_unused_port()
@@ -92,9 +123,26 @@ class Storage(FaultyServer):
         self._emulator.start()
         self._direct = requests.Session()
         self._direct.trust_env = False
+        self._one_at_a_time = threading.Lock()
+        self._conditions = {}
         super().__init__()
 
     def respond(self, method, path, headers, body):
+        with self._one_at_a_time:
+            # The emulator ignores ifGenerationMatch. On a resumable upload it holds until the last request.
+            condition = self._conditions.get(_query(path).get("upload_id")) or _condition_in(path, body)
+            if condition and self._generation(condition[0]) != condition[1]:
+                return 412, {}, b"{}"
+            status, headers, reply = self._forward(method, path, headers, body)
+            if "Location" in headers:
+                self._conditions[_query(headers["Location"])["upload_id"]] = condition
+            return status, headers, reply
+
+    def _generation(self, path):
+        status, _, found = self._forward("GET", path, {}, None)
+        return json.loads(found)["generation"] if status == 200 else "0"
+
+    def _forward(self, method, path, headers, body):
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
             connection.request(method, path, body, dict(headers))
             reply = connection.getresponse()
@@ -121,7 +169,7 @@ class Storage(FaultyServer):
 
     def reset(self):
         self._ask("GET", "/wipe?keep-buckets=true")
-        self.fault, self.seen = lambda method, path: None, []
+        self.fault, self.seen, self.bytes_per_second = lambda method, path: None, [], None
 
     def close(self):
         super().close()

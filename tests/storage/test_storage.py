@@ -1,4 +1,5 @@
 import gzip
+import os
 import pathlib
 import stat
 import sys
@@ -65,7 +66,7 @@ def test_no_name_leaves_its_folder(name):
         assert path.resolve().is_relative_to("/no/such/folder")
 
 
-@pytest.mark.parametrize("size", [1, 1_200_000])  # The library sends over 8 MiB by another protocol.
+@pytest.mark.parametrize("size", [1, 1_200_000])  # The library sends a large file by another protocol.
 def test_a_write_can_be_compared_and_removed(storage, tmp_path, size):
     store, data = Store(), b"payload" * size
     for place in (PLACE, tmp_path / "new" / "file"):
@@ -90,11 +91,50 @@ def test_local_files_are_private_and_folders_are_left_alone(tmp_path):
 
 @pytest.mark.parametrize("fault", ["500", "time-out", "dropped", "lost reply", "damaged request"])
 def test_a_passing_fault_in_a_write_is_retried(storage, monkeypatch, fault):
-    monkeypatch.setattr(retrying, "TIMEOUT", 1)
+    monkeypatch.setattr(retrying, "TIMEOUT", (1, 1))
     storage.fault = once(fault, lambda method, path: method == "POST")
     Store().write(BucketPath("tasks", "file"), b"payload")
     assert storage.get("gs://tasks/file") == b"payload"
     assert [method for method, _, _ in storage.seen].count("POST") == 2
+
+
+@pytest.mark.parametrize("size", [gcs.CHUNK_BYTES, gcs.CHUNK_BYTES + 1, 2 * gcs.CHUNK_BYTES])
+def test_a_write_may_take_longer_than_the_time_outs(storage, monkeypatch, size):
+    monkeypatch.setattr(retrying, "TIMEOUT", (0.1, 0.1))
+    monkeypatch.setattr(retrying, "ATTEMPTS", 1)
+    storage.bytes_per_second, data = 10_000_000, os.urandom(size)
+    Store().write(BucketPath("tasks", "file"), data)
+    assert storage.get("gs://tasks/file") == data
+    assert max(int(headers["Content-Length"] or 0) for _, _, headers in storage.seen) < gcs.CHUNK_BYTES + 1000
+
+
+@pytest.mark.parametrize("size", [1, 1_200_000])
+def test_creating_replaces_nothing_and_knows_its_own_lost_write(storage, size):
+    def is_last_request(method, path):
+        last_chunk = f"-{len(data) - 1}/" in storage.seen[-1][2].get("Content-Range", "")
+        return last_chunk or "uploadType=multipart" in path
+
+    data = b"payload" * size
+    storage.fault = once("lost reply", is_last_request)
+    Store().create(BucketPath("tasks", "ours"), data)
+    assert storage.get("gs://tasks/ours") == data
+
+    def overtake(method, path):
+        if is_last_request(method, path):
+            storage.put("theirs", b"first")
+
+    storage.fault = overtake
+    with pytest.raises(InputError, match="another upload"):
+        Store().create(BucketPath("tasks", "theirs"), data)
+    assert storage.get("gs://tasks/theirs") == b"first"
+
+
+def test_a_policy_s_refusal_is_not_taken_for_another_upload(storage):
+    storage.fault = lambda method, path: (412, {}, b"{}") if method == "POST" else None
+    with pytest.raises(TaskBuilderError, match="status 412"):
+        Store().create(PLACE, b"payload")
+    with pytest.raises(TaskBuilderError, match="status 412"), Store().alone_at([PLACE], pytest.fail):
+        pass
 
 
 def test_damage_on_the_way_is_never_kept(storage):

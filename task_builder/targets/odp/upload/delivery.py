@@ -12,10 +12,11 @@ from collections.abc import Callable, Mapping, Sequence
 from task_builder.bundle import layout
 from task_builder.diagnostics import Diagnostic, InputError, error, warning
 from task_builder.proto.tasks_pb2 import Task
-from task_builder.storage import gcs
 from task_builder.storage.places import Place
 from task_builder.storage.store import Holds, Store
+from task_builder.targets.odp.limits import LONGEST_NAME
 from task_builder.targets.odp.upload.journal import Journal, Stage, StuckError
+from task_builder.targets.odp.upload.population import BlockedError, refuse_if_blocked
 from task_builder.targets.odp.upload.shipment import (
     CHECKPOINT,
     SERVER_PLAN,
@@ -31,8 +32,10 @@ from task_builder.targets.odp.upload.task_server import NotCreatedError, TaskSer
 class Filling:
     """Looks at every place before it writes to any."""
 
-    def __init__(self, slots: Sequence[Slot], files: Mapping[tuple[str, Artifact], bytes]) -> None:
-        self._store, self._files = Store(), files
+    def __init__(
+        self, store: Store, slots: Sequence[Slot], files: Mapping[tuple[str, Artifact], bytes]
+    ) -> None:
+        self._store, self._files = store, files
         self._found = {slot: self._store.compare(slot.place, self._data(slot)) for slot in slots}
 
     @property
@@ -47,8 +50,9 @@ class Filling:
             s for s, found in self._found.items() if s.artifact is SERVER_PLAN and found is not Holds.NOTHING
         ]
 
-    def fill(self, journal: Journal, progress: Callable[[str], None]) -> None:
-        found = dict(self._found)
+    def fill(self, journal: Journal, progress: Callable[[str], None], *, replace: bool) -> None:
+        """Every upload writes in one order. So of two that do not replace, the loser stops before it adds a file."""
+        found, write = dict(self._found), self._store.write if replace else self._store.create
         if self.occupied:  # An old server plan must not meet new artifacts.
             for slot in self.server_plans:
                 self._store.remove(slot.place)
@@ -58,7 +62,7 @@ class Filling:
                 journal.note(released=(*journal.record.released, slot.phase))
             if found[slot] is not Holds.THE_SAME:
                 progress(f"Uploading {slot.title} to {slot.place}")
-                self._store.write(slot.place, self._data(slot))
+                write(slot.place, self._data(slot))
             if str(slot.place) not in journal.record.filled:
                 journal.note(filled=(*journal.record.filled, str(slot.place)))
 
@@ -71,14 +75,17 @@ class Delivery:
     shipment: Shipment
     journal: Journal
     progress: Callable[[str], None]
+    store: Store = dataclasses.field(default_factory=Store)
 
     def to_server(
         self, server: TaskServer, local_folders: tuple[Place, ...], *, retry_create: bool = False
     ) -> list[Slot]:
         """Creates the tasks and fills the URLs that they are given. It never replaces a file."""
         if not local_folders:
-            gcs.require_library()
+            self.store.sign_in()
         files = self._files()  # All that can fail on this machine comes before the first create.
+        if self.shipment.tasks.keys() - self.journal.record.tasks.keys():
+            self._look_before_creating(server, retry_create=retry_create)
         started = set()
         for phase, task in self.shipment.tasks.items():
             if known := self.journal.record.tasks.get(phase):
@@ -86,30 +93,85 @@ class Delivery:
                     started.add(phase)
             else:
                 self.progress(f"Creating the {phase} task")
-                create_once(server, self.journal, phase, task, retry_create=retry_create)
+                self._create(server, phase)
             slots = slots_in_replies(self.journal.record.tasks, local_folders)
 
         # What a running task has been given is the server's now.
         filled = self.journal.record.filled
-        filling = Filling([s for s in slots if s.phase not in started or str(s.place) not in filled], files)
+        filling = Filling(
+            self.store, [s for s in slots if s.phase not in started or str(s.place) not in filled], files
+        )
         if filling.occupied:
             # A task starts from whatever is at its URLs, even if we did not put it there.
             released = {*self.journal.record.released, *(slot.phase for slot in filling.server_plans)}
             self.journal.note(released=tuple(sorted(released)))
             slot = filling.occupied[0]
             raise StuckError(error(f"{slot.place}, the place for {slot.title}, already holds something else"))
-        self._finish(filling)
+        self._finish(filling, replace=False)
         return slots
 
     def to_slots(self, slots: Sequence[Slot], *, replace: bool) -> None:
-        filling = Filling(slots, self._files())
-        if filling.occupied and not replace:
+        files = self._files()
+        if replace:  # Only this takes a lock, which in a bucket needs the right to delete.
+            with self.store.alone_at((slot.place for slot in slots), self._tell_of_wait):
+                self._finish(Filling(self.store, slots, files), replace=True)
+            return
+        filling = Filling(self.store, slots, files)
+        if filling.occupied:
             message = f"{filling.occupied[0].place} already holds something else"
             help = (
                 "choose another place; or, if no task runs from these files, replace them with --allow_repeat"
             )
             raise InputError(error(message, help))
-        self._finish(filling)
+        self._finish(filling, replace=False)
+
+    def _tell_of_wait(self, folder: Place) -> None:
+        self.progress(f"Waiting for another upload to {folder}")
+
+    def _look_before_creating(self, server: TaskServer, *, retry_create: bool) -> None:
+        in_doubt = self.journal.record.unanswered
+        try:
+            self._look(server)
+        except TaskServerError:
+            if not (in_doubt and retry_create):
+                raise
+        if self.journal.record.unanswered and not retry_create:
+            raise TaskServerError(_not_found(in_doubt))
+
+    def _look(self, server: TaskServer) -> None:
+        """Adopts a task whose answer was lost, and refuses to go on if somebody else's is in the way.
+
+        Finding neither proves nothing, since the request may still be on its way.
+        """
+        existing, record = server.tasks_of(self.shipment.population), self.journal.record
+        for task in existing:
+            if record.unanswered and task.correlation_id == record.correlation_id(record.unanswered):
+                self._note_created(record.unanswered, task)
+        try:
+            refuse_if_blocked(existing, self.shipment.tasks, self.journal.record)
+        except BlockedError as refusal:
+            if record.unanswered in refusal.phases:
+                self.journal.note(unanswered="")
+            raise
+
+    def _create(self, server: TaskServer, phase: str) -> None:
+        """Leaves the server's own copy of the task in the journal."""
+        record = self.journal.record
+        request = _request(self.shipment.tasks[phase], record.correlation_id(phase), record.tasks)
+        self.journal.note(unanswered=phase)
+        try:
+            self._note_created(phase, server.create(request))
+        except NotCreatedError:
+            self.journal.note(unanswered=record.unanswered)
+            raise
+        except TaskServerError as failure:
+            with contextlib.suppress(TaskServerError):
+                self._look(server)
+            if phase not in self.journal.record.tasks:
+                raise TaskServerError(*failure.diagnostics, _not_found(phase)) from None
+
+    def _note_created(self, phase: str, task: Task) -> None:
+        self.journal.note(unanswered="", tasks={**self.journal.record.tasks, phase: task})
 
     def _files(self) -> dict[tuple[str, Artifact], bytes]:
         files = dict(self.shipment.files)
@@ -121,13 +183,16 @@ class Delivery:
         self.progress("Making a checkpoint with fresh noise")
         return fresh_checkpoint(self.shipment.bundle)
 
-    def _finish(self, filling: Filling) -> None:
-        filling.fill(self.journal, self.progress)
+    def _finish(self, filling: Filling, *, replace: bool) -> None:
+        filling.fill(self.journal, self.progress, replace=replace)
         self.journal.note(stage=Stage.COMPLETE)
 
 
-def check_evaluation(shipment: Shipment) -> list[Diagnostic]:
-    """Warns of what a server would make of the evaluation task, or refuses it."""
+def check_tasks(shipment: Shipment) -> list[Diagnostic]:
+    """Warns of what a server would make of the tasks, or refuses them."""
+    if (length := len(shipment.population)) > LONGEST_NAME:
+        message = f"the population's name has {length} characters, and the server stores only {LONGEST_NAME}"
+        raise InputError(error(message, "build with a shorter --population_name"))
     if not (task := shipment.tasks.get(layout.EVALUATION)):
         return []
     source, warnings = task.info.evaluation_info, []
@@ -143,22 +208,6 @@ def check_evaluation(shipment: Shipment) -> list[Diagnostic]:
         message = "the evaluation task has a traffic weight of 0, so no device will run it"
         warnings.append(warning(message, "raise evaluation_traffic, and build again"))
     return warnings
-
-
-def create_once(server: TaskServer, journal: Journal, phase: str, task: Task, *, retry_create: bool) -> None:
-    """Leaves the server's own copy of the task in the journal."""
-    request = _request(task, journal.record.correlation_id(phase), journal.record.tasks)
-    created = None
-    if journal.record.unanswered == phase:
-        try:
-            created = server.search(request.population_name, request.correlation_id)
-        except TaskServerError as failure:
-            if not retry_create:
-                raise TaskServerError(*failure.diagnostics, _not_found(phase)) from None
-        if not created and not retry_create:
-            raise TaskServerError(_not_found(phase))
-    created = created or _create(server, journal, phase, request)
-    journal.note(unanswered="", tasks={**journal.record.tasks, phase: created})
 
 
 def has_started(server: TaskServer, population: str, phase: str, known: Task) -> bool:
@@ -178,21 +227,6 @@ def _request(task: Task, correlation_id: str, created: Mapping[str, Task]) -> Ta
         request.info.evaluation_info.training_population_name = task.population_name
         request.info.evaluation_info.training_task_id = training.task_id
     return request
-
-
-def _create(server: TaskServer, journal: Journal, phase: str, request: Task) -> Task:
-    doubted_before = journal.record.unanswered
-    journal.note(unanswered=phase)
-    try:
-        return server.create(request)
-    except NotCreatedError:
-        journal.note(unanswered=doubted_before)
-        raise
-    except TaskServerError as failure:
-        with contextlib.suppress(TaskServerError):
-            if found := server.search(request.population_name, request.correlation_id):
-                return found
-        raise TaskServerError(*failure.diagnostics, _not_found(phase)) from None
 
 
 def _not_found(phase: str) -> Diagnostic:

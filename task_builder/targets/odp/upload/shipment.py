@@ -41,6 +41,10 @@ class Shipment:
     files: Mapping[tuple[str, Artifact], bytes] = dataclasses.field(repr=False)  # Less training's checkpoint.
     fingerprint: str
 
+    @property
+    def population(self) -> str:
+        return next(iter(self.tasks.values())).population_name
+
 
 def read_shipment(bundle: Bundle) -> Shipment:
     phases = [phase for phase in (layout.TRAINING, layout.EVALUATION) if bundle.has(_ODP, phase)]

@@ -89,17 +89,16 @@ class TaskServer:
 
         return retrying.with_retries(attempt)
 
-    def search(self, population: str, correlation_id: str) -> Task | None:
-        """None proves nothing: ids need not be consecutive, and a request may still be on its way."""
-        gap = 0
+    def tasks_of(self, population: str) -> list[Task]:
+        """The server has no call that lists them, but it numbers each population's tasks in turn."""
+        tasks, gap = [], 0
         for task_id in range(_MOST_IDS):
-            task = self.get(population, task_id)
-            if task and task.correlation_id == correlation_id:
-                return task
+            if task := self.get(population, task_id):
+                tasks.append(task)
             gap = 0 if task else gap + 1
             if gap == _LONGEST_GAP:
                 break
-        return None
+        return tasks
 
     @functools.cached_property
     def _token(self) -> str | None:

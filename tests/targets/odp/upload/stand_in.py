@@ -15,8 +15,17 @@ URL_FIELDS = ("init_checkpoint_url", "client_only_plan_url", "server_phase_url")
 _ROUTE = re.compile(r"/taskmanagement/v1/population/([^/:]+)(?::create-task|/tasks/(\d+):get)")
 
 
+def _blocks(other, task):
+    """A population has at most one active task of each kind."""
+    return (
+        other.population_name == task.population_name
+        and other.status in (Task.CREATED, Task.OPEN)
+        and other.info.WhichOneof("kind") == task.info.WhichOneof("kind")
+    )
+
+
 class TaskManagement(FaultyServer):
-    """Each create makes a new task, with two URLs for each artifact."""
+    """Each create makes a new task, with two URLs for each artifact, or fails as ODP's server does."""
 
     def __init__(self, storage):
         self.tasks, self.root, self.first_id = {}, f"gs://{BUCKET}", 3
@@ -40,12 +49,18 @@ class TaskManagement(FaultyServer):
             return 415, {}, b""
         task = CreateTaskRequest.FromString(body).task
         with self._lock:
+            if len(population) > 64 or any(_blocks(other, task) for other in self.tasks.values()):
+                return 500, {}, b""
             task.task_id, task.status = self.first_id + len(self.tasks), Task.CREATED
             self.tasks[task.task_id] = task
         for field in URL_FIELDS:
             getattr(task, field).extend(f"{self.root}/{task.task_id}/{copy}/{field}" for copy in "ab")
         self.edit(task)
         return 200, {}, CreateTaskResponse(task=task).SerializeToString()
+
+    def end_tasks(self):
+        for task in self.tasks.values():
+            task.status = Task.COMPLETED
 
     def has_started(self, task):
         """As eager as a server could be: one copy of each artifact that the task needs is enough."""

@@ -60,6 +60,6 @@ def test_a_population_stays_one_part_of_the_path(storage, monkeypatch):
     with contextlib.closing(TaskManagement(storage)) as server:
         client, name = TaskServer(server.url), "../a/b:c?d#é"
         created = client.create(Task(population_name=name, correlation_id="ours"))
-        assert client.search(name, "ours") == created
-        assert client.search(name, "theirs") is None
+        assert client.tasks_of(name) == [created]
+        assert client.tasks_of("a") == []
     assert not storage.seen

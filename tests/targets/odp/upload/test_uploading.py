@@ -9,6 +9,7 @@ import stat
 import subprocess
 import sys
 
+import google.auth.exceptions
 import numpy as np
 import pytest
 
@@ -104,6 +105,7 @@ def test_uploaded_artifacts_run_and_each_upload_has_its_own_noise(bundle, server
     assert set(state_files()) == {"journal.json", "lock"}  # No seed is left behind.
     with pytest.raises(InputError, match=r"already been uploaded.*training task 3 and evaluation task 4"):
         send(shutil.copytree(bundle.path, tmp_path / "copy"))
+    server.end_tasks()
     assert send(allow_repeat=True).task_ids == {"training": 5, "evaluation": 6}
 
     first, second = (server.artifacts(server.tasks[task_id]) for task_id in (3, 5))
@@ -137,13 +139,13 @@ def test_a_task_whose_reply_was_lost_is_found_again(bundle, server, send, quick_
 def test_a_create_in_doubt_is_repeated_only_on_request(
     bundle, server, send, monkeypatch, quick_noise, step, fault
 ):
-    monkeypatch.setattr(retrying, "TIMEOUT", 1)
+    monkeypatch.setattr(retrying, "TIMEOUT", (1, 1))
     server.fault = from_post(step, fault)
     for _ in range(2):
         with pytest.raises(TaskBuilderError, match=r"(?s)may exist.*--retry_create") as failure:
             send(allow_repeat=True)
         assert ("training task 3 exists, and cannot start yet" in str(failure.value)) == bool(step)
-    assert [method for method, _, _ in server.seen].count("POST") == step + 1
+    assert posts(server) == step + 1
     send(retry_create=True)
     assert_one_complete_pair(server, bundle)
 
@@ -184,7 +186,7 @@ def test_a_broken_upload_resumes_with_the_same_checkpoint(bundle, server, storag
 
 @pytest.mark.parametrize(("where", "step"), [("server", 0), ("server", 1), ("storage", 0), ("storage", 11)])
 def test_a_killed_upload_resumes(bundle, server, storage, send, quick_noise, where, step):
-    server.fault = lambda method, path: (403, {}, b"")
+    server.fault = from_post(0, (403, {}, b""))
     with pytest.raises(
         TaskBuilderError
     ):  # Leaves a checkpoint, so that the command need not load TensorFlow.
@@ -221,7 +223,71 @@ def test_a_task_that_is_gone_is_given_up_only_on_request(server, storage, send, 
     with pytest.raises(TaskBuilderError, match="give these tasks up"):
         send()
     assert not storage.urls()
+    with pytest.raises(TaskBuilderError, match="evaluation task 4, which is CREATED"):
+        send(allow_repeat=True)
+    server.end_tasks()
     assert send(allow_repeat=True).task_ids == {"training": 5, "evaluation": 6}
+
+
+def posts(server):
+    return [method for method, _, _ in server.seen].count("POST")
+
+
+def others_task(kind, status, task_id=3):
+    return Task(population_name="test", task_id=task_id, status=status, info={f"{kind}_info": {}})
+
+
+@pytest.mark.parametrize("kind", ["training", "evaluation"])
+@pytest.mark.parametrize("status", ["CREATED", "OPEN"])
+def test_an_active_task_is_named_before_anything_is_created(server, send, quick_noise, kind, status):
+    server.tasks = {3: others_task(kind, "FAILED"), 4: others_task(kind, status, 4)}
+    with pytest.raises(TaskBuilderError, match=f"has {kind} task 4, which is {status}") as refusal:
+        send()
+    assert "--retry_create" not in str(refusal.value)
+    assert not posts(server) and set(state_files()) == {"lock"}
+    server.end_tasks()
+    assert send().task_ids == {"training": 5, "evaluation": 6}
+
+
+def test_a_refused_repeat_still_remembers_the_first_upload(server, send, quick_noise):
+    send()
+    with pytest.raises(TaskBuilderError, match=r"(?s)training task 3, which is OPEN.*evaluation task 4"):
+        send(allow_repeat=True)
+    server.end_tasks()
+    with pytest.raises(InputError, match="already been uploaded"):
+        send()
+
+
+def test_a_task_that_appears_after_the_look_is_named_too(bundle, server, send, quick_noise):
+    def progress(stage):
+        if stage == "Creating the evaluation task":
+            server.tasks[4] = others_task("evaluation", "OPEN", 4)
+
+    with pytest.raises(
+        TaskBuilderError, match=r"(?s)has evaluation task 4.*training task 3 exists"
+    ) as refusal:
+        upload(bundle, UploadOptions(task_management_server=server.url), progress=progress)
+    assert "may exist" not in str(refusal.value)
+    server.tasks[4].status = Task.COMPLETED
+    assert send().task_ids == {"training": 3, "evaluation": 5}
+
+
+def test_a_name_that_the_server_cannot_store_is_not_sent(server, send, tmp_path):
+    spec = builds.make_spec("BLT", privacy=NOISE, more=f'mode: TRAINING_ONLY population_name: "{"p" * 65}"')
+    with pytest.raises(InputError, match="65 characters"):
+        send(builds.build(tmp_path / "long", spec, targets=["odp"]))
+    assert not server.seen
+
+
+def test_no_task_is_created_without_credentials_for_its_files(server, send, monkeypatch, quick_noise):
+    def no_default():
+        raise google.auth.exceptions.DefaultCredentialsError
+
+    monkeypatch.setattr(credentials, "default_storage_credentials", no_default)
+    monkeypatch.delenv("STORAGE_EMULATOR_HOST")
+    with pytest.raises(TaskBuilderError, match="found no credentials"):
+        send()
+    assert not server.tasks
 
 
 def test_a_server_cannot_have_files_replaced_or_written_anywhere(
@@ -234,9 +300,11 @@ def test_a_server_cannot_have_files_replaced_or_written_anywhere(
         send()
     assert len(storage.urls()) == 1
     server.edit = lambda task: task.ClearField("server_phase_url")
+    server.end_tasks()
     with pytest.raises(TaskBuilderError, match="has no server_phase_url"):
         send(allow_repeat=True)
     server.edit, server.root = lambda task: None, f"{tmp_path}/allowed/../files"
+    server.end_tasks()
     for options in ({"allow_repeat": True}, {"storage_path": tmp_path / "allowed"}):
         with pytest.raises(TaskBuilderError, match="local path"):
             send(**options)
@@ -253,9 +321,14 @@ def test_artifacts_alone_go_to_the_spec_s_urls(bundle, storage, tmp_path):
     storage.put("run/training/plan", b"older")
     with pytest.raises(InputError, match="--allow_repeat"):
         send()
-    storage.fault = from_post(1, "500", lasting=True)
+
+    def fail_after_one_file(stage):
+        if stage.startswith("Uploading the training"):
+            storage.fault = lambda method, path: "500" if method == "POST" else None
+
+    options = UploadOptions(build_artifact_only=True, storage_path="gs://tasks/run/", allow_repeat=True)
     with pytest.raises(TaskBuilderError, match="1 file is uploaded"):
-        send(allow_repeat=True)
+        upload(bundle, options, progress=fail_after_one_file)
     assert storage.get("gs://tasks/run/training/plan") is None  # The old plan never meets new artifacts.
     storage.fault = from_post(99, None)
     assert set(send().urls) == storage.urls()

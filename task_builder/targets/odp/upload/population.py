@@ -1,0 +1,47 @@
+"""ODP's server allows a population one active task of each kind, and answers a second create with a bare 500."""
+
+from collections.abc import Iterable, Mapping
+
+from task_builder.bundle import layout
+from task_builder.diagnostics import Diagnostic, TaskBuilderError, error
+from task_builder.proto.tasks_pb2 import Task
+from task_builder.targets.odp.upload.journal import Record
+
+
+class BlockedError(TaskBuilderError):
+    """Another upload's task is in the way. Asking again is of no use until it has ended."""
+
+    phases: frozenset[str] = frozenset()
+
+
+def refuse_if_blocked(existing: Iterable[Task], wanted: Mapping[str, Task], record: Record) -> None:
+    """`existing` are the population's tasks. Only those of `wanted` that are still to be created count."""
+    blockers = {
+        phase: task
+        for task in existing
+        for phase in wanted
+        if phase not in record.tasks
+        and task.status in (Task.CREATED, Task.OPEN)
+        and task.info.HasField(f"{phase}_info")
+        and task.correlation_id != record.correlation_id(phase)
+    }
+    if blockers:
+        refusal = BlockedError(*(_in_the_way(phase, task, wanted) for phase, task in blockers.items()))
+        refusal.phases = frozenset(blockers)
+        raise refusal
+
+
+def _in_the_way(phase: str, task: Task, wanted: Mapping[str, Task]) -> Diagnostic:
+    message = (
+        f"the population {wanted[phase].population_name} has {phase} task {task.task_id}, which is "
+        f"{Task.Status.Name(task.status)}, and the server allows it only one active {phase} task"
+    )
+    help = "wait for that task to end, or build with another --population_name"
+    if task.status == Task.CREATED:
+        help = (
+            "that task is waiting for its artifacts, and nothing cancels it: finish the upload that created it, "
+            "or build with another --population_name"
+        )
+    if phase == layout.EVALUATION and layout.TRAINING in wanted:
+        help += "; mode: TRAINING_ONLY needs no evaluation task"
+    return error(message, help)
