@@ -5,9 +5,11 @@ do not need.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
 
+TYPE_CHECKING = False  # Importing typing would lengthen the moment before the command can handle Ctrl-C.
 if TYPE_CHECKING:
+    from typing import Any
+
     from task_builder.api.build import build as build
     from task_builder.api.check import Options as Options
     from task_builder.api.check import check as check
@@ -49,7 +51,7 @@ _MODULES = {
 __all__ = list(_MODULES)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -2,10 +2,13 @@ import fcntl
 import hashlib
 import importlib.util
 import os
+import pathlib
 import platform
 import subprocess
 import sys
 import threading
+import tomllib
+import venv
 import zipfile
 
 import pytest
@@ -110,13 +113,27 @@ def test_a_cache_that_cannot_be_made(cache):
         toolchain.ensure_tff(pytest.fail)
 
 
-def test_an_environment_without_pip_borrows_pythons(monkeypatch):
-    find_spec = importlib.util.find_spec
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "pip" else find_spec(name))
-    arguments = toolchain._pip()
-    if arguments == ["-m", "pip"]:
-        pytest.skip("this Python does not bundle pip")
-    assert subprocess.check_output([sys.executable, "-S", "-P", *arguments, "--version"]).startswith(b"pip ")
+def test_an_installer_that_brings_no_pip_is_asked_for_it():
+    project = tomllib.loads((pathlib.Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    assert "pip" in project["dependencies"]
+
+
+def test_a_missing_pip_is_not_blamed_on_the_network(cache, tmp_path):
+    venv.create(tmp_path / "bare", with_pip=False)
+    done = subprocess.run(
+        [tmp_path / "bare/bin/python", "-c", "from task_builder.cli import main; main()", "setup"],
+        env=os.environ | {"PYTHONPATH": str(pathlib.Path(__file__).parents[1])},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 1 and "needs pip" in done.stderr and "network" not in done.stderr
+
+
+def test_a_full_cache_is_not_blamed_on_the_network(cache, monkeypatch):
+    said = "ERROR: Could not install packages due to an OSError: [Errno 28] No space left on device"
+    monkeypatch.setattr(subprocess, "run", lambda *_, **__: subprocess.CompletedProcess([], 1, "", said))
+    with pytest.raises(TaskBuilderError, match=r"(?s)No space left on device.*XDG_CACHE_HOME"):
+        toolchain.ensure_tff(print)
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,7 @@ def main() -> None:
     parser.add_argument("--check", action="store_true")
     check = parser.parse_args().check
     pins = closure(declared()) | {pin(Requirement(line)) for line in WITHOUT_DEPENDENCIES}
+    pins.remove(pin(Requirement("pip")))  # It installs the lock, and should not be made to downgrade itself.
     text = HEADER + "".join(f"{line}\n" for line in sorted(pins, key=lambda line: line.split("==")))
     if not check:
         LOCK.write_text(text)

@@ -11,6 +11,7 @@ from task_builder.api.check import Options, SpecSource, run_front_end
 from task_builder.bundle.reading import Bundle
 from task_builder.bundle.writing import staged_bundle
 from task_builder.diagnostics import InputError, error
+from task_builder.diagnostics.disk import explaining_full_disk
 from task_builder.diagnostics.wording import printable
 
 Progress = Callable[[str], None]
@@ -44,6 +45,7 @@ def build(
     task = checked.resolution.task
     destination = pathlib.Path(output_dir or pathlib.Path("out", task.population_name))
     with (
+        explaining_full_disk(destination),
         checked.warnings.told_with_errors(),
         _local_model(
             task.model.path if is_path or model is None else model, from_spec=model is None

@@ -7,6 +7,7 @@ from task_builder import toolchain
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle, load_bundle
 from task_builder.diagnostics import InputError, Location, error
+from task_builder.diagnostics.disk import explaining_full_disk
 
 PathLike = str | os.PathLike[str]
 
@@ -16,7 +17,11 @@ def export(bundle: Bundle | PathLike, checkpoint: PathLike, output: PathLike) ->
 
     `output` ending in .npz or .tflite gives that; otherwise it is the kind of model that the bundle was built from.
     """
-    opened = load_bundle(bundle)
+    with explaining_full_disk(pathlib.Path(output)):
+        _export(load_bundle(bundle), checkpoint, output)
+
+
+def _export(opened: Bundle, checkpoint: PathLike, output: PathLike) -> None:
     if pathlib.Path(output).resolve().is_relative_to(opened.path.resolve()):
         raise InputError(error("the output is inside the bundle", "choose a path outside it"))
 

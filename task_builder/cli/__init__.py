@@ -1,18 +1,13 @@
-"""The `build_task` command. Each module in `commands` has `add_flags(parser)` and `run(flags, console)`."""
+"""The `build_task` command. Each module in `commands` has `add_flags(parser)` and `run(flags, console)`.
+
+This module imports next to nothing, since Ctrl-C gives a traceback until `main` has begun.
+"""
 
 import atexit
-import importlib
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Sequence
-from typing import NoReturn
-
-from task_builder import toolchain
-from task_builder.cli.console import Console, quiet_console
-from task_builder.cli.flags import Parser
-from task_builder.diagnostics import InputError, TaskBuilderError, error
 
 COMMANDS = {
     "build": "Build a bundle and print its summary. This is the default command",
@@ -27,7 +22,10 @@ COMMANDS = {
 }
 
 
-def main() -> NoReturn:
+def main() -> None:
+    """Never returns."""
+    signal.signal(signal.SIGINT, _leave)  # While a command runs, its console takes this over.
+    _reopen_closed_streams()
     status = run(sys.argv[1:])
     # Taking TensorFlow's modules apart one by one would add most of a second.
     atexit._run_exitfuncs()
@@ -36,42 +34,21 @@ def main() -> NoReturn:
 
 def run(arguments: Sequence[str]) -> int:
     """Returns the exit status: 0 when done, 2 when the user's input is at fault, and 1 otherwise."""
-    named = bool(arguments) and arguments[0] in COMMANDS
-    name = arguments[0] if named else "build"
-    command = importlib.import_module(f"{__name__}.commands.{name}")
-    parser = Parser(
-        f"build_task {name}" if named else "build_task", COMMANDS[name], None if named else COMMANDS
-    )
-    command.add_flags(parser)
+    from task_builder.cli.dispatch import dispatch
+
+    return dispatch(arguments, COMMANDS)
+
+
+def _leave(*_: object) -> None:
     try:
-        flags = parser.parse(arguments[named:])
-    except SystemExit as stop:
-        sys.stdout.flush()
-        return int(stop.code or 0)
-
-    with quiet_console(verbose=flags.verbose) as console:
-        try:
-            with console.catching(signal.SIGINT, signal.SIGTERM):
-                toolchain.require_supported_platform()
-                command.run(flags, console)
-        except (Exception, KeyboardInterrupt) as failure:
-            if flags.verbose:
-                console.tell(traceback.format_exc())
-            return _explain(failure, console)
-    return 0
+        os.write(2, b"build_task: interrupted\n")
+    finally:
+        os._exit(1)
 
 
-def _explain(failure: BaseException, console: Console) -> int:
-    # Libraries turn an interruption into errors of their own, most of all while they are being imported.
-    if console.interrupted or isinstance(failure, KeyboardInterrupt):
-        console.tell(f"build_task: interrupted; {console.after_interruption}")
-    elif isinstance(failure, TaskBuilderError):
-        console.tell(str(failure))
-        return 2 if isinstance(failure, InputError) else 1
-    elif isinstance(failure, MemoryError):
-        console.tell(str(error("out of memory")))
-    elif not isinstance(failure, BrokenPipeError):
-        reason = " ".join(str(failure).split())[:500]
-        help = "this is a fault in task_builder; --verbose shows where"
-        console.tell(str(error(f"unexpected {type(failure).__name__}: {reason}", help)))
-    return 1
+def _reopen_closed_streams() -> None:
+    """Or the next file to be opened would take a closed stream's number, and receive what is printed."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, stream := open(os.devnull, mode))  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)

@@ -1,11 +1,15 @@
 """The user's terminal, kept free of what TensorFlow and its friends write to it."""
 
 import contextlib
+import json
 import os
 import signal
 import sys
+import unicodedata
 from collections.abc import Iterator
 from typing import TextIO
+
+from task_builder.diagnostics import TaskBuilderError, error
 
 _CLEAR_LINE = "\r\x1b[K"
 
@@ -19,17 +23,23 @@ class Console:
 
     def show(self, text: str) -> None:
         """Prints a result, on standard output."""
-        self._write(self.out, text)
+        try:
+            self._write(self.out, text)
+        except BrokenPipeError:  # The reader has had enough, which needs no message.
+            raise
+        except OSError as failure:
+            raise TaskBuilderError(error(f"cannot write to standard output: {failure.strerror}")) from None
 
     def tell(self, text: str) -> None:
-        """Prints a diagnostic or a notice, on standard error."""
-        self._write(self.err, text)
+        """Prints a diagnostic or a notice, on standard error. If it cannot, the work goes on."""
+        with contextlib.suppress(OSError):
+            self._write(self.err, text)
 
     def progress(self, stage: str) -> None:
         if self.interrupted:  # A library swallowed the first one.
             raise KeyboardInterrupt
         if self.err.isatty():
-            print(f"{_CLEAR_LINE}{stage} …", end="", file=self.err, flush=True)
+            print(f"{_CLEAR_LINE}{_inert(stage)} …", end="", file=self.err, flush=True)
             self._progress_shown = True
         else:
             self.tell(f"{stage} …")
@@ -38,7 +48,7 @@ class Console:
         if self._progress_shown:
             print(_CLEAR_LINE, end="", file=self.err, flush=True)
             self._progress_shown = False
-        print(text.rstrip("\n"), file=stream, flush=True)
+        print(_inert(text.rstrip("\n")), file=stream, flush=True)
 
     @contextlib.contextmanager
     def catching(self, *signals: signal.Signals) -> Iterator[None]:
@@ -54,6 +64,16 @@ class Console:
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
+
+
+def _inert(text: str) -> str:
+    """Spells out what could steer a terminal, in JSON's way, so that JSON still means the same."""
+    return "".join(
+        char
+        if char.isprintable() or char in "\n\t" or unicodedata.category(char) == "Zs"
+        else json.dumps(char)[1:-1]
+        for char in text
+    )
 
 
 @contextlib.contextmanager

@@ -4,6 +4,8 @@ import dataclasses
 import enum
 from collections.abc import Iterable
 
+from task_builder.diagnostics.wording import printable
+
 
 class Severity(enum.StrEnum):
     ERROR = "error"
@@ -21,7 +23,7 @@ class Location:
     caret: int = 0  # The column within source_line, where that is only an excerpt of a long line.
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}:{self.column}" if self.line else self.file
+        return printable(f"{self.file}:{self.line}:{self.column}" if self.line else self.file)
 
 
 @dataclasses.dataclass(frozen=True)

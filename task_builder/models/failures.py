@@ -6,6 +6,7 @@ import pathlib
 from collections.abc import Iterator
 
 from task_builder.diagnostics import Diagnostic, InputError, Location, TaskBuilderError, error
+from task_builder.diagnostics.disk import explaining_full_disk
 
 
 def summary_of(cause: BaseException) -> str:
@@ -30,7 +31,8 @@ def located(diagnostic: Diagnostic, path: pathlib.Path | None) -> Diagnostic:
 @contextlib.contextmanager
 def explained(path: pathlib.Path | None, problem: str, way_out: str) -> Iterator[None]:
     try:
-        yield
+        with explaining_full_disk():  # Reading a model takes temporary files.
+            yield
     except InputError as refusal:
         raise InputError(*(located(diagnostic, path) for diagnostic in refusal.diagnostics)) from refusal
     except (TaskBuilderError, MemoryError):

@@ -7,10 +7,11 @@ import os
 import pathlib
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
+_CLAIM = "task_builder.claim"  # Put in a workspace once its writer has locked it.
 
 
 @contextlib.contextmanager
@@ -37,18 +38,18 @@ def write_private(path: pathlib.Path, data: bytes) -> None:
 def staged(destination: pathlib.Path, *, sweep: bool = False, durable: bool = True) -> Iterator[pathlib.Path]:
     """Yields a path for the block to make a file or folder at. If the block ends well, that replaces `destination`.
 
-    `sweep` first clears away what killed writers of the same destination left. `durable` lasts through a power cut.
+    `sweep` first clears away what killed writers left in the same folder. `durable` lasts through a power cut.
     """
     parent, prefix = destination.parent, f".{destination.name[:50]}.building-"
-    for other in parent.iterdir() if sweep else ():
-        # A workspace gets its content only after its writer has locked it.
-        with contextlib.suppress(OSError):
-            if other.name.startswith(prefix) and any(other.iterdir()):
-                with locked(other):
-                    _discard(other, destination)
+    for other in _unlocked(parent.glob(".*.building-*") if sweep else ()):
+        if other.name.startswith(prefix):
+            _discard(other, destination)
+        elif (other / _CLAIM).exists() and not (other / "old").exists():
+            shutil.rmtree(other, ignore_errors=True)
     workspace = pathlib.Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     try:
         with locked(workspace):
+            (workspace / _CLAIM).touch()
             yield (new := workspace / "new")
             if durable:
                 _sync(new, *new.rglob("*"))
@@ -57,6 +58,29 @@ def staged(destination: pathlib.Path, *, sweep: bool = False, durable: bool = Tr
                 _sync(parent)
     finally:
         _discard(workspace, destination)
+
+
+@contextlib.contextmanager
+def scratch(parent: pathlib.Path, prefix: str) -> Iterator[pathlib.Path]:
+    """Yields a private temporary folder, having cleared away those of this prefix that killed processes left."""
+    for other in _unlocked(parent.glob(f"{prefix}*")):
+        if (other / _CLAIM).exists():
+            shutil.rmtree(other, ignore_errors=True)
+    with (
+        tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True) as name,
+        locked(folder := pathlib.Path(name)),
+    ):
+        (folder / _CLAIM).touch()
+        yield folder
+
+
+def _unlocked(workspaces: Iterable[pathlib.Path]) -> Iterator[pathlib.Path]:
+    """Holds each one's lock while it is yielded. An empty one may be about to be locked by its writer."""
+    for workspace in workspaces:
+        with contextlib.suppress(OSError):
+            if any(workspace.iterdir()):
+                with locked(workspace):
+                    yield workspace
 
 
 def remove(*paths: pathlib.Path) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle, load_bundle
 from task_builder.diagnostics import InputError, error
+from task_builder.diagnostics.disk import explaining_full_disk
 from task_builder.diagnostics.wording import printable
 from task_builder.frontend.spec.reading import read_spec
 from task_builder.simulation import run_folder
@@ -52,4 +53,5 @@ def simulate(
     from task_builder.simulation.run import Run
 
     run = Run(opened, config, options, scenario, notify or (lambda _: None), on_round or (lambda *_: None))
-    return run.play(data, identity)
+    with explaining_full_disk(folder):
+        return run.play(data, identity)

@@ -6,6 +6,7 @@ what it really needs, and fetch its own wheel without dependencies. Delete this 
 
 import contextlib
 import dataclasses
+import errno
 import hashlib
 import importlib
 import importlib.util
@@ -139,7 +140,7 @@ def _run_pip(site: pathlib.Path, lock: int) -> None:
     options = ["--no-deps", "--require-hashes", "--only-binary=:all:", "--no-user", "--no-input", "--quiet"]
     paths = [f"--target={site}", f"--requirement={staging / 'requirements.txt'}"]
     result = subprocess.run(
-        [sys.executable, "-P", *_pip(), "install", "--disable-pip-version-check", *options, *paths],
+        [sys.executable, "-P", "-m", "pip", "install", "--disable-pip-version-check", *options, *paths],
         env={**os.environ, "TMPDIR": str(staging), "PIP_REQUIRE_VIRTUALENV": "0"},
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -148,6 +149,13 @@ def _run_pip(site: pathlib.Path, lock: int) -> None:
         pass_fds=[lock],  # If we are killed, pip holds the lock until it has stopped writing.
     )
     if result.returncode:
+        for number in (errno.ENOSPC, errno.EDQUOT):
+            if os.strerror(number) in result.stderr:
+                raise OSError(number, os.strerror(number))
+        if "No module named pip" in result.stderr:
+            message = "fetching TensorFlow Federated needs pip, which is not in this environment"
+            help = f"install task_builder with its dependencies, which include pip; or `uv {_by_hand()}`"
+            raise TaskBuilderError(error(message, help))
         last_words = "".join(f"\n    {line.strip()}" for line in result.stderr.strip().splitlines()[-6:])
         raise TaskBuilderError(
             error(
@@ -155,12 +163,3 @@ def _run_pip(site: pathlib.Path, lock: int) -> None:
                 f"check the network and pip's settings, then run `build_task setup`; or `{_by_hand()}`",
             )
         )
-
-
-def _pip() -> list[str]:
-    """Python's arguments that run pip. An environment made by uv has none, but Python ships a copy."""
-    ensurepip = importlib.util.find_spec("ensurepip")
-    if importlib.util.find_spec("pip") is None and ensurepip and ensurepip.origin:
-        for wheel in pathlib.Path(ensurepip.origin).parent.glob("_bundled/pip-*.whl"):
-            return [str(wheel / "pip")]
-    return ["-m", "pip"]

@@ -62,7 +62,7 @@ def _report(bundle: "task_builder.Bundle", as_json: bool) -> str:
     from task_builder.report.terminal import render_report, render_sections
 
     if as_json:
-        return _printable_json(to_json(bundle.report))
+        return to_json(bundle.report)
     manifest = bundle.manifest
     tools = ", ".join(f"{tool} {version}" for tool, version in manifest.tool_versions.items())
     text = f"All {counted(len(manifest.files), 'file')} match the manifest. Built with {tools}."
@@ -79,8 +79,3 @@ def _comparison(bundles: Sequence["task_builder.Bundle"], as_json: bool) -> str:
     if as_json:
         return json.dumps({"differences": [dataclasses.asdict(each) for each in differences]}, indent=2)
     return render_sections(difference_sections(first, second, differences))
-
-
-def _printable_json(text: str) -> str:
-    """The same JSON. It may hold DEL, C1 controls and direction marks as they are, so those are escaped."""
-    return "".join(char if char.isprintable() or char == "\n" else json.dumps(char)[1:-1] for char in text)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from task_builder.bundle import layout
 from task_builder.diagnostics import Diagnostic, InputError, error, warning
+from task_builder.diagnostics.disk import explaining_full_disk
 from task_builder.proto.tasks_pb2 import Task
 from task_builder.storage.places import Place
 from task_builder.storage.store import Holds, Store
@@ -181,7 +182,8 @@ class Delivery:
 
     def _fresh_checkpoint(self) -> bytes:
         self.progress("Making a checkpoint with fresh noise")
-        return fresh_checkpoint(self.shipment.bundle)
+        with explaining_full_disk():
+            return fresh_checkpoint(self.shipment.bundle)
 
     def _finish(self, filling: Filling, *, replace: bool) -> None:
         filling.fill(self.journal, self.progress, replace=replace)
