@@ -15,6 +15,7 @@ from task_builder.bundle.manifest import FORMAT_VERSION, FileRecord, Manifest, r
 from task_builder.compiler.phases import Compiled, compile_phases
 from task_builder.diagnostics import warning
 from task_builder.frontend.spec.spec import format_spec
+from task_builder.models.data_fit import check_data_fit
 from task_builder.models.loading import load_model
 from task_builder.models.metrics.fitting import Metric, fit_metrics
 from task_builder.models.saving import save_model
@@ -43,7 +44,7 @@ def fill_bundle(
         )
         for choice, why in misfits.items()
     ]
-    checked.warnings.add([*model.warnings, *rejections])
+    checked.warnings.add([*model.warnings, *rejections, *check_data_fit(model, task.data)])
 
     progress("Compiling and auditing the round")
     compiled = Compiled(task, model, compile_phases(task, model, metrics), options.skip_flex_ops_check)

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 from task_builder.frontend.metrics import MetricChoice
 from task_builder.privacy.plan import PrivacyPlan
+from task_builder.runtime.data_settings import DataSettings
 
 
 class Mode(enum.Enum):
@@ -111,6 +112,7 @@ class Task:
     # and nothing is claimed for it; it only fixes the type of the state that the evaluation process accepts.
     training: Training | None
     evaluation: Evaluation | None
+    data: DataSettings = dataclasses.field(default_factory=DataSettings)
 
     @property
     def built_training(self) -> Training | None:

@@ -5,18 +5,19 @@ import os
 import pathlib
 import string
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 from google.protobuf import text_encoding
 
-from task_builder.diagnostics import InputError
+from task_builder.diagnostics import Diagnostic, InputError
 from task_builder.frontend.task import ModelSettings
 from task_builder.graph.pure_graph import PureGraph
 from task_builder.models.loading import load_model
 from task_builder.models.losses import PROBABILITY_OPS
 from task_builder.models.model import Model
 from task_builder.models.saving import INFERENCE_FILE
+from task_builder.models.starter_data import DataLines, DataRequest, data_lines, try_reading
 from task_builder.runtime.schema import Feature
 
 _TEMPLATE = string.Template("""\
@@ -28,7 +29,7 @@ ${label_name}
 model {
 $model
 }
-
+$data
 policies {
   # A device that joins round x may next join round x + this. The guarantee relies on it.
   min_separation_policy { minimum_separation: 100 }
@@ -62,9 +63,17 @@ _FEATURES_SHOWN = 6
 
 
 def starter_spec(
-    model_path: pathlib.Path, *, spec_folder: pathlib.Path, population_name: str, loss: str | None = None
+    model_path: pathlib.Path,
+    *,
+    spec_folder: pathlib.Path,
+    population_name: str,
+    loss: str | None = None,
+    data: DataRequest | None = None,
+    warn: Callable[[Diagnostic], None] = lambda _: None,
 ) -> str:
+    """`warn` is told what reading `data` by the new spec finds."""
     model, settings = _fitting_settings(model_path, loss)
+    table = data_lines(model, data) if data else DataLines()
     lines = [
         f"path: {_quoted(os.path.relpath(model_path.parent.resolve() / model_path.name, spec_folder.resolve()))}"
     ]
@@ -78,13 +87,17 @@ def starter_spec(
     label_name = (
         f"label_name: {_quoted(settings.label_name)}  # Set this to the label's name in your examples.\n"
     )
-    return _TEMPLATE.substitute(
+    text = _TEMPLATE.substitute(
         examples=_examples_comment(model),
         population_name=_quoted(population_name),
         label_name=label_name if isinstance(model.batch_spec[0], Mapping) else "",
-        model=textwrap.indent("\n".join(lines), "  "),
+        model=textwrap.indent("\n".join([*lines, *table.in_model]), "  "),
+        data=table.block,
         metrics="\n".join(f'    metrics {{ name: "{name}" }}' for name in _metrics(model)),
     )
+    for doubt in try_reading(model, data, text) if data else ():
+        warn(doubt)
+    return text
 
 
 def _fitting_settings(path: pathlib.Path, loss: str | None) -> tuple[Model, ModelSettings]:

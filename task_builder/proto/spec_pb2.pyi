@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class TaskConfig(_message.Message):
-    __slots__ = ("mode", "population_name", "label_name", "policies", "federated_learning", "differential_privacy", "use_daf", "model")
+    __slots__ = ("mode", "population_name", "label_name", "policies", "federated_learning", "differential_privacy", "use_daf", "model", "data")
     MODE_FIELD_NUMBER: _ClassVar[int]
     POPULATION_NAME_FIELD_NUMBER: _ClassVar[int]
     LABEL_NAME_FIELD_NUMBER: _ClassVar[int]
@@ -16,6 +16,7 @@ class TaskConfig(_message.Message):
     DIFFERENTIAL_PRIVACY_FIELD_NUMBER: _ClassVar[int]
     USE_DAF_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
     mode: TaskMode.Enum
     population_name: str
     label_name: str
@@ -24,7 +25,8 @@ class TaskConfig(_message.Message):
     differential_privacy: DifferentialPrivacy
     use_daf: bool
     model: Model
-    def __init__(self, mode: _Optional[_Union[TaskMode.Enum, str]] = ..., population_name: _Optional[str] = ..., label_name: _Optional[str] = ..., policies: _Optional[_Union[Policies, _Mapping]] = ..., federated_learning: _Optional[_Union[FederatedLearning, _Mapping]] = ..., differential_privacy: _Optional[_Union[DifferentialPrivacy, _Mapping]] = ..., use_daf: bool = ..., model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
+    data: Data
+    def __init__(self, mode: _Optional[_Union[TaskMode.Enum, str]] = ..., population_name: _Optional[str] = ..., label_name: _Optional[str] = ..., policies: _Optional[_Union[Policies, _Mapping]] = ..., federated_learning: _Optional[_Union[FederatedLearning, _Mapping]] = ..., differential_privacy: _Optional[_Union[DifferentialPrivacy, _Mapping]] = ..., use_daf: bool = ..., model: _Optional[_Union[Model, _Mapping]] = ..., data: _Optional[_Union[Data, _Mapping]] = ...) -> None: ...
 
 class TaskMode(_message.Message):
     __slots__ = ()
@@ -41,14 +43,38 @@ class TaskMode(_message.Message):
     def __init__(self) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("path", "loss", "from_logits")
+    __slots__ = ("path", "loss", "from_logits", "class_names")
     PATH_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     FROM_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    CLASS_NAMES_FIELD_NUMBER: _ClassVar[int]
     path: str
     loss: str
     from_logits: bool
-    def __init__(self, path: _Optional[str] = ..., loss: _Optional[str] = ..., from_logits: bool = ...) -> None: ...
+    class_names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, path: _Optional[str] = ..., loss: _Optional[str] = ..., from_logits: bool = ..., class_names: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Data(_message.Message):
+    __slots__ = ("label_column", "client_column", "input_columns", "ignore_columns", "fill_missing")
+    LABEL_COLUMN_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_COLUMN_FIELD_NUMBER: _ClassVar[int]
+    INPUT_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    FILL_MISSING_FIELD_NUMBER: _ClassVar[int]
+    label_column: str
+    client_column: str
+    input_columns: _containers.RepeatedScalarFieldContainer[str]
+    ignore_columns: _containers.RepeatedScalarFieldContainer[str]
+    fill_missing: _containers.RepeatedCompositeFieldContainer[FillMissing]
+    def __init__(self, label_column: _Optional[str] = ..., client_column: _Optional[str] = ..., input_columns: _Optional[_Iterable[str]] = ..., ignore_columns: _Optional[_Iterable[str]] = ..., fill_missing: _Optional[_Iterable[_Union[FillMissing, _Mapping]]] = ...) -> None: ...
+
+class FillMissing(_message.Message):
+    __slots__ = ("column", "value")
+    COLUMN_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    column: str
+    value: str
+    def __init__(self, column: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
 
 class Policies(_message.Message):
     __slots__ = ("min_separation_policy", "data_availability_policy", "model_release_policy", "dataset_policy")

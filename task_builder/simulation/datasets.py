@@ -2,12 +2,20 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from task_builder.diagnostics import Diagnostic, warning
+from task_builder.diagnostics.wording import printable
+from task_builder.frontend.resolve.data import data_settings
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.runtime.data import Clients, DataError, Split, open_clients
+from task_builder.runtime.data.doubts import STATE_ORDER
+from task_builder.runtime.data.findings import Findings
+from task_builder.runtime.data_settings import folded
 from task_builder.runtime.schema import ExampleSchema
+from task_builder.simulation.data_summary import summary
 from task_builder.simulation.options import PathLike, SimulationOptions
 
 _POOLED_SHARE = 256  # The most pooled held-out examples that are evaluated as one client.
@@ -18,40 +26,69 @@ class Datasets:
     training: Clients
     evaluation: Clients  # The training clients, unless there is held-out data.
     pooled: bool = False  # The held-out data names no clients, so each evaluation reads all of it.
+    summary: tuple[str, ...] = ()  # This and the warnings quote the data, so they go in no file.
 
     @property
     def held_out(self) -> bool:
         return self.evaluation is not self.training
+
+    @property
+    def warnings(self) -> tuple[Diagnostic, ...]:
+        found = (
+            text for each in (self.training, self.evaluation) for text in each.findings.warnings.values()
+        )
+        return tuple(warning(printable(text)) for text in dict.fromkeys(found))
 
 
 @contextlib.contextmanager
 def open_datasets(
     data: PathLike, schema: ExampleSchema, config: TaskConfig, options: SimulationOptions
 ) -> Iterator[Datasets]:
+    settings = data_settings(config)
+    open_data = functools.partial(
+        open_clients,
+        schema=schema,
+        client_column=options.client_column,
+        settings=settings,
+        encoding=options.encoding,
+    )
     # A resumed run needs the same clients, so a run without a seed deals them as seed 0 does.
     split = Split(options.split, options.label_skew, options.seed or 0) if options.split else None
-    with contextlib.closing(
-        open_clients(data, schema, client_column=options.client_column, split=split)
-    ) as training:
+    with contextlib.closing(open_data(data, split=split)) as training:
+        lines = tuple(summary("Data", training, schema.label, settings.class_names, pooled=False))
         if options.eval_data is None:
-            yield Datasets(training, training)
+            yield Datasets(training, training, summary=lines)
             return
-        held_out, pooled = _open_held_out(options.eval_data, schema, config, options.client_column)
+        held_out, pooled = _open_held_out(options.eval_data, open_data, config)
         with contextlib.closing(held_out):
-            yield Datasets(training, held_out, pooled)
+            _compare_inputs(training.findings, held_out.findings, options.eval_data)
+            lines += tuple(
+                summary("Held-out data", held_out, schema.label, settings.class_names, pooled=pooled)
+            )
+            yield Datasets(training, held_out, pooled, lines)
+
+
+def _compare_inputs(training: Findings, held_out: Findings, path: PathLike) -> None:
+    first, second = ([folded(name) for name in each.inputs] for each in (training, held_out))
+    if held_out.by_position and first != second and sorted(first) == sorted(second):
+        held_out.warn(
+            "order",
+            f"{path} has the training data's inputs in another order, and they are taken from left to right; "
+            f"{STATE_ORDER}",
+        )
 
 
 def _open_held_out(
-    path: PathLike, schema: ExampleSchema, config: TaskConfig, client_column: str
+    path: PathLike, open_data: Callable[..., Clients], config: TaskConfig
 ) -> tuple[Clients, bool]:
     try:
-        return open_clients(path, schema, client_column=client_column), False
+        return open_data(path), False
     except DataError:  # Any fault but a lack of clients is met again below.
         if os.path.isdir(path):
             raise
-    with contextlib.closing(open_clients(path, schema, client_column=client_column, split=Split(1))) as whole:
+    with contextlib.closing(open_data(path, split=Split(1))) as whole:
         examples = whole.count(0)
     policy, share = config.policies.dataset_policy, _POOLED_SHARE
     if policy.max_training_batches_per_client > 0:  # A larger client would have examples left unread.
         share = min(share, policy.max_training_batches_per_client * policy.batch_size)
-    return open_clients(path, schema, client_column=client_column, split=Split(-(-examples // share))), True
+    return open_data(path, split=Split(-(-examples // share))), True

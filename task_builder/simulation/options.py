@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 
 from task_builder.diagnostics import Diagnostic, InputError, error
+from task_builder.runtime.text_encoding import why_no_encoding
 
 PathLike = str | os.PathLike[str]
 
@@ -23,6 +24,7 @@ class SimulationOptions:
     cohort: int | None = None
     eval_data: PathLike | None = None
     client_column: str = "client"
+    encoding: str | None = None
     split: int | None = None
     label_skew: float | None = None
     device_runtime: str = "tensorflow"
@@ -53,6 +55,8 @@ class SimulationOptions:
                 yield error("--label_skew needs --split", "add --split with the number of clients to make")
         if self.device_runtime not in DEVICE_RUNTIMES:
             yield error(f"--device_runtime is {self.device_runtime!r}", f"use {' or '.join(DEVICE_RUNTIMES)}")
-        for name in ("eval_data", "client_column", "run_dir"):
+        if self.encoding and (problem := why_no_encoding(self.encoding)):
+            yield error(f"--encoding: {problem}")
+        for name in ("eval_data", "client_column", "encoding", "run_dir"):
             if getattr(self, name) == "":
                 yield error(f"--{name} is empty", "give it a value, or leave the flag out")

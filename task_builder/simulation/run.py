@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from task_builder.bundle import layout
 from task_builder.bundle.contents import initial_weights
 from task_builder.bundle.reading import Bundle
-from task_builder.diagnostics import InputError, error
+from task_builder.diagnostics import Diagnostic, InputError, error
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.report.page import render_page
 from task_builder.report.simulation_section import SimulationRecord
@@ -104,13 +104,18 @@ class Run:
     scenario: Scenario
     notify: Callable[[str], None]
     on_round: Callable[[int, int, Mapping[str, float]], None]
+    warn: Callable[[Diagnostic], None] = lambda _: None
 
     def play(self, data: PathLike, identity: run_folder.Identity) -> Simulation:
         try:
             with contextlib.ExitStack() as stack:
                 course = self._open_course(data, stack)
-                course.require_enough_clients()
                 datasets = course.datasets
+                for line in datasets.summary:
+                    self.notify(line)
+                for doubt in datasets.warnings:
+                    self.warn(doubt)
+                course.require_enough_clients()
                 held_out = datasets.evaluation.fingerprint if datasets.held_out else None
                 identity = {**identity, "--data": datasets.training.fingerprint, "--eval_data": held_out}
                 folder = pathlib.Path(
@@ -162,7 +167,7 @@ class Run:
         warnings = tuple(caveats.troubles(end.metrics))
         simulation = Simulation(folder, checkpoint, end.rounds_done, metrics, notes, warnings)
         self._write_page(simulation, caveats.settings(self.scenario, self.options, course.datasets))
-        return simulation
+        return dataclasses.replace(simulation, warnings=(*course.datasets.warnings, *warnings))
 
     def _play_rounds(self, folder: pathlib.Path, course: Course, snapshot: Snapshot) -> Snapshot:
         saved, next_save = snapshot.rounds_done, 0.0

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle, load_bundle
-from task_builder.diagnostics import InputError, error
+from task_builder.diagnostics import Diagnostic, InputError, error
 from task_builder.diagnostics.disk import explaining_full_disk
 from task_builder.diagnostics.wording import printable
 from task_builder.frontend.spec.reading import read_spec
+from task_builder.runtime.data_settings import locate
 from task_builder.simulation import run_folder
 from task_builder.simulation.options import PathLike, SimulationOptions
 from task_builder.simulation.run_folder import Simulation
@@ -23,15 +24,17 @@ def simulate(
     *,
     notify: Callable[[str], None] | None = None,
     on_round: Callable[[int, int, Mapping[str, float]], None] | None = None,
+    warn: Callable[[Diagnostic], None] | None = None,
 ) -> Simulation:
     """Runs a bundle's own round graphs on local data, or resumes such a run.
 
     Args:
       bundle: A bundle, or its folder. Its files are verified either way.
-      data: A folder with a TFRecord file for each client, or a CSV or .npz file.
+      data: A table, or a folder with a table or a TFRecord file for each client: see docs/data.md.
       options: The rounds, the seed, the run folder and so on.
-      notify: Told each caveat before the first round, and that a run is being resumed.
+      notify: Told what was read and each caveat before the first round, and that a run is being resumed.
       on_round: Told, after each round, its number, the last round's number and its metrics.
+      warn: Told each warning about the data before the first round. The result lists them too.
 
     Raises:
       InputError: The bundle, the data, the options or the run folder are at fault.
@@ -41,8 +44,8 @@ def simulate(
     config = read_spec(opened.path / layout.SPEC).config
     scenario = plan_scenario(opened, config, options)
     for flag, path in (("--data", data), ("--eval_data", options.eval_data)):
-        if path is not None and not os.path.exists(path):
-            help = "give a folder with a TFRecord file for each client, or a CSV or .npz file"
+        if path is not None and not os.path.exists(locate(path)[0]):
+            help = "give a table, or a folder with a table or a TFRecord file for each client"
             raise InputError(error(f"{flag}: there is nothing at '{printable(os.fspath(path))}'", help))
     identity = run_folder.identity_of(opened, options)
     folder = pathlib.Path(options.run_dir or run_folder.default_folder(opened, identity))
@@ -52,6 +55,14 @@ def simulate(
 
     from task_builder.simulation.run import Run
 
-    run = Run(opened, config, options, scenario, notify or (lambda _: None), on_round or (lambda *_: None))
+    run = Run(
+        opened,
+        config,
+        options,
+        scenario,
+        notify or (lambda _: None),
+        on_round or (lambda *_: None),
+        warn or (lambda _: None),
+    )
     with explaining_full_disk(folder):
         return run.play(data, identity)

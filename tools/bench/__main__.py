@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 
-from tools.bench import commands, inputs
+from tools.bench import commands, data, inputs
 from tools.bench.timing import Row, command
 from tools.isolation import can_isolate, run_isolated
 
@@ -35,6 +35,7 @@ GROUPS: dict[str, Callable[[pathlib.Path, int], Iterator[Row]]] = {
     "warm_service": commands.warm_service,
     "simulated_round": functools.partial(_in_own_process, "simulated_round"),
     "device": functools.partial(_in_own_process, "device"),
+    "data": data.loading,
     "scaling": commands.scaling,
 }
 

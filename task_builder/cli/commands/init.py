@@ -7,8 +7,10 @@ import shlex
 from task_builder import toolchain
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
-from task_builder.diagnostics import InputError, Location, error
+from task_builder.diagnostics import Diagnostic, InputError, Location, error
+from task_builder.diagnostics.wording import printable
 from task_builder.frontend.catalog import LOSS_NAMES
+from task_builder.runtime.data_settings import locate
 
 
 def add_flags(parser: Parser) -> None:
@@ -20,6 +22,10 @@ def add_flags(parser: Parser) -> None:
         "population_name", "the task's population (default: %(default)s)", default="my_task", metavar="NAME"
     )
     parser.flag("loss", "in place of the model's own, or of a guess", choices=LOSS_NAMES, metavar="LOSS")
+    parser.flag("data", "a table, or a folder of them, to write the data block for", metavar="DATA")
+    parser.flag("label_column", "with --data, in place of a guess", default="", metavar="NAME")
+    parser.flag("client_column", "with --data, in place of a guess", default="", metavar="NAME")
+    parser.flag("encoding", "with --data, that of its text, such as cp1251", metavar="NAME")
 
 
 def run(flags: argparse.Namespace, console: Console) -> None:
@@ -34,13 +40,27 @@ def run(flags: argparse.Namespace, console: Console) -> None:
 
     if output.is_dir() or (output.is_file() and output.stat().st_size):
         raise refusal("it exists already, and will not be overwritten")
+    if flags.data is None:
+        for name in ("label_column", "client_column", "encoding"):
+            if getattr(flags, name):
+                raise InputError(error(f"--{name} needs --data", "add --data with the table to read"))
+    elif not (flags.data and locate(flags.data)[0].exists()):
+        raise InputError(error(f"--data: there is nothing at '{printable(flags.data)}'", "give a table"))
     toolchain.ensure_tff(console.progress)
     console.progress("Loading the model")
     from task_builder.models.starter import starter_spec
+    from task_builder.models.starter_data import DataRequest
 
     model = pathlib.Path(flags.saved_model)
+    data = flags.data and DataRequest(flags.data, flags.label_column, flags.client_column, flags.encoding)
+    warnings: list[Diagnostic] = []
     text = starter_spec(
-        model, spec_folder=output.parent, population_name=flags.population_name, loss=flags.loss
+        model,
+        spec_folder=output.parent,
+        population_name=flags.population_name,
+        loss=flags.loss,
+        data=data,
+        warn=warnings.append,
     )
     resolve(parse_spec(text.encode(), flags.output, output.parent), ResolveOptions())  # Checks the flags.
     try:
@@ -49,4 +69,6 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     except OSError as failure:
         raise refusal(f"cannot write the spec: {failure.strerror}") from None
     console.show(text)
+    for warning in warnings:
+        console.tell(str(warning))
     console.tell(f"Wrote {output}. Edit it, then run: build_task --config {shlex.quote(flags.output)}")

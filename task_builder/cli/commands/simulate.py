@@ -11,6 +11,7 @@ from typing import Any
 
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
+from task_builder.diagnostics import Diagnostic
 from task_builder.simulation.metric_names import is_curve
 from task_builder.simulation.options import DEVICE_RUNTIMES, SimulationOptions
 
@@ -20,17 +21,18 @@ _SECONDS_BETWEEN_LINES = 2.0
 def add_flags(parser: Parser) -> None:
     parser.add_argument("bundle", metavar="BUNDLE")
     flag = parser.flag
-    flag("data", "a folder with a TFRecord file for each client, or a CSV or .npz file", required=True)
+    flag("data", "a table, or a folder with a table or a TFRecord file for each client", required=True)
     flag("eval_data", "held-out data to evaluate on (default: the training clients)", metavar="DATA")
     flag("rounds", "the round to stop after (default: the task's last)", type=int, metavar="N")
     flag("cohort", "let N clients stand in for the report goal; not private", type=int, metavar="N")
     flag("seed", "make the run repeatable; not private", type=int, metavar="N")
     flag(
         "client_column",
-        "the column that says whose example a row is (default: %(default)s)",
+        "the column that says whose example a row is (default: the spec's, or %(default)s)",
         default=SimulationOptions.client_column,
         metavar="NAME",
     )
+    flag("encoding", "that of the data's text, such as cp1251 (default: a guess)", metavar="NAME")
     flag("split", "pool the data and deal it out to N clients", type=int, metavar="N")
     flag("label_skew", "skew the split: 0.1 is a few classes a client, 100 all", type=float, metavar="ALPHA")
     flag(
@@ -52,6 +54,13 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     # Each core has a client of its own, so sharing an op out between cores only costs time.
     os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
     console.progress("Loading the bundle and the data")
+    told = []
+
+    def warn(warning: Diagnostic) -> None:
+        if warning not in told:
+            told.append(warning)
+            console.tell(str(warning))
+
     with contextlib.closing(_Display(console)) as display:
         simulation = simulate(
             flags.bundle,
@@ -59,9 +68,10 @@ def run(flags: argparse.Namespace, console: Console) -> None:
             options,
             notify=lambda sentence: console.tell(f"note: {sentence}"),
             on_round=display.show_round,
+            warn=warn,
         )
     for warning in simulation.warnings:
-        console.tell(str(warning))
+        warn(warning)
     label = " (seeded: not private)" if options.seed is not None else ""
     lines = [f"Simulated {simulation.rounds:,} round{'s' * (simulation.rounds > 1)}{label}."]
     curves = {name: curve for name, curve in simulation.metrics.items() if is_curve(name) and curve}

@@ -15,7 +15,9 @@ from task_builder.frontend.spec.schema import blocks, is_repeated, join
 from task_builder.privacy.plan import LEAST_CLIP_NORM
 
 MAX_ROUNDS = 1_000_000
-MAX_ENTRIES = {"metrics": 256, "blt_decays": 8, "blt_scales": 8}
+MAX_ENTRIES = {"metrics": 256, "blt_decays": 8, "blt_scales": 8} | dict.fromkeys(
+    ("class_names", "input_columns", "ignore_columns", "fill_missing"), 100_000
+)
 MAX_TEXT_LENGTH = 4096
 _INT32_MAX = 2**31 - 1
 

@@ -4,6 +4,8 @@ import dataclasses
 
 from task_builder.diagnostics import Diagnostic, InputError, Severity, has_errors, warning
 from task_builder.frontend.resolve import cautions, limits, privacy, serving
+from task_builder.frontend.resolve.data import resolve_data
+from task_builder.frontend.resolve.decoding import check_decoding
 from task_builder.frontend.resolve.evaluation import resolve_evaluation
 from task_builder.frontend.resolve.model import resolve_metrics, resolve_model
 from task_builder.frontend.resolve.options import ResolveOptions
@@ -31,6 +33,7 @@ class Draft:
 
 def draft_task(spec: Spec, options: ResolveOptions) -> Draft:
     root = _sound_copy(spec)
+    check_decoding(root)
     process, policies = root[_PROCESS], root["policies"]
     population = serving.resolve_population_name(root, options)
     mode = Mode[root.choice("mode", "TRAINING_ONLY")]
@@ -60,6 +63,7 @@ def draft_task(spec: Spec, options: ResolveOptions) -> Draft:
         unknown_metrics=unknown_metrics,
         training=training,
         evaluation=evaluation,
+        data=resolve_data(root),
     )
     return Draft(task, request, root)
 

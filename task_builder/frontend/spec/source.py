@@ -3,25 +3,29 @@
 import bisect
 import dataclasses
 import functools
-import json
 import re
 
 from task_builder.diagnostics import Diagnostic, InputError, Location, error
+from task_builder.runtime.text_encoding import guess_encoding
 
 MAX_PROBLEMS = 50
 _EXCERPT_WIDTH = 120
+# At the start, or after a blank or UTF-8's byte-order mark. In UTF-16, a NUL lies beside each #.
+_COMMENT = re.compile(rb"(?<![^\s\xbf])#(?!\0)[^\r\n]*")
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
     name: str
     text: str  # Lines end in "\n" alone.
+    encoding: str = "utf_8"
 
     @classmethod
     def decode(cls, data: bytes, name: str) -> "Source":
-        """Reads UTF-8, UTF-16 or UTF-32. A stray byte becomes U+FFFD, which only a comment may hold."""
-        text = data.decode(json.detect_encoding(data), errors="replace")
-        return cls(name, re.sub(r"\r\r?\n|\r", "\n", text))
+        """A comment may hold any bytes, so it has no say in the encoding. A stray byte becomes U+FFFD."""
+        encoding = guess_encoding(_COMMENT.sub(lambda comment: b" " * len(comment[0]), data))
+        text = data.decode(encoding, errors="replace").removeprefix("\ufeff")
+        return cls(name, re.sub(r"\r\r?\n|\r", "\n", text), encoding)
 
     @functools.cached_property
     def _line_starts(self) -> list[int]:

@@ -1,5 +1,6 @@
 """Reads people's data files as the serialized tf.train.Examples that a device would hold."""
 
+from ..data_settings import DataSettings
 from .clients import Clients
 from .errors import DataError
 from .examples import encode_examples
@@ -10,6 +11,7 @@ from .split import Split
 __all__ = [
     "Clients",
     "DataError",
+    "DataSettings",
     "Split",
     "encode_examples",
     "open_clients",

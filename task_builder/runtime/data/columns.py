@@ -3,122 +3,217 @@
 import collections
 import dataclasses
 import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 
+from ..data_settings import DataSettings, folded
 from ..schema import ExampleSchema, Feature
-from .errors import DataError, listed, quoted
+from .errors import DataError, listed, quoted, spec_string
 from .examples import size_of
 
-_USUAL_LABEL_NAMES = ("label", "target")
-_UNNAMED = re.compile(r"(unnamed:_?[0-9]+)?")  # As pandas writes its index, and reads it back.
+USUAL_CLIENT_NAME = "client"
+USUAL_LABEL_NAMES = ("label", "target")
+# As pandas, R, Spark and spreadsheets name a column that only numbers the rows.
+_INDEX = re.compile(r"(unnamed:_?[0-9]+|index(_level_[0-9]+)?|level_0|idx|id|row_?(id|names?|num|number)|#)?")
 
 
 @dataclasses.dataclass(frozen=True)
-class ClientColumn:
-    name: str
-    required: bool  # If not, its values are ignored, but it is still no input of the model.
+class Wanted:
+    """What is to be read from a table."""
+
+    schema: ExampleSchema
+    settings: DataSettings
+    needs_clients: bool  # If not, the client column may be absent, but it is still no input of the model.
+    client_flag: str = ""  # It replaces the spec's client column, which is no input either.
+
+    @property
+    def client_column(self) -> str:
+        return self.client_flag or self.settings.client_column or USUAL_CLIENT_NAME
+
+    @property
+    def names(self) -> list[str]:
+        stated = [self.client_column, self.settings.label_column, *self.settings.input_columns]
+        return [*filter(None, stated), *(feature.name for feature in self.schema.features)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
     features: tuple[Sequence[int], ...]  # In the order of schema.features.
     client: int | None
+    by_position: bool  # The model's one input took the columns that were left, whatever their names.
 
 
 def _words(name: str) -> str:
-    return re.sub(r"[\s_\-\ufeff\u200b]+", "_", unicodedata.normalize("NFKC", name).casefold()).strip("_")
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "_", folded(name)).strip("_")
 
 
 class Names:
     """A header's cells, or an archive's arrays. Case, spaces, - and _ matter only between two candidates."""
 
-    def __init__(self, names: Sequence[str], noun: str) -> None:
-        self.names, self._noun = names, noun
+    def __init__(
+        self,
+        names: Sequence[str],
+        noun: str,
+        *,
+        lists: Container[int] = (),
+        indices: Container[int] = (),
+        of_arrays: bool = False,
+    ) -> None:
+        self.names, self.noun, self.lists, self.of_arrays = names, noun, lists, of_arrays
         self.words = [_words(name) for name in names]
+        self.indices = {i for i, words in enumerate(self.words) if i in indices or _INDEX.fullmatch(words)}
+        self._by_letters = collections.defaultdict(list)
+        for index, words in enumerate(self.words):
+            self._by_letters[words.replace("_", "")].append(index)
 
     def matches(self, name: str) -> list[int]:
-        letters = _words(name).replace("_", "")
-        exact = [i for i, each in enumerate(self.names) if each.strip() == name]
-        return exact or [i for i, each in enumerate(self.words) if each.replace("_", "") == letters]
+        alike = self._by_letters.get(_words(name).replace("_", ""), [])
+        return [i for i in alike if self.names[i].strip() == name] or alike
 
     def find(self, name: str) -> int | None:
         found = self.matches(name)
         if len(found) > 1:
             places = " and ".join(str(i + 1) for i in found[:2])
-            raise DataError(f"{self._noun}s {places} are both named {quoted(name)}; rename one")
+            raise DataError(f"{self.noun}s {places} are both named {quoted(name)}; rename one")
         return found[0] if found else None
 
-    def find_feature(self, feature: Feature, schema: ExampleSchema) -> int | None:
-        """Finds it by name. A label that the model calls y may go by a more usual one."""
-        found = self.find(feature.name)
-        if found is None and feature == schema.label and feature.name == "y":
-            usual = [i for name in _USUAL_LABEL_NAMES for i in self.matches(name)]
-            return usual[0] if len(usual) == 1 else None
-        return found
-
-    def find_client(self, client: ClientColumn) -> int | None:
-        found = self.find(client.name)
-        if found is None and client.required:
-            raise DataError(
-                f"{self.lacks(client.name)}; name the {self._noun} that says whose example each row is, "
-                "or have pooled data split into clients"
-            )
+    def require(self, name: str, way_out: str) -> int:
+        if (found := self.find(name)) is None:
+            raise DataError(f"{self.lacks(name)}; {way_out}")
         return found
 
     def lacks(self, name: str) -> str:
-        return f"there is no {self._noun} {quoted(name)} among {listed(self.names)}"
+        return f"there is no {self.noun} {quoted(name)} among {self.listed(range(len(self.names)))}"
+
+    def listed(self, columns: Iterable[int]) -> str:
+        return listed([self.names[i] for i in columns])
+
+    def numbered(self, name: str, columns: Iterable[int]) -> list[tuple[int, int]]:
+        """Each of these columns that has the name and a number, after that number, in order."""
+        pattern = re.compile(re.escape(_words(name)) + r"[_.\[]?([0-9]{1,9})\]?")
+        return sorted((int(match[1]), i) for i in columns if (match := pattern.fullmatch(self.words[i])))
 
 
-def find_columns(header: Names, schema: ExampleSchema, client: ClientColumn) -> Columns:
+def find_columns(header: Names, wanted: Wanted) -> Columns:
     """Raises a DataError without a place."""
-    client_index = header.find_client(client)
-    found: dict[Feature, Sequence[int]] = {}
-    for feature in schema.features:
-        if size_of(feature) == 1 and (index := header.find_feature(feature, schema)) is not None:
-            found[feature] = [index]
+    schema, settings = wanted.schema, wanted.settings
+    client = header.find(wanted.client_column)
+    if client is None and header.of_arrays and not wanted.client_flag:
+        client = header.find(USUAL_CLIENT_NAME)
+    if client is None and wanted.needs_clients:
+        raise DataError(
+            f"{header.lacks(wanted.client_column)}; name the {header.noun} that says whose example each row is "
+            'with data { client_column: "NAME" } in the spec or with --client_column, or pool the rows with --split'
+        )
+    found = {f: columns for f in schema.features if (columns := _named_columns(header, f, wanted))}
+    unused = filter(None, [settings.client_column, *settings.ignore_columns])
+    ignored = {client, *(i for name in unused for i in header.matches(name))}
+    by_position = False
     # The label first, so that the columns left for x are known.
     for feature in (schema.label, *schema.inputs):
         if feature not in found:
-            taken = {client_index, *(i for indices in found.values() for i in indices)}
-            free = [
-                i for i, words in enumerate(header.words) if i not in taken and not _UNNAMED.fullmatch(words)
-            ]
-            takes_the_rest = schema.inputs == (feature,) and feature.name == "x"
-            found[feature] = _vector_columns(header, feature, free, takes_the_rest)
-    ((busiest, uses),) = collections.Counter(i for indices in found.values() for i in indices).most_common(1)
+            taken = ignored.union(*found.values())
+            free = [i for i in range(len(header.names)) if i not in taken]
+            if numbered := _numbered_columns(header, feature, free):
+                found[feature] = numbered
+            elif schema.inputs == (feature,) and feature.name == "x":
+                found[feature], by_position = _the_rest(header, feature, free, settings), True
+            else:
+                raise _absent(header, feature, free, schema)
+    ((busiest, uses),) = collections.Counter(i for columns in found.values() for i in columns).most_common(1)
     if uses > 1:
         raise DataError(
-            f"the column {quoted(header.names[busiest])} fits two features; use their exact names"
+            f"the {header.noun} {quoted(header.names[busiest])} fits two features; use their exact names"
         )
-    return Columns(
-        tuple(found[feature] for feature in schema.features), client_index if client.required else None
+    return Columns(tuple(found[feature] for feature in schema.features), client, by_position)
+
+
+def _named_columns(header: Names, feature: Feature, wanted: Wanted) -> list[int]:
+    """The columns that the spec names for the feature, or else the one that has the feature's own name."""
+    is_label, settings = feature == wanted.schema.label, wanted.settings
+    field, stated = "input_columns", settings.input_columns
+    if is_label:
+        field, stated = "label_column", (settings.label_column,) if settings.label_column else ()
+    own = [i for i in header.matches(feature.name) if size_of(feature) == 1 or i in header.lists]
+    if stated:
+        is_prepared = own and (header.of_arrays or (own[0] in header.lists and not is_label))
+        if any(map(header.matches, stated)) or not is_prepared:
+            columns = [header.require(name, f"correct data.{field} in the spec") for name in stated]
+            if not is_label and len(columns) != size_of(feature) and columns[0] not in header.lists:
+                raise DataError(
+                    f"the model's input takes {size_of(feature)} values, but data.{field} names {len(columns)}"
+                )
+            return columns
+    if own:
+        return [header.require(feature.name, "")]
+    if is_label and feature.name == "y":
+        usual = [i for name in USUAL_LABEL_NAMES for i in header.matches(name)]
+        if len(usual) == 1 and (size_of(feature) == 1 or usual[0] in header.lists or settings.class_names):
+            return usual
+    # One column of class names stands for a whole one-hot label.
+    return header.matches(feature.name)[:1] if is_label and settings.class_names else []
+
+
+def _numbered_columns(header: Names, feature: Feature, free: list[int]) -> list[int]:
+    """Empty if the feature's columns are not numbered. If most are, a gap is an error."""
+    size, name = size_of(feature), feature.name
+    numbered = header.numbered(name, free)
+    numbers = [number for number, _ in numbered]
+    if numbers in (list(range(size)), list(range(1, size + 1))):
+        return [i for _, i in numbered]
+    first = int(0 not in numbers)
+    expected = set(range(first, first + size))
+    if 2 * len(expected.intersection(numbers)) > size and (gaps := expected.difference(numbers)):
+        raise DataError(
+            f"{name}{min(gaps)} is missing: {quoted(name)} takes {size} values, {name}{first} to "
+            f"{name}{first + size - 1}; add that {header.noun}, or list the ones to read in the spec, with "
+            'data { input_columns: ["NAME", "NAME"] }'
+        )
+    return []
+
+
+def _the_rest(header: Names, feature: Feature, free: list[int], settings: DataSettings) -> list[int]:
+    size = size_of(feature)
+    indices = [i for i in free if i in header.indices and header.words[i]]
+    free = [i for i in free if i not in header.indices]
+    if len(lists := [i for i in free if i in header.lists]) == 1 and (size > 1 or len(free) == 1):
+        return lists
+    if len(free) == size:
+        # Coordinates named x, y and z beside a label would otherwise train on the wrong column.
+        doubtful = [header.names[i] for i in free if header.words[i] in USUAL_LABEL_NAMES]
+        if doubtful and not settings.label_column:
+            raise DataError(
+                f"the {header.noun} {quoted(doubtful[0])} would be an input, not the label; add "
+                f"data {{ label_column: {spec_string(doubtful[0])} }} to the spec, or name the label there"
+            )
+        return free
+    way_out = 'name those that are not inputs in the spec, with data { ignore_columns: ["NAME"] }'
+    if lists:
+        way_out = 'name the one to read in the spec, with data { input_columns: ["NAME"] }'
+    elif len(free) < size:
+        way_out = f"add the {header.noun}s that are missing"
+        if len(free) + len(indices) == size:
+            names = ", ".join(spec_string(header.names[i]) for i in sorted(free + indices))
+            way_out = (
+                f"{header.listed(indices)} is left out as an index; if it is an input, add "
+                f"data {{ input_columns: [{names}] }} to the spec"
+            )
+    raise DataError(
+        f"the model's input takes {size} values, but there are {len(free)} {header.noun}s beside the "
+        f"label and the client ({header.listed(free)}); {way_out}"
     )
 
 
-def _vector_columns(header: Names, feature: Feature, free: list[int], takes_the_rest: bool) -> list[int]:
+def _absent(header: Names, feature: Feature, free: list[int], schema: ExampleSchema) -> DataError:
     size, name = size_of(feature), feature.name
-    pattern = re.compile(re.escape(_words(name)) + r"[_.\[]?([0-9]{1,9})\]?")
-    numbered = sorted((int(match[1]), i) for i in free if (match := pattern.fullmatch(header.words[i])))
-    if [number for number, _ in numbered] in (list(range(size)), list(range(1, size + 1))):
-        return [i for _, i in numbered]
-    others = listed([header.names[i] for i in free])
-    if takes_the_rest and len(free) == size:
-        # Coordinates named x, y and z beside a label would otherwise train on the wrong column.
-        if doubtful := [header.names[i] for i in free if header.words[i] in _USUAL_LABEL_NAMES]:
-            raise DataError(
-                f"the column {quoted(doubtful[0])} would be an input, not the label; "
-                f"name the inputs x0 to x{size - 1} and the label y"
-            )
-        return free
-    if takes_the_rest:
-        raise DataError(
-            f"the model's input takes {size} values, but there are {len(free)} columns beside the "
-            f"label and the client ({others}); leave exactly {size}, or name the inputs x0 to x{size - 1}"
-        )
-    if size == 1:
-        raise DataError(f"{header.lacks(name)}; add it, or rename the column that holds it")
-    raise DataError(
+    if size == 1 or header.of_arrays:
+        way_out = f"add it, or rename the {header.noun} that holds it"
+        if feature == schema.label:
+            way_out = f'name the label\'s {header.noun} in the spec, with data {{ label_column: "NAME" }}'
+        return DataError(f"{header.lacks(name)}; {way_out}")
+    one_hot = (
+        '; for one column of classes, add data { label_column: "NAME" } and model { class_names: [...] }'
+    )
+    return DataError(
         f"{quoted(name)} takes {size} values, so it needs the columns {name}_0 to {name}_{size - 1}, "
-        f"each once; the unused columns are {others}"
+        f"each once; the unused columns are {header.listed(free)}{one_hot * (feature == schema.label)}"
     )

@@ -1,6 +1,7 @@
 """What is said about data that cannot be read."""
 
 import contextlib
+import json
 import pathlib
 import zipfile
 import zlib
@@ -31,3 +32,17 @@ def quoted(text: str) -> str:
 def listed(names: Sequence[str]) -> str:
     shown = [quoted(name) for name in names]
     return ", ".join(shown if len(shown) <= 10 else [*shown[:6], "…", *shown[-3:]]) or "none"
+
+
+class CellError(Exception):
+    """A fault in one of a column's values. The reason completes "the value ...". Ellipsis is a whole cell."""
+
+    def __init__(self, index: int, value: object, reason: str) -> None:
+        super().__init__(reason)
+        self.index, self.value, self.reason = index, value, reason
+
+
+def spec_string(text: str) -> str:
+    """The user's text as it is written in a spec. Names match whatever their spacing."""
+    text = " ".join(text.split())
+    return json.dumps(text, ensure_ascii=not text.isprintable())

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from ..schema import ExampleSchema, Feature
 from .errors import DataError, listed, quoted
+from .serializing import serialize
 
 _CHUNK_VALUES = 100_000  # Readers hold about this many at a time.
 
@@ -19,7 +20,7 @@ def size_of(feature: Feature) -> int:
 
 
 def chunk_rows(schema: ExampleSchema) -> int:
-    return min(1000, 1 + _CHUNK_VALUES // sum(map(size_of, schema.features)))
+    return min(10_000, 1 + _CHUNK_VALUES // sum(map(size_of, schema.features)))
 
 
 @functools.cache
@@ -49,25 +50,24 @@ def encode_examples(schema: ExampleSchema, arrays: Mapping[str, Any], *, first_r
     """Serializes each row of the arrays, which are given by feature name. Errors count from first_row."""
     tables = [_table(feature, arrays, first_row) for feature in schema.features]
     require_equal_lengths({f.name: len(table) for f, table in zip(schema.features, tables, strict=True)})
-    example = tf.train.Example()
-    lists = [getattr(example.features.feature[f.name], f.stored_as) for f in schema.features]
-    # Parsing packed floats is many times faster than appending them one by one.
-    headers = [_packed_header(size_of(f)) if f.stored_as == "float_list" else None for f in schema.features]
-    serialized = []
-    for row in zip(*tables, strict=True):
-        for values, stored, header in zip(row, lists, headers, strict=True):
-            if header:
-                stored.ParseFromString(header + values.tobytes())
-            else:
-                stored.value[:] = values.tolist()
-        serialized.append(example.SerializeToString(deterministic=True))
-    return serialized
+    return serialize(schema.features, tables)
 
 
-def require_equal_lengths(lengths: Mapping[str, int]) -> None:
+def require_equal_lengths(lengths: Mapping[str, int], place: str = "") -> int:
     if len(set(lengths.values())) > 1:
         found = ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
-        raise DataError(f"every array needs one row for each example, but {found}")
+        raise DataError(f"{place and f'{place}: '}every array needs one row for each example, but {found}")
+    return max(lengths.values())
+
+
+def fits_shape(given: Sequence[int], wanted: Sequence[int]) -> bool:
+    """Flat rows are welcome, but channels-first images for a channels-last model would be scrambled."""
+    given, wanted = ([size for size in shape if size != 1] for shape in (given, wanted))
+    return math.prod(given) == math.prod(wanted) and (given == wanted or min(len(given), len(wanted)) <= 1)
+
+
+def stored_type(feature: Feature) -> str:
+    return "<f4" if feature.stored_as == "float_list" else "<i8"
 
 
 @functools.cache
@@ -81,13 +81,7 @@ def _table(feature: Feature, arrays: Mapping[str, Any], first_row: int) -> np.nd
         raise DataError(f"there is no array {feature.name!r}, only {listed(list(arrays))}")
     is_text = feature.dtype == "string"
     array = np.asarray(arrays[feature.name], dtype=object if is_text else None)
-    given, wanted = ([size for size in shape if size != 1] for shape in (array.shape[1:], feature.shape))
-    # Flat rows are welcome, but channels-first images for a channels-last model would be scrambled.
-    if (
-        not array.ndim
-        or math.prod(given) != size_of(feature)
-        or (given != wanted and min(len(given), len(wanted)) > 1)
-    ):
+    if not array.ndim or not fits_shape(array.shape[1:], feature.shape):
         raise DataError(
             f"each row of {feature.name!r} has shape {array.shape[1:]}, but the model takes "
             f"{feature.shape}; give an array with one such row for each example"
@@ -97,11 +91,11 @@ def _table(feature: Feature, arrays: Mapping[str, Any], first_row: int) -> np.nd
         return _text_table(feature, table, first_row)
     if table.dtype.kind not in "biuf":
         raise DataError(f"{feature.name!r} holds {table.dtype}, but the model takes numbers; convert it")
-    if fault := _first_unfit(feature, table):
+    if fault := first_unfit(feature, table):
         row, column, reason = fault
         index = f"{first_row + row}, {column}" if table.shape[1] > 1 else first_row + row
         raise DataError(f"{feature.name}[{index}]: the value {table[row, column]} {reason}")
-    return table.astype("<f4" if feature.stored_as == "float_list" else np.int64, copy=False)
+    return table.astype(stored_type(feature), copy=False)
 
 
 def _text_table(feature: Feature, table: np.ndarray, first_row: int) -> np.ndarray:
@@ -115,7 +109,7 @@ def _text_table(feature: Feature, table: np.ndarray, first_row: int) -> np.ndarr
     return encoded
 
 
-def _first_unfit(feature: Feature, table: np.ndarray) -> tuple[int, int, str] | None:
+def first_unfit(feature: Feature, table: np.ndarray) -> tuple[int, int, str] | None:
     if not table.size:
         return None
     low, high = limits(feature.dtype)
@@ -151,6 +145,6 @@ def why_record_unfit(schema: ExampleSchema, record: bytes) -> str:
             values = np.frombuffer(stored.SerializeToString(), "<f4", size, len(_packed_header(size)))
         else:
             values = np.array(stored.value[:], np.int64)
-        if fault := _first_unfit(feature, values[None]):
+        if fault := first_unfit(feature, values[None]):
             return f"value {fault[1]} of its feature {name}, {values[fault[1]]}, {fault[2]}"
     return ""

@@ -7,6 +7,7 @@ import struct
 
 _GZIP_MAGIC = b"\x1f\x8b\x08"
 _RECORD_HEADER = struct.Struct("<8sI")  # The first record's length, and a checksum of that.
+_FIRST_BYTES = 264  # A tar file's mark comes last.
 
 
 def is_gzip(path: pathlib.Path) -> bool:
@@ -21,14 +22,14 @@ def open_bytes(path: pathlib.Path) -> io.BufferedReader | gzip.GzipFile:
 
 def first_bytes(path: pathlib.Path) -> bytes:
     with open_bytes(path) as file:
-        return file.read(_RECORD_HEADER.size)
+        return file.read(_FIRST_BYTES)
 
 
 def starts_a_record(start: bytes) -> bool:
     """Whether first_bytes() are those of a TFRecord file, whose checksum is a masked CRC-32C."""
     if len(start) < _RECORD_HEADER.size:
         return False
-    length, checksum = _RECORD_HEADER.unpack(start)
+    length, checksum = _RECORD_HEADER.unpack_from(start)
     crc = 0xFFFFFFFF
     for byte in length:
         crc ^= byte

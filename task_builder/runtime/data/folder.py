@@ -4,22 +4,23 @@ import hashlib
 import os
 import pathlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ..schema import ExampleSchema
 from . import files, records
 from .errors import DataError, listed, reading
+from .findings import Findings
 
 _RECORD_SUFFIX = re.compile(r"\.(tfrecords?|tfrec|tfr|records?)(\.gz)?$", re.IGNORECASE)
-_USUAL_STRAY = re.compile(r"readme|licen[cs]e|notice|makefile|_success|icon\r", re.IGNORECASE)
+USUAL_STRAY = re.compile(r"readme|licen[cs]e|notice|makefile|_success|icon\r", re.IGNORECASE)
 
 
 class FolderClients:
     """Checks a client's records the first time that they are read."""
 
-    def __init__(self, folder: pathlib.Path, schema: ExampleSchema) -> None:
+    def __init__(self, folder: pathlib.Path, names: Mapping[str, str], schema: ExampleSchema) -> None:
         self._folder, self._schema = folder, schema
-        names = _client_files(folder)
+        self.findings = Findings()
         self.ids: Sequence[str] = sorted(names)
         self._names = [names[client] for client in self.ids]
         self._counts: dict[int, int] = {}
@@ -49,7 +50,7 @@ class FolderClients:
         pass
 
 
-def _client_files(folder: pathlib.Path) -> dict[str, str]:
+def record_files(folder: pathlib.Path) -> dict[str, str]:
     """File names by client id. A file that is named like a client's is never passed over in silence."""
     with reading(folder):
         visible = sorted(name for name in os.listdir(folder) if not name.startswith("."))
@@ -60,7 +61,7 @@ def _client_files(folder: pathlib.Path) -> dict[str, str]:
             (found if _holds_records(folder / name) else others).append(name)
     suffixes = {os.path.splitext(name)[1] for name in found}
     for name in others:
-        alike = os.path.splitext(name)[1] in suffixes and not _USUAL_STRAY.match(name)
+        alike = os.path.splitext(name)[1] in suffixes and not USUAL_STRAY.match(name)
         if alike or _RECORD_SUFFIX.search(name):
             path = folder / name
             with reading(path):
@@ -69,11 +70,6 @@ def _client_files(folder: pathlib.Path) -> dict[str, str]:
                         f"{path} is damaged, or is no TFRecord file; write it again or move it away"
                     )
             found.append(name)  # A client with no examples.
-    if not found:
-        raise DataError(
-            f"{folder} has no TFRecord file (its entries: {listed(visible)}); give the folder that has one "
-            "for each client, or the path of one CSV or .npz file"
-        )
     names: dict[str, str] = {}
     for name in found:
         first = names.setdefault(_RECORD_SUFFIX.sub("", name), name)

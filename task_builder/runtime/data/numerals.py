@@ -5,6 +5,7 @@ import re
 
 from .errors import DataError
 
+NOT_A_NUMBER = "is not a number"
 MARK_NAMES = {".": "point", ",": "comma"}
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n"}
 _TRUTH = {"true": 1, "false": 0}
@@ -32,13 +33,23 @@ def mark_shown_by(cell: str) -> str | None:
     return marks[0] if len(marks) == 1 else None
 
 
+def is_number(cell: str) -> bool:
+    return any(pattern.fullmatch(_tidy(cell)) for pattern in _PATTERNS.values())
+
+
+def reads_two_ways(cell: str) -> bool:
+    return bool(_EITHER.fullmatch(_tidy(cell)))
+
+
+def means_missing(cell: str) -> bool:
+    return cell.strip().lower() in _MISSING
+
+
 def read_number(cell: str, mark: str | None) -> decimal.Decimal:
     """`mark` is None if the file does not show its own. A DataError completes "the value ..."."""
     text = _tidy(cell)
     if text in _TRUTH:
         return decimal.Decimal(_TRUTH[text])
-    if text in _MISSING:
-        raise DataError("is missing; fill it in or drop the row")
     if _EITHER.fullmatch(text) and text[-4] != mark:
         raise DataError(
             f"is ambiguous: its {MARK_NAMES[text[-4]]} may mark decimals or thousands; write thousands "
@@ -50,7 +61,7 @@ def read_number(cell: str, mark: str | None) -> decimal.Decimal:
         return decimal.Decimal(text.replace(match["group"] or " ", "").replace(mark, "."))
     if other := mark_shown_by(cell):
         raise DataError(
-            f"is written for a decimal {MARK_NAMES[other]}, but an earlier one for a decimal "
+            f"is written for a decimal {MARK_NAMES[other]}, but the file's numbers have a decimal "
             f"{MARK_NAMES[mark]}; use one of them throughout"
         )
-    raise DataError("is not a number; write plain numbers with no unit, and number any classes from 0")
+    raise DataError(NOT_A_NUMBER)

@@ -3,12 +3,13 @@
 import inspect
 import os
 import pathlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from ..files import staged
-from ..schema import ExampleSchema
+from ..schema import ExampleSchema, Feature
 from . import files
 from .errors import DataError, reading
 from .examples import why_record_unfit
@@ -59,3 +60,10 @@ def checked_records(path: pathlib.Path, schema: ExampleSchema) -> Iterator[bytes
         if reason := why_record_unfit(schema, record):
             raise DataError(f"{path}: record {number} does not fit the report's example schema: {reason}")
         yield record
+
+
+def labels_of(examples: Sequence[bytes], label: Feature) -> np.ndarray:
+    """In the shape [examples, values]."""
+    stored = (tf.train.Example.FromString(example).features.feature[label.name] for example in examples)
+    values = [getattr(each, label.stored_as).value[:] for each in stored]
+    return np.array(values, object if label.dtype == "string" else None)

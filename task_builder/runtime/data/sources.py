@@ -1,74 +1,146 @@
-"""Chooses the reader for a path."""
+"""Reads a path: one file, or a folder of them."""
 
+import dataclasses
+import itertools
 import os
 import pathlib
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
+from ..data_settings import DataSettings, locate
 from ..schema import ExampleSchema
-from . import files
+from . import doubts, files
 from .clients import Clients
-from .columns import ClientColumn
-from .csv_rows import csv_rows
-from .errors import DataError, reading
-from .folder import FolderClients
-from .npz import npz_rows
-from .records import checked_records
+from .columns import USUAL_CLIENT_NAME, Names, Wanted, find_columns
+from .errors import DataError, listed, reading
+from .examples import chunk_rows
+from .findings import Findings
+from .folder import FolderClients, record_files
+from .formats import KINDS, open_table
+from .records import checked_records, labels_of
+from .rows import Batch, RowReader
 from .split import Split
 from .spool import SpooledClients
+from .table import Source
+from .table_folder import table_files
 
-_USUAL_CLIENT_COLUMN = "client"
+_NO_SETTINGS = DataSettings()
 
 
 def open_clients(
     path: str | os.PathLike[str],
     schema: ExampleSchema,
     *,
-    client_column: str = _USUAL_CLIENT_COLUMN,
+    client_column: str = USUAL_CLIENT_NAME,
     split: Split | None = None,
+    settings: DataSettings = _NO_SETTINGS,
+    encoding: str | None = None,
 ) -> Clients:
-    """Opens a folder of TFRecord files, or a CSV or .npz file. A split deals all examples anew."""
-    path = pathlib.Path(path)
-    if os.path.isdir(path):
-        folder = FolderClients(path, schema)
+    """Opens a file or a folder of any kind in docs/data.md. A split deals all examples anew.
+
+    `client_column` replaces that of the settings, unless it is left as it is.
+    """
+    flag = "" if client_column == USUAL_CLIENT_NAME else client_column
+    source = Source(*locate(path), encoding)
+    reader = _Reader(Wanted(schema, settings, needs_clients=split is None, client_flag=flag), Findings())
+    if not os.path.isdir(source.path):
+        batches = reader.whole_file(source)
+    elif names := record_files(source.path):
+        folder = FolderClients(source.path, names, schema)
         if split is None:
             return folder
-        rows: Iterator[tuple[str, bytes]] = (
-            ("", example) for index in range(len(folder.ids)) for example in folder.examples(index)
-        )
+        batches = reader.records(each for i in range(len(folder.ids)) for each in folder.examples(i))
     else:
-        rows = _file_rows(path, schema, ClientColumn(client_column, required=split is None))
-    return SpooledClients(rows, str(path), schema.label, split)
+        batches = reader.tables(source)
+    clients = SpooledClients(batches, str(source.path), schema.label, split, reader.findings)
+    for kind, doubt in () if split else doubts.about_ids(clients.ids):
+        reader.findings.warn(kind, f"{source.path}: {doubt}")
+    return clients
 
 
-def read_examples(path: str | os.PathLike[str], schema: ExampleSchema) -> list[bytes]:
-    """Reads all of one TFRecord, CSV or .npz file."""
-    rows = _file_rows(pathlib.Path(path), schema, ClientColumn(_USUAL_CLIENT_COLUMN, required=False))
-    return [example for _, example in rows]
+def read_examples(
+    path: str | os.PathLike[str],
+    schema: ExampleSchema,
+    *,
+    settings: DataSettings = _NO_SETTINGS,
+    encoding: str | None = None,
+    warn: Callable[[str], None] = lambda message: None,
+) -> list[bytes]:
+    """Reads all of one file, whatever its clients. What `warn` is told may quote the data."""
+    reader = _Reader(Wanted(schema, settings, needs_clients=False), Findings())
+    examples = [
+        each for batch in reader.whole_file(Source(*locate(path), encoding)) for each in batch.examples
+    ]
+    for message in reader.findings.warnings.values():
+        warn(message)
+    # No site sees another's header, so nothing else would notice two orders.
+    if reader.findings.by_position and len(inputs := reader.findings.inputs) > 1:
+        warn(f"{path}: the inputs are taken from left to right, {listed(inputs)}; {doubts.STATE_ORDER}")
+    return examples
 
 
-def _file_rows(
-    path: pathlib.Path, schema: ExampleSchema, client: ClientColumn
-) -> Iterator[tuple[str, bytes]]:
-    """At least one pair of a client id and an example. The id is empty unless the column is required."""
-    with reading(path):
-        if not stat.S_ISREG(path.stat().st_mode):
-            raise DataError(f"{path} is a folder, a pipe or a device; give a TFRecord, CSV or .npz file")
-        start = files.first_bytes(path)
-        rows: Iterator[tuple[str, bytes]]
-        if files.starts_a_record(start):
-            if client.required:
+@dataclasses.dataclass(frozen=True)
+class _Reader:
+    wanted: Wanted
+    findings: Findings
+
+    def whole_file(self, source: Source) -> Iterator[Batch]:
+        """At least one example."""
+        path = source.path
+        with reading(path):
+            require_a_file(path)
+            if not files.starts_a_record(files.first_bytes(path)):
+                batches = self._batches(source, self.wanted)
+            elif self.wanted.needs_clients:
                 raise DataError(
                     f"{path} is one TFRecord file; give a folder with one for each client, "
                     "or have this one split into clients"
                 )
-            rows = (("", example) for example in checked_records(path, schema))
-        elif start.startswith(b"PK\x03\x04"):
-            rows = npz_rows(path, schema, client)
-        else:
-            rows = csv_rows(path, schema, client)
-        first = next(rows, None)
-        if first is None:
-            raise DataError(f"{path} has a header but no examples; add a row for each")
-        yield first
-        yield from rows
+            else:
+                batches = self.records(checked_records(path, self.wanted.schema))
+            first = next(batches, None)
+            if first is None:
+                raise DataError(f"{path} has a header but no examples; add a row for each")
+            yield first
+            yield from batches
+
+    def records(self, records: Iterable[bytes]) -> Iterator[Batch]:
+        records, schema = iter(records), self.wanted.schema
+        while examples := list(itertools.islice(records, chunk_rows(schema))):
+            self.findings.labels.add(labels_of(examples, schema.label))
+            yield Batch(examples)
+
+    def tables(self, folder: Source) -> Iterator[Batch]:
+        """A table that names no clients is one client, named after the file."""
+        wanted, empty = dataclasses.replace(self.wanted, needs_clients=False), []
+        tables = table_files(folder.path, self.findings)
+        for client, path in tables.items():
+            with reading(path):
+                require_a_file(path)
+                batch = None
+                for batch in self._batches(dataclasses.replace(folder, path=path), wanted):
+                    yield Batch(batch.examples, batch.clients or [client] * len(batch.examples))
+            if batch is None:
+                empty.append(path)
+            if self.findings.by_position:  # The other files may have the same columns in another order.
+                settings = dataclasses.replace(wanted.settings, input_columns=tuple(self.findings.inputs))
+                wanted = dataclasses.replace(wanted, settings=settings)
+        if len(empty) == len(tables):
+            raise DataError(f"{folder.path} has tables but no examples; add a row for each")
+        if empty:
+            self.findings.warn("empty", f"{empty[0]} has no examples, so it is no client; check the file")
+
+    def _batches(self, source: Source, wanted: Wanted) -> Iterator[Batch]:
+        source = dataclasses.replace(
+            source,
+            expected=wanted.names,
+            check_header=lambda names: find_columns(Names(names, "column"), wanted),
+        )
+        return RowReader(
+            open_table(source), wanted, self.findings, read_clients=self.wanted.needs_clients
+        ).batches()
+
+
+def require_a_file(path: pathlib.Path) -> None:
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise DataError(f"{path} is a folder, a pipe or a device; give one file: {KINDS}")

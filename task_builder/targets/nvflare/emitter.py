@@ -29,6 +29,7 @@ def emit(compiled: Compiled, folder: pathlib.Path) -> Emitted:
         save_round(phase.round, assets / name)
     np.savez(assets / WEIGHTS, **compiled.weights)
     rules.save(assets)
+    task.data.save(assets)
     _copy_code(folder / "app" / "custom" / PACKAGE)
     for name, content in _configuration(rules).items():
         (folder / name).parent.mkdir(exist_ok=True)

@@ -15,7 +15,10 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 SAME = {
     "clean": CLEAN,
     "gzip": gzip.compress(CLEAN.encode()),
-    **{encoding: CLEAN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-32", "cp1252")},
+    **{
+        encoding: CLEAN.encode(encoding)
+        for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252")
+    },
     "crlf": CLEAN.replace("\n", "\r\n"),
     "cr": CLEAN.replace("\n", "\r"),
     "tabs": CLEAN.replace(",", "\t"),
@@ -49,7 +52,7 @@ REFUSED = [
     (EUROPEAN.replace("2000", "2.000"), "'2.000' is ambiguous"),
     ("client;a;b;y\nal;1,234;5;0", "'1,234' is ambiguous"),
     ("client;a;b;y\nal;1.234;5;0", "'1.234' is ambiguous"),
-    (EUROPEAN.replace("2000", "2.5"), "an earlier one for a decimal comma"),
+    (EUROPEAN.replace("2000", "2.5"), "the file's numbers have a decimal comma"),
     (CLEAN.replace("1.234", "1,234"), "row 3 has 5 cells"),
     (CLEAN.replace("\n", ",\n").replace("1.234", "1,234"), "row 3 has 6 cells"),
     (CLEAN[:-3], "row 4 has 3 cells"),
@@ -59,13 +62,12 @@ REFUSED = [
     ("Title\n" + CLEAN.replace("client", "user"), "row 2 as the header, there is no column 'client'"),
     (EUROPEAN.replace(";y", ";class"), "no column 'y' among 'client', 'x0'"),
     (CLEAN.replace("x1", "y"), "columns 3 and 4 are both named 'y'"),
-    ("client,id,a,b,y\nal,1,2,3,0", "takes 2 values, but there are 3 columns"),
+    ("client,age,a,b,y\nal,1,2,3,0", "takes 2 values, but there are 3 columns"),
     ("client,x,y,label\nal,1,2,0", "'label' would be an input"),
-    (CLEAN.partition("\n")[2], "row 1 as the header"),
+    (CLEAN.partition("\n")[2], "the file has no header"),
     ("client,x0,x1,y\n", "no examples"),
     ("", "no rows"),
-    (CLEAN.encode("utf-16-le"), "UTF-16 without"),
-    (CLEAN.encode("utf-16")[:-1], "known encoding"),
+    (CLEAN.encode("utf-16")[:-1], "cut short or in an unknown encoding"),
     (gzip.compress(CLEAN.encode())[:-9], "cut short"),
 ]
 MIXED = ExampleSchema(

@@ -32,7 +32,7 @@ def test_arrays_longer_than_a_chunk(tmp_path, order):
     [
         ({"x": X * [1, np.nan]}, "x[0, 1]: the value nan is missing"),
         ({"x": np.where(X > 9, 2e40, [[0.0]])}, "x[1, 1]: the value 2e+40 is outside"),
-        ({"x": X.astype(str)}, "takes numbers"),
+        ({"x": np.full((3, 2), "a")}, "x[0, 0]: the value 'a' is not a number"),
         ({"x": X[:, :1]}, "has shape (1,), but the model takes (2,)"),
         ({"y": Y / 2}, "y[0]: the value 0.5 is not a whole number"),
         ({"y": Y + 2**31 - 2}, "y[2]: the value 2147483648 is outside"),
@@ -41,7 +41,7 @@ def test_arrays_longer_than_a_chunk(tmp_path, order):
         ({"y": None}, "no array 'y' among 'x', 'client'"),
         ({"client": None}, "no array 'client'"),
         ({"client": np.array(CLIENT, object)}, "Python objects"),
-        ({"client": [1, np.nan, 2]}, "client[1] is nan"),
+        ({"client": [1, np.nan, 2]}, "client[1]: the value nan is missing"),
         ({"client": X}, "one client's id"),
     ],
 )

@@ -44,5 +44,11 @@ def bundles(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_settings(monkeypatch):
-    for variable in (settings.SITE_DATA, settings.SITE_SCRIPT, settings.SERVER_DIR, settings.TIMEOUT):
+    for variable in (
+        settings.SITE_DATA,
+        settings.SITE_ENCODING,
+        settings.SITE_SCRIPT,
+        settings.SERVER_DIR,
+        settings.TIMEOUT,
+    ):
         monkeypatch.delenv(variable, raising=False)

@@ -51,7 +51,20 @@ def test_the_copied_code_imports_only_what_a_site_has(bundles):
                 imported |= {alias.name.split(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.split(".")[0])
-    assert imported - sys.stdlib_module_names == {"federated_job", "numpy", "nvflare", "tensorflow"}
+    with_tensorflow = {"tensorflow", "numpy", "h5py", "charset_normalizer"}
+    assert imported - sys.stdlib_module_names == {"federated_job", "nvflare", "pyarrow", *with_tensorflow}
+
+
+def test_a_site_needs_pyarrow_only_for_parquet(bundles, tmp_path):
+    (tmp_path / "data.csv").write_text("x,y\n1,0")
+    code = (
+        "import sys; sys.modules.update(task_builder=None, pyarrow=None)\n"
+        "from federated_job.runtime import data, schema\n"
+        "x, y = (schema.Feature(name, 'int32', ()) for name in 'xy')\n"
+        "assert len(data.read_examples(sys.argv[1], schema.ExampleSchema((x,), y))) == 1"
+    )
+    folder = bundles("fed_avg").path / "nvflare/app/custom"
+    subprocess.run([sys.executable, "-Bc", code, tmp_path / "data.csv"], check=True, cwd=folder)
 
 
 def test_a_script_can_import_the_documented_names(bundles):

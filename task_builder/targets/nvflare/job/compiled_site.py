@@ -1,13 +1,15 @@
 """A site that runs the compiled client graph on a data file."""
 
+import os
 import pathlib
+from collections.abc import Callable
 
 import numpy as np
 from nvflare.apis.dxo import MetaKey
 from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
 
 from ....runtime import graphs
-from ....runtime.data import read_examples
+from ....runtime.data import DataSettings, read_examples
 from ....runtime.graphs import EVALUATION, TRAINING
 from ....runtime.runner import Runner
 from ....runtime.server.errors import JobError
@@ -17,8 +19,9 @@ from . import messages, settings
 
 
 class CompiledSite:
-    def __init__(self, assets: pathlib.Path, rules: Rules) -> None:
-        self._assets, self._rules = assets, rules
+    def __init__(self, assets: pathlib.Path, rules: Rules, warn: Callable[[str], None]) -> None:
+        """What `warn` is told may quote the data."""
+        self._assets, self._rules, self._warn = assets, rules, warn
         self._runners: dict[str, Runner] = {}
         self._examples: dict[pathlib.Path, list[bytes]] = {}
 
@@ -48,7 +51,13 @@ class CompiledSite:
             self._runners[phase] = Runner(graphs.load_round(self._assets / phase))
         runner = self._runners[phase]
         if data not in self._examples:
-            self._examples[data] = read_examples(data, runner.round.schema)
+            self._examples[data] = read_examples(
+                data,
+                runner.round.schema,
+                settings=DataSettings.load(self._assets),
+                encoding=os.environ.get(settings.SITE_ENCODING, "").strip() or None,
+                warn=self._warn,
+            )
         examples = self._examples[data]
         if len(examples) < (least := self._rules.min_example_count):
             raise JobError(f"this site stays out: it has fewer than min_example_count ({least}) examples")

@@ -73,9 +73,17 @@ class SiteExecutor(Executor):
         workspace, name = fl_ctx.get_workspace(), fl_ctx.get_identity_name()
         assets = pathlib.Path(workspace.get_app_dir(fl_ctx.get_job_id()), ASSETS)
         task = FLModelUtils.from_shareable(shareable)
+        log = pathlib.Path(workspace.get_root_dir(), PRIVATE_LOG)
+        heading = f"job {fl_ctx.get_job_id()}, task {task_name}"
+
+        def warn(message: str) -> None:
+            _note_privately(log, heading, f"warning: {message}\n")
+            notice = f"{name} has a warning about its data; it may quote data, so it is only in {log}"
+            self.log_warning(fl_ctx, notice, fire_event=False)
+
         try:
             result = self._worker.call(
-                lambda: self._perform(task_name, task, name, assets),
+                lambda: self._perform(task_name, task, name, assets, warn),
                 task.meta[messages.TIMEOUT],
                 abort_signal,
             )
@@ -83,13 +91,14 @@ class SiteExecutor(Executor):
         except JobError as failure:
             reason = str(failure)
         except (Exception, SystemExit) as failure:
-            log = pathlib.Path(workspace.get_root_dir(), PRIVATE_LOG)
-            _note_privately(log, f"job {fl_ctx.get_job_id()}, task {task_name}", failure)
+            _note_privately(log, heading, _details(failure))
             reason = f"{type(failure).__name__}; the details may quote data, so they are only in {log}"
         self.log_error(fl_ctx, f"{name} cannot {task_name}: {reason}", fire_event=False)
         return make_reply(ReturnCode.EXECUTION_EXCEPTION)
 
-    def _perform(self, task_name: str, task: FLModel, site: str, assets: pathlib.Path) -> FLModel:
+    def _perform(
+        self, task_name: str, task: FLModel, site: str, assets: pathlib.Path, warn: Callable[[str], None]
+    ) -> FLModel:
         rules = Rules.load(assets)
         if self._site is None:
             if script := settings.path_setting(settings.SITE_SCRIPT, site=site, task=rules.name):
@@ -97,16 +106,19 @@ class SiteExecutor(Executor):
             else:
                 from .compiled_site import CompiledSite  # Imports TensorFlow.
 
-                self._site = CompiledSite(assets, rules)
+                self._site = CompiledSite(assets, rules, warn)
         phase = TRAINING if task_name == TRAIN else EVALUATION
         data = settings.path_setting(settings.SITE_DATA, site=site, task=rules.name, phase=phase)
         return self._site.train(task, data) if task_name == TRAIN else self._site.evaluate(task, data)
 
 
-def _note_privately(log: pathlib.Path, heading: str, failure: BaseException) -> None:
+def _details(failure: BaseException) -> str:
     # A DataError explains itself. Its class is not imported, because that would import TensorFlow.
     explained = type(failure).__name__ == "DataError"
-    details = f"{failure}\n" if explained else "".join(traceback.format_exception(failure))
+    return f"{failure}\n" if explained else "".join(traceback.format_exception(failure))
+
+
+def _note_privately(log: pathlib.Path, heading: str, details: str) -> None:
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
     with open(descriptor, "a", encoding="utf-8", errors="backslashreplace") as file:
         file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {heading}:\n{details}\n")

@@ -1,0 +1,228 @@
+"""Guesses a spec's `data` block and class names from a table, for the user to check."""
+
+import dataclasses
+import math
+import os
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+
+from task_builder.diagnostics import Diagnostic, InputError, error, warning
+from task_builder.diagnostics.wording import printable
+from task_builder.frontend.resolve.data import data_settings
+from task_builder.frontend.spec.reading import parse_spec
+from task_builder.models.data_fit import class_count
+from task_builder.models.model import Model
+from task_builder.runtime.data import DataError, Split, open_clients
+from task_builder.runtime.data.columns import USUAL_CLIENT_NAME, USUAL_LABEL_NAMES
+from task_builder.runtime.data.errors import spec_string
+from task_builder.runtime.data.survey import Column, Survey, survey
+from task_builder.runtime.data_settings import folded
+
+_LABEL_NAMES = (*USUAL_LABEL_NAMES, "class", "outcome")
+_CLIENT_NAMES = [
+    f"{owner}{ending}"
+    for owner in (USUAL_CLIENT_NAME, "user", "device", "site", "hospital", "patient", "subject", "writer")
+    for ending in ("", "_id")
+]
+_GUESS = "  # A guess: check it."
+
+
+@dataclasses.dataclass(frozen=True)
+class DataRequest:
+    path: str | os.PathLike[str]
+    label_column: str = ""
+    client_column: str = ""
+    encoding: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class DataLines:
+    in_model: Sequence[str] = ()
+    block: str = ""
+
+
+def data_lines(model: Model, request: DataRequest) -> DataLines:
+    stated = [name for name in (request.label_column, request.client_column) if name]
+    try:
+        table = survey(request.path, request.encoding, [*stated, model.schema.label.name, *_LABEL_NAMES])
+    except DataError as problem:
+        raise InputError(error(str(problem))) from None
+    if table is None:
+        return DataLines(block="\n# TFRecord files hold the features by name, so they need no data block.\n")
+    guess = _Guess(model, request, table)
+    lines = [*guess.label_lines(), *guess.client_lines(), *guess.input_lines(), *guess.fill_lines()]
+    body = textwrap.indent("\n".join(lines), "  ")
+    return DataLines(list(guess.class_lines()), f"\n# How a table becomes examples.\ndata {{\n{body}\n}}\n")
+
+
+def try_reading(model: Model, request: DataRequest, spec: str) -> list[Diagnostic]:
+    """Reads the data as the spec says. A fault is only a warning, since the spec is there to be edited."""
+    settings = data_settings(parse_spec(spec.encode(), "spec.textproto", ".").config)
+    split = None if settings.client_column else Split(1)
+    try:
+        clients = open_clients(
+            request.path, model.schema, split=split, settings=settings, encoding=request.encoding
+        )
+    except DataError as problem:
+        return [warning(f"the spec does not fit the data yet: {printable(str(problem))}")]
+    clients.close()
+    return [warning(printable(text)) for text in clients.findings.warnings.values()]
+
+
+class _Guess:
+    def __init__(self, model: Model, request: DataRequest, table: Survey) -> None:
+        self._model, self._request, self._table = model, request, table
+        header, self._columns = table.header, table.columns
+        self._named = {
+            column: feature
+            for feature in model.schema.inputs
+            for column in self._columns_named_for(feature.name, math.prod(feature.shape))
+        }
+        self._client = (
+            self._stated("client_column") if request.client_column else self._first_of(_CLIENT_NAMES)
+        )
+        self._free = [
+            i
+            for i, column in enumerate(self._columns)
+            if i not in {self._client, *self._named, *header.indices} and not column.counts_rows
+        ]
+        self._label = self._stated("label_column") if request.label_column else self._likely_label()
+        self._free = [i for i in self._free if i not in self._label_columns]
+        self._inputs = sorted(self._named)
+        if not self._named and len(model.schema.inputs) == 1:
+            lists = [i for i in self._free if i in header.lists]
+            self._inputs = lists or [i for i in self._free if self._suits_the_input(self._columns[i])]
+
+    def label_lines(self) -> Iterator[str]:
+        if self._label is not None:
+            usual = [i for name in self._usual_labels for i in self._table.header.matches(name)]
+            is_certain = self._request.label_column or set(usual) == {self._label}
+            yield f"label_column: {self._name(self._label)}{'' if is_certain else _GUESS}"
+
+    def client_lines(self) -> Iterator[str]:
+        if self._client is not None:
+            yield f"client_column: {self._name(self._client)}{'' if self._request.client_column else _GUESS}"
+        elif not self._table.has_own_clients:
+            # It decides whose privacy is protected, so a column that merely could be it stays a comment.
+            likely = [i for i in self._free if i not in self._inputs and not self._columns[i].missing]
+            yield "# Name the column that says whose example a row is, or simulate with --split."
+            yield f"# client_column: {self._name(likely[0]) if likely else spec_string('NAME')}"
+
+    def input_lines(self) -> Iterator[str]:
+        if not self._named and len(inputs := self._model.schema.inputs) == 1:
+            size, count = math.prod(inputs[0].shape), len(self._inputs)
+            if count == size or (count == 1 and self._inputs[0] in self._table.header.lists):
+                yield from _listing("input_columns", map(self._name, self._inputs))
+            else:
+                yield f"# The model takes {size} values, and {count} columns are left. List them in input_columns."
+        used = {self._client, *self._label_columns, *self._inputs}
+        ignored = [i for i, column in enumerate(self._columns) if i not in used and column.name.strip()]
+        if ignored:
+            yield from _listing("ignore_columns", dict.fromkeys(map(self._name, ignored)))
+
+    def fill_lines(self) -> Iterator[str]:
+        for index in self._inputs:
+            column, feature = self._columns[index], self._named.get(index, self._model.schema.inputs[0])
+            if column.missing and feature.dtype != "string" and column.numbers:
+                mean = float(f"{column.total / column.numbers:.2g}")
+                value = round(mean) if feature.stored_as == "int64_list" or mean.is_integer() else mean
+                found = f"{column.missing:,} of {column.rows:,} are missing. This is near the others' mean."
+                yield f'fill_missing {{ column: {self._name(index)} value: "{value}" }}  # {found}'
+
+    def class_lines(self) -> Iterator[str]:
+        if self._label is None or not self._is_classifier:
+            return
+        label = self._columns[self._label]
+        names = _distinct(label)
+        if label.is_numeric:
+            try:
+                values = sorted(set(map(float, names)))
+            except ValueError:  # Such as true and false, which are read as 1 and 0.
+                return
+            if len(values) != class_count(self._model) or all(
+                0 <= value <= len(values) - 1 for value in values
+            ):
+                return
+            names = [f"{value:.15g}" for value in values]
+        # More names than classes mean a wrong column, whose values must not end up in the spec.
+        if 1 < len(names) <= class_count(self._model) and not any(name.startswith("[") for name in names):
+            yield "# In the order of the model's outputs. They are from your data, and are published with the task."
+            yield from _listing("class_names", map(spec_string, names))
+
+    @property
+    def _is_classifier(self) -> bool:
+        model = self._model
+        is_regression = model.outputs_logits is None and "hinge" not in (model.loss_name or "")
+        return model.schema.label.dtype != "string" and not is_regression
+
+    @property
+    def _usual_labels(self) -> list[str]:
+        # Beside a column named label, y is a coordinate.
+        return [*USUAL_LABEL_NAMES, self._model.schema.label.name]
+
+    @property
+    def _label_columns(self) -> list[int]:
+        label = self._model.schema.label
+        return (
+            self._columns_named_for(label.name, math.prod(label.shape))
+            if self._label is None
+            else [self._label]
+        )
+
+    def _likely_label(self) -> int | None:
+        """None if the label has numbered columns, or no column is left."""
+        label = self._model.schema.label
+        if len(self._columns_named_for(label.name, math.prod(label.shape))) > 1:
+            return None
+        if (named := self._first_of([*self._usual_labels, *_LABEL_NAMES])) is not None:
+            return named
+        classes = class_count(self._model) if self._is_classifier else None
+        fitting = [i for i in self._free if len(_distinct(self._columns[i])) == classes]
+        if fitting and self._free[-1] not in fitting:
+            return min(fitting, key=lambda i: self._columns[i].is_numeric)
+        return self._free[-1] if self._free else None
+
+    def _columns_named_for(self, name: str, size: int) -> list[int]:
+        header = self._table.header
+        own = [i for i in header.matches(name) if size == 1 or i in header.lists]
+        numbered = header.numbered(name, range(len(self._columns)))
+        is_whole = [number for number, _ in numbered] in (list(range(size)), list(range(1, size + 1)))
+        return own[:1] or [i for _, i in numbered if is_whole]
+
+    def _suits_the_input(self, column: Column) -> bool:
+        return column.is_numeric != (self._model.schema.inputs[0].dtype == "string")
+
+    def _first_of(self, names: Sequence[str]) -> int | None:
+        return next(
+            (i for name in names for i in self._table.header.matches(name) if i not in self._named), None
+        )
+
+    def _stated(self, flag: str) -> int:
+        try:
+            return self._table.header.require(getattr(self._request, flag), f"correct --{flag}")
+        except DataError as problem:
+            raise InputError(error(f"{self._request.path}: {problem}")) from None
+
+    def _name(self, column: int) -> str:
+        return spec_string(self._columns[column].name)
+
+
+def _distinct(column: Column) -> list[str]:
+    """One spelling of each value, in order. Empty if there are too many."""
+    by_form = {folded(value): value for value in sorted(column.distinct or (), reverse=True)}
+    return [by_form[form] for form in sorted(by_form)]
+
+
+def _listing(field: str, names: Iterable[str]) -> Iterator[str]:
+    """On one line if they fit. A name is never broken."""
+    rows = [""]
+    for name in names:
+        if rows[-1] and len(rows[-1]) + len(name) > 90:
+            rows.append("")
+        rows[-1] += f"{name}, "
+    rows[-1] = rows[-1].removesuffix(", ")
+    yield from (
+        [f"{field}: [{rows[0]}]"]
+        if len(rows) == 1
+        else [f"{field}: [", *(f"  {row.rstrip()}" for row in rows), "]"]
+    )

@@ -1,0 +1,182 @@
+"""Turns one column's cells into numbers, classes, text or client ids. A bad cell raises CellError."""
+
+import contextlib
+import decimal
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..data_settings import folded
+from ..schema import Feature
+from .errors import CellError, DataError
+from .examples import first_unfit, fits_shape, stored_type, why_unfit
+from .numerals import NOT_A_NUMBER, means_missing, read_number
+from .table import Cells
+
+MISSING = "is missing"
+NOT_A_CLASS = "is not among the spec's class names"
+_PLAIN = b"0123456789eE+-., "
+_ANY_NUMBER = Feature("", "float64", ())
+
+# Finding it may read the whole file, so it is asked for only when a number has a point or a comma.
+DecimalMark = Callable[[], str | None]
+
+
+def is_missing(cell: Any, *, in_text: bool = False) -> bool:
+    """In a column of text, "NA" and "none" may be meant."""
+    if isinstance(cell, str):
+        return not cell if in_text else means_missing(cell)
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
+def as_list(cells: Cells) -> list[Any]:
+    return cells.tolist() if isinstance(cells, np.ndarray) else cells
+
+
+def is_ascii_text(cells: Cells) -> bool:
+    try:
+        return "".join(cells).isascii()
+    except TypeError:
+        return False
+
+
+def flattened(cells: Cells, shape: tuple[int, ...]) -> Cells:
+    """The values of cells that each hold an array of this shape, one after another."""
+    size = math.prod(shape)
+    if isinstance(cells, np.ndarray) and cells.dtype != object:
+        if not fits_shape(cells.shape[1:], shape):
+            raise _misshapen(0, cells.shape[1:], shape)
+        return cells.reshape(-1) if cells.dtype.kind in "biuf" else cells.reshape(-1).tolist()
+    kinds = set(map(type, cells))
+    if size == 1 and not kinds & {list, np.ndarray}:
+        return cells
+    values = []
+    for index, cell in enumerate(cells):
+        if isinstance(cell, list) and len(cell) == size and not isinstance(cell[0], list):
+            values += cell
+            continue
+        array = np.full(shape, None) if cell is None else np.array(cell, object)
+        if not fits_shape(array.shape, shape):
+            raise _misshapen(index * size, array.shape, shape)
+        values += array.ravel().tolist()
+    return values
+
+
+def _misshapen(index: int, given: tuple[int, ...], wanted: tuple[int, ...]) -> CellError:
+    return CellError(index, ..., f"has shape {given}, but the model takes {wanted}; pad, cut or reshape it")
+
+
+class Classes:
+    """A class's number is its position among the names. Unless some name is a number, a cell may give that."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+        self._by_name = {folded(name): position for position, name in enumerate(names)}
+        self._by_value: dict[float, int] = {}
+        for position, name in enumerate(names):
+            with contextlib.suppress(DataError):
+                self._by_value[float(read_number(name, "."))] = position
+
+    def position(self, cell: Any, decimal_mark: DecimalMark) -> int:
+        if isinstance(cell, bytes):
+            cell = cell.decode(errors="backslashreplace")
+        if isinstance(cell, str | bool) and (name := folded(str(cell))) in self._by_name:
+            return self._by_name[name]
+        if is_missing(cell):
+            raise DataError(MISSING)
+        with contextlib.suppress(DataError):
+            number = _number(cell, _ANY_NUMBER, decimal_mark)
+            if number in self._by_value:
+                return self._by_value[number]
+            if not self._by_value and number == int(number) and 0 <= number < len(self.names):
+                return int(number)
+        raise DataError(NOT_A_CLASS)
+
+
+def read_numbers(
+    cells: Cells, feature: Feature, decimal_mark: DecimalMark, classes: Classes | None
+) -> np.ndarray:
+    if classes:
+        return np.array(_each(lambda cell: classes.position(cell, decimal_mark), cells), stored_type(feature))
+    array = (
+        cells if isinstance(cells, np.ndarray) else _all_at_once(cells, _python_type(feature), decimal_mark)
+    )
+    if array is None or first_unfit(feature, array[None]):
+        array = np.array(_each(lambda cell: _number(cell, feature, decimal_mark), cells), object)
+    return array.astype(stored_type(feature), copy=False)
+
+
+def _python_type(feature: Feature) -> type:
+    return float if feature.stored_as == "float_list" else int
+
+
+def _number(cell: Any, feature: Feature, decimal_mark: DecimalMark) -> Any:
+    if is_missing(cell):
+        raise DataError(MISSING)
+    if isinstance(cell, str):
+        cell = read_number(cell, decimal_mark() if "." in cell or "," in cell else None)
+    elif not isinstance(cell, int | float | decimal.Decimal):
+        raise DataError(NOT_A_NUMBER)
+    if unfit := why_unfit(feature, cell):
+        raise DataError(unfit)
+    return _python_type(feature)(cell)
+
+
+def _all_at_once(cells: Sequence[Any], kind: type, decimal_mark: DecimalMark) -> np.ndarray | None:
+    """Nearly every column is plain numbers. None if this one is not."""
+    with contextlib.suppress(ValueError, OverflowError, TypeError):
+        if not isinstance(cells[0], str):
+            return np.array(cells, kind) if set(map(type, cells)) <= {int, bool, kind} else None
+        text = "".join(cells)
+        marks = [mark for mark in ".," if mark in text]
+        if not text.encode().translate(None, _PLAIN) and (not marks or marks == [decimal_mark()]):
+            if marks == [","]:
+                cells = [cell.replace(",", ".") for cell in cells]
+            return np.fromiter(map(kind, cells), kind, len(cells))
+    return None
+
+
+def read_texts(cells: Cells, *, may_be_empty: bool) -> np.ndarray:
+    def encoded(cell: Any) -> bytes:
+        if is_missing(cell, in_text=True) and not (may_be_empty and cell == ""):
+            raise DataError(MISSING)
+        if type(cell) not in (str, bytes, int):
+            raise DataError("is not text, which the model takes; convert it")
+        return cell if isinstance(cell, bytes) else str(cell).encode(errors="surrogatepass")
+
+    return np.array(_each(encoded, cells), object)
+
+
+def read_ids(cells: Cells) -> list[str]:
+    def client_id(cell: Any) -> str:
+        if isinstance(cell, bytes):
+            cell = cell.decode(errors="backslashreplace")
+        if is_missing(cell, in_text=True):
+            raise DataError(MISSING)
+        if isinstance(cell, float | decimal.Decimal) and math.isfinite(cell) and cell == int(cell):
+            cell = int(cell)
+        if not isinstance(cell, int | str):
+            raise DataError("is not text or a whole number, as a client's id must be")
+        return str(cell).encode(errors="backslashreplace").decode()
+
+    if is_ascii_text(cells) and all(cells):
+        return cells
+    return _each(client_id, cells)
+
+
+def _each(convert: Callable[[Any], Any], cells: Cells) -> list[Any]:
+    """Converts each distinct text once. A DataError from `convert` completes "the value ..."."""
+    cells = as_list(cells)
+    kinds = set(map(type, cells))
+    by_value = kinds in ({str}, {int})  # Across types, True equals 1 and 1.0.
+    converted = []
+    for index, cell in enumerate(distinct := list(dict.fromkeys(cells)) if by_value else cells):
+        try:
+            converted.append(convert(cell))
+        except DataError as reason:
+            raise CellError(cells.index(cell) if by_value else index, cell, str(reason)) from None
+    if not by_value:
+        return converted
+    return list(map(dict(zip(distinct, converted, strict=True)).__getitem__, cells))

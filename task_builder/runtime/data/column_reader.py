@@ -1,0 +1,180 @@
+"""Reads one column of a table: fills it as the spec says, and gives each fault a place and a way out."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..schema import Feature
+from . import cells, doubts
+from .errors import CellError, DataError, listed, quoted, spec_string
+from .findings import Findings
+from .numerals import NOT_A_NUMBER
+from .table import Cells, Chunk, Table
+from .text import STATE_ENCODING
+
+_MOST_CLASSES_QUOTED = 20
+
+Shape = tuple[int, ...]  # Of one cell.
+
+
+@dataclasses.dataclass(frozen=True)
+class ColumnReader:
+    """Each method gives the values of a chunk's cells, one after another."""
+
+    table: Table
+    column: int
+    findings: Findings
+    fill: str | None
+    is_input: bool  # Rather than the label or the client.
+
+    @property
+    def name(self) -> str:
+        return self.table.names[self.column]
+
+    def ids(self, chunk: Chunk) -> list[str]:
+        given = chunk.cells[self.column]
+        if isinstance(given, np.ndarray) and given.size != len(given):
+            raise DataError(
+                f"{self.table.path}: each row of {quoted(self.name)} has shape {given.shape[1:]}, "
+                "but must be one client's id"
+            )
+        with self._located(chunk, ()):
+            return cells.read_ids(self._text_cells(chunk, ()))
+
+    def texts(self, chunk: Chunk, shape: Shape) -> np.ndarray:
+        with self._located(chunk, shape, usual_fill=""):
+            values = self._text_cells(chunk, shape)
+            encoded = cells.read_texts(values, may_be_empty=self.is_input or not self.table.untyped)
+        if self.table.untyped and self.fill is None and "" in values:
+            way_out = f"to say so, or to fill such cells, add {self._fill_line('')} to the spec"
+            self._warn(
+                "empty text",
+                chunk,
+                values.index(""),
+                f"the cell is empty, and is read as empty text; {way_out}",
+            )
+        if (index := doubts.unusual_form_among(values)) is not None:
+            self._warn(
+                "unusual form",
+                chunk,
+                index // math.prod(shape),
+                f"the value {values[index][:40]!a} has separate accents or full-width letters, so the model tells "
+                "it from the same text as usually typed; if that is not meant, normalize the column to NFKC",
+            )
+        return encoded
+
+    def numbers(
+        self,
+        chunk: Chunk,
+        shape: Shape,
+        feature: Feature,
+        classes: cells.Classes | None,
+        decimal_mark: cells.DecimalMark,
+    ) -> np.ndarray:
+        with self._located(chunk, shape, classes=classes):
+            values, holes = self._with_holes(
+                self._cells(chunk, shape),
+                lambda cell: cells.is_missing(cell) and not (classes and cell in classes.names),
+            )
+            for index in holes:  # The fill may be unlike the file's numbers, which are read all at once.
+                values[index] = classes.names[0] if classes else "0" if self.table.untyped else 0
+            numbers = cells.read_numbers(values, feature, decimal_mark, classes)
+        if holes:
+            try:
+                numbers[holes] = cells.read_numbers([self.fill], feature, lambda: ".", classes)
+            except CellError as fault:
+                raise DataError(
+                    f"the spec's fill_missing value {_shown(self.fill)} for {quoted(self.name)} {fault.reason}"
+                ) from None
+        return numbers
+
+    def _cells(self, chunk: Chunk, shape: Shape) -> Cells:
+        given = chunk.cells[self.column]
+        return given if self.table.untyped and math.prod(shape) == 1 else cells.flattened(given, shape)
+
+    def _text_cells(self, chunk: Chunk, shape: Shape) -> list[Any]:
+        values = self._cells(chunk, shape)
+        values = list(map(str.strip, values)) if self.table.untyped else cells.as_list(values)
+        if (text := self.table.text) and not cells.is_ascii_text(values):
+            unusual = dict.fromkeys(each for each in values if isinstance(each, str) and not each.isascii())
+            for value in unusual:
+                if reason := text.why_garbled(value):
+                    raise CellError(values.index(value), value, reason)
+            if text.is_doubtful and (value := next(iter(unusual), "")):
+                self._warn(
+                    "encoding",
+                    chunk,
+                    values.index(value) // math.prod(shape),
+                    f"the file is not Unicode, so it was read as {text.encoding}, which gives {quoted(value)}; "
+                    f"if that is wrong, {STATE_ENCODING}",
+                )
+        values, holes = self._with_holes(values, lambda cell: cells.is_missing(cell, in_text=True))
+        for index in holes:
+            values[index] = self.fill
+        return values
+
+    def _with_holes(self, values: Cells, is_hole: Callable[[Any], bool]) -> tuple[Cells, list[int]]:
+        """If the spec fills this column: its values as a list to change, and where the missing ones are."""
+        if self.fill is None:
+            return values, []
+        values = list(cells.as_list(values))
+        if holes := [index for index, cell in enumerate(values) if is_hole(cell)]:
+            self.findings.filled[self.name] += len(holes)
+        return values, holes
+
+    def _warn(self, kind: str, chunk: Chunk, index: int, message: str) -> None:
+        self.findings.warn(
+            kind, f"{self.table.path}: {self.table.place(chunk, index, self.column)}: {message}"
+        )
+
+    def _fill_line(self, value: str) -> str:
+        return f'data {{ fill_missing {{ column: {spec_string(self.name)} value: "{value}" }} }}'
+
+    @contextlib.contextmanager
+    def _located(
+        self, chunk: Chunk, shape: Shape, *, usual_fill: str = "0", classes: cells.Classes | None = None
+    ) -> Iterator[None]:
+        try:
+            yield
+        except CellError as fault:
+            index, element = divmod(fault.index, width := math.prod(shape))
+            is_whole = fault.value is ...
+            place = self.table.place(chunk, index, self.column, None if is_whole or width == 1 else element)
+            subject = "the cell" if is_whole else f"the value {_shown(fault.value)}"
+            way_out = self._way_out(
+                fault, chunk.cells[self.column], usual_fill, classes.names if classes else ()
+            )
+            raise DataError(f"{self.table.path}: {place}: {subject} {fault.reason}{way_out}") from None
+
+    def _way_out(self, fault: CellError, given: Cells, usual_fill: str, classes: Sequence[str]) -> str:
+        text = self.table.text
+        if fault.reason == cells.MISSING:
+            if not self.is_input:
+                return "; fill it in or drop the row"
+            return f"; to fill such cells, add {self._fill_line(usual_fill)} to the spec, with the value that you want"
+        if fault.reason == cells.NOT_A_CLASS:
+            if text and text.is_doubtful and not str(fault.value).isascii():
+                return f"; the file was read as {text.encoding}, so correct model.class_names, or {STATE_ENCODING}"
+            return f", {listed(classes)}; correct it, or add it to model.class_names"
+        if fault.reason != NOT_A_NUMBER:
+            return ""
+        if self.is_input:
+            line = f"data {{ ignore_columns: [{spec_string(self.name)}] }}"
+            return (
+                "; write plain numbers with no unit"
+                + f", or add {line} to the spec" * self.findings.by_position
+            )
+        seen = sorted({cell.strip() for cell in cells.as_list(given) if isinstance(cell, str)} - {""})
+        names = seen if 0 < len(seen) <= _MOST_CLASSES_QUOTED else ["NAME", "NAME"]
+        line = f"model {{ class_names: [{', '.join(spec_string(name[:40]) for name in names)}] }}"
+        return f"; if it names a class, add {line} to the spec, with every class in the model's order"
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, str):
+        return quoted(value)
+    return "null" if value is None else quoted(str(value))[1:-1]

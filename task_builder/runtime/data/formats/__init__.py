@@ -1,0 +1,72 @@
+"""The table of readers. A file's content chooses one, whatever its name."""
+
+import codecs
+import re
+from collections.abc import Callable
+
+from .. import files
+from ..errors import DataError
+from ..table import Source, Table
+from ..text import STATE_ENCODING, TextFile
+from .csv_table import CsvTable
+from .hdf5 import Hdf5Table
+from .json_tables import json_table
+from .npz import NpzTable
+from .parquet import ParquetTable
+from .sqlite import SqliteTable
+
+KINDS = "CSV, Parquet, JSON Lines, .npz, TFRecord, LEAF's JSON, or TFF's HDF5 or SQLite"
+# In a folder, only files with these endings are read.
+TABLE_SUFFIX = re.compile(
+    r"\.(csv|tsv|tab|txt|parquet|pq|json|jsonl|ndjson|npz|h5|hdf5|sqlite)(\.gz)?$", re.IGNORECASE
+)
+
+# By a pattern for the file's first bytes.
+_BINARY_READERS: dict[bytes, Callable[[Source], Table]] = {
+    rb"PK\x03\x04": NpzTable,
+    rb"PAR1[\x00-\x08\x0e-\x1f]": ParquetTable,
+    rb"\x89HDF\r\n": Hdf5Table,
+    rb"SQLite format 3\x00": SqliteTable,
+}
+_AS_TABLE = "save the table as CSV or Parquet"
+_NOT_READ = {
+    rb"\xd0\xcf\x11\xe0": "an Excel 97 workbook, or another Office file; save the sheet as CSV",
+    rb"\x93NUMPY": "a single NumPy array; save the inputs and the labels together with np.savez",
+    rb"\x80[\x02-\x05]": f"a Python pickle, which is not safe to load; {_AS_TABLE}",
+    rb"ARROW1\x00|FEA1\x00": f"an Arrow or Feather file; {_AS_TABLE}",
+    rb"Obj\x01": f"an Avro file; {_AS_TABLE}",
+    rb"RDX[23]\n|X\n\x00\x00": f"an R data file; {_AS_TABLE}",
+    rb"MATLAB \d\.\d MAT": f"a MATLAB file; {_AS_TABLE}",
+    rb"\xfd7zXZ\x00|\x5d\x00\x00": "compressed with xz or LZMA; unpack it",
+    rb"BZh\d1AY": "compressed with bzip2; unpack it",
+    rb"\x28\xb5\x2f\xfd": "compressed with Zstandard; unpack it",
+    rb"7z\xbc\xaf|Rar!\x1a|.{257}ustar[\x00 ]": "an archive of files; unpack it",
+    rb"%PDF-": f"a PDF document; {_AS_TABLE}",
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a": "an image; save the images and their labels with np.savez",
+    rb"(?i)\s*<(!doctype|html|\?xml)": "a web page or XML, as a failed download leaves; fetch the data file itself",
+    rb"version https://git-lfs": "a Git LFS pointer; run git lfs pull",
+}
+_JSON = re.compile(r'(\s*(#|//|```).*\n)*\s*(\{\s*["\'“}]|\[\s*([\[{]|\]\s*\Z))')
+
+
+def open_table(source: Source) -> Table:
+    path, start = source.path, files.first_bytes(source.path)
+    reader = next((each for mark, each in _BINARY_READERS.items() if re.match(mark, start)), None)
+    if source.split_name and reader is not SqliteTable:
+        raise DataError(f"{path} is not a TFF database, so it has no splits; leave out #{source.split_name}")
+    if reader:
+        if files.is_gzip(path):
+            raise DataError(f"{path} is gzipped, and only text and TFRecord files can be read so; unpack it")
+        return reader(source)
+    for mark, kind in _NOT_READ.items():
+        if re.match(mark, start, re.DOTALL):
+            raise DataError(f"{path} is {kind}")
+    text = TextFile(path, source.encoding)
+    if "\0" in (opening := text.start()):
+        raise DataError(
+            f"{path} is binary, or text that is cut short or in an unknown encoding; give {KINDS}, "
+            f"or {STATE_ENCODING}"
+        )
+    if text.is_doubtful and start.startswith(codecs.BOM_UTF8):
+        raise DataError(f"{path} starts as UTF-8, but mixes two encodings; save all of it as UTF-8")
+    return json_table(text) if _JSON.match(opening) else CsvTable(source, text)

@@ -1,0 +1,158 @@
+"""CSV files: finds the separator and the header, and leaves the splitting to the csv module."""
+
+import collections
+import csv
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+
+from ..columns import Names
+from ..errors import DataError, quoted
+from ..numerals import is_number, mark_shown_by, reads_two_ways
+from ..table import Chunk, Source, Table
+from ..text import TextFile
+
+HEADER_ROWS = 50  # The header must be among this many rows, not counting blank ones.
+_CHUNK_ROWS = 1000  # Each has the cells of unused columns too.
+_DELIMITERS = ",;\t|"
+_SEPARATOR_LINE = re.compile(r'"?sep=(.)', re.IGNORECASE)
+
+Row = tuple[int, list[str]]
+
+
+class CsvTable(Table):
+    """Rows are numbered from 1 as a spreadsheet shows them, blank ones included."""
+
+    untyped = True
+    text: TextFile
+
+    def __init__(self, source: Source, text: TextFile) -> None:
+        self.path, self.text = source.path, text
+        start = text.start()
+        stated = _SEPARATOR_LINE.match(start)
+        samples = {
+            each: list(itertools.islice(self._all_rows(each), HEADER_ROWS))
+            for each in (stated[1] if stated else _DELIMITERS)
+        }
+        self._delimiter, self._header_row, self._header = self._find_header(source, samples)
+        header, *below = (cells for number, cells in samples[self._delimiter] if number >= self._header_row)
+        self.names = self._header
+        # R's quotes tell its row names from a last column with no name, or a stray comma in every row.
+        is_quoted = start.startswith('"')
+        if (
+            header == self._header
+            and _have_names(below, len(header))
+            and (is_quoted or self._delimiter != ",")
+        ):
+            self.names = ["", *header]
+            if not is_quoted:
+                self.doubt = (
+                    "each row has one more cell than the header, so its first is left out as the row's name, as R "
+                    "writes it; if another column lacks a name, add that to the header"
+                )
+
+    def chunks(self, columns: Sequence[int], size: int) -> Iterator[Chunk]:
+        rows, width = self._rows(), len(self.names)
+        while True:
+            # One flat list, since a list kept for each row would keep the garbage collector busy.
+            numbers, flat = [], []
+            for number, cells in itertools.islice(rows, min(size, _CHUNK_ROWS)):
+                numbers.append(number)
+                flat += cells
+            if not numbers:
+                return
+            yield Chunk(numbers, {column: flat[column::width] for column in columns})
+
+    def decimal_mark(self, numeric: Sequence[int]) -> tuple[str | None, str]:
+        """The mark of the first number that can be read only one way."""
+        doubtful: list[tuple[int, str]] = []
+        for number, cells in self._rows():
+            for column in numeric:
+                if "." in (cell := cells[column]) or "," in cell:
+                    if mark := mark_shown_by(cell):
+                        return mark, ""
+                    if len(doubtful) < 3 and reads_two_ways(cell):
+                        doubtful.append((number, cell))
+        if self._delimiter == ";":  # What spreadsheets use where a point separates thousands.
+            return None, ""
+        if self._delimiter == "," or not doubtful:
+            return ".", ""
+        shown = ", ".join(f"{quoted(cell)} in row {number}" for number, cell in doubtful)
+        return ".", (
+            f"a point is read as a decimal point, but every one in the file could mark thousands ({shown}); "
+            "if they do, save the numbers with no thousands separator"
+        )
+
+    def _rows(self) -> Iterator[Row]:
+        """The rows below the header, each with a cell for every column."""
+        width, last_name = len(self.names), self.names[-1]
+        for row in self._all_rows(self._delimiter, after=self._header_row):
+            number, cells = row
+            if len(cells) != width or cells[-1] == last_name:
+                # Joined files repeat the header, and its byte-order mark, which hides a first quote.
+                if [cells[0].lstrip("\ufeff").strip('"'), *cells[1 : len(self._header)]] == self._header:
+                    continue
+                if len(cells) < width or "".join(cells[width:]).strip():
+                    raise DataError(
+                        f"{self.path}: row {number} has {len(cells)} cells, but the header in row "
+                        f"{self._header_row} has {width}; remove any notes, and put quotes around a value "
+                        f"that holds {self._delimiter!r}"
+                    )
+                del cells[width:]
+            yield row
+
+    def _all_rows(self, delimiter: str, after: int | None = None) -> Iterator[Row]:
+        """Skips blank rows. Bad quoting is an error only after a header's row: a title may hold anything."""
+        number = after or 0
+        with self.text.open() as text:
+            reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
+            try:
+                if after:
+                    collections.deque(itertools.islice(reader, after), maxlen=0)
+                    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
+                for number, cells in enumerate(reader, number + 1):  # noqa: B020
+                    if cells and (cells[0].strip() or any(map(str.strip, cells))):
+                        yield number, cells
+            except csv.Error as problem:
+                if after:
+                    raise DataError(
+                        f"{self.path}: row {number + 1} cannot be read ({problem}); look for a stray quote"
+                    ) from None
+
+    def _find_header(self, source: Source, samples: dict[str, list[Row]]) -> tuple[str, int, list[str]]:
+        """The first row that passes the source's test. Failing that, the likeliest row is blamed."""
+        candidates = []
+        usual = {each: _usual_width(rows) for each, rows in samples.items()}
+        for position, (delimiter, rows) in itertools.product(range(HEADER_ROWS), samples.items()):
+            for number, row in rows[position : position + 1]:
+                cells, problem = row[: max(i for i, cell in enumerate(row) if cell.strip()) + 1], None
+                if source.check_header:
+                    try:
+                        source.check_header(cells)
+                        return delimiter, number, cells
+                    except DataError as failure:
+                        problem = failure
+                header = Names(cells, self.noun)
+                known = sum(bool(header.matches(name)) for name in source.expected)
+                spans_table = len(cells) > 1 and usual[delimiter] - len(row) in (0, 1)
+                words = sum(bool(cell.strip()) and not is_number(cell) for cell in cells)
+                candidates.append(((known, spans_table, words, -number), delimiter, number, cells, problem))
+        if not candidates:
+            raise DataError(f"{self.path} has no rows; give a header, and a row for each example")
+        (known, *_), delimiter, number, cells, problem = max(candidates, key=lambda each: each[0])
+        if not known and 2 * sum(map(is_number, cells)) >= len(cells):
+            raise DataError(f"{self.path}: the file has no header; add a first row that names each column")
+        if problem:
+            raise DataError(f"{self.path}: taking row {number} as the header, {problem}")
+        return delimiter, number, cells
+
+
+def _usual_width(rows: Sequence[Row]) -> int:
+    widths = [len(cells) for _, cells in rows]
+    return max(reversed(widths), key=widths.count, default=0)
+
+
+def _have_names(rows: Sequence[list[str]], width: int) -> bool:
+    """Whether each row starts with a name of its own that has no cell in the header, as R writes them."""
+    is_wider = all(len(cells) == width + 1 for cells in rows) and any(cells[-1].strip() for cells in rows)
+    return is_wider and len({cells[0] for cells in rows}) == len(rows)

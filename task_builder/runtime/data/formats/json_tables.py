@@ -1,0 +1,125 @@
+"""JSON Lines, a JSON array of the same objects, and the JSON of the LEAF benchmark."""
+
+import collections
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ..errors import DataError, quoted
+from ..examples import require_equal_lengths
+from ..table import Chunk, Table, sliced
+from ..text import TextFile
+
+_NAMING_ROWS = 1000  # The keys of this many objects name the columns, since writers leave out null values.
+_CHUNK_ROWS = 250  # Each has the values of unused keys too.
+
+Numbered = Iterator[tuple[int, Any]]
+
+
+def json_table(text: TextFile) -> Table:
+    with text.open() as file:
+        first_line = next(filter(str.strip, file))
+    try:
+        document = _decode(text, first_line)
+    except DataError:  # The first value goes on over several lines, or the fault is met again.
+        with text.open() as file:
+            document = _decode(text, file.read())
+    else:
+        if isinstance(document, dict) and "user_data" not in document:
+            return ObjectsTable(text, lambda: _lines(text))
+    if isinstance(document, dict) and "user_data" in document:
+        return LeafTable(text, document)
+    return ObjectsTable(text, lambda: enumerate(document if isinstance(document, list) else [document], 1))
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"an object has the key {quoted(key)} twice")
+    return found
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object)
+
+
+def _decode(text: TextFile, content: str, line: int | None = None) -> Any:
+    try:
+        return _DECODER.decode(content)
+    except json.JSONDecodeError as problem:
+        raise DataError(
+            f"{text.path}: line {line or problem.lineno}, character {problem.colno} is not valid JSON "
+            f"({problem.msg}); write one whole object on each line, with no comments"
+        ) from None
+    except (ValueError, RecursionError) as problem:
+        raise DataError(f"{text.path}{f': line {line}' if line else ''} cannot be read: {problem}") from None
+
+
+def _lines(text: TextFile) -> Numbered:
+    with text.open() as file:
+        for number, line in enumerate(file, 1):
+            if content := line.lstrip("\ufeff").rstrip():  # Joined files repeat the byte-order mark.
+                yield number, _decode(text, content, number)
+
+
+class ObjectsTable(Table):
+    """An object for each example. In JSON Lines, a row's number is its line's."""
+
+    def __init__(self, text: TextFile, values: Callable[[], Numbered]) -> None:
+        self.path, self.text, self._values = text.path, text, values
+        keys: dict[str, bool] = {}
+        for _, row in itertools.islice(self._rows(), _NAMING_ROWS):
+            keys |= {key: keys.get(key) or isinstance(value, list) for key, value in row.items()}
+        if not keys:
+            raise DataError(f"{self.path} has no examples; write an object for each")
+        self.names = list(keys)
+        self.lists = {column for column, is_list in enumerate(keys.values()) if is_list}
+
+    def chunks(self, columns: Sequence[int], size: int) -> Iterator[Chunk]:
+        rows = self._rows()
+        while chunk := list(itertools.islice(rows, min(size, _CHUNK_ROWS))):
+            numbers, objects = zip(*chunk, strict=True)
+            yield Chunk(numbers, {i: [each.get(self.names[i]) for each in objects] for i in columns})
+
+    def _rows(self) -> Numbered:
+        for number, row in self._values():
+            if not isinstance(row, dict):
+                raise DataError(
+                    f'{self.path}: row {number} is not an object; write each example as {{"x": [1, 2], "y": 0}}'
+                )
+            yield number, row
+
+
+class LeafTable(Table):
+    """{"users": [id], "num_samples": [count], "user_data": {id: {"x": [...], "y": [...]}}}"""
+
+    noun = "array"
+    of_arrays = groups_clients = True
+
+    def __init__(self, text: TextFile, document: dict[str, Any]) -> None:
+        self.path, self.text, self._users = text.path, text, document["user_data"]
+        users = self._users
+        if not (users and isinstance(users, dict) and all(isinstance(each, dict) for each in users.values())):
+            raise DataError(
+                f'{self.path}: in LEAF\'s JSON, "user_data" holds {{"x": ..., "y": ...}} for each user'
+            )
+        self.names = list(next(iter(users.values())))
+        self.lists = range(len(self.names))
+        listed, counts = document.get("users", list(users)), document.get("num_samples")
+        if not isinstance(listed, list) or sorted(map(str, listed)) != sorted(users):
+            raise DataError(
+                f'{self.path}: "users" and "user_data" name different users; write the file again'
+            )
+        self._counts = dict(zip(map(str, listed), counts, strict=False)) if isinstance(counts, list) else {}
+
+    def chunks(self, columns: Sequence[int], size: int) -> Iterator[Chunk]:
+        for user, arrays in self._users.items():
+            place = f"{self.path}: client {quoted(user)}"
+            cells = {column: arrays.get(self.names[column]) for column in columns}
+            for column, values in cells.items():
+                if not isinstance(values, list):
+                    raise DataError(f"{place} has no list {quoted(self.names[column])}")
+            total = require_equal_lengths({self.names[i]: len(each) for i, each in cells.items()}, place)
+            if self._counts.get(user, total) != total:
+                raise DataError(f'{place} has {total} examples, but "num_samples" gives another number')
+            yield from sliced(cells, total, size, user)

@@ -1,0 +1,153 @@
+"""Turns a table's rows into examples, in the same way for every format."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ..schema import Feature
+from . import cells, doubts
+from .column_reader import ColumnReader
+from .columns import Names, Wanted, find_columns
+from .errors import DataError, listed, quoted, spec_string
+from .examples import chunk_rows, size_of
+from .findings import Findings
+from .serializing import serialize
+from .table import Chunk, Table
+
+_TOTALS = {"total", "totals", "grand total", "subtotal"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    examples: list[bytes]
+    clients: Sequence[str] | None = None  # None if the file does not say, or nobody asked.
+
+
+def names_of(table: Table) -> Names:
+    return Names(table.names, table.noun, lists=table.lists, indices=table.indices, of_arrays=table.of_arrays)
+
+
+class RowReader:
+    def __init__(self, table: Table, wanted: Wanted, findings: Findings, *, read_clients: bool) -> None:
+        """With `read_clients`, a client column is read if there is one."""
+        self._table, self._findings, self._schema = table, findings, wanted.schema
+        header, settings = names_of(table), wanted.settings
+        if table.groups_clients:
+            wanted = dataclasses.replace(wanted, needs_clients=False)
+        try:
+            columns = find_columns(header, wanted)
+        except DataError as problem:
+            raise DataError(f"{table.path}: {problem}") from None
+        self._features = dict(zip(self._schema.features, columns.features, strict=True))
+        self._classes = cells.Classes(settings.class_names) if settings.class_names else None
+        self._client = columns.client if read_clients and not table.groups_clients else None
+        inputs, label = [i for each in columns.features[:-1] for i in each], columns.features[-1]
+        fills = {i: value for name, value in settings.fill_missing.items() for i in header.matches(name)}
+        roles = {self._client: False} | dict.fromkeys(label, False) | dict.fromkeys(inputs, True)
+        self._readers = {
+            i: ColumnReader(table, i, findings, fills.get(i), is_input)
+            for i, is_input in roles.items()
+            if i is not None
+        }
+        # A spreadsheet names a row of totals in the column that it groups by, or in the first.
+        texts = {i for feature, each in self._features.items() if feature.dtype == "string" for i in each}
+        row_names = {0, columns.client or 0} - texts - set(label if self._classes else ())
+        self._row_names = sorted(row_names) if table.untyped else []
+
+        findings.inputs, findings.label = ([table.names[i] for i in each] for each in (inputs, label))
+        findings.by_position = columns.by_position
+        findings.client = "" if self._client is None else table.names[self._client]
+        findings.ignored |= dict.fromkeys(
+            name for i, name in enumerate(table.names) if i not in self._readers
+        )
+        self._doubt_the_columns([name for name in settings.ignore_columns if not header.matches(name)])
+
+    def batches(self) -> Iterator[Batch]:
+        chunks = self._table.chunks(sorted({*self._readers, *self._row_names}), chunk_rows(self._schema))
+        for number, chunk in enumerate(chunks):
+            self._look_for_totals(chunk)
+            clients = self._clients(chunk)
+            tables = [self._values(chunk, feature) for feature in self._features]
+            if number == 0 and self._findings.by_position:
+                self._look_for_an_index(tables[0])
+            self._findings.labels.add(tables[-1])
+            yield Batch(serialize(self._schema.features, tables), clients)
+
+    def _clients(self, chunk: Chunk) -> Sequence[str] | None:
+        if not self._table.groups_clients:
+            return None if self._client is None else self._readers[self._client].ids(chunk)
+        if not chunk.client:
+            raise DataError(f"{self._table.path}: some examples have no client id; give each its client")
+        return cells.read_ids([chunk.client]) * len(chunk.rows)
+
+    def _values(self, chunk: Chunk, feature: Feature) -> np.ndarray:
+        """The feature's values as they are stored, in the shape [examples, values]."""
+        columns, size = self._features[feature], size_of(feature)
+        shape = feature.shape if len(columns) == 1 else ()
+        classes = self._classes if feature == self._schema.label else None
+        makes_one_hot = False
+        if classes and size > 1:
+            first = chunk.cells[columns[0]][0]
+            is_one_class = (
+                len(columns) == 1 and (len(first) if isinstance(first, list) else np.size(first)) == 1
+            )
+            makes_one_hot = is_one_class and size == len(classes.names)
+            if makes_one_hot:
+                shape = ()
+            elif feature.stored_as == "float_list":  # One-hot already, or a share for each class.
+                classes = None
+        parts = [
+            reader.texts(chunk, shape)
+            if feature.dtype == "string"
+            else reader.numbers(chunk, shape, feature, classes, lambda: self._decimal_mark)
+            for reader in map(self._readers.__getitem__, columns)
+        ]
+        table = np.hstack([part.reshape(len(chunk.rows), -1) for part in parts])
+        return (table == np.arange(size)).astype(table.dtype) if makes_one_hot else table
+
+    @functools.cached_property
+    def _decimal_mark(self) -> str | None:
+        numeric = [i for feature, each in self._features.items() if feature.dtype != "string" for i in each]
+        mark, doubt = self._table.decimal_mark(numeric)
+        self._warn("decimal mark", doubt)
+        return mark
+
+    def _doubt_the_columns(self, absent_ignored: Sequence[str]) -> None:
+        self._warn("header", self._table.doubt)
+        inputs = self._findings.inputs
+        if self._findings.by_position and len(inputs) > 1:
+            self._warn("order", doubts.about_order(inputs))
+            if absent_ignored:
+                self._warn(
+                    "ignored",
+                    f"there is no {listed(absent_ignored)} to ignore, and the inputs are {listed(inputs)}; "
+                    "check data.ignore_columns in the spec",
+                )
+
+    def _look_for_totals(self, chunk: Chunk) -> None:
+        for column in self._row_names:
+            for index, name in doubts.totals_among(chunk.cells[column]):
+                found = f"{self._table.place(chunk, index, column)}: the value {quoted(name)} looks like"
+                if column == 0 and name.strip(" :").lower() in _TOTALS:
+                    raise DataError(
+                        f"{self._table.path}: {found} the start of a row of totals; delete or rename it"
+                    )
+                self._warn(
+                    "totals", f"{found} a subtotal, and its row is read as an example; delete such rows"
+                )
+
+    def _look_for_an_index(self, values: np.ndarray) -> None:
+        if values.dtype != object and values.shape[1] == len(self._findings.inputs):
+            for name, column in zip(self._findings.inputs, values.T, strict=True):
+                if doubts.counts_rows(column):
+                    self._warn(
+                        "index",
+                        f"the input {quoted(name)} counts the rows, like an index; if it is one, add "
+                        f"data {{ ignore_columns: [{spec_string(name)}] }} to the spec",
+                    )
+
+    def _warn(self, kind: str, message: str) -> None:
+        if message:
+            self._findings.warn(kind, f"{self._table.path}: {message}")

@@ -1,0 +1,117 @@
+"""What each column of a table holds, when no spec says yet what is to be read from it."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..data_settings import locate
+from . import cells, doubts, files
+from .columns import Names
+from .errors import DataError, reading
+from .findings import Findings
+from .folder import record_files
+from .formats import open_table
+from .numerals import read_number
+from .rows import names_of
+from .sources import require_a_file
+from .table import Cells, Source, Table
+from .table_folder import table_files
+
+MOST_DISTINCT = 1000
+_CHUNK_ROWS = 1000
+
+
+@dataclasses.dataclass
+class Column:
+    name: str
+    rows: int = 0
+    missing: int = 0
+    numbers: int = 0
+    total: float = 0.0
+    counts_rows: bool = False
+    distinct: set[str] | None = dataclasses.field(default_factory=set)  # None if there are too many.
+
+    @property
+    def is_numeric(self) -> bool:
+        """A few cells of text among numbers are mistakes, which reading will point to."""
+        return 2 * self.numbers > self.rows - self.missing
+
+    def add(self, values: Cells, mark: str) -> None:
+        values = cells.as_list(values)
+        present = [value for value in values if not cells.is_missing(value)]
+        numbers = [number for value in present if (number := _number(value, mark)) is not None]
+        if not self.rows:
+            self.counts_rows = doubts.counts_rows(np.array(numbers))
+        self.rows += len(values)
+        self.missing += len(values) - len(present)
+        self.numbers += len(numbers)
+        self.total += sum(numbers)
+        if self.distinct is not None:
+            self.distinct.update(map(_text, present))
+            if len(self.distinct) > MOST_DISTINCT:
+                self.distinct = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    header: Names
+    columns: Sequence[Column]  # One that holds lists or arrays has only its name, unless it was asked for.
+    has_own_clients: bool  # The files, or the format, say whose examples are whose.
+
+
+def survey(path: str | os.PathLike[str], encoding: str | None, expected: Sequence[str]) -> Survey | None:
+    """None for TFRecord files, which have no columns. `expected` are names that the columns may have."""
+    source = Source(*locate(path), encoding, expected)
+    tables = _tables(source)
+    if (first := next(tables, None)) is None:
+        return None
+    header = names_of(first)
+    columns = [Column(name) for name in first.names]
+    asked_for = {i for name in expected for i in header.matches(name)}
+    read = [i for i in range(len(columns)) if i not in first.lists or i in asked_for]
+    _add(first, {i: columns[i] for i in read})
+    for table in tables:
+        names = names_of(table)
+        _add(table, {found: columns[i] for i in read for found in names.matches(columns[i].name)[:1]})
+    return Survey(header, columns, first.groups_clients or os.path.isdir(source.path))
+
+
+def _tables(source: Source) -> Iterator[Table]:
+    paths = [source.path]
+    if os.path.isdir(source.path):
+        paths = [] if record_files(source.path) else list(table_files(source.path, Findings()).values())
+    for path in paths:
+        with reading(path):
+            require_a_file(path)
+            if not files.starts_a_record(files.first_bytes(path)):
+                yield open_table(dataclasses.replace(source, path=path))
+
+
+def _add(table: Table, columns: dict[int, Column]) -> None:
+    if not columns:
+        return
+    with reading(table.path):
+        mark = table.decimal_mark(list(columns))[0] or "."
+        for chunk in table.chunks(list(columns), _CHUNK_ROWS):
+            for index, column in columns.items():
+                values = chunk.cells[index]
+                column.add([_only_item(each) for each in values] if index in table.lists else values, mark)
+
+
+def _only_item(cell: Any) -> Any:
+    cell = cell.tolist() if isinstance(cell, np.ndarray | np.generic) else cell
+    return cell[0] if isinstance(cell, list) and len(cell) == 1 else cell
+
+
+def _number(value: Any, mark: str) -> float | None:
+    try:
+        return float(read_number(value, mark) if isinstance(value, str) else value)
+    except (DataError, TypeError, ValueError, OverflowError):
+        return None
+
+
+def _text(value: Any) -> str:
+    return (value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)).strip()

@@ -1,0 +1,71 @@
+"""A data file's bytes, as text."""
+
+import contextlib
+import io
+import pathlib
+import re
+from collections.abc import Iterator
+
+from ..text_encoding import guess_encoding, is_misread_utf8, is_unicode, why_no_encoding
+from . import files
+from .errors import DataError
+
+STATE_ENCODING = "state its encoding with --encoding, or at a site with TASK_BUILDER_SITE_ENCODING"
+_BLOCK = 1 << 16
+_UNDECODED = re.compile("[\ud800-\udfff]")
+
+
+class TextFile:
+    """Bytes that do not decode are kept as surrogates, since they do no harm in a column that is not used."""
+
+    def __init__(self, path: pathlib.Path, stated: str | None) -> None:
+        if stated and (problem := why_no_encoding(stated)):
+            raise DataError(problem)
+        self.path = path
+        self.encoding = stated or guess_encoding(_sample(path))
+        self.is_doubtful = not stated and not is_unicode(self.encoding)
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[io.TextIOWrapper]:
+        with io.TextIOWrapper(
+            files.open_bytes(self.path), self.encoding, "surrogateescape", newline=""
+        ) as text:
+            try:
+                if text.read(1) != "\ufeff":
+                    text.seek(0)
+                yield text
+            except UnicodeError:
+                raise DataError(
+                    f"{self.path} is cut short, or is not {self.encoding} text; {STATE_ENCODING}"
+                ) from None
+
+    def start(self) -> str:
+        with self.open() as text:
+            return text.read(4096)
+
+    def why_garbled(self, value: str) -> str:
+        """Completes "the value ...", or is empty if nothing shows that the value was decoded wrongly."""
+        if _UNDECODED.search(value):
+            return (
+                f"is not {self.encoding} text, so the file is in another encoding or mixes two encodings; "
+                f"save all of it as UTF-8, or {STATE_ENCODING}"
+            )
+        if self.is_doubtful and is_misread_utf8(value, self.encoding):
+            return (
+                "is UTF-8, and other text in the file is not: it mixes two encodings; save all of it as UTF-8"
+            )
+        return ""
+
+
+def _sample(path: pathlib.Path) -> bytes:
+    """The file's first block, and its first block that is not ASCII. The whole file may not fit in memory."""
+    with files.open_bytes(path) as file:
+
+        def block() -> bytes:
+            data = bytearray(file.read(_BLOCK))
+            while not data[-2:].isascii() and (more := file.read(4)):  # So as not to end inside a character.
+                data += more
+            return bytes(data)
+
+        first = block()
+        return first + next((each for each in iter(block, b"") if not each.isascii()), b"")
