@@ -16,24 +16,24 @@ class BlockedError(TaskBuilderError):
 
 def refuse_if_blocked(existing: Iterable[Task], wanted: Mapping[str, Task], record: Record) -> None:
     """`existing` are the population's tasks. Only those of `wanted` that are still to be created count."""
+    to_create = {phase: task for phase, task in wanted.items() if phase not in record.tasks}
     blockers = {
         phase: task
         for task in existing
-        for phase in wanted
-        if phase not in record.tasks
-        and task.status in (Task.CREATED, Task.OPEN)
+        for phase in to_create
+        if task.status in (Task.CREATED, Task.OPEN)
         and task.info.HasField(f"{phase}_info")
         and task.correlation_id != record.correlation_id(phase)
     }
     if blockers:
-        refusal = BlockedError(*(_in_the_way(phase, task, wanted) for phase, task in blockers.items()))
+        refusal = BlockedError(*(_in_the_way(phase, task, to_create) for phase, task in blockers.items()))
         refusal.phases = frozenset(blockers)
         raise refusal
 
 
-def _in_the_way(phase: str, task: Task, wanted: Mapping[str, Task]) -> Diagnostic:
+def _in_the_way(phase: str, task: Task, to_create: Mapping[str, Task]) -> Diagnostic:
     message = (
-        f"the population {wanted[phase].population_name} has {phase} task {task.task_id}, which is "
+        f"the population {to_create[phase].population_name} has {phase} task {task.task_id}, which is "
         f"{Task.Status.Name(task.status)}, and the server allows it only one active {phase} task"
     )
     help = "wait for that task to end, or build with another --population_name"
@@ -42,6 +42,6 @@ def _in_the_way(phase: str, task: Task, wanted: Mapping[str, Task]) -> Diagnosti
             "that task is waiting for its artifacts, and nothing cancels it: finish the upload that created it, "
             "or build with another --population_name"
         )
-    if phase == layout.EVALUATION and layout.TRAINING in wanted:
+    if phase == layout.EVALUATION and layout.TRAINING in to_create:
         help += "; mode: TRAINING_ONLY needs no evaluation task"
     return error(message, help)

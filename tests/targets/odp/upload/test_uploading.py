@@ -268,6 +268,7 @@ def test_a_task_that_appears_after_the_look_is_named_too(bundle, server, send, q
     ) as refusal:
         upload(bundle, UploadOptions(task_management_server=server.url), progress=progress)
     assert "may exist" not in str(refusal.value)
+    assert "TRAINING_ONLY" not in str(refusal.value)  # Our own training task would now be in that one's way.
     server.tasks[4].status = Task.COMPLETED
     assert send().task_ids == {"training": 3, "evaluation": 5}
 
