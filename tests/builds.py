@@ -9,6 +9,7 @@ from task_builder.runtime.data import encode_examples
 
 FEATURES, CLASSES, BATCH = 5, 3, 4
 CLIP, GOAL, CLIENT_RATE, SERVER_RATE = 0.35, 3, 0.3, 0.7
+CLIPPED = CLIP * (1 - 2**-15)  # The norm that a device clips to.
 MECHANISMS = ("FIXED_GAUSSIAN", "ADAPTIVE_GAUSSIAN", "TREE_AGGREGATION", "ADAPTIVE_TREE", "BLT")
 
 _BASE = f"""

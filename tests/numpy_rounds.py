@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from tests.builds import BATCH, CLIENT_RATE, CLIP, GOAL, SERVER_RATE, linear_model
+from tests.builds import BATCH, CLIENT_RATE, CLIP, CLIPPED, GOAL, SERVER_RATE, linear_model
 
 
 class Optimizer:
@@ -87,7 +87,9 @@ def train(recipe, clients):
     for rate in recipe.server_rates:
         updates, totals = zip(*(_local_update(recipe, weights, client) for client in clients), strict=True)
         ratios = np.linalg.norm(updates, axis=1) / (clip or np.inf)
-        mean = (updates / np.maximum(ratios, 1)[:, None]).sum(axis=0) / (GOAL if clip else len(clients))
+        mean = (updates / np.maximum(ratios * CLIP / CLIPPED, 1)[:, None]).sum(axis=0) / (
+            GOAL if clip else len(clients)
+        )
         weights = server.step(weights, mean, rate)
         if recipe.adaptive:
             clip *= np.exp(-0.2 * ((ratios <= 1) - 0.5).sum() / GOAL)

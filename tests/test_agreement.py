@@ -94,8 +94,8 @@ def test_tff_initialize_draws_new_seeds_each_time(from_tff, case):
     seeds = [
         tuple(leaf) for state in states for leaf in state if leaf.dtype == np.int64 and leaf.shape == (2,)
     ]
-    trees = {"TREE_AGGREGATION": 1, "BLT": 1, "ADAPTIVE_TREE": 2}.get(case[1], 0)
-    assert len(seeds) == len(set(seeds)) == 2 * trees
+    sums = (case[1] in builds.MECHANISMS) * (1 + str(case[1]).startswith("ADAPTIVE"))
+    assert len(seeds) == len(set(seeds)) == 2 * sums
 
 
 @each_case

@@ -11,11 +11,31 @@ from tools.isolation import run_isolated
 
 def run_processes(bundles, clients, batch_size, rounds, folder):
     """For each bundle: the weights and metrics of each round, and what evaluation made of the last state."""
-    (folder / "job").write_bytes(pickle.dumps((bundles, clients, batch_size, rounds)))
+    return _in_new_process(folder, "_run", bundles, clients, batch_size, rounds)
+
+
+def kernels_from_tff(bundles, client, folder):
+    """For each bundle: the first weight after round 1, and after each of two runs of round 2 from that state."""
+    return _in_new_process(folder, "_kernels", bundles, client)
+
+
+def _in_new_process(folder, *job):
+    (folder / "job").write_bytes(pickle.dumps(job))
     command = [sys.executable, "-m", "tests.tff_executor", folder / "job", folder / "results"]
     status = run_isolated(command, folder / "log", 600, cwd=pathlib.Path(__file__).parent.parent)
     assert status == 0, (folder / "log").read_text()[-3000:]
     return pickle.loads((folder / "results").read_bytes())
+
+
+def _kernels(path, client):
+    import tensorflow as tf
+
+    import task_builder
+
+    training, data = task_builder.load_bundle(path).training_process(), [tf.data.Dataset.from_tensors(client)]
+    first = training.next(training.initialize(), data).state
+    states = [first, *(training.next(first, data).state for _ in range(2))]
+    return [tf.nest.flatten(training.get_model_weights(state))[0] for state in states]
 
 
 def _run(path, clients, batch_size, rounds):
@@ -57,7 +77,7 @@ def _run(path, clients, batch_size, rounds):
 
 
 if __name__ == "__main__":
-    paths, *settings = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
-    results = {key: _run(path, *settings) for key, path in paths.items()}
+    function, paths, *settings = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
+    results = {key: globals()[function](path, *settings) for key, path in paths.items()}
     pathlib.Path(sys.argv[2]).write_bytes(pickle.dumps(results))
     os._exit(0)

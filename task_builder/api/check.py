@@ -75,10 +75,25 @@ def run_front_end(
     )
     resolution = resolve(spec, overrides)
     warnings = Warnings(spec, strict=options.strict)
-    warnings.add(resolution.warnings)
+    warnings.add([*resolution.warnings, *_conditional(resolution, targets)])
     with warnings.told_with_errors():
         warnings.add([found for name in targets for found in TARGETS[name].limits(resolution.task)])
     return Checked(spec, resolution, targets, warnings)
+
+
+def _conditional(resolution: Resolution, targets: Sequence[str]) -> list[Diagnostic]:
+    """A warning for each condition of the guarantee, unless its field has one already."""
+    training = resolution.task.built_training
+    if not (training and training.privacy):
+        return []
+    from task_builder.report.served import as_served
+
+    warned = {found.field for found in resolution.warnings}
+    return [
+        found
+        for found in as_served(training.privacy, records(targets)).warnings()
+        if found.field not in warned
+    ]
 
 
 def _read(source: SpecSource) -> Spec:

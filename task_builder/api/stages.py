@@ -70,7 +70,8 @@ def _report(
 ) -> TaskReport:
     training, evaluation = compiled.phases.get(layout.TRAINING), compiled.phases.get(layout.EVALUATION)
     unnoised = assembling.unnoised_values(training.traffic) if training else []
-    privacy = privacy_report(compiled.task, targets=records(targets), unnoised=unnoised)
+    fitting = [choice for choice in compiled.task.metrics if choice.key not in rejected]
+    privacy = privacy_report(compiled.task, targets=records(targets), unnoised=unnoised, metrics=fitting)
     report = assembling.base_report(compiled.task, targets, privacy)
     report.MergeFrom(
         TaskReport(

@@ -11,6 +11,7 @@ from task_builder.diagnostics.wording import printable
 from task_builder.frontend.spec.reading import read_spec
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
+from task_builder.report.restating import current_report, weaknesses
 from task_builder.report.verdict import judge
 from task_builder.storage.places import parse_place
 from task_builder.targets.odp.upload.delivery import Delivery, check_tasks
@@ -118,7 +119,10 @@ def _urls(slots: Sequence[Slot]) -> tuple[str, ...]:
 def _check_guarantee(shipment: Shipment, options: UploadOptions) -> None:
     """An evaluation alone needs no flag: it releases just what one beside a private training task does."""
     privacy, place = shipment.bundle.report.privacy, Location(str(shipment.bundle.path))
-    if layout.TRAINING not in shipment.tasks or privacy.verdict == PrivacyReport.GUARANTEED:
+    if layout.TRAINING not in shipment.tasks or privacy.verdict in (
+        PrivacyReport.GUARANTEED,
+        PrivacyReport.CONDITIONAL,
+    ):
         return
     if privacy.verdict == PrivacyReport.OVER_BUDGET:
         if not options.allow_over_budget:
@@ -135,9 +139,9 @@ def _check_guarantee(shipment: Shipment, options: UploadOptions) -> None:
 
 def _cautions(shipment: Shipment) -> list[Diagnostic]:
     """Whoever uploads may not have read the report, whose ε may rest on something that ODP does not do."""
-    caution = judge(shipment.bundle.report).caution
-    help = "for an ε that holds on ODP, use `type: BLT` with a minimum_separation and no max_participations"
-    return [warning(caution, help)] if caution else []
+    caution = judge(current_report(shipment.bundle)).caution
+    help = "for an ε that holds on ODP, use `type: BLT` with a minimum_separation, a small δ and no max_participations"
+    return [*weaknesses(shipment.bundle), *([warning(caution, help)] if caution else [])]
 
 
 def _to_resume(earlier: Record | None, options: UploadOptions) -> Record | None:

@@ -78,9 +78,7 @@ def _faults(folder: pathlib.Path, manifest: Manifest) -> Iterator[str]:
             elif found != expected:
                 yield f"{name} has changed since it was built"
         except PermissionError:
-            help = (
-                "run this as the bundle's owner: its checkpoints are owner-only, since they hold noise seeds"
-            )
+            help = "run this as the bundle's owner: its checkpoints are owner-only, since they hold the noise's secret"
             raise InputError(error(f"cannot read {name}", help, location=Location(str(folder)))) from None
         except OSError as failure:
             yield f"cannot read {name}: {failure.strerror}"

@@ -7,14 +7,19 @@ from typing import Any
 import numpy as np
 
 from task_builder.compiler.audit.auditor import audit
+from task_builder.compiler.audit.claims import evaluation_claims, training_claims
 from task_builder.compiler.audit.traffic import Traffic
 from task_builder.compiler.lowering.examples import batching_graph
 from task_builder.compiler.lowering.rounds import lower
 from task_builder.compiler.lowering.walker import serialize
 from task_builder.compiler.processes import composing
+from task_builder.compiler.processes.measuring import Meter
+from task_builder.compiler.processes.noised_metrics import NoisedMeter
 from task_builder.diagnostics import Diagnostic
+from task_builder.frontend.metrics_noise import vector_bound
 from task_builder.frontend.task import Task
 from task_builder.graph.internals import unseeded_ops_allowed
+from task_builder.models.metrics.bounded import bounded_loss
 from task_builder.models.metrics.fitting import Metric
 from task_builder.models.model import Model
 from task_builder.proto.report_pb2 import TaskReport
@@ -53,14 +58,16 @@ def compile_phases(task: Task, model: Model, metrics: Sequence[Metric]) -> dict[
     """Returns the phases that the task's mode asks for."""
     phases = {}
     batching = batching_graph(model, task.batch_size)
-    process = task.training and composing.compose_training(model, metrics, task.training, task.max_batches)
+    trainer, evaluator = _meters(task, model, metrics)
+    process = task.training and composing.compose_training(model, trainer, task.training, task.max_batches)
     initialize = process.initialize if process else composing.weights_only_state(model)
     initialize_proto = serialize(initialize)
+    bound = _vector_bound(task, metrics)
 
     if process and (training := task.built_training):
         next_ = serialize(process.next)
         lowered = lower(initialize_proto, next_, model.schema, batching)
-        traffic = audit(lowered, training.privacy, only_noised_values=training.release_only_noised_values)
+        traffic = audit(lowered, training_claims(training, bound))
         computations = {
             "initialize": initialize_proto,
             "next": next_,
@@ -69,8 +76,27 @@ def compile_phases(task: Task, model: Model, metrics: Sequence[Metric]) -> dict[
         phases[graphs.TRAINING] = Phase(computations, lowered.round, traffic)
 
     if task.evaluation:
-        next_ = serialize(composing.compose_evaluation(model, metrics, task.max_batches, initialize).next)
-        lowered = lower(None, next_, model.schema, batching)
+        next_ = serialize(composing.compose_evaluation(model, evaluator, task.max_batches, initialize).next)
+        lowered = lower(initialize_proto, next_, model.schema, batching)
         computations = {"initialize": initialize_proto, "next": next_}
-        phases[graphs.EVALUATION] = Phase(computations, lowered.round, audit(lowered))
+        phases[graphs.EVALUATION] = Phase(
+            computations, lowered.round, audit(lowered, evaluation_claims(task, bound))
+        )
     return phases
+
+
+def _vector_bound(task: Task, metrics: Sequence[Metric]) -> float:
+    fitting = {metric.key for metric in metrics}
+    return vector_bound([choice for choice in task.metrics if choice.key in fitting])
+
+
+def _meters(task: Task, model: Model, metrics: Sequence[Metric]) -> tuple[Meter, Meter]:
+    """For training and for evaluation."""
+    plan, exact = task.training and task.training.privacy, Meter(metrics)
+    if not (plan and plan.metrics and plan.request.metrics):
+        return exact, exact
+    loss, bound = bounded_loss(model.loss_name), _vector_bound(task, metrics)
+    trainer = NoisedMeter(metrics, loss, plan.request.metrics.cap, bound, plan.metrics.training)
+    if not (task.built_training and plan.metrics.evaluation):
+        return trainer, exact
+    return trainer, dataclasses.replace(trainer, noise_multiplier=plan.metrics.evaluation)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import enum
 import json
 import re
 from collections.abc import Callable, Sequence
@@ -128,25 +129,34 @@ class UnknownMetricError(ValueError):
     """Its str() is the reason that the metric is rejected."""
 
 
+class Form(enum.Enum):
+    """What a metric is computed from."""
+
+    AVERAGE = enum.auto()  # One sum.
+    RATIO = enum.auto()  # Two.
+    CURVE = enum.auto()  # A histogram of scores.
+
+
 @dataclasses.dataclass(frozen=True)
 class Entry:
     formula: str  # The function in formulas.py that defines it.
     parameters: tuple[str, ...] = ()
     abbreviation: str = ""  # Only suggested, never accepted: the spec keeps one name for each metric.
+    form: Form = Form.AVERAGE
 
 
 _AUC = ("num_thresholds", "class_id", "multi_label")
 _CONFUSION = ("threshold", "class_id", "top_k")
 
 METRICS = {
-    "auc-roc": Entry("auc_roc", _AUC, "auc"),
-    "auc-pr": Entry("auc_pr", _AUC, "pr_auc"),
+    "auc-roc": Entry("auc_roc", _AUC, "auc", Form.CURVE),
+    "auc-pr": Entry("auc_pr", _AUC, "pr_auc", Form.CURVE),
     "accuracy": Entry("accuracy", abbreviation="acc"),
     "binary_accuracy": Entry("binary_accuracy", ("threshold",)),
     "categorical_accuracy": Entry("categorical_accuracy", ("top_k",)),
     "sparse_categorical_accuracy": Entry("sparse_categorical_accuracy", ("top_k",)),
-    "precision": Entry("precision", _CONFUSION),
-    "recall": Entry("recall", _CONFUSION),
+    "precision": Entry("precision", _CONFUSION, form=Form.RATIO),
+    "recall": Entry("recall", _CONFUSION, form=Form.RATIO),
     "mean": Entry("mean", ("class_id",)),
     "mean_absolute_error": Entry("mean_absolute_error", abbreviation="mae"),
     "mean_absolute_percentage_error": Entry("mean_absolute_percentage_error", abbreviation="mape"),

@@ -9,7 +9,7 @@ import pathlib
 from collections.abc import Mapping
 
 from task_builder.frontend.metrics import MetricChoice
-from task_builder.privacy.plan import PrivacyPlan
+from task_builder.privacy.plan import MetricsNoise, PrivacyPlan
 from task_builder.runtime.data_settings import DataSettings
 
 
@@ -74,6 +74,14 @@ class Training:
     privacy: PrivacyPlan | None  # None when built without a DP aggregator.
     release_only_noised_values: bool
 
+    @property
+    def metrics_noise(self) -> MetricsNoise | None:
+        return self.privacy.metrics if self.privacy else None
+
+    @property
+    def sends_exact_values(self) -> bool:
+        return not (self.release_only_noised_values or self.metrics_noise)
+
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
@@ -83,6 +91,7 @@ class Evaluation:
     traffic_weight: int
     source_population: str
     source_task_id: int  # 0 when the spec leaves it to the upload.
+    max_participations: int | None  # The most evaluations that one device joins.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,3 +126,8 @@ class Task:
     @property
     def built_training(self) -> Training | None:
         return None if self.mode is Mode.EVAL_ONLY else self.training
+
+    @property
+    def plan_with_noised_metrics(self) -> PrivacyPlan | None:
+        training = self.built_training
+        return training.privacy if training and training.metrics_noise else None

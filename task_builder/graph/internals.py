@@ -32,7 +32,6 @@ __all__ = [
 ]
 
 FuncGraph = tf.__internal__.FuncGraph
-flat_paths = tf.__internal__.nest.yield_flat_paths
 record_gradient = tf.__internal__.record_gradient
 ConverterError = _convert.ConverterError
 

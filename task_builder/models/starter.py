@@ -24,7 +24,7 @@ _TEMPLATE = string.Template("""\
 # Build it with `build_task --config FILE`. `build_task check --config FILE` shows the privacy cost at once.
 $examples
 population_name: $population_name
-mode: TRAINING_ONLY
+mode: TRAINING_AND_EVAL
 ${label_name}
 model {
 $model
@@ -51,11 +51,14 @@ federated_learning {
     runtime_config { report_goal: 1000 }  # Devices in a round. The more, the less the noise matters.
 $metrics
   }
+  # Each evaluation spends privacy, so a few large ones are easier to read than many small ones.
+  evaluation { checkpoint_selector: "every_25_round"  report_goal: 5000  evaluation_traffic: 0.2 }
 }
 
 differential_privacy {
   type: BLT  # Noise correlated over rounds. Its guarantee does not need the server to sample devices.
   clip_norm: 1.0
+  metrics_share: 0.1  # This part of the budget pays for noise on the metrics, so that ε covers them too.
   population_size: 1000000  # Set this to your number of devices. δ is one over it.
 }
 """)

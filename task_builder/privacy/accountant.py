@@ -4,10 +4,21 @@ import dataclasses
 import math
 
 from task_builder.privacy import blt, calibration, gaussian, poisson, tree
-from task_builder.privacy.plan import BltBuffers, Mechanism, PrivacyPlan, PrivacyRequest, Sampling
+from task_builder.privacy.plan import (
+    BltBuffers,
+    Mechanism,
+    MetricsNoise,
+    PrivacyPlan,
+    PrivacyRequest,
+    Sampling,
+)
 
 # A multiplier this small means "noise off", so by default the clipped count's noise is off too.
 NOISE_OFF = 1e-8
+# This share of δ is kept back for draws so far out that they lose precision. See `covers_tails`.
+_TAIL_SHARE = 1e-9
+_LOG_TAIL_CHANCE = -136 * math.log(2)
+_MOST_DRAWS_A_ROUND = 2**31  # A model must fit into a protobuf message, so it has at most 2²⁹ weights.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +27,9 @@ class Accountant:
     mechanism: Mechanism
     sampling: Sampling
     buffers: BltBuffers | None
+    metrics: MetricsNoise | None = (
+        None  # A plan's. Otherwise it follows from the share and the update's noise.
+    )
 
     @classmethod
     def for_request(cls, request: PrivacyRequest, mechanism: Mechanism, sampling: Sampling) -> "Accountant":
@@ -26,7 +40,7 @@ class Accountant:
 
     @classmethod
     def for_plan(cls, plan: PrivacyPlan) -> "Accountant":
-        return cls(plan.request, plan.mechanism, plan.sampling, plan.blt)
+        return cls(plan.request, plan.mechanism, plan.sampling, plan.blt, plan.metrics)
 
     def sensitivity_squared(self, rounds: int | None = None) -> float:
         """Over the first `rounds` rounds, or all of them, in clip norms. It counts on no sampling."""
@@ -37,14 +51,56 @@ class Accountant:
             return tree.sensitivity_squared(lengths, request.gap, request.participations)
         return request.participations
 
+    def metrics_noise(self, noise: float) -> MetricsNoise | None:
+        """The share goes half to training and half to evaluation, if there is any."""
+        request, asked = self.request, self.request.metrics
+        if self.metrics or not asked:
+            return self.metrics
+        share = asked.share / 2 if asked.evaluations else asked.share
+        mu = math.sqrt(self.sensitivity_squared() * share / (1 - asked.share)) / noise  # Of each phase.
+        training = math.sqrt(request.participations) / mu
+        if self.sampling is Sampling.POISSON and noise > NOISE_OFF:
+            # Sampled training has no one μ, so evaluation takes its share of the budget's.
+            mu = math.sqrt(share) / (_noise_for_one_release(request) or calibration.MOST_NOISE)
+        return MetricsNoise(training, math.sqrt(asked.participations) / mu if asked.evaluations else None)
+
+    def mu_without_sampling(self, noise: float, rounds: int | None = None) -> float:
+        """Of all that is noised, as one Gaussian mechanism. Every evaluation counts, however few the rounds."""
+        parts = [math.sqrt(self.sensitivity_squared(rounds)) / noise]
+        if metrics := self.metrics_noise(noise):
+            joined = dataclasses.replace(self.request, rounds=rounds or self.request.rounds).participations
+            parts += [math.sqrt(joined) / metrics.training, self._evaluation_mu(metrics)]
+        return math.hypot(*parts)
+
+    def _evaluation_mu(self, metrics: MetricsNoise) -> float:
+        asked = self.request.metrics
+        return math.sqrt(asked.participations) / metrics.evaluation if asked and metrics.evaluation else 0.0
+
+    @property
+    def _delta(self) -> float:
+        return self.request.delta * (1 - _TAIL_SHARE)
+
+    def covers_tails(self, epsilon: float) -> bool:
+        """Whether the share kept back is at least (1 + e^ε) times the chance that any draw loses precision."""
+        draws = _MOST_DRAWS_A_ROUND * self.request.rounds
+        log_cost = epsilon + math.log1p(math.exp(-epsilon)) + math.log(draws) + _LOG_TAIL_CHANCE
+        return log_cost <= math.log(self.request.delta) + math.log(_TAIL_SHARE)
+
     def epsilon_without_sampling(self, noise: float, rounds: int | None = None) -> float:
-        return gaussian.epsilon(math.sqrt(self.sensitivity_squared(rounds)) / noise, self.request.delta)
+        return gaussian.epsilon(self.mu_without_sampling(noise, rounds), self._delta)
 
     def epsilon(self, noise: float, rounds: int | None = None) -> float:
         if self.sampling is Sampling.NONE:
             return self.epsilon_without_sampling(noise, rounds)
-        request = self.request
-        return poisson.epsilon(noise, request.sampling_probability, rounds or request.rounds, request.delta)
+        request, unsampled_mu = self.request, 0.0
+        if metrics := self.metrics_noise(noise):
+            noise, unsampled_mu = (
+                1 / math.hypot(1 / noise, 1 / metrics.training),
+                self._evaluation_mu(metrics),
+            )
+        return poisson.epsilon(
+            noise, request.sampling_probability, rounds or request.rounds, self._delta, unsampled_mu
+        )
 
     @property
     def delta_excuses_everything(self) -> bool:
@@ -60,9 +116,7 @@ class Accountant:
         guess = 1.0
         if self.sampling is Sampling.POISSON:
             # Many sampled rounds are close to one Gaussian with μ² = q²·T·(e^(1/z²) − 1).
-            single = calibration.least_noise(
-                lambda noise: gaussian.epsilon(1 / noise, request.delta), request.target_epsilon
-            )
+            single = _noise_for_one_release(request)
             spread = (
                 request.sampling_probability**2 * request.rounds * (single or calibration.MOST_NOISE) ** 2
             )
@@ -95,4 +149,12 @@ class Accountant:
             gap=self.request.gap,
             participations=self.request.participations,
             epsilon=self.epsilon(noise),
+            metrics=self.metrics_noise(noise),
         )
+
+
+def _noise_for_one_release(request: PrivacyRequest) -> float | None:
+    """The 1/μ of a Gaussian mechanism that spends the whole budget."""
+    return calibration.least_noise(
+        lambda noise: gaussian.epsilon(1 / noise, request.delta), request.target_epsilon
+    )

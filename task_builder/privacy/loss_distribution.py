@@ -5,8 +5,9 @@ but it takes a second to import and its fixed grid takes minutes and gigabytes o
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from scipy import fft, optimize, special
@@ -24,9 +25,15 @@ class LossDistribution:
     first: int
     log_masses: np.ndarray
 
-    @property
+    @functools.cached_property
     def losses(self) -> np.ndarray:
         return (self.first + np.arange(len(self.log_masses))) * self.step
+
+    def log_moment(self, tilt: float) -> float:
+        terms = self.log_masses + tilt * self.losses
+        largest = terms.max()
+        # The floor keeps exp away from subnormal numbers, which are slow.
+        return float(largest + math.log(np.exp(np.maximum(terms - largest, -100)).sum()))
 
 
 def sampled_gaussian_range(noise: float, probability: float, log_tail: float) -> tuple[float, float]:
@@ -73,6 +80,23 @@ def sampled_gaussian(
         )
 
 
+def gaussian_range(mu: float, log_tail: float) -> tuple[float, float]:
+    """Losses between which all but 2·exp(log_tail) of an unsampled Gaussian's mass lies."""
+    reach = -special.ndtri_exp(log_tail) * mu
+    return mu * mu / 2 - reach, mu * mu / 2 + reach
+
+
+def gaussian(mu: float, loss_range: tuple[float, float], step: float) -> LossDistribution:
+    """The same split for an unsampled Gaussian, whose loss is the same for removing and for adding."""
+    first = math.floor(loss_range[0] / step)
+    losses = np.arange(first, math.ceil(loss_range[1] / step) + 1) * step
+    with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
+        edges = losses / mu + mu / 2
+        absent, present = _log_normal_masses(edges), _log_normal_masses(edges - mu)
+        share_up = np.expm1(losses[:-1] + absent - present) / math.expm1(-step)
+        return LossDistribution(step, first, _split(present, np.clip(np.nan_to_num(share_up, nan=1), 0, 1)))
+
+
 def _log_normal_masses(edges: np.ndarray) -> np.ndarray:
     """The log of the standard normal's mass between neighbouring edges, accurate in both tails."""
     tail = special.log_ndtr(-np.abs(edges))
@@ -89,12 +113,12 @@ def _split(log_masses: np.ndarray, share_up: np.ndarray) -> np.ndarray:
 
 
 class Composition:
-    """The sum of `rounds` independent losses, at one δ."""
+    """The sum of independent losses on one grid, at one δ. A part is a distribution and how often it occurs."""
 
-    def __init__(self, distribution: LossDistribution, rounds: int, log_delta: float) -> None:
-        self._distribution = distribution
-        self._losses = distribution.losses
-        self._rounds = rounds
+    def __init__(self, parts: Sequence[tuple[LossDistribution, int]], log_delta: float) -> None:
+        self._parts = parts
+        self._step = parts[0][0].step
+        self._count = sum(count for _, count in parts)
         self._log_delta = log_delta
         self._tilt, bound = self._minimise(self._renyi_epsilon)
         self.renyi_bound = max(bound, 0.0)  # Looser than `epsilon`, but needs no transform.
@@ -105,13 +129,13 @@ class Composition:
         The distribution is tilted by e^(tilt · loss) first. That moves the tail which decides ε to the
         middle, where the transform's round-off does not swamp a small δ.
         """
-        step, tilt = self._distribution.step, self._tilt
+        step, tilt = self._step, self._tilt
         log_moment = self._log_moment(tilt)
         start = math.floor(-self._tilted_reach(-1, log_moment) / step)
         width = math.ceil(self._tilted_reach(1, log_moment) / step) - start + 2
         if width > MAX_TRANSFORM_SIZE:
             return None
-        masses, round_off = self._tilted_sum(log_moment, start, width)
+        masses, round_off = self._tilted_sum(start, width)
 
         distances = np.arange(len(masses)) * step
         weights = np.exp(-tilt * distances) * -np.expm1(-distances)
@@ -119,7 +143,7 @@ class Composition:
 
         def log_delta_at(index: int) -> float:
             tilted_delta = np.sum(masses[index:] * weights[: len(masses) - index]) + slack
-            return self._rounds * log_moment - tilt * (start + index) * step + math.log(tilted_delta)
+            return log_moment - tilt * (start + index) * step + math.log(tilted_delta)
 
         low, high = max(0, -start), len(masses) - 1
         if low >= high or slack == 0 or log_delta_at(high) > self._log_delta:
@@ -135,32 +159,31 @@ class Composition:
         back = math.log1p(min(short, 1 - 1e-9) * math.expm1(-step))
         return min((start + high) * step + back, self.renyi_bound)
 
-    def _tilted_sum(self, log_moment: float, start: int, width: int) -> tuple[np.ndarray, float]:
+    def _tilted_sum(self, start: int, width: int) -> tuple[np.ndarray, float]:
         """The tilted sum's masses from grid point `start` on, and an L2 allowance for their round-off.
 
         Mass beyond the window wraps round into it, which can only raise δ.
         """
         size = fft.next_fast_len(width, real=True)
-        tilted = np.exp(self._distribution.log_masses + self._tilt * self._losses - log_moment)
-        wrapped = np.bincount(np.arange(len(tilted)) % size, tilted, size)
-        spectrum = fft.rfft(wrapped)
-        # Most frequencies vanish in a high power, and complex powers are slow.
-        live = np.abs(spectrum) > math.exp(-100 / self._rounds)
-        spectrum[~live] = 0
-        spectrum[live] **= self._rounds
-        masses = np.roll(fft.irfft(spectrum, size), (self._rounds * self._distribution.first - start) % size)
-        round_off = 4 * np.finfo(float).eps * (self._rounds + math.log2(size)) * math.sqrt(np.sum(masses**2))
+        product = np.ones(size // 2 + 1, complex)
+        for part, count in self._parts:
+            tilted = np.exp(part.log_masses + self._tilt * part.losses - part.log_moment(self._tilt))
+            spectrum = fft.rfft(np.bincount(np.arange(len(tilted)) % size, tilted, size))
+            # Most frequencies vanish in a high power, and complex powers are slow.
+            live = np.abs(spectrum) > math.exp(-100 / count)
+            product[~live] = 0
+            product[live] *= spectrum[live] ** count
+        first = sum(count * part.first for part, count in self._parts)
+        masses = np.roll(fft.irfft(product, size), (first - start) % size)
+        round_off = 4 * np.finfo(float).eps * (self._count + math.log2(size)) * math.sqrt(np.sum(masses**2))
         return np.maximum(masses, 0), float(round_off)
 
     def _log_moment(self, tilt: float) -> float:
-        terms = self._distribution.log_masses + tilt * self._losses
-        largest = terms.max()
-        # The floor keeps exp away from subnormal numbers, which are slow.
-        return float(largest + math.log(np.exp(np.maximum(terms - largest, -100)).sum()))
+        return sum(count * part.log_moment(tilt) for part, count in self._parts)
 
     def _renyi_epsilon(self, tilt: float) -> float:
         """ε from the Rényi divergence of order 1 + tilt (Canonne, Kamath and Steinke 2020)."""
-        log_moment = self._rounds * (self._log_moment(tilt) + 1e-15)
+        log_moment = self._log_moment(tilt) + self._count * 1e-15
         return (log_moment - self._log_delta - math.log1p(tilt)) / tilt - math.log1p(1 / tilt)
 
     def _tilted_reach(self, sign: int, log_moment: float) -> float:
@@ -168,14 +191,14 @@ class Composition:
 
         def reach(order: float) -> float:
             growth = self._log_moment(self._tilt + sign * order) - log_moment
-            return (self._rounds * growth - math.log(_OUTSIDE_WINDOW)) / order
+            return (growth - math.log(_OUTSIDE_WINDOW)) / order
 
         return self._minimise(reach)[1]
 
     def _minimise(self, bound: Callable[[float], float]) -> tuple[float, float]:
         """The best order for a bound that holds at every positive order, and the bound there."""
-        span = self._losses[-1] - self._losses[0]
-        orders = math.log(1e-3 / (span * math.sqrt(self._rounds))), math.log(30 / self._distribution.step)
+        spread = sum((part.losses[-1] - part.losses[0]) * math.sqrt(count) for part, count in self._parts)
+        orders = math.log(1e-3 / spread), math.log(30 / self._step)
         best = optimize.minimize_scalar(
             lambda log_order: bound(math.exp(log_order)), bounds=orders, options={"xatol": 0.005}
         )

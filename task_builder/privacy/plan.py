@@ -8,6 +8,11 @@ ASSUMED_POPULATION = 3_000_000
 # Adaptive clipping, with TFF's defaults.
 TARGET_UNCLIPPED_QUANTILE = 0.5
 CLIP_LEARNING_RATE = 0.2
+COUNT_CLIP = 0.5  # A device adds ± this to the count of unclipped updates, or 0 if its update is zero.
+# Devices clip to this share below the clip norm, since float32 clipping overshoots by up to 7.4e-6.
+CLIP_MARGIN = 2.0**-15
+# A noised sum is rounded to the largest power of two that fits this often into the noise's standard deviation.
+STEPS_PER_STDDEV = 256
 # Float32 squares anything below 1e-19 to zero, so an update could pass a much smaller clip norm unmeasured.
 LEAST_CLIP_NORM = 1e-12
 # The adaptive tree starts afresh after this many rounds, and then at this period.
@@ -58,6 +63,30 @@ class BltBuffers:
 
 
 @dataclasses.dataclass(frozen=True)
+class MetricsRequest:
+    share: float  # Of the budget's μ².
+    cap: float  # On a device's mean of the loss, or of another metric that has no bound of its own.
+    evaluations: int  # In the whole task. 0 if it has no evaluation.
+    max_participations: int | None  # In evaluations.
+
+    @property
+    def participations(self) -> int:
+        return min(self.evaluations, self.max_participations or self.evaluations)
+
+    @property
+    def is_capped(self) -> bool:
+        return self.participations < self.evaluations
+
+
+@dataclasses.dataclass(frozen=True)
+class MetricsNoise:
+    """Noise multipliers for the vector of statistics."""
+
+    training: float
+    evaluation: float | None
+
+
+@dataclasses.dataclass(frozen=True)
 class PrivacyRequest:
     """Each value is in range. None means that the spec is silent."""
 
@@ -75,6 +104,7 @@ class PrivacyRequest:
     clip_norm: float  # The initial one, if it adapts.
     clipped_count_stddev: float | None
     blt: BltBuffers | None = None  # None means fit them.
+    metrics: MetricsRequest | None = None  # None means that they are exact.
 
     @property
     def gap(self) -> int:
@@ -106,7 +136,7 @@ class PrivacyPlan:
     request: PrivacyRequest
     mechanism: Mechanism
     sampling: Sampling
-    noise_multiplier: float  # The total, which the guarantee rests on.
+    noise_multiplier: float  # For the update and an adaptive clip's count together.
     # What is left of it on the update once an adaptive clip has had its share.
     update_noise_multiplier: float
     clipped_count_stddev: float | None  # Set for the adaptive mechanisms.
@@ -114,6 +144,7 @@ class PrivacyPlan:
     gap: int  # A device that joins round x may next join round x + gap.
     participations: int  # The most rounds that one device joins.
     epsilon: float
+    metrics: MetricsNoise | None = None
 
     @property
     def samples_as_stated(self) -> bool:

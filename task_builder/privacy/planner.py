@@ -16,7 +16,7 @@ _SEPARATION = "policies.min_separation_policy.minimum_separation"
 _EPSILON = "policies.model_release_policy.dp_target_epsilon"
 _DELTA = "policies.model_release_policy.dp_delta"
 
-# Noise is drawn in float32. Outside this range it would round to zero or overflow.
+# A noised sum ends in float32. Outside this range it would round to zero or overflow.
 _LEAST_STDDEV = 1e-36
 _MOST_STDDEV = 1e36
 
@@ -59,7 +59,8 @@ def _choose(request: PrivacyRequest) -> Accountant:
     # AUTO compares at the budget even if the noise is given, so that writing the noise down changes nothing.
     choices = comparison.automatic_choices(request)
     ranked = comparison.compare(request, choices)
-    return Accountant.for_plan(ranked[0]) if ranked else Accountant.for_request(request, *choices[0])
+    best = (ranked[0].mechanism, ranked[0].sampling) if ranked else choices[0]
+    return Accountant.for_request(request, *best)
 
 
 def _over_budget(accountant: Accountant, noise: float, *, allow_overspend: bool) -> Diagnostic:

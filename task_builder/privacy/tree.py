@@ -1,4 +1,4 @@
-"""Tree aggregation: its sensitivity, and the noise that tensorflow-privacy's efficient tree leaves.
+"""Tree aggregation: its sensitivity, and the noise that it leaves.
 
 arXiv:2103.00039, "Practical and Private (Deep) Learning without Sampling or Shuffling". Every complete
 node of a binary tree over the rounds is noised once.
@@ -30,7 +30,8 @@ def sensitivity_squared(lengths: tuple[int, ...], gap: int, participations: int)
     """The most that Σ over nodes of (participations under the node)² can be, or else a bound on it."""
     gap = min(gap, sum(lengths))
     participations = min(participations, -(-sum(lengths) // gap))
-    if is_exact(lengths, participations):
+    # With every round joined, each level has its worst pattern at once, so the bound is exact.
+    if participations < sum(lengths) and is_exact(lengths, participations):
         return _Search(gap, participations).best_score(lengths)
     return bound_by_levels(lengths, gap, participations)
 

@@ -7,17 +7,58 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class PrivacyReport(_message.Message):
-    __slots__ = ("verdict", "summary", "epsilon", "delta", "target_epsilon", "noise_multiplier", "epsilon_without_sampling", "rho", "sensitivity_squared", "max_loss", "assumptions", "not_covered", "enforced", "trust", "unit", "adjacency", "accountant", "mechanism", "participation", "noise", "epsilon_by_round", "comparison")
+    __slots__ = ("verdict", "summary", "epsilon", "delta", "target_epsilon", "noise_multiplier", "epsilon_without_sampling", "rho", "sensitivity_squared", "max_loss", "assumptions", "not_covered", "enforced", "trust", "unit", "adjacency", "accountant", "mechanism", "participation", "noise", "epsilon_by_round", "comparison", "conditions", "unconditional_epsilon", "unconditional_delta", "metrics")
     class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         VERDICT_UNKNOWN: _ClassVar[PrivacyReport.Verdict]
         GUARANTEED: _ClassVar[PrivacyReport.Verdict]
         OVER_BUDGET: _ClassVar[PrivacyReport.Verdict]
         NO_GUARANTEE: _ClassVar[PrivacyReport.Verdict]
+        CONDITIONAL: _ClassVar[PrivacyReport.Verdict]
     VERDICT_UNKNOWN: PrivacyReport.Verdict
     GUARANTEED: PrivacyReport.Verdict
     OVER_BUDGET: PrivacyReport.Verdict
     NO_GUARANTEE: PrivacyReport.Verdict
+    CONDITIONAL: PrivacyReport.Verdict
+    class Condition(_message.Message):
+        __slots__ = ("field", "target", "description")
+        FIELD_FIELD_NUMBER: _ClassVar[int]
+        TARGET_FIELD_NUMBER: _ClassVar[int]
+        DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+        field: str
+        target: str
+        description: str
+        def __init__(self, field: _Optional[str] = ..., target: _Optional[str] = ..., description: _Optional[str] = ...) -> None: ...
+    class Metrics(_message.Message):
+        __slots__ = ("share", "cap", "bound", "training_noise_multiplier", "evaluation_noise_multiplier", "evaluations", "max_evaluations_joined", "standard_errors")
+        class Error(_message.Message):
+            __slots__ = ("metric", "training", "evaluation", "useless")
+            METRIC_FIELD_NUMBER: _ClassVar[int]
+            TRAINING_FIELD_NUMBER: _ClassVar[int]
+            EVALUATION_FIELD_NUMBER: _ClassVar[int]
+            USELESS_FIELD_NUMBER: _ClassVar[int]
+            metric: str
+            training: float
+            evaluation: float
+            useless: bool
+            def __init__(self, metric: _Optional[str] = ..., training: _Optional[float] = ..., evaluation: _Optional[float] = ..., useless: bool = ...) -> None: ...
+        SHARE_FIELD_NUMBER: _ClassVar[int]
+        CAP_FIELD_NUMBER: _ClassVar[int]
+        BOUND_FIELD_NUMBER: _ClassVar[int]
+        TRAINING_NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
+        EVALUATION_NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
+        EVALUATIONS_FIELD_NUMBER: _ClassVar[int]
+        MAX_EVALUATIONS_JOINED_FIELD_NUMBER: _ClassVar[int]
+        STANDARD_ERRORS_FIELD_NUMBER: _ClassVar[int]
+        share: float
+        cap: float
+        bound: float
+        training_noise_multiplier: float
+        evaluation_noise_multiplier: float
+        evaluations: int
+        max_evaluations_joined: int
+        standard_errors: _containers.RepeatedCompositeFieldContainer[PrivacyReport.Metrics.Error]
+        def __init__(self, share: _Optional[float] = ..., cap: _Optional[float] = ..., bound: _Optional[float] = ..., training_noise_multiplier: _Optional[float] = ..., evaluation_noise_multiplier: _Optional[float] = ..., evaluations: _Optional[int] = ..., max_evaluations_joined: _Optional[int] = ..., standard_errors: _Optional[_Iterable[_Union[PrivacyReport.Metrics.Error, _Mapping]]] = ...) -> None: ...
     class Mechanism(_message.Message):
         __slots__ = ("type", "description", "chosen_automatically", "clip_norm", "update_noise_multiplier", "clipped_count_stddev", "tree_rounds", "blt_decays", "blt_scales")
         TYPE_FIELD_NUMBER: _ClassVar[int]
@@ -115,6 +156,10 @@ class PrivacyReport(_message.Message):
     NOISE_FIELD_NUMBER: _ClassVar[int]
     EPSILON_BY_ROUND_FIELD_NUMBER: _ClassVar[int]
     COMPARISON_FIELD_NUMBER: _ClassVar[int]
+    CONDITIONS_FIELD_NUMBER: _ClassVar[int]
+    UNCONDITIONAL_EPSILON_FIELD_NUMBER: _ClassVar[int]
+    UNCONDITIONAL_DELTA_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
     verdict: PrivacyReport.Verdict
     summary: str
     epsilon: float
@@ -137,4 +182,8 @@ class PrivacyReport(_message.Message):
     noise: PrivacyReport.Noise
     epsilon_by_round: _containers.RepeatedCompositeFieldContainer[PrivacyReport.Spend]
     comparison: _containers.RepeatedCompositeFieldContainer[PrivacyReport.Candidate]
-    def __init__(self, verdict: _Optional[_Union[PrivacyReport.Verdict, str]] = ..., summary: _Optional[str] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., target_epsilon: _Optional[float] = ..., noise_multiplier: _Optional[float] = ..., epsilon_without_sampling: _Optional[float] = ..., rho: _Optional[float] = ..., sensitivity_squared: _Optional[float] = ..., max_loss: _Optional[float] = ..., assumptions: _Optional[_Iterable[str]] = ..., not_covered: _Optional[_Iterable[str]] = ..., enforced: _Optional[_Iterable[str]] = ..., trust: _Optional[str] = ..., unit: _Optional[str] = ..., adjacency: _Optional[str] = ..., accountant: _Optional[str] = ..., mechanism: _Optional[_Union[PrivacyReport.Mechanism, _Mapping]] = ..., participation: _Optional[_Union[PrivacyReport.Participation, _Mapping]] = ..., noise: _Optional[_Union[PrivacyReport.Noise, _Mapping]] = ..., epsilon_by_round: _Optional[_Iterable[_Union[PrivacyReport.Spend, _Mapping]]] = ..., comparison: _Optional[_Iterable[_Union[PrivacyReport.Candidate, _Mapping]]] = ...) -> None: ...
+    conditions: _containers.RepeatedCompositeFieldContainer[PrivacyReport.Condition]
+    unconditional_epsilon: float
+    unconditional_delta: float
+    metrics: PrivacyReport.Metrics
+    def __init__(self, verdict: _Optional[_Union[PrivacyReport.Verdict, str]] = ..., summary: _Optional[str] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., target_epsilon: _Optional[float] = ..., noise_multiplier: _Optional[float] = ..., epsilon_without_sampling: _Optional[float] = ..., rho: _Optional[float] = ..., sensitivity_squared: _Optional[float] = ..., max_loss: _Optional[float] = ..., assumptions: _Optional[_Iterable[str]] = ..., not_covered: _Optional[_Iterable[str]] = ..., enforced: _Optional[_Iterable[str]] = ..., trust: _Optional[str] = ..., unit: _Optional[str] = ..., adjacency: _Optional[str] = ..., accountant: _Optional[str] = ..., mechanism: _Optional[_Union[PrivacyReport.Mechanism, _Mapping]] = ..., participation: _Optional[_Union[PrivacyReport.Participation, _Mapping]] = ..., noise: _Optional[_Union[PrivacyReport.Noise, _Mapping]] = ..., epsilon_by_round: _Optional[_Iterable[_Union[PrivacyReport.Spend, _Mapping]]] = ..., comparison: _Optional[_Iterable[_Union[PrivacyReport.Candidate, _Mapping]]] = ..., conditions: _Optional[_Iterable[_Union[PrivacyReport.Condition, _Mapping]]] = ..., unconditional_epsilon: _Optional[float] = ..., unconditional_delta: _Optional[float] = ..., metrics: _Optional[_Union[PrivacyReport.Metrics, _Mapping]] = ...) -> None: ...

@@ -110,7 +110,7 @@ def unnoised_values(traffic: "Traffic") -> list[str]:
 
 def expected_unnoised_values(training: Training) -> list[str]:
     """What `unnoised_values` will say once the round is compiled."""
-    if training.release_only_noised_values:
+    if not training.sends_exact_values:
         return []
     unprotected = [] if training.privacy else [Role.UPDATE, Role.DEVICE_COUNT]
     return [_UNNOISED[role] for role in (Role.STATISTIC, *unprotected, Role.ZEROED_COUNT)]

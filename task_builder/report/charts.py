@@ -35,6 +35,7 @@ class Line:
     series: int  # Which colour and dash it has.
     path: str
     dots: tuple[tuple[float, float], ...]
+    band: str  # A closed path, one standard error either side of the line.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,8 +83,9 @@ def line_chart(
     *,
     covering: Sequence[float] = (),
     limit: tuple[float, str] | None = None,
+    errors: Mapping[str, Points] | None = None,
 ) -> LineChart:
-    """The y axis takes in `covering` and the limit as well as the curves."""
+    """The y axis takes in `covering` and the limit as well as the curves. `errors` are by the curve's label."""
     arrays = {label: _ordered(points) for label, points in curves.items()}
     rounds, values = np.concatenate(list(arrays.values())).T
     finite = values[np.isfinite(values)]
@@ -91,20 +93,16 @@ def line_chart(
     x = axis("Round", 0, float(rounds.max(initial=1)), whole=True)
     y = axis(y_label, float(min(extremes, default=0)), float(max(extremes, default=1)))
     lost = values.size - finite.size
-    return LineChart(
-        title,
-        x,
-        y,
-        tuple(
-            _line(label, i, points, x, y)
-            for i, (label, points) in enumerate(arrays.items(), 1)
-            if len(points)
-        ),
-        (round(100 - y.position(limit[0]), 2), limit[1]) if limit else None,
-        f"Not drawn: {counted(lost, 'value')} that {'is' if lost == 1 else 'are'} not finite."
-        if lost
-        else "",
+    lines = tuple(
+        _line(label, i, points, x, y, dict((errors or {}).get(label, ())))
+        for i, (label, points) in enumerate(arrays.items(), 1)
+        if len(points)
     )
+    notes = ["A band is one standard error of the noise either side."] * any(line.band for line in lines)
+    if lost:
+        notes.append(f"Not drawn: {counted(lost, 'value')} that {'is' if lost == 1 else 'are'} not finite.")
+    marked = (round(100 - y.position(limit[0]), 2), limit[1]) if limit else None
+    return LineChart(title, x, y, lines, marked, " ".join(notes))
 
 
 def _ordered(points: Points) -> np.ndarray:
@@ -113,7 +111,9 @@ def _ordered(points: Points) -> np.ndarray:
     return array[np.argsort(array[:, 0], kind="stable")]
 
 
-def _line(label: str, series: int, points: np.ndarray, x: Axis, y: Axis) -> Line:
+def _line(
+    label: str, series: int, points: np.ndarray, x: Axis, y: Axis, errors: Mapping[float, float]
+) -> Line:
     runs: list[list[tuple[float, float]]] = [[]]
     for round_, value in _thinned(points):
         if math.isnan(value):
@@ -122,7 +122,20 @@ def _line(label: str, series: int, points: np.ndarray, x: Axis, y: Axis) -> Line
             runs[-1].append((x.position(round_), round(100 - y.position(value), 2)))
     path = "".join("M" + " ".join(f"{a:g},{b:g}" for a, b in run) for run in runs if len(run) > 1)
     dots = tuple(dot for run in runs if len(run) == 1 or len(points) <= _MOST_DOTS for dot in run)
-    return Line(label, series, path, dots)
+    return Line(label, series, path, dots, _band(_thinned(points), errors, x, y))
+
+
+def _band(points: np.ndarray, errors: Mapping[float, float], x: Axis, y: Axis) -> str:
+    known = [
+        (at, value, errors[at]) for at, value in points if math.isfinite(value + errors.get(at, math.nan))
+    ]
+    edge = [(at, value + error) for at, value, error in known] + [
+        (at, value - error) for at, value, error in known[::-1]
+    ]
+    corners = (
+        f"{x.position(at):g},{100 - y.position(min(max(value, y.low), y.high)):g}" for at, value in edge
+    )
+    return f"M{' '.join(corners)}Z" if edge else ""
 
 
 def _thinned(points: np.ndarray) -> np.ndarray:

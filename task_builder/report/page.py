@@ -29,6 +29,7 @@ def render_page(
         statement_sections.warnings(report),
         *([simulation_section.simulation(simulation)] if simulation else []),
         task_sections.task(report, config),
+        statement_sections.noised_metrics(report),
         statement_sections.spending(report, _spending_chart(report)),
         statement_sections.comparison(report, _comparison_chart(report)),
         statement_sections.statement(report),

@@ -2,22 +2,34 @@
 
 from collections.abc import Sequence
 
+from task_builder.frontend.metrics import MetricChoice
+from task_builder.frontend.metrics_noise import expected_errors, vector_bound
 from task_builder.frontend.task import Task
 from task_builder.privacy import comparison, noise
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.plan import PrivacyPlan, Sampling
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.report import privacy_conditions, privacy_wording
+from task_builder.report.served import as_served
 from task_builder.targets.target import Condition, Target
 
 _SPEND_POINTS = 10
 
 
-def privacy_report(task: Task, *, targets: Sequence[Target], unnoised: Sequence[str]) -> PrivacyReport:
-    """`unnoised` names, in plain words, what leaves devices without noise in training."""
+def privacy_report(
+    task: Task,
+    *,
+    targets: Sequence[Target],
+    unnoised: Sequence[str],
+    metrics: Sequence[MetricChoice] | None = None,
+) -> PrivacyReport:
+    """`unnoised` names, in plain words, what leaves devices without noise in training.
+
+    `metrics` are those that fit the model, once that is known.
+    """
     training = task.built_training
     not_covered = list(unnoised) if training else []
-    if task.evaluation:
+    if task.evaluation and not task.plan_with_noised_metrics:
         not_covered.append(privacy_wording.EVALUATION_METRICS)
     if training is None or training.privacy is None:
         return PrivacyReport(
@@ -28,19 +40,18 @@ def privacy_report(task: Task, *, targets: Sequence[Target], unnoised: Sequence[
 
     plan = training.privacy
     accountant = Accountant.for_plan(plan)
-    sensitivity_squared = accountant.sensitivity_squared()
-    epsilon_without_sampling = accountant.epsilon_without_sampling(plan.noise_multiplier)
+    served = as_served(plan, targets)
+    mu = accountant.mu_without_sampling(plan.noise_multiplier)
     assumptions, enforced = privacy_conditions.conditions(plan, targets)
-    return PrivacyReport(
+    report = PrivacyReport(
         verdict=PrivacyReport.OVER_BUDGET if plan.over_budget else PrivacyReport.GUARANTEED,
-        summary=privacy_wording.summary(plan, targets, epsilon_without_sampling),
+        summary=privacy_wording.summary(plan, targets, served),
         epsilon=plan.epsilon,
         delta=plan.request.delta,
         target_epsilon=plan.request.target_epsilon,
         noise_multiplier=plan.noise_multiplier,
-        epsilon_without_sampling=epsilon_without_sampling,
-        rho=sensitivity_squared / 2 / plan.noise_multiplier / plan.noise_multiplier,
-        sensitivity_squared=sensitivity_squared,
+        rho=mu * mu / 2,
+        sensitivity_squared=accountant.sensitivity_squared(),
         max_loss=noise.max_loss(plan),
         assumptions=assumptions,
         not_covered=not_covered,
@@ -54,6 +65,27 @@ def privacy_report(task: Task, *, targets: Sequence[Target], unnoised: Sequence[
         noise=_noise(plan, targets),
         epsilon_by_round=_epsilon_by_round(plan),
         comparison=_comparison(plan),
+        metrics=_metrics(task, plan, task.metrics if metrics is None else metrics),
+    )
+    served.write_into(report)
+    return report
+
+
+def _metrics(task: Task, plan: PrivacyPlan, choices: Sequence[MetricChoice]) -> PrivacyReport.Metrics | None:
+    if not (plan.metrics and (asked := plan.request.metrics)):
+        return None
+    return PrivacyReport.Metrics(
+        share=asked.share,
+        cap=asked.cap,
+        bound=vector_bound(choices),
+        training_noise_multiplier=plan.metrics.training,
+        evaluation_noise_multiplier=plan.metrics.evaluation,
+        evaluations=asked.evaluations,
+        max_evaluations_joined=asked.participations,
+        standard_errors=[
+            PrivacyReport.Metrics.Error(**vars(each), useless=each.is_useless)
+            for each in expected_errors(task, choices)
+        ],
     )
 
 

@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from task_builder.diagnostics.wording import sentence
+from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.plan import PrivacyPlan, Sampling
+from task_builder.report.blocks import counted
 from task_builder.report.privacy_wording import participant
 from task_builder.targets.target import Condition, NoiseSource, Target
 
@@ -57,30 +59,35 @@ def _conditions(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[tuple[
     if plan.participations < dataclasses.replace(request, max_participations=None).participations:
         rule = f"joins at most {plan.participations:,} of the rounds"
         yield Condition.PARTICIPATION_CAP, f"{scope} {who} {rule} (max_participations)."
-    yield (
-        Condition.ROUND_BUDGET,
-        f"Training stops after round {request.rounds:,}; more rounds spend more privacy.",
-    )
+    metrics, stop = request.metrics, f"Training stops after round {request.rounds:,}"
+    if metrics and metrics.evaluations:
+        stop += f", and evaluation after {counted(metrics.evaluations, 'round')}, each joined at most once by a {who}"
+    if metrics and metrics.is_capped:
+        rule = f"joins at most {metrics.participations:,} of the evaluations"
+        yield Condition.EVALUATION_CAP, f"A {who} {rule} (the evaluation's max_participations)."
+    yield Condition.ROUND_BUDGET, f"{stop}; more rounds spend more privacy."
     replay = "Running a round again, from an earlier checkpoint or as a new task, is not accounted for."
     yield Condition.NO_REPLAY, f"Each round is applied once. {replay}"
-    # TensorFlow seeds all of a process's unseeded ops from one 32-bit draw. A server starts from our checkpoint.
-    weak = [
-        t for t in targets if t.noise is NoiseSource.GRAPH and not (t.server and plan.mechanism.correlated)
-    ]
-    yield (
-        None,
-        (
-            "The noise is ideal Gaussian noise, and cannot be guessed. It comes from TensorFlow's generator, which "
-            "is not cryptographic, works in float32 and draws nothing beyond 5.7 standard deviations; ε and δ "
-            "make no allowance for that."
-            + "".join(f" On {target.title}, its seed has only 32 bits of entropy." for target in weak)
-        ),
+    yield from ((None, text) for text in _noise_assumptions(plan, targets))
+
+
+def _noise_assumptions(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[str]:
+    text = (
+        "The guarantee is for ideal Gaussian noise. The real noise is added in float64 and the sum is rounded, "
+        "which is no proof about floating point."
     )
-    if plan.mechanism.correlated:
+    if not Accountant.for_plan(plan).covers_tails(plan.epsilon):
+        text += " At this ε and δ, δ does not pay for draws beyond 13.5 standard deviations."
+    yield text
+
+    self_drawing = [target for target in targets if target.noise is NoiseSource.GRAPH]
+    if self_drawing:
+        # A server starts from our checkpoint. TensorFlow seeds a process's unseeded ops from one 32-bit draw.
+        weak = (f" ({t.title}'s has only 32 bits of entropy)" for t in self_drawing if not t.server)
         yield (
-            None,
-            (
-                "Server checkpoints stay secret, and no two runs start from the same one: they hold the seed "
-                "of the noise, with which it can be removed."
-            ),
+            f"On {' and '.join(target.title for target in self_drawing)}, the noise's generator is not cryptographic. "
+            f"Its key is a fresh draw and a secret in the server's state{''.join(weak)}."
         )
+    held = ["the noise of earlier rounds"] * plan.mechanism.correlated + ["that secret"] * bool(self_drawing)
+    if held:
+        yield f"Server checkpoints stay secret: they hold {' and '.join(held)}."

@@ -7,6 +7,7 @@ from task_builder.privacy import tree
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.privacy.plan import FIRST_TREE_ROUNDS, LATER_TREE_ROUNDS, Mechanism, PrivacyPlan, Sampling
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
+from task_builder.report.served import Served
 from task_builder.targets.target import Condition, Target
 
 NO_AGGREGATOR = "No privacy guarantee: updates are averaged without clipping or noise."
@@ -33,7 +34,7 @@ def participant(targets: Sequence[Target]) -> str:
     return " or ".join(sorted({target.unit for target in targets}))
 
 
-def summary(plan: PrivacyPlan, targets: Sequence[Target], epsilon_without_sampling: float) -> str:
+def summary(plan: PrivacyPlan, targets: Sequence[Target], served: Served) -> str:
     request = plan.request
     rounds = (
         "1 round of training gives" if request.rounds == 1 else f"{request.rounds:,} rounds of training give"
@@ -45,7 +46,11 @@ def summary(plan: PrivacyPlan, targets: Sequence[Target], epsilon_without_sampli
     if plan.sampling is Sampling.POISSON:
         claim += (
             f", provided that rounds sample at random from {request.population:,} "
-            f"(without sampling, ε = {at_most(epsilon_without_sampling)})"
+            f"(without sampling, ε = {at_most(served.epsilon_without_sampling)})"
+        )
+    elif served.unmet:
+        claim += (
+            f" and a condition (without it, ε = {at_most(served.epsilon)} and δ = {at_most(served.delta)})"
         )
     if plan.over_budget:
         return f"Over the budget of ε = {exactly(request.target_epsilon)}: {claim}."
@@ -94,6 +99,12 @@ def adjacency(plan: PrivacyPlan, targets: Sequence[Target]) -> str:
 
 
 def accountant(plan: PrivacyPlan) -> str:
+    return _training_accountant(plan) + (
+        " The noised metrics are counted with the updates." if plan.metrics else ""
+    )
+
+
+def _training_accountant(plan: PrivacyPlan) -> str:
     if plan.sampling is Sampling.POISSON:
         return (
             "An upper bound from the privacy loss distribution of a Poisson-sampled Gaussian, composed over "

@@ -16,16 +16,20 @@ class SimulationRecord:
         caveats: How the run differs from the real task, in sentences.
         settings: What was run, as label and value, in the order to show.
         curves: (round, value) pairs under "train/<metric>", "eval/<metric>" or "clipped_share".
-            A curve may be empty, and a value that is not finite leaves a gap.
+            A curve may be empty, and a value that is not finite leaves a gap. A name with EXACT after it
+            is a noised metric without its noise.
         seeded: Whether the noise came from a chosen seed. Such a run is not private.
+        standard_errors: (round, value) pairs under the name of each noised curve.
     """
 
     caveats: tuple[str, ...]
     settings: Mapping[str, str]
     curves: Mapping[str, Sequence[tuple[int, float]]]
     seeded: bool
+    standard_errors: Mapping[str, Sequence[tuple[int, float]]] = dataclasses.field(default_factory=dict)
 
 
+EXACT = "_exact"
 _PHASES = {"train": "Training", "eval": "Evaluation"}
 _LONGEST_LABEL = 28  # What fits beside a plot.
 
@@ -62,15 +66,22 @@ def simulation(record: SimulationRecord) -> Section:
 
 def _metric_charts(record: SimulationRecord) -> list[charts.LineChart]:
     """One for each metric, with training and evaluation together."""
-    metrics = dict.fromkeys(name.partition("/")[2] for name in record.curves if "/" in name)
+    metrics = dict.fromkeys(
+        name.partition("/")[2].removesuffix(EXACT) for name in record.curves if "/" in name
+    )
     plots = []
     for metric in metrics:
-        phases = {label: record.curves.get(f"{prefix}/{metric}", ()) for prefix, label in _PHASES.items()}
+        names = {label: f"{prefix}/{metric}" for prefix, label in _PHASES.items()}
+        names |= {f"{label} without noise": name + EXACT for label, name in names.items()}
+        phases = {label: record.curves.get(name, ()) for label, name in names.items()}
         if any(map(len, phases.values())):
             curves = {_labelled(label, points): points for label, points in phases.items()}
-            plots.append(
-                charts.line_chart(metric, metric if len(metric) <= _LONGEST_LABEL else "Value", curves)
-            )
+            errors = {
+                key: record.standard_errors.get(name, ())
+                for key, name in zip(curves, names.values(), strict=True)
+            }
+            y_label = metric if len(metric) <= _LONGEST_LABEL else "Value"
+            plots.append(charts.line_chart(metric, y_label, curves, errors=errors))
     return plots
 
 

@@ -68,9 +68,41 @@ def statement(report: TaskReport) -> Section:
     return Section(title, [facts])
 
 
+def noised_metrics(report: TaskReport) -> Section:
+    title, metrics = "Noised metrics", report.privacy.metrics
+    if not metrics.standard_errors:
+        return Section(title, [])
+    text = (
+        f"{metrics.share * 100:g}% of the budget pays for noise on the metrics, which are means over participants. "
+        "Each standard error is for one round at the report goal, as a share of the metric's range. The loss, and "
+        f"any other metric with no bound, is capped at {exactly(metrics.cap)}."
+    )
+    errors = metrics.standard_errors
+    rows = [
+        (
+            each.metric,
+            _percent(each.training),
+            _percent(each.evaluation) if each.HasField("evaluation") else "n/a",
+            "no, the noise makes it useless" if each.useless else "yes",
+        )
+        for each in errors
+    ]
+    flagged = tuple(index for index, each in enumerate(errors) if each.useless)
+    table = Table(
+        ("Metric", "In training", "In evaluation", "Readable"), rows, numeric=(1, 2), flagged=flagged
+    )
+    return Section(title, [Paragraph(text), table])
+
+
+def _percent(share: float) -> str:
+    return "over 100%" if share > 1 else f"±{100 * share:.3g}%"
+
+
 def spending(report: TaskReport, *charts: Block) -> Section:
     spends = report.privacy.epsilon_by_round
     text = "The ε spent if training stops early. Between two of these rounds, the later figure is the bound."
+    if report.privacy.metrics.evaluations:
+        text += " Each figure includes all the evaluations."
     if is_sampled(report):
         text += (
             " All of them count on sampling; without it, the whole task spends "

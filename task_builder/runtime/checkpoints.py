@@ -16,7 +16,7 @@ class CheckpointError(Exception):
 
 
 # Both directions go through a private folder: TensorFlow reads a path as a pattern, and creates files that
-# anyone may read, while a server checkpoint holds the noise's seed.
+# anyone may read, while a server checkpoint holds noise, which must stay secret.
 
 
 def encode_checkpoint(values: Mapping[str, np.ndarray]) -> bytes:

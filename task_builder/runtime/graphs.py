@@ -2,7 +2,8 @@
 
     state ─prepare→ broadcast ─client→ uploads ─(added up outside)→ sums ─result→ next state, metrics
 
-A value has the same port name in every graph that makes or takes it, and in every checkpoint.
+`result` also takes standard normal draws. A value has the same port name in every graph that makes or takes it, and
+in every checkpoint.
 """
 
 import dataclasses
@@ -24,11 +25,15 @@ BROADCAST = "broadcast/"
 UPLOAD = "upload/"
 METRIC = "metric/"
 RAW_UPDATE = "raw_update/"
+NOISE = "noise/"
 
 # Three of the statistics.
 LOSS, NUM_EXAMPLES, NON_FINITE = (
     f"{UPLOAD}metrics/{n}" for n in ("loss", "num_examples", "non_finite_devices")
 )
+
+# With noised metrics: what ends the name of a metric's standard error, and the name of the noised count of devices.
+STANDARD_ERROR, PARTICIPANTS = "_standard_error", "participants"
 
 # The client graph's port for serialized tf.train.Examples, and the one node that reads it.
 EXAMPLES = "examples"
@@ -45,20 +50,26 @@ class Role(enum.StrEnum):
     WEIGHTS = enum.auto()  # Trainable.
     FROZEN_WEIGHTS = enum.auto()
     STATE = enum.auto()  # The rest of the server's state, and what is broadcast of it.
+    SECRET = enum.auto()  # State from which a graph that cannot be fed draws its noise.
+    NOISE = enum.auto()  # Standard normal draws.
+    STATISTICS_BOUND = enum.auto()  # The broadcast that bounds BOUNDED_STATISTICS.
     CLIP_NORM = enum.auto()  # The broadcast that bounds the update.
     EXAMPLES = enum.auto()
     UPDATE = enum.auto()  # One of the flat vectors of an update.
-    UNCLIPPED_COUNT = enum.auto()  # For an adaptive clip: ½ if the update was not clipped, else -½.
+    UNCLIPPED_COUNT = (
+        enum.auto()
+    )  # For an adaptive clip: ½ if the update was not clipped, else -½; 0 if it is zero.
     DEVICE_COUNT = enum.auto()
     ZEROED_COUNT = enum.auto()
     STATISTIC = enum.auto()  # What a device measured, to be summed.
+    BOUNDED_STATISTICS = enum.auto()  # The same as one clipped vector, whose sum is noised.
     DEVICE_METRIC = enum.auto()  # Computed from the statistics.
     SERVER_METRIC = enum.auto()
     OTHER = enum.auto()
 
 
 MODEL_ROLES = (Role.WEIGHTS, Role.FROZEN_WEIGHTS)
-STATE_ROLES = (*MODEL_ROLES, Role.STATE)
+STATE_ROLES = (*MODEL_ROLES, Role.STATE, Role.SECRET)
 
 # A bundle of format 1 stores no roles. The first pattern that fits a port's name gives it.
 _ROLES_IN_FORMAT_1 = {
@@ -87,7 +98,7 @@ class Port:
 
     @property
     def fixed_shape(self) -> tuple[int, ...]:
-        """For a port that has one: only the examples, and a tree's state, change in size."""
+        """For a port that has one: only the examples, and the memory of correlated noise, change in size."""
         sizes = tuple(size for size in self.shape if size is not None)
         if sizes != self.shape:
             raise ValueError(f"{self.name} has no fixed size")
@@ -114,6 +125,13 @@ class Round:
     result: Graph
     # The tail of `client`, for training: it screens and clips an update that was computed elsewhere.
     protect: Graph | None
+    # `result` for a server that cannot feed it noise. None if `result` takes none: it adds no noise, or it is
+    # from a bundle of format 1, and draws its own.
+    drawing_result: Graph | None = None
+
+    def self_drawing(self) -> "Round":
+        """The round as such a server runs it. Its state has the secrets too."""
+        return dataclasses.replace(self, result=self.drawing_result or self.result, drawing_result=None)
 
     @property
     def state(self) -> tuple[Port, ...]:
@@ -124,7 +142,7 @@ class Round:
         return with_role(self.result.outputs, Role.DEVICE_METRIC, Role.SERVER_METRIC)
 
 
-_GRAPHS = ("initialize", "prepare", "client", "result", "protect")
+_GRAPHS = ("initialize", "prepare", "client", "result", "protect", "drawing_result")
 
 
 def named_weights(trainable: Sequence[T], non_trainable: Sequence[T]) -> dict[str, T]:
@@ -172,4 +190,5 @@ def load_round(folder: pathlib.Path) -> Round:
         client=graph("client"),
         result=graph("result"),
         protect=graph("protect") if "protect" in index else None,
+        drawing_result=graph("drawing_result") if "drawing_result" in index else None,
     )

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from . import graphs, seeding
+from .noise import NoiseStream
 from .seeding import Seed
 
 Values = dict[str, np.ndarray]  # By port name.
@@ -75,7 +76,7 @@ class Runner:
         return self._programs[graph].run(values, seed)
 
     def initialize(self, weights: Mapping[str, np.ndarray], seed: Seed = None) -> Values:
-        """Returns a new state around the model's weights. Its noise seeds, and all drawn from them, are new."""
+        """Returns a new state around the model's weights. Any secret in it is new."""
         values = {**weights, **self._run("initialize", {}, seed)}
         return {port.name: values[port.name] for port in self.round.state}
 
@@ -103,7 +104,12 @@ class Runner:
         return sums
 
     def finish(self, state: Values, sums: Values, seed: Seed = None) -> tuple[Values, dict[str, float]]:
-        """Returns the next state, and the metrics under names such as client_work/train/loss."""
-        values = self._run("result", {**state, **sums}, seed)
+        """Returns the next state, and the metrics under names such as client_work/train/loss.
+
+        Without a seed, each call has noise of its own.
+        """
+        stream, ports = NoiseStream(seed), graphs.with_role(self.round.result.inputs, graphs.Role.NOISE)
+        draws = {port.name: stream.draw(port.fixed_shape) for port in ports}
+        values = self._run("result", {**state, **sums, **draws}, seed)
         metrics = {p.name.removeprefix(graphs.METRIC): float(values[p.name]) for p in self.round.metrics}
         return {port.name: values[port.name] for port in self.round.state}, metrics

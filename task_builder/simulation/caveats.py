@@ -48,6 +48,12 @@ def _evaluation_caveats(
         yield "Evaluation uses the training clients, which flatters the model. --eval_data gives held-out data."
     if not datasets.pooled and (clients := len(datasets.evaluation.ids)) < schedule.goal:
         yield f"Evaluation has only {clients:,} clients, for a report goal of {schedule.goal:,}."
+    clients = len(datasets.evaluation.ids)
+    taken = clients if datasets.pooled else min(clients, schedule.goal)
+    if schedule.noised_for and taken != schedule.noised_for:
+        yield f"Evaluation has the noise of a report goal of {schedule.noised_for:,}, which the data stands in for."
+    if (most := schedule.most_evaluations) and taken * (scenario.rounds // schedule.period) > most * clients:
+        yield f"The data has too few clients to keep the evaluation's max_participations of {most:,}."
 
 
 def settings(scenario: Scenario, options: SimulationOptions, datasets: Datasets) -> dict[str, str]:

@@ -24,8 +24,9 @@ from task_builder.runtime.data import Clients
 from task_builder.runtime.graphs import Role, with_role
 from task_builder.runtime.runner import Program, Runner, Values, session_config
 from task_builder.runtime.seeding import Seed
+from task_builder.simulation.exact_metrics import ExactMetrics
 from task_builder.simulation.loops import with_plain_loops
-from task_builder.simulation.metric_names import CLIPPED_SHARE, EVAL, TRAIN, is_score, short_name
+from task_builder.simulation.metric_names import CLIPPED_SHARE, EVAL, NON_FINITE, TRAIN, is_score, short_name
 from task_builder.targets.odp.phone import DeviceRunner
 
 
@@ -37,6 +38,7 @@ class Use(enum.IntEnum):
     EVALUATION_COHORT = 2
     CLIENT = 3
     SERVER = 4
+    EVALUATION_SERVER = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,8 +89,11 @@ class RoundPlayer:
             self._run_client = DeviceRunner(plan_pb2.ClientOnlyPlan.FromString(plan).tflite_graph).run_on
         self._prefix = TRAIN if phase == layout.TRAINING else EVAL
         self._aggregator_sums = with_role(
-            client.outputs, Role.UPDATE, Role.UNCLIPPED_COUNT, Role.DEVICE_COUNT
+            client.outputs, Role.UPDATE, Role.UNCLIPPED_COUNT, Role.DEVICE_COUNT, Role.BOUNDED_STATISTICS
         )
+        self._server = Use.SERVER if phase == layout.TRAINING else Use.EVALUATION_SERVER
+        self._vector = next((port.name for port in with_role(client.outputs, Role.BOUNDED_STATISTICS)), None)
+        self._exact = ExactMetrics(self.runner.round.result) if self._vector else None
         self._clip_norm = next((port.name for port in with_role(client.inputs, Role.CLIP_NORM)), None)
         self._update = [port.name for port in with_role(client.outputs, Role.UPDATE)]
         self._threads = len(os.sched_getaffinity(0))
@@ -101,11 +106,14 @@ class RoundPlayer:
         self._pool.shutdown(cancel_futures=True)
         self._graph_device.close()
         self.runner.close()
+        if self._exact:
+            self._exact.close()
 
     @property
     def metric_names(self) -> list[str]:
         released = [short_name(port.name.removeprefix(graphs.METRIC)) for port in self.runner.round.metrics]
-        return [f"{self._prefix}clients", *released, *([CLIPPED_SHARE] if self._clip_norm else [])]
+        local = [*self._exact.names, self._prefix + NON_FINITE] if self._exact else []
+        return [f"{self._prefix}clients", *released, *local, *([CLIPPED_SHARE] if self._clip_norm else [])]
 
     def play(
         self,
@@ -117,9 +125,9 @@ class RoundPlayer:
         seeds: Seeds = Seeds(),
         scale: float = 1.0,
     ) -> tuple[Values, dict[str, float]]:
-        """Returns the next state and the metrics. In the aggregator's sums, a client counts `scale` times."""
+        """Returns the next state and the metrics. In the sums that get noise, a client counts `scale` times."""
         broadcast = self.runner.broadcast(state)
-        clipped = []
+        clipped, silent = [], []
 
         def work(index: int) -> Values:
             examples = clients.examples(index)
@@ -130,6 +138,8 @@ class RoundPlayer:
             if self._clip_norm:
                 norm = math.sqrt(sum(float(np.square(upload[name]).sum()) for name in self._update))
                 clipped.append(norm >= broadcast[self._clip_norm] * (1 - _ROUNDING))
+            if self._vector:  # Every client here has examples, so it sends zeros only if it is not finite.
+                silent.append(not upload[self._vector][0])
             return upload
 
         def uploads() -> Iterator[Values]:
@@ -145,7 +155,12 @@ class RoundPlayer:
         sums = self.runner.add_up(uploads())
         for port in self._aggregator_sums:
             sums[port.name] *= scale
-        state, released = self.runner.finish(state, sums, seeds.of(Use.SERVER, round_number))
+        local = (
+            self._exact.of(state, sums) | {self._prefix + NON_FINITE: float(sum(silent))}
+            if self._exact
+            else {}
+        )
+        state, released = self.runner.finish(state, sums, seeds.of(self._server, round_number))
         metrics = {f"{self._prefix}clients": float(len(cohort))} | {
             short_name(n): v for n, v in released.items()
         }
@@ -154,7 +169,7 @@ class RoundPlayer:
             metrics |= {n: math.nan for n in metrics if is_score(n)}
         if self._clip_norm:
             metrics[CLIPPED_SHARE] = float(np.mean(clipped)) if clipped else math.nan
-        return state, metrics
+        return state, metrics | local
 
 
 def _misfit(client: str, prefix: str, failure: Exception) -> InputError:

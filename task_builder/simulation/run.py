@@ -7,15 +7,19 @@ import pathlib
 import time
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
 from task_builder.bundle import layout
 from task_builder.bundle.contents import initial_weights
 from task_builder.bundle.reading import Bundle
 from task_builder.diagnostics import Diagnostic, InputError, error
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.report.page import render_page
+from task_builder.report.restating import current_report, weaknesses
 from task_builder.report.simulation_section import SimulationRecord
 from task_builder.runtime.data import DataError
 from task_builder.runtime.files import write_private
+from task_builder.runtime.graphs import STANDARD_ERROR
 from task_builder.runtime.participation import Attendance
 from task_builder.runtime.runner import Values
 from task_builder.simulation import caveats, run_folder, snapshots
@@ -26,7 +30,7 @@ from task_builder.simulation.metric_names import is_curve
 from task_builder.simulation.options import PathLike, SimulationOptions
 from task_builder.simulation.player import RoundPlayer, Seeds, Use
 from task_builder.simulation.run_folder import Simulation
-from task_builder.simulation.scenario import Participation, Scenario
+from task_builder.simulation.scenario import EvaluationSchedule, Participation, Scenario
 from task_builder.simulation.snapshots import Snapshot, blank_table
 
 
@@ -71,19 +75,27 @@ class Course:
                 scale=self.scenario.scale,
             )
         if self.evaluator and (schedule := self.scenario.evaluation) and number % schedule.period == 0:
-            cohort = self._evaluation_cohort(schedule.goal, number)
+            cohort = self._evaluation_cohort(schedule, number)
+            scale = (schedule.noised_for or len(cohort)) / len(cohort) if cohort else 1.0
             metrics |= self.evaluator.play(
-                state, self.datasets.evaluation, cohort, round_number=number, seeds=self.seeds
+                state, self.datasets.evaluation, cohort, round_number=number, seeds=self.seeds, scale=scale
             )[1]
         return before.after_round(state, attendance, metrics), metrics
 
     def _training_selector(self, rules: Participation) -> Selector:
         return Selector(rules, len(self.datasets.training.ids), self.datasets.training.count)
 
-    def _evaluation_cohort(self, goal: int, number: int) -> list[int]:
+    def _evaluation_cohort(self, schedule: EvaluationSchedule, number: int) -> list[int]:
         """An evaluation task has no eligibility policies, so any client with examples may join."""
         clients = self.datasets.evaluation
-        size = len(clients.ids)
+        size, goal = len(clients.ids), schedule.goal
+        if (
+            schedule.most_evaluations and not self.datasets.pooled
+        ):  # Taking turns keeps the limit, if anything can.
+            able = [index for index in range(size) if clients.count(index)]
+            return sorted(
+                np.roll(np.array(able, int), -goal * (number // schedule.period - 1))[:goal].tolist()
+            )
         selector = Selector(Participation(cohort=size if self.datasets.pooled else goal), size, clients.count)
         return selector.choose(
             Attendance.empty(size), number, self.seeds.generator(Use.EVALUATION_COHORT, number)
@@ -164,7 +176,7 @@ class Run:
             for name, values in end.metrics.items()
         }
         checkpoint = snapshots.checkpoint_path(folder, end.rounds_done)
-        warnings = tuple(caveats.troubles(end.metrics))
+        warnings = (*weaknesses(self.bundle), *caveats.troubles(end.metrics))
         simulation = Simulation(folder, checkpoint, end.rounds_done, metrics, notes, warnings)
         self._write_page(simulation, caveats.settings(self.scenario, self.options, course.datasets))
         return dataclasses.replace(simulation, warnings=(*course.datasets.warnings, *warnings))
@@ -192,11 +204,23 @@ class Run:
 
     def _write_page(self, simulation: Simulation, settings: Mapping[str, str]) -> None:
         record = SimulationRecord(
-            caveats=(*simulation.caveats, *(f"Warning: {each.message}." for each in simulation.warnings)),
+            caveats=(
+                *simulation.caveats,
+                *(
+                    f"Warning: {each.message}."
+                    for each in simulation.warnings
+                    if each not in weaknesses(self.bundle)
+                ),
+            ),
             settings={"Rounds": f"{simulation.rounds:,} of {self.bundle.report.task.rounds:,}", **settings},
             curves={name: curve for name, curve in simulation.metrics.items() if is_curve(name)},
             seeded=self.options.seed is not None,
+            standard_errors={
+                name: errors
+                for name in simulation.metrics
+                if (errors := simulation.metrics.get(name + STANDARD_ERROR))
+            },
         )
-        page = render_page(self.bundle.report, self.config, self.bundle.manifest.files, record)
+        page = render_page(current_report(self.bundle), self.config, self.bundle.manifest.files, record)
         with run_folder.writing(simulation.path):
             write_private(simulation.path / layout.REPORT_HTML, page.encode())

@@ -25,6 +25,10 @@ class EvaluationSchedule:
     goal: int
     period: int  # In rounds.
     in_hours: bool  # The spec gives the period in hours, and a round counts as one.
+    most_evaluations: int | None = None  # For one client.
+    noised_for: int | None = (
+        None  # With noised metrics: the real report goal, which the clients stand in for.
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,7 +76,7 @@ def plan_scenario(bundle: Bundle, config: TaskConfig, options: SimulationOptions
         rounds=options.rounds or task.rounds,
         report_goal=task.report_goal,
         participation=_participation(bundle, config, cohort),
-        evaluation=_schedule(config, options) if evaluates else None,
+        evaluation=_schedule(bundle, config, options) if evaluates else None,
     )
 
 
@@ -90,10 +94,16 @@ def _participation(bundle: Bundle, config: TaskConfig, cohort: int) -> Participa
     )
 
 
-def _schedule(config: TaskConfig, options: SimulationOptions) -> EvaluationSchedule:
+def _schedule(bundle: Bundle, config: TaskConfig, options: SimulationOptions) -> EvaluationSchedule:
     evaluation = config.federated_learning.evaluation
     _, period, unit = evaluation.checkpoint_selector.split("_")
     goal = evaluation.report_goal
     if options.cohort and options.eval_data is None:
         goal = min(goal, options.cohort)
-    return EvaluationSchedule(goal, int(period), unit == "hour")
+    return EvaluationSchedule(
+        goal,
+        int(period),
+        unit == "hour",
+        evaluation.max_participations or None,
+        evaluation.report_goal if bundle.report.privacy.HasField("metrics") else None,
+    )

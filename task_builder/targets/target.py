@@ -18,13 +18,14 @@ class Condition(enum.Enum):
     SEPARATION = enum.auto()
     ONCE_A_ROUND = enum.auto()
     PARTICIPATION_CAP = enum.auto()
+    EVALUATION_CAP = enum.auto()
     ROUND_BUDGET = enum.auto()
     NO_REPLAY = enum.auto()  # No round is applied twice.
 
 
 class NoiseSource(enum.Enum):
-    GRAPH = enum.auto()  # The target runs the graphs as they are, so they draw the noise themselves.
-    RUNTIME = enum.auto()  # The server is task_builder's runtime.
+    GRAPH = enum.auto()  # Its server cannot feed the graphs, so they draw the noise themselves.
+    RUNTIME = enum.auto()  # Its server is task_builder's runtime, which feeds them cryptographic noise.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

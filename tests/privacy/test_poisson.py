@@ -89,7 +89,7 @@ def test_adding_a_device_agrees_with_dp_accounting():
     expected = single.self_compose(40)._pmf_add.get_epsilon_for_delta(1e-6)
     span = loss_distribution.sampled_gaussian_range(1.0, 0.2, -40)
     _, adding = loss_distribution.sampled_gaussian(1.0, 0.2, span, 1e-3)
-    found = loss_distribution.Composition(adding, 40, math.log(1e-6)).epsilon()
+    found = loss_distribution.Composition([(adding, 40)], math.log(1e-6)).epsilon()
     assert found == pytest.approx(expected, rel=1e-5)
 
 
@@ -109,7 +109,7 @@ def test_one_round_is_never_understated(log_noise, log_probability, log_delta):
 def test_the_grid_is_tight_at_many_rounds_and_tiny_delta(noise, rounds, delta):
     """Sampling nearly everyone is nearly the plain Gaussian, whose ε is exact."""
     exact = gaussian.epsilon(math.sqrt(rounds) / noise, delta)
-    assert exact <= poisson._epsilon_on_grids(noise, 1 - 1e-10, rounds, delta) <= exact * 1.001
+    assert exact <= poisson._epsilon_on_grids(noise, 1 - 1e-10, rounds, delta, 0.0) <= exact * 1.001
 
 
 def test_noise_off_gives_a_true_bound_without_a_grid(monkeypatch):

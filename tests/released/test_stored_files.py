@@ -20,11 +20,12 @@ from task_builder.runtime.server.ledger import open_ledger
 from task_builder.runtime.server.rules import Rules
 from task_builder.targets.odp.upload.journal import journal_folder, read_record
 from task_builder.targets.odp.upload.shipment import read_shipment
-from tests import builds
+from tests import builds, released_weights
 from tests.simulation import runs
 from tests.storage.emulator import emulator, storage
 from tests.targets.nvflare.jobs import Job
 from tests.targets.odp.upload.stand_in import TaskManagement
+from tests.tff_executor import kernels_from_tff
 
 __all__ = ["emulator", "storage"]
 SIMULATED = ("blt", "adaptive_gaussian", "adaptive_tree", "tree_aggregation", "no_privacy")
@@ -67,6 +68,41 @@ def test_its_spec_builds_and_its_ports_have_the_roles_that_lowering_gives(releas
         stored, built = (read_round(bundle, phase) for bundle in (old, new))
         for ports in (lambda r: r.client.inputs, lambda r: r.client.outputs, lambda r: r.metrics):
             assert [port.role for port in ports(stored)] == [port.role for port in ports(built)]
+
+
+@pytest.mark.parametrize("target", ["simulator", "odp", "tff"])
+def test_its_noise_fails_the_lattice_test(released, target):
+    bundle = task_builder.load_bundle(released / "bundles/gaussian")
+    if target == "tff":
+        first = kernels_from_tff({0: bundle.path}, released_weights.BLANK_CLIENT, released)[0][0]
+    else:
+        first = getattr(released_weights, f"from_{target}")(bundle, released)[0]
+    assert released_weights.lattice_signal(first, bundle.report.privacy) > 10
+
+
+@pytest.mark.parametrize("name", ["blt", "no_privacy"])
+def test_inspect_simulate_and_upload_warn_of_that(released, name, capfd):
+    for command in (["inspect"], ["simulate", "--data=clients.npz", "--rounds=1", "--run_dir=new"]):
+        assert cli.run([*command, f"bundles/{name}"]) == 0
+        assert ("noise has a weakness" in capfd.readouterr().err) == (name == "blt")
+    assert ("noise has a weakness" in (released / "new/report.html").read_text()) == (name == "blt")
+    options = UploadOptions(
+        task_management_server="http://127.0.0.1:9",
+        dry_run=True,
+        allow_no_guarantee=True,
+        allow_over_budget=True,
+    )
+    warnings = task_builder.upload(f"bundles/{name}", options).warnings
+    assert any("noise has a weakness" in each.message for each in warnings) == (name == "blt")
+
+
+def test_inspect_restates_a_verdict_that_counted_on_sampling(released, capfd):
+    stored = task_builder.load_bundle("bundles/gaussian").report.privacy
+    assert stored.verdict == stored.GUARANTEED
+    assert cli.run(["inspect", "bundles/gaussian", "--format=json"]) == 0
+    shown = json.loads(capfd.readouterr().out)["privacy"]
+    assert (shown["verdict"], shown["epsilon"]) == ("CONDITIONAL", stored.epsilon)
+    assert shown["unconditional_epsilon"] == pytest.approx(stored.epsilon_without_sampling)
 
 
 def test_a_half_finished_run_is_found_resumed_and_exported(released):

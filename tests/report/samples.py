@@ -30,6 +30,7 @@ KINDS = {
     "weak": (_UNSAMPLED + " policies { model_release_policy { dp_target_epsilon: 50 } }", {}),
     "sampled_on_odp": (_SAMPLED, {}),
     "sampled_on_tff": (_SAMPLED, {"targets": ["tff"]}),
+    "assumed_on_tff": ("", {"targets": ["tff"]}),
     "sampled_on_nvflare": (_SAMPLED, {"targets": ["nvflare"]}),
     "capped_on_odp": (_CAPPED, {}),
     "capped_on_nvflare": (_CAPPED, {"targets": ["nvflare"]}),

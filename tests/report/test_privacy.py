@@ -30,7 +30,7 @@ def published_tree(**changes):
 
 def test_odp_sample_gives_both_epsilons():
     report = statement(planned())
-    assert report.verdict == PrivacyReport.GUARANTEED
+    assert report.verdict == PrivacyReport.CONDITIONAL
     assert report.epsilon == pytest.approx(10, rel=1e-4)
     assert report.epsilon_without_sampling == pytest.approx(10852, rel=1e-4)
     assert "without sampling, ε = 10,852" in report.summary
@@ -38,15 +38,16 @@ def test_odp_sample_gives_both_epsilons():
     assert report.adjacency.startswith("Add or remove")
     assert "does not sample" in report.assumptions[0]
     assert "assumed" in report.assumptions[0]
-    assert not any("checkpoints stay secret" in line for line in report.assumptions)
-    assert any("On ODP, its seed has only 32 bits" in line for line in report.assumptions)
+    assert report.unconditional_epsilon == report.epsilon_without_sampling
 
 
 def test_the_published_tree():
     report = statement(published_tree(report_goal=6500, max_aggregation_size=8450))
     assert report.sensitivity_squared == 79
     assert report.rho == pytest.approx(0.806122)
-    assert report.epsilon == report.epsilon_without_sampling == pytest.approx(8.526093)
+    assert report.epsilon == pytest.approx(8.526093)
+    # ODP cannot keep a device to six rounds.
+    assert report.epsilon_without_sampling == published_tree(max_participations=None).epsilon
     assert "ε = 8.527 " in report.summary
     assert report.max_loss == pytest.approx(21.410882)
     assert list(report.mechanism.tree_rounds) == [2000]
@@ -55,7 +56,7 @@ def test_the_published_tree():
     assert report.noise.mean_update_stddev == report.noise.first_round_stddev == pytest.approx(draw)
     assert report.noise.largest_prefix_sum_stddev == pytest.approx(draw * 21.410882 / math.sqrt(79))
     assert report.noise.over_selection_scale == 1.3
-    for words in ("x + 314", "7 days", "at most 6 ", "ODP cannot enforce", "applied once", "seed"):
+    for words in ("x + 314", "7 days", "at most 6 ", "ODP cannot enforce", "applied once", "secret"):
         assert any(words in line for line in report.assumptions), words
 
 
@@ -161,4 +162,22 @@ def test_the_statement_owns_up_to_its_limits():
     report = statement(planned())
     assert "sees each individual update" in report.trust
     assert "without sampling are for zero-out" in report.adjacency
-    assert any("ideal Gaussian" in line and "float32" in line for line in report.assumptions)
+    assert any("ideal Gaussian" in line and "no proof" in line for line in report.assumptions)
+    tails = [" ".join(statement(planned(target_epsilon=epsilon)).assumptions) for epsilon in (20, 40)]
+    assert ["does not pay for draws" in text for text in tails] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("targets", "present"),
+    [
+        (["nvflare"], {"NVFlare"}),
+        (["odp"], {"ODP", "not cryptographic", "checkpoints stay secret"}),
+        (["tff"], {"TFF", "not cryptographic", "32 bits", "checkpoints stay secret"}),
+    ],
+)
+def test_only_the_assumptions_of_the_targets_built_are_listed(targets, present):
+    text = " ".join(
+        statement(planned(sampling=Sampling.NONE, minimum_separation=5), targets=targets).assumptions
+    )
+    words = {"NVFlare", "ODP", "TFF", "not cryptographic", "32 bits", "checkpoints stay secret"}
+    assert {each for each in words if each in text} == present

@@ -24,4 +24,11 @@ def test_it_reaches_ninety_percent_on_held_out_data_with_its_real_noise(name, tm
 
     data = tmp_path / "data"
     options = SimulationOptions(cohort=10, seed=1, eval_data=data / "held_out.npz", run_dir=tmp_path / "run")
-    assert simulate(bundle, data, options).metrics["eval/sparse_categorical_accuracy"][-1][1] >= 0.9
+    metrics, accuracy = simulate(bundle, data, options).metrics, "eval/sparse_categorical_accuracy"
+    if name == "digits":
+        assert not privacy.not_covered
+        curves = (metrics[accuracy + ending] for ending in ("", "_exact", "_standard_error"))
+        for (_, noised), (_, exact), (_, error) in zip(*curves, strict=True):
+            assert 0 < abs(noised - exact) < 3 * error < 0.08
+        accuracy += "_exact"
+    assert metrics[accuracy][-1][1] >= 0.9

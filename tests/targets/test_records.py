@@ -61,7 +61,5 @@ def test_the_verdict_follows_the_record(add_target, condition):
 
 def test_check_applies_its_limits(add_target):
     add_target(limits=lambda task: [task_builder.diagnostics.warning(f"{task.rounds} rounds are too many")])
-    with pytest.raises(task_builder.InputError, match="8 rounds are too many"):
-        task_builder.check(
-            builds.make_spec(privacy=NOISE), task_builder.Options(targets=["toy"], strict=True)
-        )
+    report = task_builder.check(builds.make_spec(privacy=NOISE), task_builder.Options(targets=["toy"]))
+    assert report.diagnostics[-1].message == "8 rounds are too many"

@@ -36,6 +36,8 @@ GROUPS: dict[str, Callable[[pathlib.Path, int], Iterator[Row]]] = {
     "simulated_round": functools.partial(_in_own_process, "simulated_round"),
     "device": functools.partial(_in_own_process, "device"),
     "data": data.loading,
+    "noise": functools.partial(_in_own_process, "noise"),
+    "largest": commands.largest,
     "scaling": commands.scaling,
 }
 

@@ -6,14 +6,14 @@ import json
 import os
 import pathlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 import task_builder
 from tools.bench import inputs
-from tools.bench.timing import Row, and_also, at_most, call, faster, in_turns
+from tools.bench.timing import Figure, Row, and_also, at_most, call, faster, in_turns
 
 CLIENTS, EXAMPLES, BATCH = 50, 50, 10
 DEVICE_EXAMPLES = 300
@@ -164,7 +164,38 @@ def _against_odps_plan(folder: pathlib.Path, repeats: int) -> Row:
     )
 
 
-GROUPS = {"calibration": calibration, "simulated_round": simulated_round, "device": device}
+def noise(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
+    """The server's step with BLT, the costliest noise, less the same step without DP."""
+    from task_builder.bundle.contents import initial_weights, read_round
+    from task_builder.runtime.runner import Runner
+
+    spec = inputs.write_spec(folder / "noise.textproto", mechanism="BLT", separation=100)
+
+    def step(*, private: bool, fed: bool) -> Callable[[], Figure]:
+        options = task_builder.Options(targets=["tff"], skip_dp_aggregator=not private)
+        bundle = task_builder.build(spec, options, model=folder / "2.5M.keras", output_dir=folder / "noise")
+        round_ = read_round(bundle, "training")
+        runner = Runner(round_ if fed else round_.self_drawing())
+        sums = runner.add_up([])
+        state, _ = runner.finish(runner.initialize(initial_weights(bundle)), sums)
+        return call(lambda: runner.finish(state, sums))
+
+    steps = [step(private=False, fed=True), step(private=True, fed=True), step(private=True, fed=False)]
+    plain, *noised = in_turns(steps, 3 * repeats)
+    for form, figure in zip(("fed by our runtime", "drawn in the graph"), noised, strict=True):
+        cost = (figure.seconds - plain.seconds) / 2.511  # Millions of parameters.
+        yield Row(
+            f"BLT's noise for a million parameters, {form}",
+            f"{1000 * cost:.0f} ms",
+            "",
+            "",
+            "≤ 150 ms",
+            cost <= 0.15,
+            figure.peak_mib,
+        )
+
+
+GROUPS = {"noise": noise, "calibration": calibration, "simulated_round": simulated_round, "device": device}
 
 if __name__ == "__main__":
     _, group, scratch, times = sys.argv

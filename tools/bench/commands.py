@@ -45,6 +45,13 @@ def warm_service(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     yield at_most("A build in a warm `serve`, against a cold one", Figure(warm.seconds, resident), cold, 0.5)
 
 
+def largest(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
+    spec = inputs.write_spec(folder / "largest.textproto", mechanism="BLT", separation=100)
+    figure = _build(folder, spec, folder / "25M.keras")()
+    name = "Build of 25M parameters with BLT"
+    yield Row(name, f"{figure.seconds:.3g} s", "", "", "< 5 GiB", figure.peak_mib < 5120, figure.peak_mib)
+
+
 def scaling(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     spec, model = inputs.sample(folder)
     pairs = {

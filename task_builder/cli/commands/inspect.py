@@ -23,8 +23,13 @@ def add_flags(parser: Parser) -> None:
 
 def run(flags: argparse.Namespace, console: Console) -> None:
     bundles = _load([path for path in (flags.bundle, flags.other) if path is not None])
+    from task_builder.report.restating import current_report, weaknesses
+
     for bundle in bundles:
         _warn_of_strays(bundle, console)
+        for weakness in weaknesses(bundle):
+            console.tell(str(weakness))
+    bundles = [dataclasses.replace(bundle, report=current_report(bundle)) for bundle in bundles]
     as_json = flags.format == "json"
     console.show(_report(bundles[0], as_json) if len(bundles) == 1 else _comparison(bundles, as_json))
 

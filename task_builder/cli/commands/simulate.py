@@ -12,7 +12,8 @@ from typing import Any
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
 from task_builder.diagnostics import Diagnostic
-from task_builder.simulation.metric_names import is_curve
+from task_builder.runtime.graphs import STANDARD_ERROR
+from task_builder.simulation.metric_names import is_curve, is_released_curve
 from task_builder.simulation.options import DEVICE_RUNTIMES, SimulationOptions
 
 _SECONDS_BETWEEN_LINES = 2.0
@@ -76,7 +77,13 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     lines = [f"Simulated {simulation.rounds:,} round{'s' * (simulation.rounds > 1)}{label}."]
     curves = {name: curve for name, curve in simulation.metrics.items() if is_curve(name) and curve}
     for name, curve in curves.items():
-        ends = (f"{value:.4g} in round {number:,}" for number, value in dict.fromkeys((curve[0], curve[-1])))
+        errors = {
+            number: f" ± {error:.2g}" for number, error in simulation.metrics.get(name + STANDARD_ERROR, ())
+        }
+        ends = (
+            f"{value:.4g}{errors.get(n, '')} in round {n:,}"
+            for n, value in dict.fromkeys((curve[0], curve[-1]))
+        )
         lines.append(f"  {name:<{max(map(len, curves))}}  {' → '.join(ends)}")
     console.show("\n".join(lines))
     console.show(f"\nRun: {simulation.path}\nCheckpoint: {simulation.checkpoint}")
@@ -95,7 +102,7 @@ class _Display:
     def show_round(self, number: int, last: int, metrics: Mapping[str, float]) -> None:
         if self._console.interrupted:  # A library swallowed it.
             raise KeyboardInterrupt
-        self._latest |= {name: value for name, value in metrics.items() if is_curve(name)}
+        self._latest |= {name: value for name, value in metrics.items() if is_released_curve(name)}
         text = "  ".join(f"{n} {'-' if math.isnan(v) else f'{v:.4g}'}" for n, v in self._latest.items())
         if self._console.err.isatty():
             self._draw(number, last, text)

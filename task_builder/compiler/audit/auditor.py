@@ -3,39 +3,43 @@
 import math
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from task_builder.compiler.audit import dataflow, probes
+from task_builder.compiler.audit.claims import Claims
 from task_builder.compiler.audit.traffic import Aggregation, Traffic, Transfer
 from task_builder.compiler.lowering.rounds import Lowered
 from task_builder.diagnostics import TaskBuilderError, error
-from task_builder.privacy.noise import round_stddevs
-from task_builder.privacy.plan import PrivacyPlan
-from task_builder.runtime.graphs import Port
+from task_builder.graph.internals import GraphDef
+from task_builder.privacy.plan import STEPS_PER_STDDEV
+from task_builder.runtime.graphs import Graph, Port, Role, with_role
+from task_builder.runtime.seeding import is_random
 
-_COUNT_CLIP = 0.5  # An adaptive clip's count is of ±½ from each device.
-_ROUNDING = 1e-5
+_ROUNDING = 1e-6
 _LOG_FALSE_ALARM = 25  # Right noise is called wrong with probability below 2e^-25.
 
 
-def audit(lowered: Lowered, plan: PrivacyPlan | None = None, *, only_noised_values: bool = False) -> Traffic:
-    """With a plan, raises TaskBuilderError, naming each value at fault, unless the round carries it out."""
-    flow = dataflow.trace(lowered)
-    measured = probes.measure(lowered, flow.noises)
-    clipped = {name for group in measured.groups for name in group.uploads}
+def audit(lowered: Lowered, claims: Claims | None = None) -> Traffic:
+    """With claims, raises TaskBuilderError, naming each value at fault, unless the round carries them out."""
+    flow, clips = dataflow.trace(lowered), probes.find_clips(lowered)
+    clipped = {port.name for clip in clips for port in clip.outputs}
     aggregations = tuple(
         Aggregation(
             *_describe(crossing.sent),
             role=crossing.sent.role,
             secure=crossing.secure,
             clipped=(name := crossing.sent.name) in clipped,
-            noised=name in flow.noises and not flow.reaches_without_noise[name],
+            noised=name in flow.additions and not flow.reaches_without_noise[name],
             reaches=tuple(sorted(flow.reaches[name])),
         )
         for crossing in lowered.sums
     )
-    if plan:
-        faults = [f"{name} would show devices the noise, or its seed" for name in flow.secret_broadcasts]
-        faults += _unprotected(aggregations, flow, only_noised_values)
-        faults = faults or list(_unaccounted(aggregations, flow, measured, plan))
+    if claims:
+        faults = [f"{name} would show the noise, or its secret" for name in flow.leaks]
+        faults += _unprotected(aggregations, flow, claims.only_noised_values)
+        faults = (
+            faults or list(_badly_drawn(lowered, flow)) or list(_unaccounted(lowered, flow, clips, claims))
+        )
         if faults:
             help = "the compiled round is not the one that was accounted for, so nothing was built"
             raise TaskBuilderError(*(error(f"the audit failed: {fault}", help) for fault in faults))
@@ -63,43 +67,68 @@ def _unprotected(
             yield f"{value.name} reaches the model's weights without {lacks}"
         elif dataflow.STATE in value.reaches:
             yield f"{value.name} reaches the server's state without {lacks}"
-        elif only_noised or value.name in flow.noises:
+        elif only_noised or value.name in flow.additions:
             yield f"{value.name} leaves devices without {lacks}"
 
 
-def _unaccounted(
-    aggregations: Sequence[Aggregation], flow: dataflow.Flow, measured: probes.Measurements, plan: PrivacyPlan
-) -> Iterator[str]:
-    """The accountant knows of one noisy sum that trains the model and, if the clip adapts, one count."""
-    values = {value.name: value for value in aggregations}
-    draws = [tensor for tensors in flow.noises.values() for tensor in tensors]
-    for name, tensors in flow.noises.items():
-        if (
-            len(tensors) > 1
-            or draws.count(tensors[0]) > 1
-            or measured.noise[name].shape != values[name].shape
-        ):
-            yield f"{name} does not get exactly one draw of noise, of its own, on each element"
+def _draw_ports(lowered: Lowered) -> dict[str, Port]:
+    return {port.name: port for port in with_role(lowered.round.result.inputs, Role.NOISE)}
 
-    clip = plan.request.clip_norm
-    update = [(clip, clip * float(round_stddevs(plan)[0]))]
-    count = [(_COUNT_CLIP, plan.clipped_count_stddev)] if plan.clipped_count_stddev else []
-    for group in measured.groups:
-        noised = [name for name in group.uploads if values[name].noised]
-        if not noised:
+
+def _badly_drawn(lowered: Lowered, flow: dataflow.Flow) -> Iterator[str]:
+    if is_random(GraphDef.FromString(lowered.round.result.graph_def)):
+        yield "the server's graph draws numbers that our runtime could not feed it"
+    ports, sums = _draw_ports(lowered), {crossing.sent.name: crossing.sent for crossing in lowered.sums}
+    used = [draw for additions in flow.additions.values() for each in additions for draw in each.draws]
+    for name, additions in flow.additions.items():
+        draws = [draw for each in additions for draw in each.draws]
+        if len(additions) > 1 or [(used.count(d), ports[d].shape) for d in draws] != [(1, sums[name].shape)]:
+            yield f"{name} does not get exactly one draw of noise, of its own, on each element"
+        elif draws[0] in flow.weak_draws:
+            yield f"{name} gets noise that is not drawn from both a secret and fresh entropy"
+        elif not additions[0].is_float64:
+            yield f"{name} does not get its noise in float64"
+        elif name in flow.unrounded or name not in flow.releases:
+            yield f"{name} is not rounded after it gets its noise"
+
+
+def _unaccounted(
+    lowered: Lowered, flow: dataflow.Flow, clips: Sequence[Graph], claims: Claims
+) -> Iterator[str]:
+    probe, unclaimed = probes.Probe.of(lowered), dict(claims.sums)
+    ports, sums = (
+        _draw_ports(lowered),
+        {crossing.received.name: crossing.received for crossing in lowered.sums},
+    )
+    for group in probe.clip_groups(clips):
+        if not (noised := [name for name in group.uploads if name in flow.additions]):
             continue
-        names = ", ".join(noised)
-        unclaimed = update if any(dataflow.WEIGHTS in values[name].reaches for name in noised) else count
-        if not unclaimed:
+        names, reached = ", ".join(noised), set().union(*(flow.reaches[name] for name in noised))
+        furthest = next(
+            (each for each in (dataflow.WEIGHTS, dataflow.STATE) if each in reached), dataflow.METRICS
+        )
+        if not (claim := unclaimed.pop(furthest, None)):
             yield f"{names} is a further noisy sum, which the accountant has not counted"
             continue
-        bound, stddev = unclaimed.pop()
-        if not group.bound <= bound * (1 + _ROUNDING):
-            yield f"{names} is clipped to a norm of {group.bound:.6g}, not {bound:.6g}"
-        size = sum(measured.noise[name].size for name in noised)
-        found = probes.l2_norm([measured.noise[name] for name in noised]) / math.sqrt(size)
-        if not _is_plausible(found / stddev, size):
-            yield f"{names} gets noise with a standard deviation of {found:.3g}, not {stddev:.3g}"
+        if not group.bound <= claim.bound * (1 + _ROUNDING):
+            yield f"{names} is clipped to a norm of {group.bound:.6g}, not {claim.bound:.6g}"
+        for name in noised:
+            (addition,) = flow.additions[name]
+            sample = probe.sample(sums[name], ports[min(addition.draws)], addition.noise, flow.releases[name])
+            if fault := _wrong_noise(sample, claim.stddev):
+                yield f"{name} {fault}"
+
+
+def _wrong_noise(sample: probes.NoiseSample, stddev: float) -> str:
+    if not _is_plausible(math.sqrt(sample.squared_draw / sample.size), sample.size):
+        return "gets draws that are not standard normal"
+    if not math.isclose(sample.stddev, stddev, rel_tol=_ROUNDING):
+        return f"gets noise with a standard deviation of {sample.stddev:.6g}, not {stddev:.6g}"
+    # The state holds the clip norm in float32, which can move the standard deviation across a power of two.
+    step = 2.0 ** math.floor(math.log2(stddev * (1 - _ROUNDING) / STEPS_PER_STDDEV))
+    if np.any(np.asarray(sample.released, np.float64) % step):
+        return f"is not rounded to multiples of {step:g}"
+    return ""
 
 
 def _is_plausible(ratio: float, size: int) -> bool:

@@ -27,30 +27,56 @@ class ClipGroup:
 
 
 @dataclasses.dataclass(frozen=True)
-class Measurements:
-    """In the first round."""
+class NoiseSample:
+    """What a sum of zero became, for one draw."""
 
-    groups: Sequence[ClipGroup]
-    noise: Values  # One draw of the noise on each sum that has any.
-
-
-def measure(lowered: Lowered, noises: Mapping[str, list[str]]) -> Measurements:
-    clips = _find_clips(lowered)
-    if not clips and not noises:
-        return Measurements([], {})
-    round_ = lowered.round
-    with Runner(round_) as runner:
-        made = {port.name for port in round_.initialize.outputs}
-        weights = {p.name: np.zeros(p.fixed_shape, p.dtype) for p in round_.state if p.name not in made}
-        state = runner.initialize(weights, _SEED)
-        broadcast = runner.broadcast(state)
-    groups = [ClipGroup(tuple(p.name for p in clip.outputs), _bound(clip, broadcast)) for clip in clips]
-    ports = [Port(name, tensors[0], "float32", ()) for name, tensors in noises.items()]
-    with contextlib.closing(Program(lowered.pool.cut(round_.result.inputs, ports))) as program:
-        return Measurements(groups, program.run(state, _SEED))
+    size: int
+    squared_draw: float  # The squared norm of the draw, as the graph that draws for itself made it.
+    stddev: float  # The noise's norm over the draw's, when that draw is fed.
+    released: np.ndarray
 
 
-def _find_clips(lowered: Lowered) -> list[Graph]:
+@dataclasses.dataclass(frozen=True)
+class Probe:
+    """Runs parts of the first round."""
+
+    lowered: Lowered
+    state: Values
+    broadcast: Values
+
+    @classmethod
+    def of(cls, lowered: Lowered) -> "Probe":
+        round_ = lowered.round.self_drawing()
+        with Runner(round_) as runner:
+            made = {port.name for port in round_.initialize.outputs}
+            weights = {p.name: np.zeros(p.fixed_shape, p.dtype) for p in round_.state if p.name not in made}
+            state = runner.initialize(weights, _SEED)
+            return cls(lowered, state, runner.broadcast(state))
+
+    def sample(self, total: Port, draw: Port, noise: str, release: str) -> NoiseSample:
+        round_ = self.lowered.round
+        drawn = self._run(round_.self_drawing().result.inputs, {draw.name: draw.tensor}, {})
+        zero = {total.name: np.zeros(total.fixed_shape, total.dtype)}
+        fed = self._run(round_.result.inputs, {"noise": noise, "release": release}, drawn | zero)
+        norm = l2_norm([drawn[draw.name]])
+        return NoiseSample(
+            math.prod(draw.fixed_shape), norm**2, l2_norm([fed["noise"]]) / (norm or 1), fed["release"]
+        )
+
+    def _run(self, inputs: Sequence[Port], tensors: Mapping[str, str], values: Values) -> Values:
+        outputs = [Port(name, tensor, "", ()) for name, tensor in tensors.items()]
+        # The seed differs with what is asked for, or every draw of one shape would be the same.
+        seed = (*_SEED, *"".join(tensors).encode())
+        with contextlib.closing(Program(self.lowered.pool.cut(inputs, outputs))) as program:
+            return program.run(self.state | values, seed)
+
+    def clip_groups(self, clips: Sequence[Graph]) -> list[ClipGroup]:
+        return [
+            ClipGroup(tuple(p.name for p in clip.outputs), _bound(clip, self.broadcast)) for clip in clips
+        ]
+
+
+def find_clips(lowered: Lowered) -> list[Graph]:
     """A clip multiplies values by one scale, which sees the examples only through those values' norms.
 
     Each graph returned takes the values, and the broadcast, to the uploads.

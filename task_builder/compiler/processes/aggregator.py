@@ -43,7 +43,7 @@ def build_aggregator(training: Training, specs: Any) -> tff.templates.Aggregatio
         screened, zeroed = tff.federated_map(screen, update)
         output = mean.next(state, screened)
         metrics = collections.OrderedDict(mean=output.measurements)
-        if not training.release_only_noised_values:
+        if training.sends_exact_values:
             metrics["zeroed_updates"] = tff.federated_sum(zeroed)[0]
         return tff.templates.MeasuredProcessOutput(output.state, output.result, tff.federated_zip(metrics))
 

@@ -1,7 +1,6 @@
 """Puts the training and evaluation processes together."""
 
 import collections
-from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,7 +11,6 @@ from task_builder.compiler.processes.aggregator import build_aggregator
 from task_builder.compiler.processes.finalizer import build_finalizer
 from task_builder.compiler.processes.measuring import Meter
 from task_builder.frontend.task import Algorithm, Training
-from task_builder.models.metrics.fitting import Metric
 from task_builder.models.model import Model
 
 
@@ -37,7 +35,7 @@ def build_client_work(
 
     @tff.federated_computation
     def initialize() -> tff.Value:
-        return tff.federated_value((), tff.SERVER)
+        return meter.initial_state()
 
     @tff.federated_computation(
         initialize.type_signature.result,
@@ -46,10 +44,11 @@ def build_client_work(
     )
     def work(state: tff.Value, weights: tff.Value, client_data: tff.Value) -> Any:
         result, uploads = tff.federated_map(train, (weights, client_data))
-        if training.release_only_noised_values:
-            metrics = tff.federated_value((), tff.SERVER)
+        if training.sends_exact_values or training.metrics_noise:
+            state, measured = meter.aggregate(state, uploads)
+            metrics = tff.federated_zip(collections.OrderedDict(train=measured))
         else:
-            metrics = tff.federated_zip(collections.OrderedDict(train=meter.aggregate(uploads)))
+            metrics = tff.federated_value((), tff.SERVER)
         return tff.templates.MeasuredProcessOutput(state, result, metrics)
 
     return tff.learning.templates.ClientWorkProcess(initialize, work)
@@ -69,7 +68,7 @@ def _initial_weights(model: Model) -> tff.Computation:
 
 
 def compose_training(
-    model: Model, metrics: Sequence[Metric], training: Training, max_batches: int | None
+    model: Model, meter: Meter, training: Training, max_batches: int | None
 ) -> tff.learning.templates.LearningProcess:
     initial_weights = _initial_weights(model)
     weights_type = initial_weights.type_signature.result
@@ -77,7 +76,7 @@ def compose_training(
     return templates.compose_learning_process(
         initial_weights,
         templates.build_broadcast_process(weights_type),
-        build_client_work(model, Meter(metrics), training, max_batches, weights_type),
+        build_client_work(model, meter, training, max_batches, weights_type),
         build_aggregator(training, packing.packed_specs(shapes)),
         build_finalizer(training, shapes, weights_type),
     )
@@ -101,10 +100,9 @@ def weights_only_state(model: Model) -> tff.Computation:
 
 
 def compose_evaluation(
-    model: Model, metrics: Sequence[Metric], max_batches: int | None, initialize: tff.Computation
+    model: Model, meter: Meter, max_batches: int | None, initialize: tff.Computation
 ) -> tff.templates.IterativeProcess:
     """The process takes the state that `initialize` makes, and gives it back unchanged."""
-    meter = Meter(metrics)
     state_type = initialize.type_signature.result
 
     @tff.tensorflow.computation(state_type.member.global_model_weights, dataset_type(model))
@@ -116,7 +114,9 @@ def compose_evaluation(
         uploads = tff.federated_map(
             measure, (tff.federated_broadcast(state.global_model_weights), client_data)
         )
-        results = tff.federated_zip(collections.OrderedDict(eval=meter.aggregate(uploads)))
-        return templates.LearningProcessOutput(state, results)
+        _, measured = meter.aggregate(state.client_work, uploads)
+        return templates.LearningProcessOutput(
+            state, tff.federated_zip(collections.OrderedDict(eval=measured))
+        )
 
     return tff.templates.IterativeProcess(initialize, evaluate)

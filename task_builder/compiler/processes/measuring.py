@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 import tensorflow_federated as tff
@@ -33,14 +34,19 @@ class Meter:
                 batch[metric.key] = metric.statistics(output, label)
         return collections.OrderedDict((name, total + batch[name]) for name, total in totals.items())
 
-    def to_upload(self, totals: Totals) -> collections.OrderedDict[str, Totals]:
+    def to_upload(self, totals: Totals) -> Any:
         """A device whose numbers are not finite reports only that."""
         finite = has_finite_norm(totals)
         upload = zero_unless(finite, totals)
         upload["non_finite_devices"] = 1.0 - tf.cast(finite, tf.float32)
         return collections.OrderedDict(metrics=upload)
 
-    def aggregate(self, uploads: tff.Value) -> tff.Value:
+    def initial_state(self) -> tff.Value:
+        return tff.federated_value((), tff.SERVER)
+
+    def aggregate(self, state: tff.Value, uploads: tff.Value) -> tuple[tff.Value, tff.Value]:
+        """Returns the next state and the metrics."""
+
         @tff.tensorflow.computation(uploads.type_signature.member)
         def finalize(sums: collections.OrderedDict[str, Totals]) -> Totals:
             totals = sums["metrics"]
@@ -51,4 +57,4 @@ class Meter:
                 non_finite_devices=totals["non_finite_devices"],
             )
 
-        return tff.federated_map(finalize, tff.federated_sum(uploads))
+        return state, tff.federated_map(finalize, tff.federated_sum(uploads))

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-# A tree keeps up to 21 copies of a vector in one tensor, and ODP's server refuses a tensor over 500 MiB.
-MAX_VECTOR_SIZE = 1 << 22
+# A tree keeps up to 21 float64 copies of a vector in one tensor, and ODP's server refuses a tensor over 500 MiB.
+MAX_VECTOR_SIZE = 1 << 21
 
 UPDATE = "model_update"  # Names the packed update in types, ports and graph nodes.
 

@@ -1,103 +1,96 @@
-"""The noisy sum that carries out each mechanism, from tensorflow-privacy's queries."""
+"""The tensorflow-privacy query that carries out each mechanism."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import collections
+import dataclasses
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 import tensorflow_privacy as tfp
 
-from task_builder.compiler.processes.blt import BltSumQuery
-from task_builder.compiler.processes.seeds import reseed
+from task_builder.compiler.processes.correlations import Blt, Correlation, Tree
+from task_builder.compiler.processes.noisy_sum import NoisySum
 from task_builder.privacy import plan as constants
-from task_builder.privacy.plan import Mechanism, PrivacyPlan
+from task_builder.privacy.plan import COUNT_CLIP, Mechanism, PrivacyPlan
 
-
-class _Tree(tfp.TreeResidualSumQuery):
-    def initial_global_state(self) -> Any:
-        return reseed(self, super().initial_global_state())
-
-
-def _with_floor(state: Any) -> Any:
-    """While most updates are zero, the estimate of their median falls without end, and 0 is for ever."""
-    estimator = state.quantile_estimator_state
-    estimate = tf.maximum(estimator.current_estimate, constants.LEAST_CLIP_NORM)
-    return state._replace(quantile_estimator_state=estimator._replace(current_estimate=estimate))
-
-
-class _AdaptiveGaussian(tfp.QuantileAdaptiveClipSumQuery):
-    def get_noised_result(self, sample_state: Any, global_state: Any) -> tuple[Any, Any, Any]:
-        noised, state, event = super().get_noised_result(sample_state, global_state)
-        state = _with_floor(state)
-        clip = state.quantile_estimator_state.current_estimate
-        sum_state = self._sum_query.make_global_state(clip, clip * state.noise_multiplier)
-        return noised, state._replace(sum_state=sum_state), event
-
-
-class _AdaptiveTree(tfp.QAdaClipTreeResSumQuery):
-    def initial_global_state(self) -> Any:
-        return reseed(self, super().initial_global_state())
-
-    def get_noised_result(self, sample_state: Any, global_state: Any) -> tuple[Any, Any, Any]:
-        noised, state, event = super().get_noised_result(sample_state, global_state)
-        return noised, _with_floor(state), event
-
-
-class _Restarting(tfp.RestartQuery):
-    """The stock query, but with the noise added in the caller's graph, where the audit can see it."""
-
-    def get_noised_result(self, sample_state: Any, global_state: Any) -> tuple[Any, Any, Any]:
-        noised, running, event = self._inner_query.get_noised_result(
-            sample_state, global_state.inner_query_state
-        )
-        restart, counter = self._restart_indicator.next(global_state.indicator_state)
-        state = tf.cond(restart, lambda: self._inner_query.reset_state(None, running), lambda: running)
-        return noised, self._GlobalState(state, counter), event
-
-
-def _adaptive_clipping(plan: PrivacyPlan) -> dict[str, Any]:
-    return {
-        "initial_l2_norm_clip": plan.request.clip_norm,
-        "noise_multiplier": plan.update_noise_multiplier,
-        "target_unclipped_quantile": constants.TARGET_UNCLIPPED_QUANTILE,
-        "learning_rate": constants.CLIP_LEARNING_RATE,
-        "clipped_count_stddev": plan.clipped_count_stddev,
-        "expected_num_records": float(plan.request.report_goal),
-    }
-
-
-def _gaussian(plan: PrivacyPlan, specs: Any) -> tfp.DPQuery:
-    return tfp.GaussianSumQuery(plan.request.clip_norm, plan.request.clip_norm * plan.update_noise_multiplier)
-
-
-def _adaptive_gaussian(plan: PrivacyPlan, specs: Any) -> tfp.DPQuery:
-    return _AdaptiveGaussian(**_adaptive_clipping(plan))
-
-
-def _tree(plan: PrivacyPlan, specs: Any) -> tfp.DPQuery:
-    return _Tree.build_l2_gaussian_query(plan.request.clip_norm, plan.update_noise_multiplier, specs)
-
-
-def _adaptive_tree(plan: PrivacyPlan, specs: Any) -> tfp.DPQuery:
-    restarts = tfp.restart_query.PeriodicRoundRestartIndicator(
-        period=constants.LATER_TREE_ROUNDS, warmup=constants.FIRST_TREE_ROUNDS
-    )
-    return _Restarting(_AdaptiveTree(record_specs=specs, **_adaptive_clipping(plan)), restarts)
-
-
-def _blt(plan: PrivacyPlan, specs: Any) -> tfp.DPQuery:
-    assert plan.blt is not None
-    return BltSumQuery(plan.request.clip_norm, plan.update_noise_multiplier, plan.blt, specs)
-
-
-SUM_QUERIES: Mapping[Mechanism, Callable[[PrivacyPlan, Any], tfp.DPQuery]] = {
-    Mechanism.FIXED_GAUSSIAN: _gaussian,
-    Mechanism.ADAPTIVE_GAUSSIAN: _adaptive_gaussian,
-    Mechanism.TREE_AGGREGATION: _tree,
-    Mechanism.ADAPTIVE_TREE: _adaptive_tree,
-    Mechanism.BLT: _blt,
+# Users' dashboards know these names.
+_CLIP_METRICS = {
+    Mechanism.ADAPTIVE_GAUSSIAN: "clip",
+    Mechanism.TREE_AGGREGATION: "tree_agg_dpftrl_clip",
+    Mechanism.ADAPTIVE_TREE: "current_clip",
+    Mechanism.BLT: "clip",
 }
+
+
+class _Parts(NamedTuple):
+    """Of an adaptive query's state, parameters or record."""
+
+    sum_state: Any
+    quantile_estimator_state: Any
+
+
+class _Estimator(NamedTuple):
+    current_estimate: Any
+    count: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class _AdaptiveSum(tfp.SumAggregationDPQuery):
+    """The clip norm follows a quantile of the updates' norms, by a noised count (arXiv:1905.03871)."""
+
+    update: NoisySum
+    count: NoisySum
+    report_goal: int
+    tree: Tree | None  # With one, the clip norm changes only when it restarts.
+
+    def initial_global_state(self) -> _Parts:
+        update = self.update.initial_global_state()
+        return _Parts(update, _Estimator(update.clip_norm, self.count.initial_global_state()))
+
+    def derive_sample_params(self, global_state: _Parts) -> _Parts:
+        update, (estimate, count) = global_state
+        return _Parts(update.clip_norm, _Estimator(estimate, count.clip_norm))
+
+    def initial_sample_state(self, template: Any = None) -> _Parts:
+        return _Parts(self.update.initial_sample_state(template), tf.zeros([]))
+
+    def preprocess_record(self, params: _Parts, record: Any) -> _Parts:
+        clip_norm, (estimate, count_clip) = params
+        clipped, norm = self.update.clip(clip_norm, record)
+        # The accounting compares a device with one that sends zeros, which is what one without examples must do.
+        vote = (tf.cast(norm <= estimate, tf.float32) - COUNT_CLIP) * tf.cast(norm > 0, tf.float32)
+        return _Parts(clipped, self.count.preprocess_record(count_clip, vote))
+
+    def get_noised_result(self, sample_state: _Parts, global_state: _Parts) -> tuple[Any, _Parts, Any]:
+        before, (estimate, count) = global_state
+        noised, update, event = self.update.get_noised_result(sample_state.sum_state, before)
+        votes, count, _ = self.count.get_noised_result(sample_state.quantile_estimator_state, count)
+        below = tf.clip_by_value(votes / self.report_goal + COUNT_CLIP, 0.0, 1.0)
+        estimate *= tf.exp(constants.CLIP_LEARNING_RATE * (constants.TARGET_UNCLIPPED_QUANTILE - below))
+        estimate = tf.maximum(estimate, constants.LEAST_CLIP_NORM)
+        clip_norm = estimate
+        if self.tree:
+            clip_norm = tf.where(self.tree.is_last_round(before.rounds_done), estimate, before.clip_norm)
+        return noised, _Parts(update._replace(clip_norm=clip_norm), _Estimator(estimate, count)), event
+
+    def derive_metrics(self, global_state: _Parts) -> collections.OrderedDict[str, tf.Tensor]:
+        metrics = self.update.derive_metrics(global_state.sum_state)
+        if self.tree:
+            metrics["estimate_clip"] = global_state.quantile_estimator_state.current_estimate
+        return metrics
 
 
 def mean_query(plan: PrivacyPlan, specs: Any) -> tfp.DPQuery:
     """Divides by the report goal: the number of devices that really came is not public."""
-    return tfp.NormalizedQuery(SUM_QUERIES[plan.mechanism](plan, specs), float(plan.request.report_goal))
+    request, mechanism = plan.request, plan.mechanism
+    tree = Tree(restarts=mechanism.adaptive) if mechanism.tree_lengths(request.rounds) else None
+    correlation: Correlation | None = Blt(plan.blt) if plan.blt else tree
+    query = NoisySum(
+        request.clip_norm, plan.update_noise_multiplier, specs, correlation, _CLIP_METRICS.get(mechanism, "")
+    )
+    if plan.clipped_count_stddev:
+        # A count is exact in float32, so its clip needs no margin.
+        count = NoisySum(
+            COUNT_CLIP, plan.clipped_count_stddev / COUNT_CLIP, tf.TensorSpec([]), tree, margin=0
+        )
+        query = _AdaptiveSum(query, count, request.report_goal, tree)
+    return tfp.NormalizedQuery(query, float(request.report_goal))

@@ -31,6 +31,7 @@ def resolve_evaluation(section: Section, mode: Mode, population: str, options: R
         traffic_weight=_traffic_weight(section),
         source_population=section.get("source_training_population", population),
         source_task_id=section.message.source_training_task_id,
+        max_participations=section.message.max_participations or None,
     )
 
 

@@ -4,12 +4,20 @@ import array
 
 from task_builder.frontend.resolve.limits import POSITIVE, shown
 from task_builder.frontend.resolve.section import Section
-from task_builder.frontend.task import Cohort
-from task_builder.privacy.plan import ASSUMED_POPULATION, BltBuffers, Mechanism, PrivacyRequest, Sampling
+from task_builder.frontend.task import Cohort, Evaluation
+from task_builder.privacy.plan import (
+    ASSUMED_POPULATION,
+    BltBuffers,
+    Mechanism,
+    MetricsRequest,
+    PrivacyRequest,
+    Sampling,
+)
 from task_builder.proto import spec_pb2
 
 DEFAULT_EPSILON = 10.0
 DEFAULT_INITIAL_CLIP = 0.1
+DEFAULT_METRICS_CAP = 10.0
 WEAK_DELTA = 0.01
 ADAPTIVE = ("ADAPTIVE_GAUSSIAN", "ADAPTIVE_TREE")
 _CORRELATED = ("TREE_AGGREGATION", "ADAPTIVE_TREE", "BLT")
@@ -18,7 +26,7 @@ _POISSON = spec_pb2.Sampling.POISSON
 _RUNTIME = "federated_learning.learning_process.runtime_config"
 
 
-def resolve_request(root: Section, cohort: Cohort) -> PrivacyRequest | None:
+def resolve_request(root: Section, cohort: Cohort, evaluation: Evaluation | None) -> PrivacyRequest | None:
     """None if a field that the accounting rests on is at fault."""
     privacy, budget = root["differential_privacy"], root["policies.model_release_policy"]
     kind = privacy.choice("type", "FIXED_GAUSSIAN")
@@ -52,6 +60,7 @@ def resolve_request(root: Section, cohort: Cohort) -> PrivacyRequest | None:
         clip_norm=clip_norm,
         clipped_count_stddev=privacy.message.clipped_count_stddev or None,
         blt=_buffers(privacy, kind),
+        metrics=_metrics(privacy, budget.message.num_max_training_rounds, evaluation),
     )
     is_sound = root.is_sound(
         privacy.path,
@@ -106,6 +115,20 @@ def _buffers(privacy: Section, kind: str) -> BltBuffers | None:
     elif sum(scales) > 1:
         privacy.error("blt_scales", "adds up to more than 1, for which no sensitivity is known", help)
     return BltBuffers(decays, scales) if decays else None
+
+
+def _metrics(privacy: Section, rounds: int, evaluation: Evaluation | None) -> MetricsRequest | None:
+    if not privacy.has("metrics_share"):
+        if privacy.is_sound("metrics_share"):
+            privacy.ignore(["metrics_cap"], "the metrics are exact", "remove it, or set metrics_share")
+        return None
+    return MetricsRequest(
+        share=privacy.message.metrics_share,
+        cap=privacy.get("metrics_cap", DEFAULT_METRICS_CAP),
+        # By the hour there is no telling, so the evaluation task keeps its limit of one for each round.
+        evaluations=-(-rounds // (evaluation.every_rounds or 1)) if evaluation else 0,
+        max_participations=evaluation.max_participations if evaluation else None,
+    )
 
 
 def _check_cohort_fits(root: Section, cohort: Cohort, kind: str) -> None:

@@ -7,6 +7,7 @@ from task_builder.frontend.resolve import cautions, limits, privacy, serving
 from task_builder.frontend.resolve.data import resolve_data
 from task_builder.frontend.resolve.decoding import check_decoding
 from task_builder.frontend.resolve.evaluation import resolve_evaluation
+from task_builder.frontend.resolve.metrics_privacy import check_metrics_privacy
 from task_builder.frontend.resolve.model import resolve_metrics, resolve_model
 from task_builder.frontend.resolve.options import ResolveOptions
 from task_builder.frontend.resolve.privacy import check_noise_scale
@@ -41,9 +42,14 @@ def draft_task(spec: Spec, options: ResolveOptions) -> Draft:
         "num_max_training_rounds", "give the length of the task, as in num_max_training_rounds: 1000"
     )
     evaluation = _evaluation(root, mode, population, options)
-    training, request = _training(root, mode, rounds, options)
+    training, request = _training(root, mode, rounds, evaluation, options)
     serving.check_distinct_urls(process, root["federated_learning.evaluation"])
-    if training and training.release_only_noised_values and not evaluation and root.is_sound("mode"):
+    is_silent = (
+        training
+        and training.release_only_noised_values
+        and not root["differential_privacy"].has("metrics_share")
+    )
+    if is_silent and not evaluation and root.is_sound("mode"):
         process.ignore(["metrics"], "with release_only_noised_values, training reports no metrics")
     metrics, unknown_metrics = resolve_metrics(process)
     max_batches = policies["dataset_policy"].get("max_training_batches_per_client", ALL_BATCHES)
@@ -93,7 +99,7 @@ def _evaluation(root: Section, mode: Mode, population: str, options: ResolveOpti
 
 
 def _training(
-    root: Section, mode: Mode, rounds: int, options: ResolveOptions
+    root: Section, mode: Mode, rounds: int, evaluation: Evaluation | None, options: ResolveOptions
 ) -> tuple[Training | None, PrivacyRequest | None]:
     process, settings = root[_PROCESS], root["differential_privacy"]
     if not root.is_sound("mode") and not process["runtime_config"].has("report_goal"):
@@ -107,7 +113,7 @@ def _training(
         options = dataclasses.replace(options, build_artifact_only=False)
     training = resolve_training(process, settings, rounds, options)
     if not options.skip_dp_aggregator:
-        return training, privacy.resolve_request(root, training.cohort)
+        return training, privacy.resolve_request(root, training.cohort, evaluation)
 
     privacy.check_goal_fits(root, process["runtime_config"])
     if mode is not Mode.EVAL_ONLY:
@@ -154,9 +160,8 @@ def resolve(spec: Spec, options: ResolveOptions) -> Resolution:
     cautions.check_nulls(draft.root)
     if not has_errors(findings.diagnostics):
         cautions.check_rounds_can_fill(draft.root, draft.task, plan)
-    diagnostics = tuple(sorted(map(findings.spec.locate, findings.diagnostics), key=file_order))
-    if has_errors(diagnostics):
-        raise InputError(*diagnostics)
+    if has_errors(findings.diagnostics):
+        raise InputError(*_located(findings))
 
     task, config = draft.task, draft.root.message
     notes: tuple[str, ...] = ()
@@ -168,8 +173,13 @@ def resolve(spec: Spec, options: ResolveOptions) -> Resolution:
         task = dataclasses.replace(task, training=training)
         if plan and task.built_training:
             notes = _write_plan(plan, config.differential_privacy)
+    check_metrics_privacy(draft.root, task)
     _remove_empty_blocks(config)
-    return Resolution(task, config, diagnostics, notes)
+    return Resolution(task, config, _located(findings), notes)
+
+
+def _located(findings: Findings) -> tuple[Diagnostic, ...]:
+    return tuple(sorted(map(findings.spec.locate, findings.diagnostics), key=file_order))
 
 
 def _plan(draft: Draft, options: ResolveOptions) -> PrivacyPlan | None:

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from task_builder.frontend.metrics import DEFAULT_NUM_THRESHOLDS, DEFAULT_THRESHOLD, MetricChoice
 from task_builder.models.metrics import curves
+from task_builder.models.metrics.bounded import Average, Bounded, Curve, Ratio
 from task_builder.models.metrics.outputs import MisfitError, Outputs
 
 
@@ -24,20 +25,23 @@ class Metric:
     statistics: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
     # The summed vector -> a float32 scalar, which is 0 when there was no data.
     finalize: Callable[[tf.Tensor], tf.Tensor]
+    bounded: Bounded  # Its form when it is noised.
 
 
 MAX_STATISTICS = 1_000_000  # Every device uploads them in every round.
 _EPSILON = 1e-7  # Keras's guard for logarithms and quotients.
 
+_SHARE, _UNBOUNDED = Average(0.0, 1.0), Average(0.0, None)
+
 _Binary = Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
 
 
 def auc_roc(choice: MetricChoice, outputs: Outputs) -> Metric:
-    return _area(choice, outputs, curves.roc_area)
+    return _area(choice, outputs, curves.roc_area, needs_order=False)
 
 
 def auc_pr(choice: MetricChoice, outputs: Outputs) -> Metric:
-    return _area(choice, outputs, curves.precision_recall_area)
+    return _area(choice, outputs, curves.precision_recall_area, needs_order=True)
 
 
 def accuracy(choice: MetricChoice, outputs: Outputs) -> Metric:
@@ -79,7 +83,10 @@ def mean(choice: MetricChoice, outputs: Outputs) -> Metric:
             f"the mean of {outputs.width} class probabilities is always 1/{outputs.width}; "
             'choose a class with parameter: "class_id=0"'
         )
-    return _average(choice, lambda output, label: _chosen_column(choice, outputs.probabilities(output)))
+    bounded = Average(None, None) if outputs.logits is None else _SHARE
+    return _average(
+        choice, lambda output, label: _chosen_column(choice, outputs.probabilities(output)), bounded
+    )
 
 
 def mean_absolute_error(choice: MetricChoice, outputs: Outputs) -> Metric:
@@ -91,6 +98,7 @@ def mean_absolute_percentage_error(choice: MetricChoice, outputs: Outputs) -> Me
         choice,
         outputs,
         lambda value, target: 100 * tf.abs(value - target) / tf.maximum(tf.abs(target), _EPSILON),
+        Average(0.0, 100.0),
     )
 
 
@@ -107,7 +115,13 @@ def mean_squared_logarithmic_error(choice: MetricChoice, outputs: Outputs) -> Me
 
 def root_mean_squared_error(choice: MetricChoice, outputs: Outputs) -> Metric:
     squared = mean_squared_error(choice, outputs)
-    return Metric(choice.key, squared.size, squared.statistics, lambda sums: tf.sqrt(squared.finalize(sums)))
+    return Metric(
+        choice.key,
+        squared.size,
+        squared.statistics,
+        lambda sums: tf.sqrt(squared.finalize(sums)),
+        Average(0.0, None, root=True),
+    )
 
 
 def binary_crossentropy(choice: MetricChoice, outputs: Outputs) -> Metric:
@@ -121,7 +135,7 @@ def binary_crossentropy(choice: MetricChoice, outputs: Outputs) -> Metric:
         yes = _clipped(scores)
         return -targets * tf.math.log(yes + _EPSILON) - (1 - targets) * tf.math.log(1 - yes + _EPSILON)
 
-    return _average(choice, entropy)
+    return _average(choice, entropy, _UNBOUNDED)
 
 
 def categorical_crossentropy(choice: MetricChoice, outputs: Outputs) -> Metric:
@@ -138,19 +152,23 @@ def _quotient(sums: tf.Tensor) -> tf.Tensor:
     return tf.math.divide_no_nan(sums[0], sums[1])
 
 
-def _average(choice: MetricChoice, values_of: _Binary) -> Metric:
+def _average(choice: MetricChoice, values_of: _Binary, bounded: Average = _SHARE) -> Metric:
     def statistics(output: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
         values = values_of(output, label)
         return tf.stack([tf.reduce_sum(values), tf.cast(tf.reduce_prod(tf.shape(values)), tf.float32)])
 
-    return Metric(choice.key, 2, statistics, _quotient)
+    return Metric(choice.key, 2, statistics, _quotient, bounded)
 
 
-def _error(choice: MetricChoice, outputs: Outputs, error_of: _Binary) -> Metric:
+def _error(
+    choice: MetricChoice, outputs: Outputs, error_of: _Binary, bounded: Average = _UNBOUNDED
+) -> Metric:
     _require_elementwise(outputs, "it is meant for regression")
     if outputs.logits:
         raise MisfitError("it compares the output with the label, but the model's output is logits")
-    return _average(choice, lambda output, label: error_of(outputs.scores(output), outputs.targets(label)))
+    return _average(
+        choice, lambda output, label: error_of(outputs.scores(output), outputs.targets(label)), bounded
+    )
 
 
 def _class_accuracy(choice: MetricChoice, outputs: Outputs) -> Metric:
@@ -176,7 +194,7 @@ def _class_entropy(choice: MetricChoice, outputs: Outputs, tidy: Callable[[tf.Te
         logs = tf.nn.log_softmax(scores) if from_logits else tf.math.log(tidy(scores))
         return -tf.reduce_sum(outputs.targets(label) * logs, axis=1)
 
-    return _average(choice, entropy)
+    return _average(choice, entropy, _UNBOUNDED)
 
 
 def _hit_rate(choice: MetricChoice, outputs: Outputs, out_of: _Binary) -> Metric:
@@ -194,10 +212,10 @@ def _hit_rate(choice: MetricChoice, outputs: Outputs, out_of: _Binary) -> Metric
         flagged, positive = _chosen_column(choice, flagged), _positives(choice, outputs, label)
         return tf.stack([tf.reduce_sum(flagged * positive), tf.reduce_sum(out_of(flagged, positive))])
 
-    return Metric(choice.key, 2, statistics, _quotient)
+    return Metric(choice.key, 2, statistics, _quotient, Ratio())
 
 
-def _area(choice: MetricChoice, outputs: Outputs, area_of: _Binary) -> Metric:
+def _area(choice: MetricChoice, outputs: Outputs, area_of: _Binary, *, needs_order: bool) -> Metric:
     if not outputs.indexed or (choice.class_id is None and not choice.multi_label):
         _require_elementwise(
             outputs, 'set parameter to "class_id=0" for one class or "multi_label=true" for all'
@@ -219,7 +237,7 @@ def _area(choice: MetricChoice, outputs: Outputs, area_of: _Binary) -> Metric:
         counts = tf.reshape(sums, [2, thresholds, labels])
         return tf.reduce_mean(area_of(counts[0], counts[1]))
 
-    return Metric(choice.key, size, statistics, finalize)
+    return Metric(choice.key, size, statistics, finalize, Curve(area_of, thresholds, labels, needs_order))
 
 
 def _ones_where(condition: tf.Tensor) -> tf.Tensor:

@@ -16,11 +16,10 @@ from ..files import locked, write_private
 from ..participation import Attendance
 from .errors import JobError
 from .replies import Arrays
-from .rules import Rules
+from .rules import EVALUATIONS, Rules
 
-FORMAT_VERSION = (
-    2  # Format 1 has no format_version and no noise, and its folder is named for the graphs' bytes.
-)
+# Format 1 has no format_version, noise or evaluations, and its folder is named for the graphs' bytes.
+FORMAT_VERSION = 2
 _LEDGER = "ledger.json"
 _METRICS = "metrics.jsonl"
 _PENDING = ".pending"
@@ -38,13 +37,20 @@ class Ledger:
 
     def __init__(self, folder: pathlib.Path, noise: Mapping[str, Any]) -> None:
         self.folder = folder
-        fresh: dict[str, Any] = {"rounds_done": 0, "checkpoint_sha256": "", "sites": {}, "noise": noise}
+        fresh: dict[str, Any] = {
+            "rounds_done": 0,
+            "checkpoint_sha256": "",
+            "sites": {},
+            "evaluations": {},
+            "noise": noise,
+        }
         self._record = _read(folder / _LEDGER) if (folder / _LEDGER).exists() else fresh
         if (begun := self._record["noise"]) != noise:
-            fields = "  ".join(f"{name}: {value}" for name, value in begun.items())
+            fields = "  ".join(f"{name}: {value}" for name, value in begun.items() if name != EVALUATIONS)
+            schedule = f" and {begun[EVALUATIONS]}" if EVALUATIONS in begun else ""
             raise JobError(
                 f"the task in {folder} began with other noise than this build's, and no ε covers a mix of the two. "
-                f"To go on, build with differential_privacy {{ {fields} }}, or {_other_ways(folder)}"
+                f"To go on, build with differential_privacy {{ {fields} }}{schedule}, or {_other_ways(folder)}"
             )
         pending = folder / _PENDING
         if pending.exists() and _digest(pending.read_bytes()) == self._record["checkpoint_sha256"]:
@@ -84,16 +90,26 @@ class Ledger:
         counts = zip(joined, self.attendance(joined).joined.tolist(), strict=True)
         data = encode_checkpoint(state)
         record = self._record | {
-            "format_version": FORMAT_VERSION,
             "rounds_done": self.rounds_done + 1,
             "checkpoint_sha256": _digest(data),
             "sites": self._record["sites"]
             | {s: {"count": n + 1, "last_round": self.rounds_done} for s, n in counts},
         }
         write_private(self.folder / _PENDING, data)
+        self._write(record)
+        (self.folder / _PENDING).replace(self.checkpoint(self.rounds_done))
+
+    def evaluations_joined(self, site: str) -> int:
+        return self._record["evaluations"].get(site, 0)
+
+    def commit_evaluation(self, joined: Iterable[str]) -> None:
+        counts = self._record["evaluations"] | {site: self.evaluations_joined(site) + 1 for site in joined}
+        self._write(self._record | {"evaluations": counts})
+
+    def _write(self, record: dict[str, Any]) -> None:
+        record = record | {"format_version": FORMAT_VERSION}
         write_private(self.folder / _LEDGER, json.dumps(record, indent=2).encode())
         self._record = record
-        (self.folder / _PENDING).replace(self.checkpoint(self.rounds_done))
 
     def add_metrics(self, record: Mapping[str, object]) -> None:
         with open(
@@ -150,7 +166,13 @@ def _read(path: pathlib.Path) -> dict[str, Any]:
             for site, entry in record["sites"].items()
         }
         rounds_done, digest = int(record["rounds_done"]), str(record["checkpoint_sha256"])
-        return record | {"rounds_done": rounds_done, "checkpoint_sha256": digest, "sites": sites}
+        evaluations = {site: int(count) for site, count in record.get("evaluations", {}).items()}
+        return record | {
+            "rounds_done": rounds_done,
+            "checkpoint_sha256": digest,
+            "sites": sites,
+            "evaluations": evaluations,
+        }
     except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as cause:
         raise JobError(f"{path} is damaged; {_NO_WAY_BACK}") from cause
 

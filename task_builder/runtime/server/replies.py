@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 Arrays = dict[str, np.ndarray]
 
 _MOST_METRICS = 100
+_ROUNDING = 1e-6  # More than float32 can add to a norm.
 _METRIC_NAME = re.compile(r"\w[\w ./@%:+()-]{0,99}")
 _LARGEST = 1e19  # The client graph's own limit. Sums of such numbers stay finite in float32.
 
@@ -92,8 +93,20 @@ def read_update(reply: Reply, weights: Arrays, runner: "Runner", broadcast: Arra
     return Update(uploads, dict.fromkeys(zeroed, np.ones((), np.float32)))
 
 
-def read_measurements(reply: Reply, round_: graphs.Round) -> Measurements:
+def read_measurements(reply: Reply, round_: graphs.Round, broadcast: Arrays) -> Measurements:
+    """With noised metrics, only the bounded vector counts: what a site's own code measured would be exact."""
+    if ports := with_role(round_.client.outputs, Role.BOUNDED_STATISTICS):
+        (bound,) = with_role(round_.prepare.outputs, Role.STATISTICS_BOUND)
+        sent = (port for port in ports if port.name in reply.uploads)
+        return Measurements(
+            {p.name: _clipped(_array(reply.uploads, p.name, p.shape), broadcast[bound.name]) for p in sent}
+        )
     return Measurements(_statistics(reply.uploads, round_), _metrics(reply.metrics))
+
+
+def _clipped(vector: np.ndarray, bound: np.ndarray) -> np.ndarray:
+    norm, limit = float(np.linalg.norm(vector.astype(np.float64))), float(bound) * (1 - _ROUNDING)
+    return vector * (limit / max(norm, limit)) if np.isfinite(norm) else np.zeros_like(vector)
 
 
 def _array(values: Mapping, name: str, shape: tuple[int | None, ...]) -> np.ndarray:

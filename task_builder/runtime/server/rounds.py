@@ -3,6 +3,7 @@
 import collections
 import json
 import logging
+import math
 import pathlib
 import statistics
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -44,7 +45,6 @@ class _Server:
     def __init__(self, assets: pathlib.Path, rules: Rules, ledger: Ledger, network: Network) -> None:
         self._assets, self._rules, self._ledger, self._network = assets, rules, ledger, network
         self._failures: collections.Counter[tuple[str, str]] = collections.Counter()  # By phase and site.
-        self._evaluations: collections.Counter[str] = collections.Counter()
 
     def run(self) -> None:
         with np.load(self._assets / WEIGHTS) as file:
@@ -86,11 +86,11 @@ class _Server:
 
         def read(site: str, reply: Reply) -> tuple[Update, Measurements]:
             update = replies.read_update(reply, request.weights, runner, broadcast)
-            if update.zeroed:
+            if update.zeroed:  # Never with release_only_noised_values.
                 _log.warning(f"{site}'s update is not finite or is far too large, so it counts as zeros")
-            if not rules.release_only_noised_values:
+            if self._rules.noised_metrics or not rules.release_only_noised_values:
                 try:
-                    return update, replies.read_measurements(reply, runner.round)
+                    return update, replies.read_measurements(reply, runner.round, broadcast)
                 except BadReply as fault:
                     _log.warning(f"{site} {fault}; its update counts, and its metrics do not")
             return update, Measurements()
@@ -117,6 +117,10 @@ class _Server:
 
         uploads = [results[site][0].uploads for site in sorted(cohort)]
         uploads += [update.zeroed for update, _ in results.values()]
+        # Noised metrics are accounted with the update, so they come from the same sites. Exact ones come from
+        # all, or they would show the draw.
+        counted = sorted(cohort) if self._rules.noised_metrics else results
+        uploads += [results[site][1].statistics for site in counted]
         state, metrics = _finish(runner, state, uploads, [measured for _, measured in results.values()])
         # A secret cohort is written down only where a limit must be enforced from it.
         self._ledger.commit(state, cohort if rules.limits_participation or not rules.sampling_odds else ())
@@ -124,27 +128,39 @@ class _Server:
         return state
 
     def _evaluate(self, state: Arrays) -> None:
-        assert self._rules.evaluation is not None
-        goal, rounds = (
-            self._rules.evaluation.report_goal,
-            self._rules.training.rounds if self._rules.training else 0,
-        )
+        rules, ledger = self._rules.evaluation, self._ledger
+        assert rules is not None
+        rounds = self._rules.training.rounds if self._rules.training else 0
         with Runner(graphs.load_round(self._assets / EVALUATION)) as runner:
+            broadcast = runner.broadcast(state)
 
             def read(site: str, reply: Reply) -> Measurements:
-                measured = replies.read_measurements(reply, runner.round)
+                measured = replies.read_measurements(reply, runner.round, broadcast)
                 if not (measured.statistics or measured.metrics):
                     raise BadReply("sent no metrics")
                 return measured
 
             index = max(self._ledger.rounds_done - 1, 0)
             request = Request(
-                EVALUATION, index, rounds, replies.weights_of(state), _extras(runner, runner.broadcast(state))
+                EVALUATION, index, rounds, replies.weights_of(state), _extras(runner, broadcast)
             )
-            sites = sorted(self._network.sites(), key=lambda site: (self._evaluations[site], site))
-            results = self._gather(request, sites, goal, goal, read)
-            self._evaluations.update(results.keys())
-            self._record(EVALUATION, metrics=_finish(runner, state, [], list(results.values()))[1])
+            sites = sorted(self._network.sites(), key=lambda site: (ledger.evaluations_joined(site), site))
+            free = [
+                site
+                for site in sites
+                if ledger.evaluations_joined(site) < (rules.max_participations or math.inf)
+            ]
+            try:
+                results = self._gather(request, free, rules.report_goal, rules.report_goal, read)
+            except _TooFewSites as failure:
+                resting = len(sites) - len(free)
+                why = f"; the evaluation's max_participations keeps {resting} out" if resting else ""
+                raise _TooFewSites(f"{failure}{why}") from None
+            ledger.commit_evaluation(results)
+            measured = list(results.values())
+            self._record(
+                EVALUATION, metrics=_finish(runner, state, [one.statistics for one in measured], measured)[1]
+            )
 
     def _gather(
         self,
@@ -197,8 +213,7 @@ def _extras(runner: Runner, broadcast: Arrays) -> Arrays:
 def _finish(
     runner: Runner, state: Arrays, uploads: Iterable[Arrays], measured: Sequence[Measurements]
 ) -> tuple[Arrays, dict[str, float]]:
-    sums = runner.add_up([*uploads, *(one.statistics for one in measured)])
-    state, metrics = runner.finish(state, sums)
+    state, metrics = runner.finish(state, runner.add_up(uploads))
     if not any(one.statistics for one in measured):  # The graph would report a loss of 0.
         for port in graphs.with_role(runner.round.metrics, graphs.Role.DEVICE_METRIC):
             del metrics[port.name.removeprefix(graphs.METRIC)]

@@ -10,6 +10,7 @@ from ..participation import Limits
 # What a job's folder of assets holds, beside a folder for each phase's round.
 WEIGHTS = "weights.npz"
 _RULES = "rules.json"
+EVALUATIONS = "evaluations"  # The one entry of Rules.noise that is not a field of the spec.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +54,7 @@ class TrainingRules:
 class EvaluationRules:
     report_goal: int
     every_rounds: int | None  # The last round's model is always evaluated.
+    max_participations: int | None = None  # The most evaluations that one site joins.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +65,9 @@ class Rules:
     batch_size: int
     max_batches: int | None
     min_example_count: int
+    noised_metrics: bool = False
     identity: str = ""  # Names the training that a ledger accounts for.
-    # The spec's privacy fields that calibration can fill in differently on another processor or release.
+    # The spec's privacy fields that may not change during a task, and that its identity leaves out.
     noise: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 
 from task_builder.frontend.task import Algorithm, Task
 from task_builder.privacy.plan import Sampling
-from task_builder.runtime.server.rules import EvaluationRules, Rules, TrainingRules
+from task_builder.runtime.server.rules import EVALUATIONS, EvaluationRules, Rules, TrainingRules
 
 
 def job_rules(task: Task) -> Rules:
@@ -20,6 +20,7 @@ def job_rules(task: Task) -> Rules:
         batch_size=task.batch_size,
         max_batches=task.max_batches,
         min_example_count=task.min_example_count,
+        noised_metrics=task.plan_with_noised_metrics is not None,
         noise=_noise(task),
     )
 
@@ -37,7 +38,7 @@ def _training(task: Task) -> TrainingRules | None:
         gap=plan.gap if plan else max(task.minimum_separation, 1),
         max_participations=plan.participations if plan else task.rounds,
         sampling_odds=odds,
-        release_only_noised_values=training.release_only_noised_values,
+        release_only_noised_values=not training.sends_exact_values,
         epochs=1 if training.algorithm is Algorithm.FED_SGD else training.client_epochs,
     )
 
@@ -45,14 +46,23 @@ def _training(task: Task) -> TrainingRules | None:
 def _evaluation(task: Task) -> EvaluationRules | None:
     if not task.evaluation:
         return None
-    return EvaluationRules(task.evaluation.cohort.report_goal, task.evaluation.every_rounds)
+    evaluation = task.evaluation
+    return EvaluationRules(
+        evaluation.cohort.report_goal, evaluation.every_rounds, evaluation.max_participations
+    )
 
 
 def _noise(task: Task) -> dict[str, Any]:
     if not (plan := task.built_training and task.built_training.privacy):
         return {}
     buffers = {"blt_decays": list(plan.blt.decays), "blt_scales": list(plan.blt.scales)} if plan.blt else {}
-    return {"noise_multiplier": plan.noise_multiplier, **buffers}
+    noise: dict[str, Any] = {"noise_multiplier": plan.noise_multiplier, **buffers}
+    if metrics := plan.request.metrics:
+        noise["metrics_share"] = metrics.share
+        noise[EVALUATIONS] = (
+            f"{metrics.evaluations} evaluations, of which a site joins at most {metrics.participations}"
+        )
+    return noise
 
 
 def identity(task: Task, weights: Mapping[str, np.ndarray], loss: str | None) -> str:

@@ -42,7 +42,7 @@ def emit(compiled: Compiled, folder: pathlib.Path) -> Emitted:
 
 
 def _emit_phase(compiled: Compiled, name: str, folder: pathlib.Path) -> tuple[AndroidCheck, list[Diagnostic]]:
-    task, round_ = compiled.task, compiled.phases[name].round
+    task, round_ = compiled.task, compiled.phases[name].round.self_drawing()
     settings = task.training if name == layout.TRAINING else task.evaluation
     assert settings is not None
     selector = plan_pb2.ExampleSelector(collection_uri=settings.cohort.example_selector_uri)

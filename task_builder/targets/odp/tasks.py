@@ -26,6 +26,9 @@ def training_task(task: Task, training: Training, min_client_version: str) -> ta
 
 def evaluation_task(task: Task, evaluation: Evaluation, min_client_version: str) -> tasks_pb2.Task:
     message = _task(task, evaluation.cohort, min_client_version, evaluation.traffic_weight)
+    if (plan := task.plan_with_noised_metrics) and plan.request.metrics:
+        # The server evaluates any checkpoint that qualifies, again and again, until it has done this many.
+        message.total_iteration = plan.request.metrics.evaluations
     info = message.info.evaluation_info
     info.training_population_name = evaluation.source_population
     info.training_task_id = evaluation.source_task_id

@@ -10,7 +10,9 @@ import tensorflow_privacy as tfp
 from tensorflow.python.framework import config
 
 import task_builder
-from task_builder.compiler.processes import aggregator, composing
+from task_builder.compiler.processes import aggregator, composing, noised_metrics, noisy_sum
+from task_builder.compiler.processes.noisy_sum import NoisySum
+from task_builder.runtime import noise
 from tests import builds
 from tests.builds import CLIP, GOAL
 
@@ -36,7 +38,7 @@ def test_it_lists_all_that_travels(tmp_path):
     assert [(t.name.removeprefix("broadcast/"), list(t.shape), t.bytes) for t in traffic.broadcasts] == [
         ("global_model_weights/trainable/0", [100, 20], 8000),
         ("global_model_weights/trainable/1", [20], 80),
-        ("aggregator/query_state/numerator_state/l2_norm_clip", [], 4),
+        ("aggregator/query_state/numerator_state/clip_norm", [], 4),
     ]
     assert [(a.name, a.bytes, a.clipped, a.noised, list(a.reaches)) for a in traffic.aggregations] == [
         ("upload/metrics/loss", 4, False, False, ["metrics"]),
@@ -84,54 +86,101 @@ def test_the_caller_s_seed_and_determinism_leave_the_noise_alone(mechanism, tmp_
     assert [a.name for a in report.training_traffic.aggregations if a.noised] == [UPDATE]
 
 
-class Unclipped(tfp.GaussianSumQuery):
-    def preprocess_record(self, params, record):
-        return record
+def broken(clip=CLIP, multiplier=NOISE, **methods):
+    return type("Broken", (NoisySum,), methods)(clip, multiplier, None)
 
 
-class ScaledAfterClipping(tfp.GaussianSumQuery):
-    def preprocess_record(self, params, record):
-        return tf.nest.map_structure(lambda v: v * 3.0, super().preprocess_record(params, record))
+def drawn_from(seed_of, scale=1.0):
+    def draw(self, state, index, shape):
+        words = tf.raw_ops.StatelessRandomUniformFullInt(
+            shape=[3, *shape], seed=seed_of(state), dtype=tf.int64
+        )
+        return tf.ensure_shape(scale * noise.standard_normals(words), shape, name=noisy_sum.DRAW)
+
+    return broken(draw=draw)
 
 
-def noised_by(add_noise):
-    class Query(tfp.GaussianSumQuery):
-        def get_noised_result(self, sample_state, global_state):
-            _, state, event = super().get_noised_result(sample_state, global_state)
-            return tf.nest.map_structure(add_noise, sample_state), state, event
-
-    return Query(CLIP, STDDEV)
+def fresh(state):
+    return tf.raw_ops.RandomUniformInt(shape=[2], minval=tf.constant(0, tf.int64), maxval=1 << 60)
 
 
-def normal(shape, **settings):
-    return tf.random.normal(shape, stddev=STDDEV, **settings)
+def twice_noised(self, sample_state, state):
+    (one, after, event), (other, *_) = (
+        NoisySum.get_noised_result(self, sample_state, state) for _ in range(2)
+    )
+    return tf.nest.map_structure(lambda a, b: (a + b) / 2, one, other), after, event
 
 
-STDDEV = NOISE * CLIP
+def noised_in_float32(self, sample_state, state):
+    _, after, event = NoisySum.get_noised_result(self, sample_state, state)
+    add = lambda total: total + NOISE * CLIP * tf.cast(self.draw(state, 0, total.shape), tf.float32)  # noqa: E731
+    return tf.nest.map_structure(add, sample_state), after, event
+
+
+def tripled(self, params, record):
+    return tf.nest.map_structure(lambda vector: vector * 3.0, self.clip(params, record)[0])
+
+
 UPDATE = "upload/model_update/0"
 BROKEN_QUERIES = {
-    "no noise": (lambda: noised_by(tf.identity), f"{UPDATE} reaches the model's weights without noise"),
+    "no noise": (
+        lambda: broken(draw=lambda self, state, index, shape: tf.zeros(shape, tf.float64)),
+        f"{UPDATE} reaches the model's weights without noise",
+    ),
     "no clipping": (
-        lambda: Unclipped(CLIP, STDDEV),
+        lambda: broken(preprocess_record=lambda self, params, record: record),
         f"{UPDATE} reaches the model's weights without clipping",
     ),
-    "scaled after clipping": (lambda: ScaledAfterClipping(CLIP, STDDEV), "weights without clipping"),
-    "zero noise": (lambda: tfp.GaussianSumQuery(CLIP, 0.0), "a standard deviation of 0, not 0.7"),
-    "half the noise": (
-        lambda: tfp.GaussianSumQuery(CLIP, STDDEV / 2),
-        f"{UPDATE} gets noise with a standard",
+    "scaled after clipping": (lambda: broken(preprocess_record=tripled), "weights without clipping"),
+    "zero noise": (lambda: broken(multiplier=0.0), "a standard deviation of 0, not 0.7"),
+    "half the noise": (lambda: broken(multiplier=NOISE / 2), "a standard deviation of 0.35, not 0.7"),
+    "nearly all the noise": (lambda: broken(multiplier=NOISE * 0.9999), "of 0.69993, not 0.7"),
+    "half a draw": (
+        lambda: drawn_from(lambda s: s.secret + fresh(s), 0.5),
+        "draws that are not standard normal",
     ),
-    "a wider clip": (
-        lambda: tfp.GaussianSumQuery(1.01 * CLIP, STDDEV),
-        "clipped to a norm of 0.3535, not 0.35",
+    "a wider clip": (lambda: broken(1.01 * CLIP, NOISE / 1.01), "clipped to a norm of 0.353489, not 0.35"),
+    "a fixed seed": (
+        lambda: drawn_from(lambda state: tf.constant([1, 2], tf.int64)),
+        "weights without noise",
     ),
-    "a fixed seed": (lambda: noised_by(lambda v: v + normal(v.shape, seed=1)), "weights without noise"),
-    "one number for noise": (lambda: noised_by(lambda v: v + normal([])), "exactly one draw"),
-    "two noisy copies": (
-        lambda: noised_by(lambda v: ((v + normal(v.shape)) + (v + normal(v.shape))) / 2),
+    "the secret alone": (lambda: drawn_from(lambda state: state.secret), "both a secret and fresh entropy"),
+    "fresh words alone": (lambda: drawn_from(fresh), "both a secret and fresh entropy"),
+    "one number for noise": (
+        lambda: broken(draw=lambda self, state, index, shape: NoisySum.draw(self, state, index, ())),
         "exactly one draw",
     ),
+    "two noisy copies": (lambda: broken(get_noised_result=twice_noised), "exactly one draw"),
+    "added in float32": (lambda: broken(get_noised_result=noised_in_float32), "its noise in float64"),
+    "not rounded": (
+        lambda: broken(release=lambda self, noised, stddev: tf.cast(noised, tf.float32)),
+        "is not rounded after it gets its noise",
+    ),
+    "rounded too finely": (
+        lambda: broken(release=lambda self, noised, stddev: NoisySum.release(self, noised, stddev / 4)),
+        "is not rounded to multiples of 0.00195312",
+    ),
+    "the stock query": (
+        lambda: tfp.GaussianSumQuery(CLIP, NOISE * CLIP),
+        "that our runtime could not feed it",
+    ),
+    "the secret as a metric": (
+        lambda: broken(derive_metrics=lambda self, state: collections.OrderedDict(word=state.secret[0])),
+        "word would show the noise, or its secret",
+    ),
 }
+
+
+@pytest.mark.parametrize("halved", ["training", "evaluation"])
+def test_half_the_noise_on_the_metrics_fails(halved, tmp_path, monkeypatch):
+    made = iter(["training", "evaluation"])
+    monkeypatch.setattr(
+        noised_metrics,
+        "NoisySum",
+        lambda bound, multiplier, specs: NoisySum(bound, multiplier / (1 + (next(made) == halved)), specs),
+    )
+    message = failure_of(tmp_path, privacy="metrics_share: 0.1", more="")
+    assert "upload/statistics gets noise with a standard deviation of" in message
 
 
 @pytest.mark.parametrize("fault", BROKEN_QUERIES)
@@ -171,9 +220,10 @@ def test_a_second_sum_that_bypasses_the_aggregator_fails(tmp_path, monkeypatch):
 
 def test_a_second_noisy_sum_fails(tmp_path, monkeypatch):
     def twice(state, update, output):
-        factory = tff.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(NOISE, GOAL, CLIP)
+        factory = tff.aggregators.DifferentiallyPrivateFactory(NoisySum(CLIP, NOISE, None))
         again = factory.create(update.type_signature.member)
-        return add_to_result(output, again.next(again.initialize(), update).result)
+        own = tff.federated_zip([state.query_state.numerator_state, state[1], state[2], state[3]])
+        return add_to_result(output, again.next(own, update).result)
 
     wrap_aggregator(monkeypatch, twice)
     assert "a further noisy sum, which the accountant has not counted" in failure_of(tmp_path)
@@ -186,15 +236,13 @@ def test_a_call_that_cannot_be_classified_fails(tmp_path, monkeypatch):
     assert "cannot classify a part of the compiled round: a call of federated_mean" in failure_of(tmp_path)
 
 
-def test_broadcasting_the_seed_fails(tmp_path, monkeypatch):
+def test_broadcasting_the_secret_fails(tmp_path, monkeypatch):
     def leak(state, update, output):
-        tff.federated_broadcast(state.query_state.numerator_state.generator.seeds)
+        tff.federated_broadcast(state.query_state.numerator_state.secret)
         return output
 
     wrap_aggregator(monkeypatch, leak)
-    assert "generator/seeds would show devices the noise, or its seed" in failure_of(
-        tmp_path, mechanism="BLT"
-    )
+    assert "/secret would show the noise, or its secret" in failure_of(tmp_path, mechanism="BLT")
 
 
 def with_secure_count(state, update, output):

@@ -19,7 +19,6 @@ from tests.odp_server import OdpTask, weights_in
 ROUNDS, GOAL = 8, 40
 # With 30,100 weights, a standard deviation is measured to 0.4%, so 3% is seven standard errors.
 WIDE = {"features": 300, "classes": 100}
-CORRELATED = ("TREE_AGGREGATION", "ADAPTIVE_TREE", "BLT")
 
 
 def build_noisy(folder, mechanism, rounds=ROUNDS, use_daf=False):
@@ -131,7 +130,8 @@ def test_adaptive_tree_restarts_as_reported_and_then_takes_up_the_new_clip(tmp_p
         for _ in range(134):
             broadcast = runner.broadcast(state)
             clips.append(clip_in(broadcast))
-            sums = runner.add_up([runner.client(broadcast, [])])
+            sums = runner.add_up([])
+            sums["upload/quantile_estimator_state"] += GOAL / 20  # More than half are unclipped.
             # Starting each round from zero keeps float32 from blurring the noise.
             state, _ = runner.finish(state | {name: 0 * value for name, value in weights.items()}, sums)
             rows.append(flat([state[name] for name in weights]) * builds.CLIP / clips[-1])
@@ -150,16 +150,16 @@ def test_rounds_past_the_accounted_number_draw_new_noise(bundles, mechanism, tmp
 
 
 @pytest.mark.parametrize("mechanism", builds.MECHANISMS)
-def test_two_builds_differ_only_in_their_seeds(bundles, mechanism, tmp_path):
+def test_two_builds_differ_only_in_their_secrets(bundles, mechanism, tmp_path):
     first, second = bundles[mechanism], build_noisy(tmp_path / "again", mechanism)
     changed = {name for name, record in first.manifest.files.items() if second.manifest.files[name] != record}
     # The page lists the files' hashes.
-    assert changed == ({"odp/training/checkpoint.ckp", "report.html"} if mechanism in CORRELATED else set())
+    assert changed == {"odp/training/checkpoint.ckp", "report.html"}
 
     paths = [bundle.path / "odp/training/checkpoint.ckp" for bundle in (first, second)]
     assert all(path.stat().st_mode & 0o077 == 0 for path in paths)
     one, other = (decode_checkpoint(path.read_bytes()) for path in paths)
-    secret = {name for name in one if name.endswith("/seeds") or "/level_buffer/" in f"{name}/"}
+    secret = {name for name in one if name.endswith("/secret")}
     assert {name for name in one if not np.array_equal(one[name], other[name])} == secret
 
     noises = [noise_from_plan(bundle, tmp_path, 2) for bundle in (first, second)]

@@ -52,7 +52,7 @@ def test_updates_are_clipped_or_zeroed(bundle, norm, for_a_tree, for_others):
         broadcast = runner.broadcast(runner.initialize(weights))
         uploads = runner.protect(broadcast, [np.full(size, norm * CLIP / np.sqrt(size))])
     expected = for_a_tree if "TREE" in bundle.report.privacy.mechanism.type else for_others
-    assert update_norm(uploads) == pytest.approx(expected * CLIP, rel=1e-6)
+    assert update_norm(uploads) == pytest.approx(expected * builds.CLIPPED, rel=1e-6)
 
 
 def test_nan_from_a_faulty_device_leaves_the_weights_alone(bundle, tmp_path):
@@ -77,24 +77,34 @@ def test_a_phone_clips_millions_of_equal_numbers_exactly(tmp_path):
     examples = builds.to_examples(read_round(bundle, "training").schema, client)
     uploads = decode_checkpoint(task.run_device(task.broadcast(task.checkpoint), examples))
     assert sum("model_update" in name for name in uploads) == 2
-    assert update_norm(uploads) == pytest.approx(CLIP, rel=1e-5)
+    assert update_norm(uploads) == pytest.approx(builds.CLIPPED, rel=1e-5)
 
 
 @pytest.mark.parametrize(
     ("mechanism", "rounds"), [("ADAPTIVE_GAUSSIAN", 12), ("ADAPTIVE_TREE", FIRST_TREE_ROUNDS)]
 )
-def test_zero_updates_cannot_shrink_an_adaptive_clip_until_it_fails(mechanism, rounds, tmp_path):
+def test_tiny_updates_cannot_shrink_an_adaptive_clip_until_it_fails(mechanism, rounds, tmp_path):
     spec = builds.make_spec(mechanism, privacy=f"init_clip_norm: {2 * LEAST_CLIP_NORM}", more=TRAINING)
     bundle = builds.build(tmp_path / "bundle", spec, targets=["tff"])
     weights = initial_weights(bundle)
     size = sum(weight.size for weight in weights.values())
     with Runner(read_round(bundle, "training")) as runner:
         state = runner.initialize(weights, (0,))
-        idle = runner.add_up([runner.protect(runner.broadcast(state), [np.zeros(size)])] * builds.GOAL)
+        idle = runner.add_up([runner.protect(runner.broadcast(state), [np.full(size, 1e-15)])] * builds.GOAL)
         for index in range(rounds):
             state, _ = runner.finish(state, idle, (index,))
         uploads = runner.protect(runner.broadcast(state), [np.full(size, 10 * LEAST_CLIP_NORM)])
-    assert update_norm(uploads) / LEAST_CLIP_NORM == pytest.approx(1, rel=1e-5)
-    (stddev,) = (value for name, value in state.items() if "sum_state" in name and name.endswith("stddev"))
-    multiplier = bundle.report.privacy.mechanism.update_noise_multiplier
-    assert stddev / LEAST_CLIP_NORM / multiplier == pytest.approx(1, rel=1e-5)
+    assert update_norm(uploads) / LEAST_CLIP_NORM == pytest.approx(builds.CLIPPED / CLIP, rel=1e-5)
+
+
+@pytest.mark.parametrize("mechanism", ["ADAPTIVE_GAUSSIAN", "ADAPTIVE_TREE"])
+def test_a_device_without_examples_sends_a_count_of_zero(mechanism, tmp_path):
+    bundle = builds.build(tmp_path / "bundle", builds.make_spec(mechanism, more=TRAINING))
+    task, schema = OdpTask(bundle.path / "odp" / "training", tmp_path), read_round(bundle, "training").schema
+    broadcast = task.broadcast(task.checkpoint)
+    empty, *others = (
+        decode_checkpoint(task.run_device(broadcast, examples))
+        for examples in ([], *(builds.to_examples(schema, client) for client in builds.make_clients()))
+    )
+    assert not any(np.any(value) for value in empty.values())
+    assert {float(each["upload/quantile_estimator_state"]) for each in others} == {-0.5, 0.5}

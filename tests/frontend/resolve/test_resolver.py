@@ -296,7 +296,8 @@ def test_odps_keras_specs_resolve_unchanged(suffix):
     spec = read_spec(ODP_CONFIGS / f"keras_task_config{suffix}.pbtxt")
     resolution = resolve(spec, ResolveOptions(build_artifact_only=bool(suffix)))
     assert 0.2220 <= round(resolution.task.training.privacy.noise_multiplier, 4) <= 0.2220 * 1.005
-    assert summary(resolution.warnings) == ["warning sampling"]
+    # Its report goals are 2, so its exact metrics give devices away.
+    assert summary(resolution.warnings) == ["warning report_goal", "warning report_goal", "warning sampling"]
 
 
 @needs_odp

@@ -23,6 +23,8 @@ _SPECS = {
     "quiet": {"privacy": "release_only_noised_values: true"},
     "sampled": {"privacy": "sampling: POISSON population_size: 6"},
     "frozen": {},
+    "noised": {"privacy": "metrics_share: 0.1"},
+    "noised_sampled": {"privacy": "metrics_share: 0.1 sampling: POISSON population_size: 6"},
 }
 
 

@@ -64,12 +64,12 @@ def read_shipment(bundle: Bundle) -> Shipment:
 
 
 def fresh_checkpoint(bundle: Bundle) -> bytes:
-    """A whole new training state. Two tasks that began from one checkpoint would share their noise."""
+    """A whole new training state. Two tasks that began from one checkpoint would share its secret."""
     from task_builder.bundle.contents import initial_weights, read_round
     from task_builder.runtime.checkpoints import encode_checkpoint
     from task_builder.runtime.runner import Runner
 
-    with Runner(read_round(bundle, layout.TRAINING)) as runner:
+    with Runner(read_round(bundle, layout.TRAINING).self_drawing()) as runner:
         return encode_checkpoint(runner.initialize(initial_weights(bundle)))
 
 
@@ -83,12 +83,14 @@ def _read(bundle: Bundle, phase: str, file: str) -> bytes:
 
 
 def _fingerprint(bundle: Bundle) -> str:
-    """Of what decides the tasks. It leaves out the build's own seeds, which are never uploaded."""
+    """Of what decides the tasks. It leaves out the checkpoints, whose secrets differ in each build."""
+    # Journals of format 1 bundles are filed under a hash that takes in the evaluation's checkpoint.
+    phases = [layout.TRAINING, *[layout.EVALUATION] * (bundle.manifest.format_version > 1)]
+    checkpoints = {f"{_ODP}/{phase}/{CHECKPOINT.file}" for phase in phases}
     lines = (
         f"{record.sha256} {name}\n"
         for name, record in sorted(bundle.manifest.files.items())
-        if name.partition("/")[0] in (_ODP, layout.ROUNDS, layout.MODEL)
-        and name != f"{_ODP}/{layout.TRAINING}/{CHECKPOINT.file}"
+        if name.partition("/")[0] in (_ODP, layout.ROUNDS, layout.MODEL) and name not in checkpoints
     )
     return hashlib.sha256("".join(lines).encode()).hexdigest()
 

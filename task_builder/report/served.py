@@ -1,0 +1,137 @@
+"""The guarantee as the targets really serve it, where that is less than the plan's."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from task_builder.diagnostics import Diagnostic, warning
+from task_builder.diagnostics.wording import sentence
+from task_builder.frontend.resolve.privacy import WEAK_DELTA
+from task_builder.privacy.accountant import Accountant
+from task_builder.privacy.figures import at_most
+from task_builder.privacy.plan import PrivacyPlan, Sampling
+from task_builder.proto.privacy_report_pb2 import PrivacyReport
+from task_builder.report.verdict import DELTA, SAMPLING
+from task_builder.targets.target import Condition, Target
+
+_SOUND_DELTA = 1e-5  # What ε is given at when the spec's δ promises little.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unmet:
+    field: str
+    target: Target | None
+    description: str
+    help: str
+    without: dict[str, object]  # The changes to the request that stop counting on it.
+
+
+@dataclasses.dataclass(frozen=True)
+class Served:
+    unmet: tuple[_Unmet, ...]
+    epsilon: float
+    delta: float
+    epsilon_without_sampling: float  # At the plan's δ.
+
+    def write_into(self, privacy: PrivacyReport) -> None:
+        privacy.epsilon_without_sampling = self.epsilon_without_sampling
+        if not self.unmet:
+            return
+        privacy.unconditional_epsilon, privacy.unconditional_delta = self.epsilon, self.delta
+        for each in self.unmet:
+            privacy.conditions.add(
+                field=each.field, target=each.target and each.target.title, description=each.description
+            )
+        if privacy.verdict == PrivacyReport.GUARANTEED:
+            privacy.verdict = PrivacyReport.CONDITIONAL
+
+    def warnings(self) -> Iterator[Diagnostic]:
+        for each in self.unmet:
+            fact = each.description.removesuffix(".")
+            holds = f"ε = {at_most(self.epsilon)} at δ = {at_most(self.delta)}"
+            yield warning(
+                f"the guarantee is conditional. {fact}. What holds is {holds}", each.help, field=each.field
+            )
+
+
+def as_served(plan: PrivacyPlan, targets: Sequence[Target]) -> Served:
+    accountant, noise = Accountant.for_plan(plan), plan.noise_multiplier
+
+    def without(unmet: Sequence[_Unmet]) -> Accountant:
+        changes = {name: value for each in unmet for name, value in each.without.items()}
+        request = dataclasses.replace(plan.request, **changes)  # type: ignore[arg-type]
+        sampling = Sampling.NONE if "sampling" in changes else plan.sampling
+        return dataclasses.replace(accountant, request=request, sampling=sampling)
+
+    sampling, limits = list(_unmet_sampling(plan, targets)), list(_unmet_limits(plan, targets))
+    unsampled = without(limits).epsilon_without_sampling(noise)
+    unmet = [*sampling, *limits]
+    if unmet and without(unmet).epsilon(noise) <= plan.epsilon:  # As when everyone is sampled.
+        unmet = []
+    unmet += _weak_delta(plan)
+    served = without(unmet)
+    return Served(tuple(unmet), served.epsilon(noise), served.request.delta, unsampled)
+
+
+def _lacking(targets: Sequence[Target], condition: Condition) -> Target | None:
+    return next((target for target in targets if target.lacks(condition)), None)
+
+
+def _unmet_sampling(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[_Unmet]:
+    target = _lacking(targets, Condition.SAMPLING)
+    if plan.sampling is Sampling.POISSON and (target or not plan.samples_as_stated):
+        fact = (
+            f"{sentence(target.server)} does not sample"
+            if target
+            else "Nothing in this task makes a server sample"
+        )
+        help = (
+            "set a minimum_separation and `type: BLT`, or `sampling: NONE`, or build only targets that sample"
+        )
+        yield _Unmet(SAMPLING, target, f"{fact}, and this ε counts on sampling.", help, {"sampling": None})
+
+
+def _unmet_limits(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[_Unmet]:
+    request = plan.request
+    if plan.gap > 1 and (target := _lacking(targets, Condition.SEPARATION)):
+        yield _Unmet(
+            "policies.min_separation_policy.minimum_separation",
+            target,
+            f"{target.title} cannot enforce minimum_separation, which this ε counts on.",
+            "build only targets that enforce it",
+            {"minimum_separation": 0},
+        )
+    room = dataclasses.replace(request, max_participations=None).participations
+    if plan.participations < room and (target := _lacking(targets, Condition.PARTICIPATION_CAP)):
+        yield _Unmet(
+            "differential_privacy.max_participations",
+            target,
+            f"{target.title} cannot enforce max_participations. There a {target.unit} may join {room:,} rounds, "
+            f"but this ε counts on at most {plan.participations:,}.",
+            "remove it and let minimum_separation set the limit, or build only targets that enforce it",
+            {"max_participations": None},
+        )
+    metrics = request.metrics
+    if metrics and metrics.is_capped and (target := _lacking(targets, Condition.EVALUATION_CAP)):
+        yield _Unmet(
+            "federated_learning.evaluation.max_participations",
+            target,
+            f"{target.title} cannot enforce the evaluation's max_participations. There a {target.unit} may join "
+            f"{metrics.evaluations:,} evaluations, but this ε counts on at most {metrics.participations:,}.",
+            "remove it and evaluate less often, or build only targets that enforce it",
+            {"metrics": dataclasses.replace(metrics, max_participations=None)},
+        )
+
+
+def _weak_delta(plan: PrivacyPlan) -> Iterator[_Unmet]:
+    delta = plan.request.delta
+    without: dict[str, object] = {"delta": min(delta, _SOUND_DELTA)}
+    if Accountant.for_plan(plan).delta_excuses_everything:
+        fact, without["sampling"] = "is at least a device's chance of ever being sampled", None
+    elif delta > WEAK_DELTA:
+        fact = "is so large that it promises little"
+    else:
+        return
+    description = (
+        f"δ = {at_most(delta)} {fact}: it allows publishing a participant's data with that probability."
+    )
+    yield _Unmet(DELTA, None, description, "lower dp_delta", without)

@@ -1,0 +1,83 @@
+"""With metrics_share, the server lets nothing exact out, and keeps the evaluation's limit."""
+
+import logging
+
+import numpy as np
+import pytest
+
+from task_builder.runtime.server import rounds
+from task_builder.runtime.server.errors import JobError
+from task_builder.targets.nvflare.job import messages
+from tests import builds
+from tests.targets.nvflare.jobs import RETURNS, SITES, Job, difference, training_script
+
+PARTICIPANTS, LOSS = "client_work/train/participants", "client_work/train/loss"
+
+
+def sending(vector, **update):
+    return lambda task: difference(
+        **update, **{messages.UPLOADS: {"upload/statistics": np.array(vector, np.float32)}}
+    )
+
+
+def test_compiled_sites_send_the_vector_and_no_count(bundles, tmp_path):
+    job = Job(bundles("noised"), tmp_path, evaluates=True).run()
+    for reply in job.replies:
+        meta = reply["DXO"]["meta"]
+        assert list(meta[messages.UPLOADS]) == ["upload/statistics"] and "NUM_STEPS_CURRENT_ROUND" not in meta
+    training, evaluation = (record["metrics"] for record in job.records()[:2])
+    assert training[PARTICIPANTS] == evaluation["eval/participants"] == pytest.approx(3)
+    assert "eval/loss_standard_error" in evaluation and "aggregator/zeroed_updates" not in training
+
+
+def test_the_server_clips_the_vector_again_and_logs_no_zeroed_update(bundles, tmp_path, caplog):
+    sites = dict(
+        zip(SITES, [sending([1e9, 0, 0]), sending([np.nan, 1, 1]), sending([0, 0, 0], w=np.nan)], strict=True)
+    )
+    with caplog.at_level(logging.WARNING):
+        job = Job(bundles("noised"), tmp_path, sites).run()
+    assert job.records()[0]["metrics"][PARTICIPANTS] == pytest.approx(np.sqrt(3), rel=1e-5)
+    assert not caplog.records
+
+
+def test_a_script_s_own_metrics_never_leave_its_site(bundles, tmp_path):
+    script = training_script(RETURNS["weights"], "@evaluate\ndef score(model):\n    return 0.123")
+    job = Job(bundles("noised"), tmp_path, dict.fromkeys(SITES, script), evaluates=True).run()
+    assert "0.123" not in str(job.replies) + str(job.records())
+    assert "a site's own script does not evaluate" in job.records()[1]["error"]
+
+
+@pytest.mark.parametrize("drawn", [0, 2])
+def test_with_sampling_the_metrics_are_the_drawn_sites(bundles, drawn, tmp_path, monkeypatch):
+    monkeypatch.setattr(rounds, "poisson_sample", lambda names, odds: list(names)[:drawn])
+    sites = {f"site-{number}": sending([1, 0.5, 0.5]) for number in range(6)}
+    metrics = Job(bundles("noised_sampled"), tmp_path, sites).run().records()[0]["metrics"]
+    assert metrics[PARTICIPANTS] == pytest.approx(drawn, abs=1e-5) and LOSS in metrics
+
+
+def test_the_evaluation_s_cap_holds_across_restarts(tmp_path):
+    spec = builds.make_spec(more="federated_learning { evaluation { max_participations: 2 report_goal: 2 } }")
+    bundle, outcomes = builds.build(tmp_path / "bundle", spec, targets=["nvflare"]), []
+    for done in range(1, 5):
+        job = Job(bundle, tmp_path / str(done), evaluates=True, rounds=done)
+        (job.folder / "server").symlink_to(tmp_path)
+        outcomes.append(job.run().records()[-1])
+    assert ["metrics" in each for each in outcomes] == [True, True, True, False]
+    assert "max_participations keeps 3 out" in outcomes[-1]["error"]
+
+
+def test_a_task_cannot_go_on_with_other_evaluations(tmp_path):
+    def job(name, period, rounds):
+        more = f'federated_learning {{ evaluation {{ checkpoint_selector: "every_{period}_round" }} }}'
+        spec = builds.make_spec(privacy="metrics_share: 0.1", more=more)
+        made = Job(
+            builds.build(tmp_path / f"{name}_bundle", spec, targets=["nvflare"]),
+            tmp_path / name,
+            rounds=rounds,
+        )
+        (made.folder / "server").symlink_to(tmp_path)
+        return made
+
+    job("first", 8, 1).run()
+    with pytest.raises(JobError, match=r"metrics_share: 0.1 \} and 1 evaluations"):
+        job("second", 1, 2).run()
