@@ -50,7 +50,8 @@ class Plan:
             run_dir=tempfile.mkdtemp(dir=self._folder),
         )
         metrics = simulate(bundle, self._folder / "data", options).metrics
-        return 100 * metrics["eval/sparse_categorical_accuracy"][-1][1]
+        name = "eval/sparse_categorical_accuracy"
+        return 100 * metrics.get(f"{name}_exact", metrics[name])[-1][1]
 
     def held_out(self, bundle: task_builder.Bundle, seeds: tuple[int, ...]) -> str:
         found = [self.accuracy(bundle, seed, "data/held_out.npz") for seed in seeds]
