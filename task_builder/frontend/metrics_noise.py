@@ -49,11 +49,14 @@ def _gain(choice: MetricChoice) -> float:
     """The metric's standard error over one statistic's, when half of the examples are positive.
 
     A quotient of two noised sums has up to √2 times the error of one. An area is taken at ½, where each of the
-    2·thresholds bins moves it by its distance from the middle rank, whose variance is 1/12.
+    2·thresholds bins moves it by its distance from the middle rank, whose variance is 1/12. The area under
+    the precision-recall curve rests on the few highest scores, and is measured to have about twice that.
     """
     match METRICS[choice.name].form:
         case Form.AVERAGE:
             return math.sqrt(2)
         case Form.RATIO:
             return 2 * math.sqrt(2)
-    return 2 * math.sqrt(2 * (choice.num_thresholds or DEFAULT_NUM_THRESHOLDS) / 12)
+    return (4 if choice.name == "auc-pr" else 2) * math.sqrt(
+        2 * (choice.num_thresholds or DEFAULT_NUM_THRESHOLDS) / 12
+    )

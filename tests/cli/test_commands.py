@@ -35,6 +35,8 @@ def spec(tmp_path):
     config = builds.make_spec(
         "BLT", privacy="noise_multiplier: 0 sampling: UNKNOWN", more='model { path: "model.keras" }'
     )
+    learning = config.federated_learning
+    learning.learning_process.runtime_config.report_goal = learning.evaluation.report_goal = 10
     (tmp_path / "spec.textproto").write_text(text_format.MessageToString(config))
     return tmp_path / "spec.textproto"
 

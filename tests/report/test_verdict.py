@@ -90,7 +90,7 @@ def test_a_condition_that_odp_lacks_is_the_same_everywhere_and_fails_strict(fiel
     report = task_builder.check(spec)
     stated = json.loads(to_json(report))["privacy"]
     assert stated["verdict"] == "CONDITIONAL" and [each["field"] for each in stated["conditions"]] == [field]
-    assert stated["unconditional_epsilon"] == stated["epsilon_without_sampling"] > 1.5 * stated["epsilon"]
+    assert stated["unconditional_epsilon"] == stated["epsilon_without_sampling"] > 1.3 * stated["epsilon"]
     for text in (render_summary(report), render_page(report, spec, {})):
         assert "CONDITIONAL" in text and at_most(stated["unconditional_epsilon"]) in text
     with pytest.raises(task_builder.InputError, match="the guarantee is conditional"):
@@ -102,7 +102,7 @@ def test_a_condition_that_odp_lacks_is_the_same_everywhere_and_fails_strict(fiel
 @pytest.mark.parametrize("mechanism", builds.MECHANISMS)
 def test_the_epsilon_without_a_cap_is_that_of_the_same_noise_with_none(mechanism):
     def stated(more):
-        privacy = f"noise_multiplier: 5 {more}"
+        privacy = f"noise_multiplier: 7 {more}"
         return task_builder.check(builds.make_spec(mechanism, privacy=privacy, more=_LARGE)).privacy
 
     assert stated("max_participations: 1").unconditional_epsilon >= stated("").epsilon

@@ -83,7 +83,8 @@ def test_noise_and_dropout_differ_by_seed_and_without_one(tmp_path):
     ]
     assert len({runs.values(each, "train/loss")[0] for each in found}) == 4
     states = [decode_checkpoint(each.checkpoint.read_bytes()) for each in found]
-    assert len({state[name].tobytes() for state in states for name in state if name.endswith("/seeds")}) == 4
+    assert len({state[name].tobytes() for state in states for name in state if "/memory/" in name}) == 4
+    assert not any(name.endswith("/secret") for state in states for name in state)
 
 
 def test_the_folder_of_a_seeded_run(data, folder, tmp_path):

@@ -65,10 +65,10 @@ class Rules:
     batch_size: int
     max_batches: int | None
     min_example_count: int
-    noised_metrics: bool = False
     identity: str = ""  # Names the training that a ledger accounts for.
     # The spec's privacy fields that may not change during a task, and that its identity leaves out.
     noise: dict[str, Any] = dataclasses.field(default_factory=dict)
+    noised_metrics: bool = False
 
     @property
     def sites_needed(self) -> int:

@@ -97,7 +97,7 @@ def test_all_that_leaves_a_device_is_bounded_and_noised(noisy):
         assert (
             list(sent(50)[:2]) == [1, 1] and sent(50).min() == 0 and sent(50).max() == 1
         )  # The loss is capped.
-        assert not sent(np.nan).any() and not runner.client(broadcast, [])[VECTOR].any()
+        assert not sent(3e38).any() and not runner.client(broadcast, [])[VECTOR].any()
 
 
 def test_standard_errors_are_the_spread_of_the_readings_and_the_report_foretells_them(noisy):

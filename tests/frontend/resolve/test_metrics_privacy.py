@@ -40,7 +40,7 @@ def test_the_report_names_a_metric_that_the_noise_makes_useless():
         "auc-roc_class_id_0"
     ]
     assert "would make auc-roc_class_id_0 useless" in messages(report)
-    assert "the noise makes it useless" in render_summary(report)
+    assert "the noise makes it useless" in " ".join(render_summary(report).split())
 
 
 def test_where_the_share_does_not_apply_nothing_is_said_to_be_covered():

@@ -12,12 +12,14 @@ from tests.targets.nvflare.jobs import Job, flat
 PLAN = pathlib.Path(__file__).parents[3] / "plans" / "hospitals"
 
 
-def test_the_example_builds_cleanly_and_its_script_trains_as_a_compiled_site_does(tmp_path):
+def test_the_example_builds_and_its_script_trains_as_a_compiled_site_does(tmp_path):
     runpy.run_path(str(PLAN / "make_inputs.py"))["write_inputs"](tmp_path)
-    options = task_builder.Options(targets=("nvflare",), strict=True)
+    options = task_builder.Options(targets=("nvflare",))
     bundle = task_builder.build(
         PLAN / "spec.textproto", options, model=tmp_path / "model.keras", output_dir=tmp_path / "bundle"
     )
+    # Six sites are too few for exact metrics, which a site's own script needs.
+    assert [each.field.rpartition(".")[2] for each in bundle.report.diagnostics] == ["report_goal"] * 2
     sites = {f"site-{number}": None for number in range(1, 7)}
     sites["site-2"] = (PLAN / "numpy_site.py").read_text()
     job = Job(bundle, tmp_path / "job", sites, evaluates=True)

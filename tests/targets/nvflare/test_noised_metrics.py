@@ -40,11 +40,11 @@ def test_the_server_clips_the_vector_again_and_logs_no_zeroed_update(bundles, tm
     assert not caplog.records
 
 
-def test_a_script_s_own_metrics_never_leave_its_site(bundles, tmp_path):
-    script = training_script(RETURNS["weights"], "@evaluate\ndef score(model):\n    return 0.123")
+def test_a_script_s_own_metrics_never_leave_its_site(bundles, tmp_path, caplog):
+    script = training_script(RETURNS["weights"], "@evaluate\ndef score(model):\n    return 0.123456789")
     job = Job(bundles("noised"), tmp_path, dict.fromkeys(SITES, script), evaluates=True).run()
-    assert "0.123" not in str(job.replies) + str(job.records())
-    assert "a site's own script does not evaluate" in job.records()[1]["error"]
+    assert "0.123456789" not in str(job.replies) + str(job.records())
+    assert "error" in job.records()[1] and "a site's own script does not evaluate" in caplog.text
 
 
 @pytest.mark.parametrize("drawn", [0, 2])

@@ -11,7 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from task_builder.runtime import participation
+from task_builder.runtime import participation, runner
+from task_builder.runtime.noise import NoiseStream
 from task_builder.runtime.participation import Attendance
 from task_builder.runtime.server import ledger
 from task_builder.runtime.server.errors import JobError
@@ -90,7 +91,8 @@ def test_a_finished_task_does_not_run_again(bundles, tmp_path):
     assert {stat.S_IMODE(path.stat().st_mode) for path in job.home.iterdir()} == {0o600}
 
 
-def test_a_restart_continues_the_same_noise(bundles, tmp_path):
+def test_a_restart_keeps_the_memory_of_correlated_noise(bundles, tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "NoiseStream", lambda seed: NoiseStream((1,)))
     first = Job(bundles("blt"), tmp_path / "first", marking_sites(), rounds=1).run()
     whole, stopped = (Job(bundles("blt"), tmp_path / name, marking_sites()) for name in ("whole", "stopped"))
     for job in (whole, stopped):

@@ -13,7 +13,7 @@ from task_builder.simulation.simulate import simulate
 from tests import builds
 from tests.targets.nvflare.jobs import SITES, Job, difference, flat, read_weights
 
-ONE_SITES_MOST = builds.SERVER_RATE * builds.CLIP / builds.GOAL
+ONE_SITES_MOST = builds.SERVER_RATE * builds.CLIPPED / builds.GOAL
 
 
 def idle(task):
@@ -132,14 +132,12 @@ def test_non_trainable_weights_never_change(bundles, tmp_path):
         np.testing.assert_array_equal(job.weights()[name], job.initial[name])
 
 
-@pytest.mark.parametrize(
-    ("claim", "counted"), [(-0.5, -0.5), (0.5, 0.5), (-1e6, 0.5), (np.nan, 0.5), (0.4, 0.5)]
-)
+@pytest.mark.parametrize(("claim", "counted"), [(-0.5, -0.5), (0.5, 0.5), (-1e6, 0), (np.nan, 0), (0.4, 0)])
 def test_a_sites_clipped_count_is_taken_only_if_it_is_a_half(bundles, tmp_path, claim, counted):
     reply = difference(uploads={"upload/quantile_estimator_state": np.array(claim, np.float32)})
     job = with_one(bundles("adaptive"), tmp_path, reply, rounds=2).run()
     clips = [record["metrics"]["aggregator/mean/dp_query_metrics/clip"] for record in job.records()]
-    unclipped = (counted + 0.5 + 0.5) / 3 + 0.5
+    unclipped = counted / 3 + 0.5  # The other sites' updates are zero too.
     assert clips[1] / clips[0] == pytest.approx(np.exp(-0.2 * (unclipped - 0.5)), rel=1e-4)
 
 

@@ -70,8 +70,8 @@ def test_a_device_gets_its_selector_and_no_server_state(bundle, tmp_path):
     assert field(2, b"app://train") in plan.tflite_graph
     task = OdpTask(bundle.path / "odp/training", tmp_path)
     state = decode_checkpoint(task.checkpoint)
-    (seeds,) = (value for name, value in state.items() if name.endswith("/seeds"))
-    assert seeds.tobytes() not in data
+    (secret,) = (value for name, value in state.items() if name.endswith("/secret"))
+    assert secret.tobytes() not in data
     assert weights_in(task.checkpoint)[0].tobytes() not in data
     assert sorted(decode_checkpoint(task.broadcast(task.checkpoint))) == [
         "broadcast/aggregator/query_state/numerator_state/clip_norm",

@@ -75,7 +75,11 @@ def test_a_long_population_name_draws_a_warning_for_odp_alone(length, rounds, ou
 
     def warnings(target):
         options = task_builder.Options(targets=[target], population_name="p" * length)
-        return [each.message for each in task_builder.check(spec, options).diagnostics]
+        return [
+            each.message
+            for each in task_builder.check(spec, options).diagnostics
+            if "report_goal" not in each.field
+        ]
 
     assert [f"{length} characters" in each and outcome in each for each in warnings("odp")] == [True] * bool(
         outcome

@@ -102,7 +102,7 @@ def test_uploaded_artifacts_run_and_each_upload_has_its_own_noise(bundle, server
     done = send()
     assert (done.task_ids, len(done.urls)) == ({"training": 3, "evaluation": 4}, WRITES)
     assert_one_complete_pair(server, bundle)
-    assert set(state_files()) == {"journal.json", "lock"}  # No seed is left behind.
+    assert set(state_files()) == {"journal.json", "lock"}  # No secret is left behind.
     with pytest.raises(InputError, match=r"already been uploaded.*training task 3 and evaluation task 4"):
         send(shutil.copytree(bundle.path, tmp_path / "copy"))
     server.end_tasks()
@@ -113,9 +113,8 @@ def test_uploaded_artifacts_run_and_each_upload_has_its_own_noise(bundle, server
     assert len({first[0], second[0], built}) == 3
     name = "server/global_model_weights/trainable/0"
     states = [outside_round(tmp_path, *artifacts)[0] for artifacts in (first, first, second)]
-    one, same, other = (decode_checkpoint(state)[name] for state in states)
-    np.testing.assert_array_equal(one, same)  # So the checkpoint alone decides the noise.
-    assert (one != other).all()
+    one, again, other = (decode_checkpoint(state)[name] for state in states)
+    assert np.mean(one != again) > 0.5 and np.mean(one != other) > 0.5
     assert (
         outside_round(tmp_path, states[0], *server.artifacts(server.tasks[4])[1:])[1]["server/eval/loss"] > 0
     )
