@@ -52,7 +52,13 @@ def test_the_copied_code_imports_only_what_a_site_has(bundles):
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.split(".")[0])
     with_tensorflow = {"tensorflow", "numpy", "h5py", "charset_normalizer"}
-    assert imported - sys.stdlib_module_names == {"federated_job", "nvflare", "pyarrow", *with_tensorflow}
+    assert imported - sys.stdlib_module_names == {
+        "federated_job",
+        "nvflare",
+        "cryptography",
+        "pyarrow",
+        *with_tensorflow,
+    }
 
 
 def test_a_site_needs_pyarrow_only_for_parquet(bundles, tmp_path):
