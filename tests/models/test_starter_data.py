@@ -90,6 +90,20 @@ def test_class_names_are_gathered_from_every_client(tmp_path, kind):
     assert (settings.class_names, warnings) == (("cat", "dog", "hen"), [])
 
 
+def test_class_names_read_in_a_guessed_code_page_draw_a_warning(tmp_path):
+    (tmp_path / "data").write_text("x0,x1,y\n1,2,кот\n1,2,ёж", encoding="cp1251")
+    (warning,) = proposed(model(), tmp_path / "data")[1]
+    assert "read as cp1252, which gives 'êîò'" in warning
+    settings, warnings = proposed(model(), tmp_path / "data", encoding="cp1251")
+    assert (settings.class_names, warnings) == (("кот", "ёж"), [])
+
+
+def test_a_column_with_more_values_than_classes_is_not_copied_into_the_spec(tmp_path):
+    (tmp_path / "data").write_text("x0,x1,name\n" + "".join(f"1,2,{name}\n" for name in "abcd"))
+    settings, (warning,) = proposed(model(), tmp_path / "data")
+    assert settings.class_names == () and "'a' is not a number" in warning
+
+
 def test_flags_replace_guesses_and_what_does_not_fit_is_said(tmp_path):
     (tmp_path / "data").write_text("town,kind,a,b,c\nÈze,2,1,2,3", encoding="cp850")
     settings, (warning,) = proposed(

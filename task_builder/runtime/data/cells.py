@@ -101,7 +101,7 @@ def read_numbers(
     if classes:
         return np.array(_each(lambda cell: classes.position(cell, decimal_mark), cells), stored_type(feature))
     array = (
-        cells if isinstance(cells, np.ndarray) else _all_at_once(cells, _python_type(feature), decimal_mark)
+        cells if isinstance(cells, np.ndarray) else plain_numbers(cells, _python_type(feature), decimal_mark)
     )
     if array is None or first_unfit(feature, array[None]):
         array = np.array(_each(lambda cell: _number(cell, feature, decimal_mark), cells), object)
@@ -124,8 +124,8 @@ def _number(cell: Any, feature: Feature, decimal_mark: DecimalMark) -> Any:
     return _python_type(feature)(cell)
 
 
-def _all_at_once(cells: Sequence[Any], kind: type, decimal_mark: DecimalMark) -> np.ndarray | None:
-    """Nearly every column is plain numbers. None if this one is not."""
+def plain_numbers(cells: Sequence[Any], kind: type, decimal_mark: DecimalMark) -> np.ndarray | None:
+    """Nearly every column is plain numbers, which are read all at once. None if this one is not."""
     with contextlib.suppress(ValueError, OverflowError, TypeError):
         if not isinstance(cells[0], str):
             return np.array(cells, kind) if set(map(type, cells)) <= {int, bool, kind} else None

@@ -76,8 +76,11 @@ class ColumnReader:
         decimal_mark: cells.DecimalMark,
     ) -> np.ndarray:
         with self._located(chunk, shape, classes=classes):
+            values = self._cells(chunk, shape)
+            if classes:
+                self._check_decoding(chunk, values, shape)
             values, holes = self._with_holes(
-                self._cells(chunk, shape),
+                values,
                 lambda cell: cells.is_missing(cell) and not (classes and cell in classes.names),
             )
             for index in holes:  # The fill may be unlike the file's numbers, which are read all at once.
@@ -99,12 +102,19 @@ class ColumnReader:
     def _text_cells(self, chunk: Chunk, shape: Shape) -> list[Any]:
         values = self._cells(chunk, shape)
         values = list(map(str.strip, values)) if self.table.untyped else cells.as_list(values)
-        if (text := self.table.text) and not cells.is_ascii_text(values):
-            unusual = dict.fromkeys(each for each in values if isinstance(each, str) and not each.isascii())
-            for value in unusual:
-                if reason := text.why_garbled(value):
-                    raise CellError(values.index(value), value, reason)
-            if text.is_doubtful and (value := next(iter(unusual), "")):
+        self._check_decoding(chunk, values, shape)
+        values, holes = self._with_holes(values, lambda cell: cells.is_missing(cell, in_text=True))
+        for index in holes:
+            values[index] = self.fill
+        return values
+
+    def _check_decoding(self, chunk: Chunk, values: Cells, shape: Shape) -> None:
+        if not (text := self.table.text) or cells.is_ascii_text(values):
+            return
+        for value in dict.fromkeys(each for each in values if isinstance(each, str) and not each.isascii()):
+            if reason := text.why_garbled(value):
+                raise CellError(values.index(value), value, reason)
+            if text.is_doubtful and "encoding" not in self.findings.warnings:
                 self._warn(
                     "encoding",
                     chunk,
@@ -112,10 +122,6 @@ class ColumnReader:
                     f"the file is not Unicode, so it was read as {text.encoding}, which gives {quoted(value)}; "
                     f"if that is wrong, {STATE_ENCODING}",
                 )
-        values, holes = self._with_holes(values, lambda cell: cells.is_missing(cell, in_text=True))
-        for index in holes:
-            values[index] = self.fill
-        return values
 
     def _with_holes(self, values: Cells, is_hole: Callable[[Any], bool]) -> tuple[Cells, list[int]]:
         """If the spec fills this column: its values as a list to change, and where the missing ones are."""

@@ -138,7 +138,8 @@ def _named_columns(header: Names, feature: Feature, wanted: Wanted) -> list[int]
         is_prepared = own and (header.of_arrays or (own[0] in header.lists and not is_label))
         if any(map(header.matches, stated)) or not is_prepared:
             columns = [header.require(name, f"correct data.{field} in the spec") for name in stated]
-            if not is_label and len(columns) != size_of(feature) and columns[0] not in header.lists:
+            is_one_list = len(columns) == 1 and columns[0] in header.lists
+            if not (is_label or is_one_list or len(columns) == size_of(feature)):
                 raise DataError(
                     f"the model's input takes {size_of(feature)} values, but data.{field} names {len(columns)}"
                 )

@@ -44,5 +44,7 @@ class CellError(Exception):
 
 def spec_string(text: str) -> str:
     """The user's text as it is written in a spec. Names match whatever their spacing."""
-    text = " ".join(text.split())
-    return json.dumps(text, ensure_ascii=not text.isprintable())
+    literal = json.dumps(" ".join(text.encode(errors="replace").decode().split()), ensure_ascii=False)
+    return "".join(
+        char if char.isprintable() else "".join(f"\\{byte:03o}" for byte in char.encode()) for char in literal
+    )

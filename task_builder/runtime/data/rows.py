@@ -57,7 +57,7 @@ class RowReader:
         self._row_names = sorted(row_names) if table.untyped else []
 
         findings.inputs, findings.label = ([table.names[i] for i in each] for each in (inputs, label))
-        findings.by_position = columns.by_position
+        findings.by_position |= columns.by_position
         findings.client = "" if self._client is None else table.names[self._client]
         findings.ignored |= dict.fromkeys(
             name for i, name in enumerate(table.names) if i not in self._readers

@@ -1,6 +1,7 @@
 """What each column of a table holds, when no spec says yet what is to be read from it."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -41,8 +42,12 @@ class Column:
 
     def add(self, values: Cells, mark: str) -> None:
         values = cells.as_list(values)
-        present = [value for value in values if not cells.is_missing(value)]
-        numbers = [number for value in present if (number := _number(value, mark)) is not None]
+        plain = cells.plain_numbers(values, float, lambda: mark)
+        if plain is not None and np.isfinite(plain).all():
+            present, numbers = values, plain.tolist()
+        else:
+            present = [value for value in values if not cells.is_missing(value)]
+            numbers = [number for value in present if (number := _number(value, mark)) is not None]
         if not self.rows:
             self.counts_rows = doubts.counts_rows(np.array(numbers))
         self.rows += len(values)
@@ -108,9 +113,10 @@ def _only_item(cell: Any) -> Any:
 
 def _number(value: Any, mark: str) -> float | None:
     try:
-        return float(read_number(value, mark) if isinstance(value, str) else value)
+        number = float(read_number(value, mark) if isinstance(value, str) else value)
     except (DataError, TypeError, ValueError, OverflowError):
         return None
+    return number if math.isfinite(number) else None
 
 
 def _text(value: Any) -> str:

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -202,6 +203,16 @@ def test_other_files_in_the_same_containers(tmp_path):
     }.items():
         with pytest.raises(DataError, match=message):
             open_clients(tmp_path / name, SCHEMA)
+
+
+def test_a_database_that_tff_wrote(tmp_path):
+    import tensorflow_federated as tff
+
+    columns = writers.by_client(ROWS)
+    tff.simulation.datasets.save_to_sql_client_data(
+        list(columns), lambda client: tf.data.Dataset.from_tensor_slices(columns[client]), str(tmp_path / "data")
+    )
+    assert contents(open_clients(tmp_path / "data", SCHEMA)) == EXPECTED
 
 
 def test_a_databases_splits_are_never_mixed(tmp_path):

@@ -80,6 +80,7 @@ def test_the_flag_replaces_the_specs_client_column_which_stays_no_input(saved):
     [
         ('a,"my ""b""\\\n(é)",y\n1,,0', [[1, 0]], [0]),
         ('a,b,y\n1,2,"say ""b"""\n1,2,a\\', [[1, 2]] * 2, [1, 0]),
+        ("a,b,y\n1,2,👩\u200d💻\n1,2,b", [[1, 2]] * 2, [1, 0]),
         ("index,a,y\n5,1,0", [[5, 1]], [0]),
         ("x,y,label\n1,2,0", [[1, 2]], [0]),
     ],
@@ -109,6 +110,7 @@ def test_the_line_that_a_refusal_quotes_puts_it_right(saved, content, x, y):
         ("a,b,y\n1,1,5,0\n2,2,5,1", "", "row 2 has 4 cells"),
         ("a;b;y;\n1;1;5;0\n2;2;5;1", "", "row 2 has 4 cells"),
         ("0.5,1,0\n1.5,2,1", "", "the file has no header"),
+        ("0,1,kind\n1.5,2,1", "", "there is no column 'y' among '0', '1', 'kind'"),
     ],
 )
 def test_refusals(saved, content, spec, message):

@@ -140,11 +140,17 @@ class CsvTable(Table):
         if not candidates:
             raise DataError(f"{self.path} has no rows; give a header, and a row for each example")
         (known, *_), delimiter, number, cells, problem = max(candidates, key=lambda each: each[0])
-        if not known and 2 * sum(map(is_number, cells)) >= len(cells):
+        if not known and _looks_like_data(cells):
             raise DataError(f"{self.path}: the file has no header; add a first row that names each column")
         if problem:
             raise DataError(f"{self.path}: taking row {number} as the header, {problem}")
         return delimiter, number, cells
+
+
+def _looks_like_data(cells: Sequence[str]) -> bool:
+    numbers = [cell.strip() for cell in cells if is_number(cell)]
+    counts_columns = numbers == list(map(str, range(len(numbers))))  # As pandas names them by default.
+    return 2 * len(numbers) >= len(cells) and not counts_columns
 
 
 def _usual_width(rows: Sequence[Row]) -> int:
