@@ -78,16 +78,16 @@ class _Guess:
             for feature in model.schema.inputs
             for column in self._columns_named_for(feature.name, math.prod(feature.shape))
         }
-        self._client = (
-            self._stated("client_column") if request.client_column else self._first_of(_CLIENT_NAMES)
-        )
+        # Where each file is a client, a column of patients or users lies within the clients.
+        usual = [USUAL_CLIENT_NAME] if table.has_own_clients else _CLIENT_NAMES
+        self._client = self._stated("client_column") if request.client_column else self._first_of(usual)
+        ids = [i for name in _CLIENT_NAMES if name.endswith("_id") for i in header.matches(name)]
+        taken = {self._client, *self._named, *header.indices, *ids}
         self._free = [
-            i
-            for i, column in enumerate(self._columns)
-            if i not in {self._client, *self._named, *header.indices} and not column.counts_rows
+            i for i, column in enumerate(self._columns) if i not in taken and not column.counts_rows
         ]
         self._label = self._stated("label_column") if request.label_column else self._likely_label()
-        self._free = [i for i in self._free if i not in self._label_columns]
+        self._free = sorted(set(self._free).difference(self._label_columns))
         self._inputs = sorted(self._named)
         if not self._named and len(model.schema.inputs) == 1:
             lists = [i for i in self._free if i in header.lists]

@@ -104,6 +104,12 @@ def test_a_column_with_more_values_than_classes_is_not_copied_into_the_spec(tmp_
     assert settings.class_names == () and "'a' is not a number" in warning
 
 
+def test_a_sites_patients_are_neither_clients_nor_an_input(tmp_path):
+    (tmp_path / "north.csv").write_text("patient_id,a,b,y\n17,1,2,0")
+    expected = DataSettings(label_column="y", input_columns=("a", "b"), ignore_columns=("patient_id",))
+    assert proposed(model(), tmp_path) == (expected, [])
+
+
 def test_flags_replace_guesses_and_what_does_not_fit_is_said(tmp_path):
     (tmp_path / "data").write_text("town,kind,a,b,c\nÈze,2,1,2,3", encoding="cp850")
     settings, (warning,) = proposed(

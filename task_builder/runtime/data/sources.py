@@ -112,7 +112,8 @@ class _Reader:
 
     def tables(self, folder: Source) -> Iterator[Batch]:
         """A table that names no clients is one client, named after the file."""
-        wanted, empty = dataclasses.replace(self.wanted, needs_clients=False), []
+        insists = self.wanted.needs_clients and bool(self.wanted.client_flag)
+        wanted, empty = dataclasses.replace(self.wanted, needs_clients=insists), []
         tables = table_files(folder.path, self.findings)
         for client, path in tables.items():
             with reading(path):

@@ -122,6 +122,17 @@ def test_parquets_own_types(tmp_path):
     assert contents(open_clients(tmp_path / "data", SCHEMA)) == EXPECTED
 
 
+def test_parquets_empty_row_groups(tmp_path):
+    table = pyarrow.Table.from_pylist(ROWS)
+    with pyarrow.parquet.ParquetWriter(tmp_path / "data", table.schema) as writer:
+        for part in (table[:0], table[:1], table[:0], table[1:], table[:0]):
+            writer.write_table(part)
+    assert contents(open_clients(tmp_path / "data", SCHEMA)) == EXPECTED
+    pyarrow.parquet.write_table(table[:0], tmp_path / "data")
+    with pytest.raises(DataError, match="no examples"):
+        open_clients(tmp_path / "data", SCHEMA)
+
+
 def test_a_site_without_pyarrow_is_told_what_to_install(tmp_path, monkeypatch):
     writers.write_parquet(tmp_path / "data", ROWS)
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
@@ -210,7 +221,9 @@ def test_a_database_that_tff_wrote(tmp_path):
 
     columns = writers.by_client(ROWS)
     tff.simulation.datasets.save_to_sql_client_data(
-        list(columns), lambda client: tf.data.Dataset.from_tensor_slices(columns[client]), str(tmp_path / "data")
+        list(columns),
+        lambda client: tf.data.Dataset.from_tensor_slices(columns[client]),
+        str(tmp_path / "data"),
     )
     assert contents(open_clients(tmp_path / "data", SCHEMA)) == EXPECTED
 
@@ -249,6 +262,9 @@ def test_a_folders_tables_may_order_their_columns_differently(tmp_path):
         (tmp_path / name).write_bytes(b"\0")
     clients = open_clients(tmp_path, SCHEMA)
     assert (contents(clients), clients.findings.warnings) == (EXPECTED, {})
+
+    with pytest.raises(DataError, match="no column 'user'"):
+        open_clients(tmp_path, SCHEMA, client_column="user")
 
     (tmp_path / "bo.xlsx").touch()
     (tmp_path / "cy.csv").write_text("width,height,y\n")
