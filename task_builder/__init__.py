@@ -24,12 +24,16 @@ if TYPE_CHECKING:
     from task_builder.diagnostics import TaskBuilderError as TaskBuilderError
     from task_builder.proto.report_pb2 import TaskReport as TaskReport
     from task_builder.proto.spec_pb2 import TaskConfig as TaskConfig
+    from task_builder.runtime.device.client import DeviceClient as DeviceClient
+    from task_builder.runtime.device.manifest import DeviceError as DeviceError
     from task_builder.simulation.options import SimulationOptions as SimulationOptions
     from task_builder.simulation.run_folder import Simulation as Simulation
     from task_builder.simulation.simulate import simulate as simulate
 
 _MODULES = {
     "Bundle": "bundle.reading",
+    "DeviceClient": "runtime.device.client",
+    "DeviceError": "runtime.device.manifest",
     "Diagnostic": "diagnostics",
     "InputError": "diagnostics",
     "Options": "api.check",

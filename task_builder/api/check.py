@@ -13,12 +13,12 @@ from task_builder.frontend.spec.reading import read_spec, spec_from_message
 from task_builder.frontend.spec.spec import Spec
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
-from task_builder.targets import DEFAULT_TARGETS, TARGETS, records
+from task_builder.targets import DEFAULT_TARGETS, TARGETS, Unstated, records
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """Each has the meaning of the command's flag of the same name."""
+    """Each has the meaning of the command's flag of the same name. Left alone, `targets` gives way to the spec's."""
 
     targets: Sequence[str] = DEFAULT_TARGETS
     population_name: str | None = None
@@ -64,8 +64,9 @@ class Checked:
 def run_front_end(
     source: SpecSource, options: Options, saved_model: str | os.PathLike[str] | None
 ) -> Checked:
-    targets = _targets(options)
+    targets = _targets(options.targets)
     spec = _read(source)
+    targets = _with_the_specs(spec, targets, is_stated=not isinstance(options.targets, Unstated))
     overrides = ResolveOptions(
         population_name=options.population_name,
         saved_model=saved_model,
@@ -74,6 +75,8 @@ def run_front_end(
         build_artifact_only=options.build_artifact_only,
     )
     resolution = resolve(spec, overrides)
+    if resolution.config.targets:
+        resolution.config.targets[:] = targets
     warnings = Warnings(spec, strict=options.strict)
     warnings.add([*resolution.warnings, *_conditional(resolution, targets)])
     with warnings.told_with_errors():
@@ -106,8 +109,21 @@ def _read(source: SpecSource) -> Spec:
     return read_spec(source)
 
 
-def _targets(options: Options) -> tuple[str, ...]:
-    written = options.targets.split(",") if isinstance(options.targets, str) else options.targets
+def _with_the_specs(spec: Spec, targets: tuple[str, ...], *, is_stated: bool) -> tuple[str, ...]:
+    """The spec's targets are checked even where the flag overrides them."""
+    if not spec.config.targets:
+        return targets
+    try:
+        own = _targets(",".join(spec.config.targets))
+    except InputError as failure:
+        raise InputError(
+            *(spec.locate(dataclasses.replace(d, field="targets")) for d in failure.diagnostics)
+        ) from None
+    return targets if is_stated else own
+
+
+def _targets(given: Sequence[str]) -> tuple[str, ...]:
+    written = given.split(",") if isinstance(given, str) else given
     names = {name.strip().lower() for name in written} - {""}
     unknown = sorted(names - TARGETS.keys())
     problems = [

@@ -78,8 +78,12 @@ def _report(
             metric_results=assembling.metric_results((metric.key for metric in metrics), rejected),
             model=assembling.model_entry(compiled.model),
             example_schema=assembling.schema_entries(compiled.model),
-            training_traffic=assembling.traffic_entry(training.traffic) if training else None,
-            evaluation_traffic=assembling.traffic_entry(evaluation.traffic) if evaluation else None,
+            training_traffic=assembling.traffic_entry(training.traffic, records(targets))
+            if training
+            else None,
+            evaluation_traffic=assembling.traffic_entry(evaluation.traffic, records(targets))
+            if evaluation
+            else None,
         )
     )
     return report

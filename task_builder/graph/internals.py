@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 from unittest import mock
 
@@ -42,6 +42,14 @@ _EXTERNAL_DATASET = """
     output_arg { name: "handle" type: DT_VARIANT }
     is_stateful: true
 """
+_CONVERSION = {
+    "target_ops": {tf.lite.OpsSet.TFLITE_BUILTINS, tf.lite.OpsSet.SELECT_TF_OPS},
+    "allow_all_select_tf_ops": True,
+    # Otherwise each tensor of zeros, such as an optimizer's state, is stored at full size.
+    "unfold_large_splat_constant": True,
+    # Otherwise a loop over a dynamic batch, as in an LSTM, fails to convert.
+    "lower_tensor_list_ops": False,
+}
 _standard_error_lock = threading.RLock()
 
 
@@ -137,10 +145,19 @@ def convert(graph: GraphDef, string_inputs: Sequence[str], target: str) -> bytes
             input_arrays_with_shape=[(name, []) for name in string_inputs],
             output_arrays=None,
             control_output_arrays=[target],
-            target_ops={tf.lite.OpsSet.TFLITE_BUILTINS, tf.lite.OpsSet.SELECT_TF_OPS},
-            allow_all_select_tf_ops=True,
-            # Otherwise each tensor of zeros, such as an optimizer's state, is stored at full size.
-            unfold_large_splat_constant=True,
-            # Otherwise a loop over a dynamic batch, as in an LSTM, fails to convert.
-            lower_tensor_list_ops=False,
+            **_CONVERSION,
+        )
+
+
+def convert_to_builtins(
+    graph: GraphDef, inputs: Mapping[str, Sequence[int]], outputs: Sequence[str]
+) -> bytes:
+    """Converts a graph with plain inputs and outputs. An op with no built-in stays a TensorFlow op, to be named."""
+    with quietly():
+        return _convert.convert_graphdef_with_arrays(
+            graph,
+            input_arrays_with_shape=[(name, list(shape)) for name, shape in inputs.items()],
+            output_arrays=list(outputs),
+            control_output_arrays=None,
+            **_CONVERSION,
         )

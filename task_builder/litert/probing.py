@@ -28,7 +28,7 @@ def fix_shapes(step: Body) -> Body:
     if not open_nodes:
         return step
     try:
-        small, large = (_with_batch_size(step, size) for size in _BATCH_SIZES)
+        small, large = (with_batch_size(step, size) for size in _BATCH_SIZES)
     except ValueError:  # The model takes only some batch sizes.
         return step
     nodes, aliases = dict(step.nodes), {}
@@ -50,7 +50,7 @@ def fix_shapes(step: Body) -> Body:
     return step.reconnected(nodes, aliases)
 
 
-def _with_batch_size(step: Body, size: int) -> tf.Graph:
+def with_batch_size(step: Body, size: int) -> tf.Graph:
     nodes = dict(step.nodes)
     for argument in step.arguments:
         dimensions = argument.attr["shape"].shape.dim

@@ -49,7 +49,7 @@ def _read_shape(model: Any, graph: Any, index: int) -> Any:
 
 
 def compact(model: Any, input_names: Sequence[str]) -> None:
-    """Leaves names on the inputs and the subgraphs only. Flex ops find their functions by the latter."""
+    """Leaves names only on the model's inputs, and on the subgraphs, by which Flex ops find their functions."""
     model.description = model.signatureDefs = None
     for graph in model.subgraphs:
         for tensor in graph.tensors or ():

@@ -1,5 +1,7 @@
 """The pass that applies the rules to a graph and to every function that it uses."""
 
+from collections.abc import Sequence
+
 from task_builder.diagnostics import InputError, error
 from task_builder.graph import bodies
 from task_builder.graph.bodies import Body
@@ -13,8 +15,8 @@ _PASS_THROUGH = ("Identity", "IdentityN", "Snapshot", "StopGradient", "PreventGr
 _HOLDS_STATE = ("VarHandleOp", "VariableV2", "HashTableV2", "MutableHashTableV2", "MutableDenseHashTableV2")
 
 
-def prepare(graph: GraphDef, target: str, *, rewrite: bool) -> GraphDef:
-    """Returns what `target` needs, with calls inlined and, if asked, the rules applied.
+def prepare(graph: GraphDef, results: Sequence[str], *, rewrite: bool) -> tuple[GraphDef, tuple[str, ...]]:
+    """Returns what the results need, with calls inlined and, if asked, the rules applied; and their names in it.
 
     Functions are named afresh, since TensorFlow's names count everything the process has traced.
     """
@@ -39,8 +41,9 @@ def prepare(graph: GraphDef, target: str, *, rewrite: bool) -> GraphDef:
             prepared.library.function.append(function)
         return new_names[name]
 
-    prepared.node.extend(finish(bodies.from_graph(graph.node, [target], library)).nodes.values())
-    return prepared
+    main = finish(bodies.from_graph(graph.node, results, library))
+    prepared.node.extend(main.nodes.values())
+    return prepared, main.results
 
 
 def _apply_rules(body: Body) -> Body:

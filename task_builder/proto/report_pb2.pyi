@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class TaskReport(_message.Message):
-    __slots__ = ("applied_algorithms", "metric_results", "dp_hyperparameters", "diagnostics", "privacy", "task", "model", "example_schema", "training_traffic", "evaluation_traffic", "android")
+    __slots__ = ("applied_algorithms", "metric_results", "dp_hyperparameters", "diagnostics", "privacy", "task", "model", "example_schema", "training_traffic", "evaluation_traffic", "android", "device_programs")
     class AppliedAlgorithms(_message.Message):
         __slots__ = ("learning_algo", "client_optimizer", "server_optimizer", "dp_aggregator")
         LEARNING_ALGO_FIELD_NUMBER: _ClassVar[int]
@@ -117,16 +117,18 @@ class TaskReport(_message.Message):
         is_label: bool
         def __init__(self, name: _Optional[str] = ..., stored_as: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., is_label: bool = ...) -> None: ...
     class Transfer(_message.Message):
-        __slots__ = ("name", "dtype", "shape", "bytes")
+        __slots__ = ("name", "dtype", "shape", "bytes", "sent_once")
         NAME_FIELD_NUMBER: _ClassVar[int]
         DTYPE_FIELD_NUMBER: _ClassVar[int]
         SHAPE_FIELD_NUMBER: _ClassVar[int]
         BYTES_FIELD_NUMBER: _ClassVar[int]
+        SENT_ONCE_FIELD_NUMBER: _ClassVar[int]
         name: str
         dtype: str
         shape: _containers.RepeatedScalarFieldContainer[int]
         bytes: int
-        def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., bytes: _Optional[int] = ...) -> None: ...
+        sent_once: bool
+        def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., bytes: _Optional[int] = ..., sent_once: bool = ...) -> None: ...
     class Aggregation(_message.Message):
         __slots__ = ("name", "dtype", "shape", "bytes", "method", "clipped", "noised", "reaches")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -166,6 +168,17 @@ class TaskReport(_message.Message):
         tensorflow_ops: _containers.RepeatedScalarFieldContainer[str]
         unsupported_ops: _containers.RepeatedScalarFieldContainer[str]
         def __init__(self, min_client_version: _Optional[str] = ..., tensorflow_ops: _Optional[_Iterable[str]] = ..., unsupported_ops: _Optional[_Iterable[str]] = ...) -> None: ...
+    class DeviceProgram(_message.Message):
+        __slots__ = ("phase", "bytes_once", "bytes_down", "bytes_up")
+        PHASE_FIELD_NUMBER: _ClassVar[int]
+        BYTES_ONCE_FIELD_NUMBER: _ClassVar[int]
+        BYTES_DOWN_FIELD_NUMBER: _ClassVar[int]
+        BYTES_UP_FIELD_NUMBER: _ClassVar[int]
+        phase: str
+        bytes_once: int
+        bytes_down: int
+        bytes_up: int
+        def __init__(self, phase: _Optional[str] = ..., bytes_once: _Optional[int] = ..., bytes_down: _Optional[int] = ..., bytes_up: _Optional[int] = ...) -> None: ...
     APPLIED_ALGORITHMS_FIELD_NUMBER: _ClassVar[int]
     METRIC_RESULTS_FIELD_NUMBER: _ClassVar[int]
     DP_HYPERPARAMETERS_FIELD_NUMBER: _ClassVar[int]
@@ -177,6 +190,7 @@ class TaskReport(_message.Message):
     TRAINING_TRAFFIC_FIELD_NUMBER: _ClassVar[int]
     EVALUATION_TRAFFIC_FIELD_NUMBER: _ClassVar[int]
     ANDROID_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_PROGRAMS_FIELD_NUMBER: _ClassVar[int]
     applied_algorithms: TaskReport.AppliedAlgorithms
     metric_results: TaskReport.MetricResults
     dp_hyperparameters: TaskReport.DpHyperparameters
@@ -188,4 +202,5 @@ class TaskReport(_message.Message):
     training_traffic: TaskReport.Traffic
     evaluation_traffic: TaskReport.Traffic
     android: TaskReport.Android
-    def __init__(self, applied_algorithms: _Optional[_Union[TaskReport.AppliedAlgorithms, _Mapping]] = ..., metric_results: _Optional[_Union[TaskReport.MetricResults, _Mapping]] = ..., dp_hyperparameters: _Optional[_Union[TaskReport.DpHyperparameters, _Mapping]] = ..., diagnostics: _Optional[_Iterable[_Union[TaskReport.Diagnostic, _Mapping]]] = ..., privacy: _Optional[_Union[_privacy_report_pb2.PrivacyReport, _Mapping]] = ..., task: _Optional[_Union[TaskReport.Summary, _Mapping]] = ..., model: _Optional[_Union[TaskReport.ModelSummary, _Mapping]] = ..., example_schema: _Optional[_Iterable[_Union[TaskReport.Feature, _Mapping]]] = ..., training_traffic: _Optional[_Union[TaskReport.Traffic, _Mapping]] = ..., evaluation_traffic: _Optional[_Union[TaskReport.Traffic, _Mapping]] = ..., android: _Optional[_Union[TaskReport.Android, _Mapping]] = ...) -> None: ...
+    device_programs: _containers.RepeatedCompositeFieldContainer[TaskReport.DeviceProgram]
+    def __init__(self, applied_algorithms: _Optional[_Union[TaskReport.AppliedAlgorithms, _Mapping]] = ..., metric_results: _Optional[_Union[TaskReport.MetricResults, _Mapping]] = ..., dp_hyperparameters: _Optional[_Union[TaskReport.DpHyperparameters, _Mapping]] = ..., diagnostics: _Optional[_Iterable[_Union[TaskReport.Diagnostic, _Mapping]]] = ..., privacy: _Optional[_Union[_privacy_report_pb2.PrivacyReport, _Mapping]] = ..., task: _Optional[_Union[TaskReport.Summary, _Mapping]] = ..., model: _Optional[_Union[TaskReport.ModelSummary, _Mapping]] = ..., example_schema: _Optional[_Iterable[_Union[TaskReport.Feature, _Mapping]]] = ..., training_traffic: _Optional[_Union[TaskReport.Traffic, _Mapping]] = ..., evaluation_traffic: _Optional[_Union[TaskReport.Traffic, _Mapping]] = ..., android: _Optional[_Union[TaskReport.Android, _Mapping]] = ..., device_programs: _Optional[_Iterable[_Union[TaskReport.DeviceProgram, _Mapping]]] = ...) -> None: ...

@@ -11,6 +11,7 @@ from task_builder.frontend.task import Algorithm, Task, Training
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.runtime.graphs import Role
+from task_builder.targets.target import Target
 
 
 def base_report(task: Task, targets: Sequence[str], privacy: PrivacyReport) -> TaskReport:
@@ -116,10 +117,24 @@ def expected_unnoised_values(training: Training) -> list[str]:
     return [_UNNOISED[role] for role in (Role.STATISTIC, *unprotected, Role.ZEROED_COUNT)]
 
 
-def traffic_entry(traffic: "Traffic") -> TaskReport.Traffic:
+def traffic_entry(traffic: "Traffic", targets: Sequence[Target]) -> TaskReport.Traffic:
+    keepers = [
+        target.keeps_frozen_weights for target in targets if target.server or target.keeps_frozen_weights
+    ]
+    once = {
+        value.name
+        for value in traffic.broadcasts
+        if value.role is Role.FROZEN_WEIGHTS and keepers and all(keepers)
+    }
     return TaskReport.Traffic(
         broadcasts=[
-            TaskReport.Transfer(name=value.name, dtype=value.dtype, shape=value.shape, bytes=value.bytes)
+            TaskReport.Transfer(
+                name=value.name,
+                dtype=value.dtype,
+                shape=value.shape,
+                bytes=value.bytes,
+                sent_once=value.name in once,
+            )
             for value in traffic.broadcasts
         ],
         aggregations=[
@@ -135,7 +150,7 @@ def traffic_entry(traffic: "Traffic") -> TaskReport.Traffic:
             )
             for value in traffic.aggregations
         ],
-        bytes_down=sum(value.bytes for value in traffic.broadcasts),
+        bytes_down=sum(value.bytes for value in traffic.broadcasts if value.name not in once),
         bytes_up=sum(value.bytes for value in traffic.aggregations),
     )
 

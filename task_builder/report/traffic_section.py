@@ -32,13 +32,27 @@ def totals(report: TaskReport) -> list[tuple[str, str]]:
             f"{byte_size(each.bytes_down)} down, {byte_size(each.bytes_up)} up, per device and round",
         )
         for phase, each in _phases(report)
+    ] + [
+        (
+            f"LiteRT {each.phase}",
+            f"{byte_size(each.bytes_once)} once, then {byte_size(each.bytes_down)} down "
+            f"and {byte_size(each.bytes_up)} up in a round",
+        )
+        for each in report.device_programs
     ]
 
 
 def traffic(report: TaskReport) -> Section:
     blocks: list[Block] = []
     for phase, each in _phases(report):
-        blocks += _direction(f"{phase}: {byte_size(each.bytes_down)} to each device", each.broadcasts)
+        blocks += _direction(
+            f"{phase}: {byte_size(each.bytes_down)} to each device",
+            [t for t in each.broadcasts if not t.sent_once],
+        )
+        if once := [value for value in each.broadcasts if value.sent_once]:
+            blocks += _direction(
+                f"{phase}: {byte_size(sum(value.bytes for value in once))} once, in the program", once
+            )
         blocks += _direction(f"{phase}: {byte_size(each.bytes_up)} from each device", each.aggregations)
     text = (
         "Every value in one round, as the audit found it in the compiled computation. Sizes leave out the plan, "

@@ -10,7 +10,7 @@ from task_builder.runtime.text_encoding import why_no_encoding
 
 PathLike = str | os.PathLike[str]
 
-DEVICE_RUNTIMES = ("tensorflow", "tflite")
+DEVICE_RUNTIMES = ("tensorflow", "tflite", "litert")
 _LEAST = {"rounds": 1, "seed": 0, "split": 1, "cohort": 1}
 _MOST = 2**63 - 1
 

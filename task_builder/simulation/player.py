@@ -21,11 +21,11 @@ from task_builder.diagnostics.wording import printable, quoted
 from task_builder.proto import plan_pb2
 from task_builder.runtime import graphs
 from task_builder.runtime.data import Clients
+from task_builder.runtime.device.manifest import DeviceError
 from task_builder.runtime.graphs import Role, with_role
-from task_builder.runtime.runner import Program, Runner, Values, session_config
-from task_builder.runtime.seeding import Seed
+from task_builder.runtime.runner import Runner, Values
+from task_builder.simulation.devices import GraphDevice, LiteRtDevice
 from task_builder.simulation.exact_metrics import ExactMetrics
-from task_builder.simulation.loops import with_plain_loops
 from task_builder.simulation.metric_names import CLIPPED_SHARE, EVAL, NON_FINITE, TRAIN, is_score, short_name
 from task_builder.targets.odp.phone import DeviceRunner
 
@@ -55,22 +55,6 @@ class Seeds:
         return np.random.default_rng(self.of(use, round_number))
 
 
-class GraphDevice:
-    """Runs the client graph in TensorFlow, on the caller's thread: each core has a client of its own."""
-
-    def __init__(self, client: graphs.Graph) -> None:
-        config = session_config()
-        config.inter_op_parallelism_threads = -1
-        config.experimental.executor_type = "SINGLE_THREADED_EXECUTOR"
-        self._program = Program(with_plain_loops(client), config)
-
-    def run(self, broadcast: Values, examples: Sequence[bytes], seed: Seed) -> Values:
-        return self._program.run({**broadcast, graphs.EXAMPLES: np.array(examples, object)}, seed)
-
-    def close(self) -> None:
-        self._program.close()
-
-
 _ROUNDING = 1e-4  # How far below the clip norm float32 may leave a clipped update.
 # In the runtimes' messages: node names, a batch's other labels, and places in their own source.
 _NOISE = re.compile(r"\{\{.*?\}\}|\[\[.*?\]\]|Label values:.*|Node number .*|\S+\.cc:\d+ .*? was not true\.")
@@ -87,6 +71,8 @@ class RoundPlayer:
         if device_runtime == "tflite":
             plan = (bundle.path / "odp" / phase / layout.ODP_CLIENT_PLAN).read_bytes()
             self._run_client = DeviceRunner(plan_pb2.ClientOnlyPlan.FromString(plan).tflite_graph).run_on
+        elif device_runtime == "litert":
+            self._run_client = LiteRtDevice(bundle.path / "litert" / phase, self.runner.round.schema).run
         self._prefix = TRAIN if phase == layout.TRAINING else EVAL
         self._aggregator_sums = with_role(
             client.outputs, Role.UPDATE, Role.UNCLIPPED_COUNT, Role.DEVICE_COUNT, Role.BOUNDED_STATISTICS
@@ -133,7 +119,7 @@ class RoundPlayer:
             examples = clients.examples(index)
             try:
                 upload = self._run_client(broadcast, examples, seeds.of(Use.CLIENT, round_number, index))
-            except (tf.errors.InvalidArgumentError, InputError) as failure:
+            except (tf.errors.InvalidArgumentError, InputError, DeviceError) as failure:
                 raise _misfit(clients.ids[index], self._prefix, failure) from failure
             if self._clip_norm:
                 norm = math.sqrt(sum(float(np.square(upload[name]).sum()) for name in self._update))

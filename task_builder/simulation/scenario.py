@@ -57,10 +57,11 @@ def plan_scenario(bundle: Bundle, config: TaskConfig, options: SimulationOptions
         problems[f"--cohort is {options.cohort:,}, above the report goal of {task.report_goal:,}"] = (
             "a stand-in cohort is smaller than the real one; leave the flag out to use the goal"
         )
-    if options.device_runtime == "tflite" and not bundle.has("odp"):
-        problems["--device_runtime=tflite needs the phone's program, which this bundle lacks"] = (
-            "build it with odp among --targets"
-        )
+    target = {"tflite": "odp", "litert": "litert"}.get(options.device_runtime)
+    if target and not bundle.has(target):
+        problems[
+            f"--device_runtime={options.device_runtime} needs the phone's program, which this bundle lacks"
+        ] = f"build it with {target} among --targets"
     if options.eval_data is not None and not evaluates:
         problems["--eval_data needs an evaluation task, which this bundle lacks"] = (
             "build it with mode: TRAINING_AND_EVAL"

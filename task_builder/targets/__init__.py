@@ -5,6 +5,14 @@ from collections.abc import Iterable
 from task_builder.targets.target import Condition, NoiseSource, Target, deferred
 
 _TFF = Target(name="tff", title="TFF", server="", emit=deferred(f"{__name__}.tff:emit"))
+_LITERT = Target(
+    name="litert",
+    title="LiteRT",
+    server="",
+    noise=NoiseSource.NONE,
+    keeps_frozen_weights=True,
+    emit=deferred(f"{__name__}.litert:emit"),
+)
 _ODP = Target(
     name="odp",
     title="ODP",
@@ -33,8 +41,14 @@ _NVFLARE = Target(
     emit=deferred(f"{__name__}.nvflare.emitter:emit"),
 )
 
-TARGETS = {target.name: target for target in (_TFF, _ODP, _NVFLARE)}
-DEFAULT_TARGETS = ("tff", "odp")
+TARGETS = {target.name: target for target in (_TFF, _LITERT, _ODP, _NVFLARE)}
+
+
+class Unstated(tuple[str, ...]):
+    """Targets that nobody asked for, so that the spec's own come first."""
+
+
+DEFAULT_TARGETS = Unstated(("tff", "odp"))
 
 
 def records(names: Iterable[str]) -> list[Target]:

@@ -24,6 +24,7 @@ class Condition(enum.Enum):
 
 
 class NoiseSource(enum.Enum):
+    NONE = enum.auto()  # It is only the devices' side.
     GRAPH = enum.auto()  # Its server cannot feed the graphs, so they draw the noise themselves.
     RUNTIME = enum.auto()  # Its server is task_builder's runtime, which feeds them cryptographic noise.
 
@@ -41,6 +42,7 @@ class Target:
     noise: NoiseSource = NoiseSource.GRAPH
     clips_again: bool = False  # Whether its server clips each update, whatever the participant did.
     over_selects: bool = True
+    keeps_frozen_weights: bool = False  # Whether a participant gets them once, and not in each round.
     # What a task asks for that it cannot do: yields warnings, and raises InputError.
     limits: Callable[[Task], Iterable[Diagnostic]] = lambda task: ()
     # Takes a compiler.phases.Compiled, fills the folder, and returns an Emitted.

@@ -17,7 +17,9 @@ def add_flags(parser: Parser) -> None:
     parser.flag("saved_model", "the model to build, in place of the spec's model.path", metavar="MODEL")
     parser.flag("population_name", "used in place of the spec's", metavar="NAME")
     parser.flag(
-        "targets", f"some of {','.join(TARGETS)} (default: %(default)s)", default=",".join(DEFAULT_TARGETS)
+        "targets",
+        f"some of {','.join(TARGETS)} (default: the spec's, or {','.join(DEFAULT_TARGETS)})",
+        default=DEFAULT_TARGETS,
     )
     add_format_flag(parser)
     parser.switch("strict", "treat warnings as errors")

@@ -38,7 +38,7 @@ def add_flags(parser: Parser) -> None:
     flag("label_skew", "skew the split: 0.1 is a few classes a client, 100 all", type=float, metavar="ALPHA")
     flag(
         "device_runtime",
-        "tflite runs the phone's flatbuffer (default: %(default)s)",
+        "litert runs the device program, and tflite ODP's flatbuffer (default: %(default)s)",
         choices=DEVICE_RUNTIMES,
         default=SimulationOptions.device_runtime,
     )

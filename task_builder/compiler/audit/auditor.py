@@ -44,7 +44,8 @@ def audit(lowered: Lowered, claims: Claims | None = None) -> Traffic:
             help = "the compiled round is not the one that was accounted for, so nothing was built"
             raise TaskBuilderError(*(error(f"the audit failed: {fault}", help) for fault in faults))
     return Traffic(
-        tuple(Transfer(*_describe(crossing.sent)) for crossing in lowered.broadcasts), aggregations
+        tuple(Transfer(*_describe(crossing.sent), crossing.sent.role) for crossing in lowered.broadcasts),
+        aggregations,
     )
 
 

@@ -13,6 +13,7 @@ class Transfer:
     name: str
     dtype: str
     shape: tuple[int, ...]
+    role: Role
 
     @property
     def bytes(self) -> int:
@@ -21,7 +22,6 @@ class Transfer:
 
 @dataclasses.dataclass(frozen=True)
 class Aggregation(Transfer):
-    role: Role
     secure: bool
     clipped: bool
     noised: bool

@@ -15,7 +15,7 @@ from task_builder.frontend.spec.schema import blocks, is_repeated, join
 from task_builder.privacy.plan import LEAST_CLIP_NORM
 
 MAX_ROUNDS = 1_000_000
-MAX_ENTRIES = {"metrics": 256, "blt_decays": 8, "blt_scales": 8} | dict.fromkeys(
+MAX_ENTRIES = {"metrics": 256, "blt_decays": 8, "blt_scales": 8, "targets": 16} | dict.fromkeys(
     ("class_names", "input_columns", "ignore_columns", "fill_missing"), 100_000
 )
 MAX_TEXT_LENGTH = 4096

@@ -1,5 +1,7 @@
 """Rules for ops about shapes and axes."""
 
+import itertools
+
 import tensorflow as tf
 
 from task_builder.litert.rules import Outputs
@@ -8,6 +10,29 @@ from task_builder.litert.rules import Outputs
 def shape_n(op: tf.Operation) -> Outputs:
     """Android has this op, but each call out of TFLite is slow."""
     return [tf.shape(x, op.get_attr("out_type")) for x in op.inputs]
+
+
+def concat_offset(op: tf.Operation) -> Outputs:
+    """Where each part of a concatenation starts: a running sum of their shapes, along the one axis."""
+    axis, *shapes = op.inputs
+    rank = tf.size(shapes[0])
+    along = tf.cast(tf.equal(tf.range(rank), axis % rank), shapes[0].dtype)
+    return list(itertools.accumulate((shape * along for shape in shapes[:-1]), initial=0 * along))
+
+
+def broadcast_gradient_args(op: tf.Operation) -> Outputs:
+    """The axes along which each operand was broadcast, for shapes that probing could not fix.
+
+    Every axis of size 1 is listed: a sum over one element changes nothing.
+    """
+    ranks = [shape.shape.num_elements() for shape in op.inputs]
+    if None in ranks:
+        return None
+    padded = (
+        tf.pad(shape, [[max(ranks) - rank, 0]], constant_values=1)
+        for shape, rank in zip(op.inputs, ranks, strict=True)
+    )
+    return [tf.cast(tf.reshape(tf.where(tf.equal(shape, 1)), [-1]), shape.dtype) for shape in padded]
 
 
 def reverse(op: tf.Operation) -> Outputs:

@@ -23,6 +23,8 @@ from task_builder.litert.rules import (
 RULES: dict[str, Callable[[tf.Operation], Outputs]] = {
     "AvgPoolGrad": pooling.avg_pool_grad,
     "BatchMatMulV2": algebra.batch_matmul,
+    "BroadcastGradientArgs": shapes.broadcast_gradient_args,
+    "ConcatOffset": shapes.concat_offset,
     "Conv2DBackpropFilter": convolution.filter_grad,
     "Conv2DBackpropInput": convolution.input_grad,
     "DepthwiseConv2dNativeBackpropFilter": convolution.depthwise_filter_grad,

@@ -1,9 +1,9 @@
 """Checks a device program against the TensorFlow ops that Android ships."""
 
 import dataclasses
-import re
 
 from task_builder.diagnostics import Diagnostic, error
+from task_builder.litert.blame import places
 from task_builder.targets.odp.flatbuffer import DeviceProgram
 
 _OPS_BY_MODULE_VERSION = {
@@ -37,13 +37,6 @@ _OPS_BY_MODULE_VERSION = {
 # Each TensorFlow op that On-Device Personalization has, and the first version of the module that has it.
 ANDROID_OPS = {op: version for version, ops in _OPS_BY_MODULE_VERSION.items() for op in ops}
 
-# Scopes that TensorFlow and the compiler add around the one that names a layer.
-_WRAPPER_SCOPE = re.compile(
-    r"(gradient_tape|gradients|(Stateful)?PartitionedCall|sequential|model)(_\d+)?|call\d+|\."
-)
-_PLACES_SHOWN = 4
-_SCOPES_SHOWN = 3  # A layer may be inside models that have names of their own.
-
 
 @dataclasses.dataclass(frozen=True)
 class AndroidCheck:
@@ -61,7 +54,7 @@ def check_android(program: DeviceProgram) -> AndroidCheck:
         unsupported=tuple(op.name for op in missing),
         diagnostics=tuple(
             error(
-                f"Android does not have the TensorFlow op {op.name}, which comes from {_places(op.nodes)}",
+                f"Android does not have the TensorFlow op {op.name}, which comes from {places(op.nodes)}",
                 "replace that part of the model (docs/android.md lists what runs), leave odp out of "
                 "--targets, or pass --skip_flex_ops_check if your devices have this op",
                 field="model",
@@ -69,19 +62,3 @@ def check_android(program: DeviceProgram) -> AndroidCheck:
             for op in missing
         ),
     )
-
-
-def _places(nodes: tuple[str, ...]) -> str:
-    places = list(dict.fromkeys(map(_place, nodes))) or ["the device's graph"]
-    rest = len(places) - _PLACES_SHOWN
-    return ", ".join(places[:_PLACES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
-
-
-def _place(node: str) -> str:
-    """Names the layer or the loss that a node belongs to."""
-    *scopes, _ = node.split("/")
-    named = [scope for scope in scopes if not _WRAPPER_SCOPE.fullmatch(scope)][:_SCOPES_SHOWN]
-    if not named:
-        return f"the node {node!r}"
-    part = "the loss" if "loss" in named else f"the layer {'/'.join(named)!r}"
-    return f"the gradient of {part}" if any(scope.startswith("gradient") for scope in scopes) else part

@@ -1,10 +1,7 @@
 """The TFLite flatbuffer that an ODP phone runs: the client graph, wired to its example store and two files."""
 
-import collections
 import dataclasses
-import re
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -14,6 +11,7 @@ from task_builder.graph.bodies import SHAPES
 from task_builder.graph.internals import GraphDef
 from task_builder.graph.nodes import constant, make_node, node_name, placeholder
 from task_builder.litert import tflite
+from task_builder.litert.blame import TensorFlowOp, first_cause, tensorflow_ops
 from task_builder.litert.repairs import compact, protect_shared_buffers
 from task_builder.litert.rewrite import prepare
 from task_builder.runtime import graphs
@@ -25,14 +23,6 @@ OUTPUT_PATH = "output_filepath"
 TARGET = "save_update"
 _RESTORE = "device/restore"
 _INPUTS = (TOKEN, INPUT_PATH, OUTPUT_PATH)
-
-
-@dataclasses.dataclass(frozen=True)
-class TensorFlowOp:
-    """An op that a device needs beyond TFLite's built-ins."""
-
-    name: str
-    nodes: tuple[str, ...]  # Where it came from: names in the client graph.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,43 +47,23 @@ def build_flatbuffer(client: Graph, selector: bytes, *, rewrite: bool = True) ->
     """
     graph = tf.compat.v1.GraphDef.FromString(client.graph_def)
     read_checkpoint_and_write_update(graph, client)
-    graph = prepare(graph, TARGET, rewrite=rewrite)
+    graph, _ = prepare(graph, [TARGET], rewrite=rewrite)
     read_example_store(graph, selector)
     try:
         model = tflite.unpack(internals.convert(graph, _INPUTS, TARGET))
     except internals.ConverterError as failure:
         raise InputError(
             error(
-                f"TensorFlow Lite cannot convert the device's graph: {_first_cause(str(failure))}",
+                f"TensorFlow Lite cannot convert the device's graph: {first_cause(str(failure))}",
                 "replace that part of the model (docs/android.md lists what runs), "
                 "or leave odp out of --targets",
                 field="model",
             )
         ) from failure
-    ops = _tensorflow_ops(model)
+    ops = tensorflow_ops(model)
     protect_shared_buffers(model)
     compact(model, _INPUTS)
     return DeviceProgram(tflite.pack(model), *_INPUTS, TARGET, ops)
-
-
-def _tensorflow_ops(model: Any) -> tuple[TensorFlowOp, ...]:
-    nodes: dict[str, list[str]] = collections.defaultdict(list)
-    for graph in model.subgraphs:
-        for operator in graph.operators or ():
-            if code := model.operatorCodes[operator.opcodeIndex].customCode:
-                # The converter names a tensor after the nodes it came from, joined by semicolons.
-                names = [graph.tensors[index].name.decode() for index in operator.outputs[:1]]
-                nodes[code.decode().removeprefix("Flex")] += [name.split(";")[0] for name in names]
-    return tuple(TensorFlowOp(op, tuple(nodes[op])) for op in sorted(nodes))
-
-
-def _first_cause(message: str) -> str:
-    """Picks the line that matters from the converter's message, which may run to pages of MLIR."""
-    lines = [line for line in message.splitlines() if line.strip()] or ["it gave no reason"]
-    line = next((line for line in lines if "error:" in line), lines[0])
-    place, _, cause = line.rpartition("): ")
-    node = re.search(r'"([^",: @]+)(@\w+)?"', place)
-    return f"{cause[:300]} (at the node {node[1]!r})" if node else line[:300]
 
 
 def read_checkpoint_and_write_update(graph: GraphDef, client: graphs.Graph) -> None:

@@ -1,0 +1,168 @@
+"""Runs a device program on arrays of examples."""
+
+import hashlib
+import itertools
+import os
+import pathlib
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from . import manifest as names
+from .manifest import DeviceError, Feature, Manifest
+
+Arrays = dict[str, np.ndarray]
+Call = Callable[[str, Arrays], Arrays]  # Runs a signature.
+
+
+class DeviceClient:
+    """One device's part in a round of training or evaluation. Each thread needs a client of its own.
+
+        client = DeviceClient("out/my_task/litert/training")
+        upload = client.run(broadcast, {"x": x, "y": y})
+
+    Attributes:
+        manifest: The fields of program.json.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        """`folder` holds program.tflite and program.json. Raises DeviceError if they cannot be used."""
+        try:
+            listing, program = (
+                pathlib.Path(folder, name).read_bytes() for name in (names.MANIFEST, names.PROGRAM)
+            )
+        except OSError as failure:
+            raise DeviceError(f"cannot read {failure.filename}: {failure.strerror}") from None
+        self.manifest = Manifest.from_json(listing)
+        if hashlib.sha256(program).hexdigest() != self.manifest.program_sha256:
+            raise DeviceError(
+                f"{names.PROGRAM} is not the program that {names.MANIFEST} describes; fetch both again"
+            )
+        self._call = in_litert(program)
+
+    def run(
+        self, broadcast: ArrayLike, examples: Mapping[str, ArrayLike], *, seed: int | None = None
+    ) -> np.ndarray:
+        """Returns the upload, a flat float32 vector that is already screened and clipped.
+
+        Args:
+            broadcast: The server's flat float32 vector for this round.
+            examples: An array for each feature, the label included, with a row for each example.
+            seed: Makes Dropout repeatable, for tests.
+
+        Raises:
+            DeviceError: A value has the wrong shape or is out of range, or a kernel failed.
+        """
+        return play(self.manifest, self._call, broadcast, examples, np.random.default_rng(seed))
+
+
+def in_litert(program: bytes) -> Call:
+    from ai_edge_litert.interpreter import Interpreter
+
+    try:
+        interpreter = Interpreter(model_content=program, num_threads=1)
+        runners = {
+            name: interpreter.get_signature_runner(name) for name in (names.BEGIN, names.STEP, names.FINISH)
+        }
+    except (RuntimeError, ValueError) as failure:
+        raise DeviceError(f"LiteRT cannot load the program: {_cause(failure)}") from failure
+
+    def call(signature: str, inputs: Arrays) -> Arrays:
+        try:
+            return runners[signature](**inputs)
+        except (RuntimeError, ValueError) as failure:
+            raise DeviceError(
+                f"the program's {signature} failed: {_cause(failure)}; look for an id beyond an Embedding's rows"
+            ) from failure
+
+    return call
+
+
+def _cause(failure: Exception) -> str:
+    """LiteRT follows it with each node that the failure passed through."""
+    return " ".join(str(failure).partition("Node number")[0].split()).rstrip(".") or str(failure)
+
+
+def play(
+    manifest: Manifest,
+    call: Call,
+    broadcast: ArrayLike,
+    examples: Mapping[str, ArrayLike],
+    random: np.random.Generator,
+) -> np.ndarray:
+    vector = _numbers("the broadcast", broadcast).astype(np.float32, copy=False)
+    if vector.shape != (manifest.broadcast.size,):
+        raise DeviceError(
+            f"the broadcast has shape {vector.shape}, but this program takes ({manifest.broadcast.size},)"
+        )
+    columns = {feature.input: _column(feature, examples) for feature in manifest.features}
+    count = _common_length(manifest, columns)
+    tickets = itertools.count(1)
+
+    def checked(signature: str, inputs: Arrays, output: str) -> np.ndarray:
+        ticket = np.array([next(tickets)], np.int32)
+        outputs = call(signature, {**inputs, names.TICKET: ticket})
+        if outputs[names.ECHO][0] != ticket[0]:
+            raise DeviceError(f"the program's {signature} stopped before its end")
+        return outputs[output]
+
+    state, size = checked(names.BEGIN, {names.BROADCAST: vector}, names.NEXT_STATE), manifest.batch_size
+    starts = (start for _ in range(manifest.epochs) for start in range(0, count, size))
+    for start in itertools.islice(starts, manifest.max_batches):
+        inputs = {name: _padded(column[start : start + size], size) for name, column in columns.items()}
+        inputs |= {names.STATE: state, names.COUNT: np.array([min(size, count - start)], np.int32)}
+        if manifest.draws_size:
+            inputs[names.DRAWS] = random.random(manifest.draws_size, np.float32)
+        state = checked(names.STEP, inputs, names.NEXT_STATE)
+    return checked(names.FINISH, {names.BROADCAST: vector, names.STATE: state}, names.UPLOAD)
+
+
+def _numbers(title: str, values: ArrayLike) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise DeviceError(f"{title} has rows of different lengths") from None
+    if array.dtype.kind not in "biuf":
+        raise DeviceError(f"{title} holds {array.dtype} values, not numbers")
+    return array
+
+
+def _column(feature: Feature, examples: Mapping[str, ArrayLike]) -> np.ndarray:
+    title = f"the feature {feature.name!r}"
+    if feature.name not in examples:
+        raise DeviceError(
+            f"the examples lack {title}; they have {', '.join(map(repr, examples)) or 'nothing'}"
+        )
+    array = _numbers(title, examples[feature.name])
+    # Axes of size 1 may come and go. Any other reshaping could scramble an image.
+    given, wanted = ([size for size in shape if size != 1] for shape in (array.shape[1:], feature.shape))
+    if not array.ndim or (len(array) and given != wanted):
+        raise DeviceError(
+            f"{title} has shape {array.shape}, but each example must have shape {feature.shape}"
+        )
+    array = array.reshape(len(array), *feature.shape)
+    fits = (
+        (array >= np.float64(feature.minimum)) & (array <= np.float64(feature.maximum)) & np.isfinite(array)
+    )
+    if whole := feature.dtype == "int32":
+        fits &= array == np.trunc(array) if array.dtype.kind == "f" else True
+    if not fits.all():
+        place = tuple(np.argwhere(~fits)[0])
+        raise DeviceError(
+            f"example {place[0]} has {array[place]} in {title}, which takes {'whole ' * whole}numbers "
+            f"from {feature.minimum:.10g} to {feature.maximum:.10g}"
+        )
+    return array.astype(feature.dtype, copy=False)
+
+
+def _common_length(manifest: Manifest, columns: Arrays) -> int:
+    lengths = {feature.name: len(columns[feature.input]) for feature in manifest.features}
+    if len(set(lengths.values())) > 1:
+        found = ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
+        raise DeviceError(f"every feature needs one row for each example, but {found}")
+    return max(lengths.values())
+
+
+def _padded(rows: np.ndarray, size: int) -> np.ndarray:
+    return np.concatenate([rows, np.zeros((size - len(rows), *rows.shape[1:]), rows.dtype)])

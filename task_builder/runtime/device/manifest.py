@@ -1,0 +1,105 @@
+"""program.json: all that an app must know to call a device program. docs/devices.md describes each field."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+FORMAT_VERSION = 1
+PROGRAM, MANIFEST, FIRST_BROADCAST = "program.tflite", "program.json", "first_broadcast.bin"
+
+# The signatures, their inputs beside the features, and their outputs.
+BEGIN, STEP, FINISH = "begin", "step", "finish"
+BROADCAST, STATE, COUNT, DRAWS, TICKET = "broadcast", "state", "count", "draws", "ticket"
+NEXT_STATE, UPLOAD, ECHO = "next_state", "upload", "echo"
+
+
+class DeviceError(Exception):
+    """The program, the broadcast or the examples are at fault, so there is nothing to upload."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """One tensor of a flat float32 vector."""
+
+    name: str  # Of its port in the round.
+    shape: tuple[int, ...]
+    offset: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    size: int
+    parts: tuple[Part, ...]
+
+    @classmethod
+    def of(cls, shapes: Iterable[tuple[str, tuple[int, ...]]]) -> "Layout":
+        parts, size = [], 0
+        for name, shape in shapes:
+            parts.append(Part(name, shape, size))
+            size += math.prod(shape)
+        return cls(size, tuple(parts))
+
+    def pack(self, values: Mapping[str, np.ndarray]) -> np.ndarray:
+        return np.concatenate([np.ravel(values[part.name]) for part in self.parts], dtype=np.float32)
+
+    def unpack(self, vector: np.ndarray) -> dict[str, np.ndarray]:
+        return {p.name: vector[p.offset : p.offset + math.prod(p.shape)].reshape(p.shape) for p in self.parts}
+
+
+@dataclasses.dataclass(frozen=True)
+class Feature:
+    name: str
+    input: str  # Of `step`.
+    dtype: str  # "float32" or "int32".
+    shape: tuple[int, ...]  # Of one example.
+    minimum: float
+    maximum: float
+    is_label: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    population_name: str
+    phase: str
+    program_sha256: str
+    batch_size: int
+    epochs: int
+    max_batches: int | None  # Over all the epochs.
+    min_example_count: int
+    features: tuple[Feature, ...]
+    class_names: tuple[str, ...]
+    state_size: int
+    draws_size: int  # 0 if `step` has no such input.
+    broadcast: Layout
+    upload: Layout
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=2) + "\n"
+
+    @classmethod
+    def from_json(cls, data: bytes) -> "Manifest":
+        def known(kind: type, fields: dict) -> dict:
+            """A later release may add fields."""
+            values = {field.name: fields[field.name] for field in dataclasses.fields(kind)}
+            return {
+                name: tuple(value) if isinstance(value, list) else value for name, value in values.items()
+            }
+
+        def layout(fields: dict) -> Layout:
+            return Layout(fields["size"], tuple(Part(**known(Part, part)) for part in fields["parts"]))
+
+        try:
+            fields = json.loads(data)
+            if (version := fields["format_version"]) > FORMAT_VERSION:
+                raise DeviceError(
+                    f"{MANIFEST} has format version {version}, and this client reads up to {FORMAT_VERSION}; upgrade it"
+                )
+            fields["features"] = [Feature(**known(Feature, each)) for each in fields["features"]]
+            return cls(
+                **known(cls, fields | {side: layout(fields[side]) for side in ("broadcast", "upload")})
+            )
+        except (ValueError, TypeError, KeyError, AttributeError) as cause:
+            raise DeviceError(f"{MANIFEST} is damaged, or is not a device program's") from cause
