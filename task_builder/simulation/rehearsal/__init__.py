@@ -1,0 +1,1 @@
+"""`rehearse`: a bundle's job on a real NVFlare, all on this machine."""

@@ -1,0 +1,161 @@
+"""A real NVFlare on this machine: a server and its clients, each a process of its own."""
+
+import contextlib
+import os
+import pathlib
+import re
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+
+from nvflare.fuel.flare_api.flare_api import Session, new_secure_session
+
+from task_builder.diagnostics import InputError, TaskBuilderError, error
+from task_builder.diagnostics.wording import printable
+from task_builder.simulation.rehearsal import keeper
+from task_builder.simulation.rehearsal.kits import ADMIN, ORGANIZATION, SERVER, provision
+
+Environment = Mapping[str, str]
+
+LOOPBACK = "127.0.0.1"
+COMPLETED = "FINISHED:COMPLETED"
+_START_SECONDS = 300
+_POLL_SECONDS = 0.2
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:  # All are held at once, so that they differ.
+        listeners = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in listeners]
+
+
+def has_ended(status: str) -> bool:
+    return status.startswith("FINISHED")
+
+
+@contextlib.contextmanager
+def local_cluster(
+    folder: pathlib.Path, server: Environment, clients: Mapping[str, Environment]
+) -> Iterator["Cluster"]:
+    """Gives a cluster whose clients have all connected. Each participant's variables add to this process's.
+
+    No process outlives the block, or this process. The folder stays, with the kits and the logs.
+    """
+    cluster = Cluster(folder, server, clients)
+    try:
+        cluster.start(SERVER)  # A client that starts before its server may never connect.
+        cluster.start(*clients)
+        yield cluster
+    finally:
+        cluster.kill(SERVER, *clients)
+
+
+class Cluster:
+    """Participants go by their names: `SERVER`, or a client's."""
+
+    def __init__(self, folder: pathlib.Path, server: Environment, clients: Mapping[str, Environment]) -> None:
+        self._folder = folder.absolute()
+        _require_plain_path(str(self._folder), "set TMPDIR to another folder")
+        _require_plain_path(sys.executable, "install task_builder in an environment with another path")
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds private keys.
+        (self._port,) = free_ports(1)
+        self._kits = provision(self._folder, clients, self._port)
+        self._environments = {SERVER: server, **clients}
+        self._keepers: dict[str, subprocess.Popen[bytes]] = {}
+        self._session: Session | None = None
+
+    @property
+    def admin_kit(self) -> pathlib.Path:
+        return self._kits / ADMIN
+
+    def workspace(self, name: str) -> pathlib.Path:
+        return self._kits / name
+
+    def log(self, name: str) -> pathlib.Path:
+        """All that a participant and its jobs have printed."""
+        return self._folder / f"{name}.log"
+
+    def submit(self, job: pathlib.Path) -> str:
+        """Returns the job's id."""
+        return self._admin().submit_job(str(job.absolute()))
+
+    def status(self, job_id: str) -> str:
+        """NVFlare's word for it, such as RUNNING or FINISHED:COMPLETED."""
+        return self._admin().get_job_status(job_id)
+
+    def start(self, *names: str) -> None:
+        """Starts the server, or some clients, for the first time or after `kill`. Returns once they are up."""
+        earlier = {name: self._starts_logged(name) for name in names}
+        for name in names:
+            self._launch(name)
+        self._wait_until(lambda: all(self._starts_logged(name) > earlier[name] for name in names))
+        if SERVER in names and (clients := self._keepers.keys() - {SERVER}):  # They come back by themselves.
+            self._wait_until(lambda: clients <= {c.name for c in self._admin().get_connected_client_list()})
+
+    def kill(self, *names: str) -> None:
+        """Sends SIGKILL to the participants and their jobs, and returns once all are gone."""
+        keepers = [self._keepers.pop(name) for name in names if name in self._keepers]
+        try:
+            if SERVER in names and self._session:
+                session, self._session = self._session, None
+                session.close()
+        finally:
+            for process in keepers:
+                process.communicate()  # Closes its input, and waits.
+
+    def check_running(self) -> None:
+        """Fails if a participant has ended without `kill`."""
+        for name, process in self._keepers.items():
+            if process.poll() is not None:
+                who = "server" if name == SERVER else f"client {name}"
+                raise TaskBuilderError(error(f"NVFlare's {who} has stopped", f"see {self.log(name)}"))
+
+    def _launch(self, name: str) -> None:
+        """Runs what the kit's start.sh would. That script takes `python3` from the path, and restarts it."""
+        kind = "server" if name == SERVER else "client"
+        settings = ["secure_train=true", f"org={ORGANIZATION}", "config_folder=config"]
+        if name != SERVER:
+            settings += [f"uid={name}", "heart_beat_interval=2"]  # A heartbeat finds a restarted server.
+        module = f"nvflare.private.fed.app.{kind}.{kind}_train"
+        command = [sys.executable, "-u", "-m", module, "-m", str(self.workspace(name))]
+        command += ["-s", f"fed_{kind}.json", "--set", *settings]
+        with self.log(name).open("ab") as log:
+            self._keepers[name] = subprocess.Popen(
+                [sys.executable, "-P", keeper.__file__, *command],
+                cwd=self.workspace(name),
+                env={**os.environ, "FL_LOG_LEVEL": "", **self._environments[name]},  # `start` reads the log.
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,  # Ctrl-C is for this process, which then ends the others.
+            )
+
+    def _admin(self) -> Session:
+        if not self._session:
+            self._session = new_secure_session(ADMIN, str(self.admin_kit), timeout=_START_SECONDS)
+        return self._session
+
+    def _wait_until(self, is_up: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while not is_up():
+            self.check_running()
+            if time.monotonic() > deadline:
+                message = f"NVFlare did not start within {_START_SECONDS} seconds"
+                raise TaskBuilderError(error(message, f"see the logs in {self._folder}"))
+            time.sleep(_POLL_SECONDS)
+
+    def _starts_logged(self, name: str) -> int:
+        """The server lists a killed client as connected for ten minutes, so only the logs tell who is up."""
+        self.log(name).touch()
+        sign = b"Server started" if name == SERVER else b"Successfully registered client"
+        return self.log(name).read_bytes().count(sign)
+
+
+def _require_plain_path(path: str, help: str) -> None:
+    """NVFlare joins a job's command with spaces and splits it again, and fills in braces in its settings."""
+    if found := re.search(r"""[\s'"\\{}]""", path):
+        raise InputError(
+            error(f"NVFlare cannot run from {printable(path)}, which has {found[0]!r} in it", help)
+        )
