@@ -20,13 +20,14 @@ test: $(READY)
 test-quick: $(READY)
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
-lint: $(READY)
+lint: $(READY) node_modules/.package-lock.json
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/python tools/generate_protos.py --check
 	$(BIN)/python tools/lock_requirements.py --check
+	npm run --silent lint
 
 protos: $(READY)
 	$(BIN)/python tools/generate_protos.py
@@ -49,6 +50,10 @@ $(BIN)/pip:
 .venv/requirements.lock: requirements.lock | $(BIN)/pip
 	@cmp -s $< $@ || { echo "Installing requirements.lock into .venv (two minutes the first time)"; $(INSTALL) -r $<; }
 	@cp $< $@
+
+node_modules/.package-lock.json: package-lock.json
+	@command -v npm >/dev/null || { echo "Checking the browser client needs Node.js 20 or later, with npm" >&2; exit 1; }
+	npm ci --ignore-scripts --no-audit --no-fund
 
 $(BIN)/build_task: | .venv/requirements.lock
 	$(INSTALL) --no-build-isolation --editable .

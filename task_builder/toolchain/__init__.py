@@ -90,12 +90,20 @@ def _is_importable(wheel: Wheel) -> bool:
     return (site / f"{wheel.name.replace('-', '_')}-{wheel.version}.dist-info").is_dir()
 
 
-def _cache_folder() -> pathlib.Path:
+def cache_root() -> pathlib.Path:
     cache = os.environ.get("XDG_CACHE_HOME", "")
     if not os.path.isabs(cache):
         cache = os.path.expanduser("~/.cache")
+    return pathlib.Path(cache, "task_builder").absolute()
+
+
+def fetching_is_forbidden() -> bool:
+    return os.environ.get(NO_FETCH_VARIABLE, "") not in ("", "0")
+
+
+def _cache_folder() -> pathlib.Path:
     digest = hashlib.sha256(_requirements().encode()).hexdigest()[:12]
-    return pathlib.Path(cache, "task_builder", f"tff-{WHEELS[0].version}-{digest}").absolute()
+    return cache_root() / f"tff-{WHEELS[0].version}-{digest}"
 
 
 def _requirements() -> str:
@@ -111,7 +119,7 @@ def _fetch(folder: pathlib.Path, announce: Callable[[str], None]) -> None:
     # Not at the top, so that Windows gets as far as require_supported_platform.
     from task_builder.runtime.files import locked, staged
 
-    if os.environ.get(NO_FETCH_VARIABLE, "") not in ("", "0"):
+    if fetching_is_forbidden():
         raise TaskBuilderError(
             error(
                 f"TensorFlow Federated {WHEELS[0].version} is not installed, and {NO_FETCH_VARIABLE} forbids "

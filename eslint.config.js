@@ -1,0 +1,8 @@
+import js from "@eslint/js";
+
+export default [
+  { ignores: [".venv", "build", "out", "runs"] },
+  js.configs.recommended,
+  // tsc reports undefined names, and knows the browser's.
+  { rules: { "no-undef": "off", eqeqeq: "error", "prefer-const": "error" } },
+];

@@ -1,0 +1,9 @@
+/** The program, the broadcast or the examples are at fault, so there is nothing to upload. */
+export class DeviceError extends Error {
+  name = "DeviceError";
+}
+
+/** @param {unknown} failure Anything that was thrown. */
+export function messageOf(failure) {
+  return failure instanceof Error ? failure.message : String(failure);
+}

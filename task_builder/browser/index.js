@@ -1,0 +1,4 @@
+/** The browser's device client. docs/browser.md describes it. */
+
+export { DeviceClient } from "./client.js";
+export { DeviceError } from "./errors.js";

@@ -1,0 +1,49 @@
+"""Real Chromium for tests, driven by Playwright."""
+
+import contextlib
+import shutil
+import threading
+
+import flask
+from playwright.sync_api import sync_playwright
+from werkzeug.serving import make_server
+
+from task_builder.toolchain.browser import IMPORT_MAP, browser_files
+
+
+@contextlib.contextmanager
+def chromium():
+    """Yields a Playwright Browser. Playwright allows one such block at a time in a thread."""
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    assert program, "there is no chromium on PATH"
+    with (
+        sync_playwright() as playwright,
+        contextlib.closing(
+            playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+        ) as browser,
+    ):
+        yield browser
+
+
+@contextlib.contextmanager
+def client_page(browser, files=None):
+    """Yields a tab that can `import("task_builder")`. `files` maps more URL paths to bytes, and may change."""
+    app, modules = flask.Flask(__name__), browser_files()
+
+    @app.get("/")
+    def page():
+        return f'<!doctype html><script type="importmap">{IMPORT_MAP}</script><body></body>'
+
+    @app.get("/<path:_>")
+    def file(_):
+        path = flask.request.path
+        return flask.send_file(modules[path]) if path in modules else (files or {}).get(path, ("", 404))
+
+    server = make_server("127.0.0.1", 0, app, threaded=True)
+    threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+    try:
+        with browser.new_page() as tab:
+            tab.goto(f"http://127.0.0.1:{server.port}/")
+            yield tab
+    finally:
+        server.shutdown()
