@@ -20,6 +20,7 @@ class SimulationRecord:
             is a noised metric without its noise.
         seeded: Whether the noise came from a chosen seed. Such a run is not private.
         standard_errors: (round, value) pairs under the name of each noised curve.
+        kind: What the page calls the run.
     """
 
     caveats: tuple[str, ...]
@@ -27,6 +28,7 @@ class SimulationRecord:
     curves: Mapping[str, Sequence[tuple[int, float]]]
     seeded: bool
     standard_errors: Mapping[str, Sequence[tuple[int, float]]] = dataclasses.field(default_factory=dict)
+    kind: str = "simulation"
 
 
 EXACT = "_exact"
@@ -44,7 +46,7 @@ def verdict(record: SimulationRecord) -> Verdict:
         )
     return Verdict(
         Tone.CAUTION,
-        "This is a simulation",
+        f"This is a {record.kind}",
         "What follows about privacy describes the built task, not this run, its curves or its weights.",
     )
 
@@ -55,7 +57,7 @@ def simulation(record: SimulationRecord) -> Section:
         curves = {_labelled("Clipped", clipped): clipped}
         plots.append(charts.line_chart("Updates clipped", "Share of updates", curves, covering=[0, 1]))
     return Section(
-        "Simulation",
+        record.kind.capitalize(),
         [
             *map(Notice, record.caveats),
             *(plots or [Paragraph("The run recorded no curves.")]),

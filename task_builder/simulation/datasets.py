@@ -42,8 +42,13 @@ class Datasets:
 
 @contextlib.contextmanager
 def open_datasets(
-    data: PathLike, schema: ExampleSchema, config: TaskConfig, options: SimulationOptions
+    data: PathLike,
+    schema: ExampleSchema,
+    config: TaskConfig,
+    options: SimulationOptions,
+    shares: int | None = None,
 ) -> Iterator[Datasets]:
+    """Held-out data that names no clients is dealt into `shares` parts, or else into parts of a handy size."""
     settings = data_settings(config)
     open_data = functools.partial(
         open_clients,
@@ -59,7 +64,7 @@ def open_datasets(
         if options.eval_data is None:
             yield Datasets(training, training, summary=lines)
             return
-        held_out, pooled = _open_held_out(options.eval_data, open_data, config)
+        held_out, pooled = _open_held_out(options.eval_data, open_data, config, shares)
         with contextlib.closing(held_out):
             _compare_inputs(training.findings, held_out.findings, options.eval_data)
             lines += tuple(
@@ -79,7 +84,7 @@ def _compare_inputs(training: Findings, held_out: Findings, path: PathLike) -> N
 
 
 def _open_held_out(
-    path: PathLike, open_data: Callable[..., Clients], config: TaskConfig
+    path: PathLike, open_data: Callable[..., Clients], config: TaskConfig, shares: int | None
 ) -> tuple[Clients, bool]:
     try:
         return open_data(path), False
@@ -91,4 +96,4 @@ def _open_held_out(
     policy, share = config.policies.dataset_policy, _POOLED_SHARE
     if policy.max_training_batches_per_client > 0:  # A larger client would have examples left unread.
         share = min(share, policy.max_training_batches_per_client * policy.batch_size)
-    return open_data(path, split=Split(-(-examples // share))), True
+    return open_data(path, split=Split(min(shares, examples) if shares else -(-examples // share))), True

@@ -18,6 +18,13 @@ from task_builder.simulation.loops import with_plain_loops
 _STORED_TYPES = {"float_list": tf.float32, "int64_list": tf.int64}
 
 
+def as_arrays(examples: Sequence[bytes], schema: ExampleSchema) -> dict[str, np.ndarray]:
+    """By feature name, as a device client takes them."""
+    stored = {f.name: tf.io.FixedLenFeature(f.shape, _STORED_TYPES[f.stored_as]) for f in schema.features}
+    parsed = tf.io.parse_example(tf.constant(examples, tf.string), stored)
+    return {name: values.numpy() for name, values in parsed.items()}
+
+
 class GraphDevice:
     """Runs the client graph in TensorFlow, on the caller's thread: each core has a client of its own."""
 
@@ -39,9 +46,7 @@ class LiteRtDevice:
 
     def __init__(self, folder: pathlib.Path, schema: ExampleSchema) -> None:
         self._folder, self._own = folder, threading.local()
-        self._stored = {
-            f.name: tf.io.FixedLenFeature(f.shape, _STORED_TYPES[f.stored_as]) for f in schema.features
-        }
+        self._schema = schema
         with quietly():  # A process's first interpreter announces its delegate.
             DeviceClient(folder)
 
@@ -49,6 +54,6 @@ class LiteRtDevice:
         if not hasattr(self._own, "client"):
             self._own.client = DeviceClient(self._folder)
         client, manifest = self._own.client, self._own.client.manifest
-        arrays = tf.io.parse_example(tf.constant(examples, tf.string), self._stored)
+        arrays = as_arrays(examples, self._schema)
         number = None if seed is None else int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
         return manifest.upload.unpack(client.run(manifest.broadcast.pack(broadcast), arrays, seed=number))

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import pathlib
 import time
 from collections.abc import Callable, Mapping
@@ -14,22 +13,19 @@ from task_builder.bundle.contents import initial_weights
 from task_builder.bundle.reading import Bundle
 from task_builder.diagnostics import Diagnostic, InputError, error
 from task_builder.proto.spec_pb2 import TaskConfig
-from task_builder.report.page import render_page
-from task_builder.report.restating import current_report, weaknesses
-from task_builder.report.simulation_section import SimulationRecord
+from task_builder.report.restating import weaknesses
 from task_builder.runtime.data import DataError
 from task_builder.runtime.files import write_private
-from task_builder.runtime.graphs import STANDARD_ERROR
 from task_builder.runtime.participation import Attendance
 from task_builder.runtime.runner import Values
 from task_builder.simulation import caveats, run_folder, snapshots
 from task_builder.simulation.cohorts import Selector
 from task_builder.simulation.datasets import Datasets, open_datasets
 from task_builder.simulation.metric_files import MetricFiles
-from task_builder.simulation.metric_names import is_curve
 from task_builder.simulation.options import PathLike, SimulationOptions
 from task_builder.simulation.player import RoundPlayer, Seeds, Use
 from task_builder.simulation.run_folder import Simulation
+from task_builder.simulation.run_page import write_page
 from task_builder.simulation.scenario import EvaluationSchedule, Participation, Scenario
 from task_builder.simulation.snapshots import Snapshot, blank_table
 
@@ -169,16 +165,11 @@ class Run:
             self.notify(f"Resuming the run in {folder} after round {start.rounds_done:,}.")
         end = self._play_rounds(folder, course, start or course.start(initial_weights(self.bundle)))
 
-        metrics = {
-            name: [
-                (number, value) for number, value in enumerate(values.tolist(), 1) if not math.isnan(value)
-            ]
-            for name, values in end.metrics.items()
-        }
         checkpoint = snapshots.checkpoint_path(folder, end.rounds_done)
         warnings = (*weaknesses(self.bundle), *caveats.troubles(end.metrics))
-        simulation = Simulation(folder, checkpoint, end.rounds_done, metrics, notes, warnings)
-        self._write_page(simulation, caveats.settings(self.scenario, self.options, course.datasets))
+        simulation = Simulation(folder, checkpoint, end.rounds_done, end.curves, notes, warnings)
+        settings = caveats.settings(self.scenario, self.options, course.datasets)
+        write_page(self.bundle, self.config, simulation, settings, seeded=seeded)
         return dataclasses.replace(simulation, warnings=(*course.datasets.warnings, *warnings))
 
     def _play_rounds(self, folder: pathlib.Path, course: Course, snapshot: Snapshot) -> Snapshot:
@@ -201,26 +192,3 @@ class Run:
                     with run_folder.writing(folder):
                         snapshots.save_snapshot(folder, snapshot)
         return snapshot
-
-    def _write_page(self, simulation: Simulation, settings: Mapping[str, str]) -> None:
-        record = SimulationRecord(
-            caveats=(
-                *simulation.caveats,
-                *(
-                    f"Warning: {each.message}."
-                    for each in simulation.warnings
-                    if each not in weaknesses(self.bundle)
-                ),
-            ),
-            settings={"Rounds": f"{simulation.rounds:,} of {self.bundle.report.task.rounds:,}", **settings},
-            curves={name: curve for name, curve in simulation.metrics.items() if is_curve(name)},
-            seeded=self.options.seed is not None,
-            standard_errors={
-                name: errors
-                for name in simulation.metrics
-                if (errors := simulation.metrics.get(name + STANDARD_ERROR))
-            },
-        )
-        page = render_page(current_report(self.bundle), self.config, self.bundle.manifest.files, record)
-        with run_folder.writing(simulation.path):
-            write_private(simulation.path / layout.REPORT_HTML, page.encode())

@@ -18,6 +18,7 @@ from task_builder.simulation.options import SimulationOptions
 
 FORMAT_VERSION = 1
 DESCRIPTION = "run.json"
+COMMAND = "command"  # In the identity of a run that `simulate` did not make.
 
 Identity = Mapping[str, Any]  # All that decides a run's course, by the name that the user knows it by.
 
@@ -70,6 +71,9 @@ def check_contents(folder: pathlib.Path, identity: Identity) -> None:
                 raise refusal(folder, "the folder has other files in it, and is not a run folder")
             return
         earlier = _read_identity(folder)
+    if earlier.get(COMMAND) != identity.get(COMMAND):
+        maker = printable(str(earlier.get(COMMAND, "simulate")))
+        raise refusal(folder, f"the run in this folder was made by `build_task {maker}`")
     if differences := [
         _difference(name, earlier.get(name), value)
         for name, value in identity.items()

@@ -43,10 +43,7 @@ def simulate(
     opened = load_bundle(bundle)
     config = read_spec(opened.path / layout.SPEC).config
     scenario = plan_scenario(opened, config, options)
-    for flag, path in (("--data", data), ("--eval_data", options.eval_data)):
-        if path is not None and not os.path.exists(locate(path)[0]):
-            help = "give a table, or a folder with a table or a TFRecord file for each client"
-            raise InputError(error(f"{flag}: there is nothing at '{printable(os.fspath(path))}'", help))
+    require_data(data, options)
     identity = run_folder.identity_of(opened, options)
     folder = pathlib.Path(options.run_dir or run_folder.default_folder(opened, identity))
     run_folder.check_place(folder, opened)
@@ -66,3 +63,10 @@ def simulate(
     )
     with explaining_full_disk(folder):
         return run.play(data, identity)
+
+
+def require_data(data: PathLike, options: SimulationOptions) -> None:
+    for flag, path in (("--data", data), ("--eval_data", options.eval_data)):
+        if path is not None and not os.path.exists(locate(path)[0]):
+            help = "give a table, or a folder with a table or a TFRecord file for each client"
+            raise InputError(error(f"{flag}: there is nothing at '{printable(os.fspath(path))}'", help))

@@ -1,6 +1,7 @@
 """A run between two rounds. One checkpoint holds all of it, so a kill cannot leave its parts out of step."""
 
 import dataclasses
+import math
 import pathlib
 import re
 from collections.abc import Mapping, Sequence
@@ -32,6 +33,16 @@ class Snapshot:
     def metrics(self) -> dict[str, np.ndarray]:
         """Each metric's value in the rounds done. NaN where it has none."""
         return dict(zip(self.metric_names, self.table[: self.rounds_done].T, strict=True))
+
+    @property
+    def curves(self) -> dict[str, list[tuple[int, float]]]:
+        """Each metric's (round, value) pairs, for the rounds that measured it."""
+        return {
+            name: [
+                (number, value) for number, value in enumerate(values.tolist(), 1) if not math.isnan(value)
+            ]
+            for name, values in self.metrics.items()
+        }
 
     def after_round(self, state: Values, attendance: Attendance, metrics: Mapping[str, float]) -> "Snapshot":
         self.table[self.rounds_done] = [metrics.get(name, np.nan) for name in self.metric_names]
