@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from task_builder.proto.report_pb2 import TaskReport as TaskReport
     from task_builder.proto.spec_pb2 import TaskConfig as TaskConfig
     from task_builder.runtime.device.client import DeviceClient as DeviceClient
+    from task_builder.runtime.device.joining import join_task as join_task
     from task_builder.runtime.device.manifest import DeviceError as DeviceError
     from task_builder.simulation.options import SimulationOptions as SimulationOptions
     from task_builder.simulation.run_folder import Simulation as Simulation
@@ -47,6 +48,7 @@ _MODULES = {
     "build": "api.build",
     "check": "api.check",
     "export": "api.export",
+    "join_task": "runtime.device.joining",
     "load_bundle": "bundle.reading",
     "simulate": "simulation.simulate",
     "upload": "api.upload",

@@ -80,7 +80,9 @@ def run_front_end(
     warnings = Warnings(spec, strict=options.strict)
     warnings.add([*resolution.warnings, *_conditional(resolution, targets)])
     with warnings.told_with_errors():
-        warnings.add([found for name in targets for found in TARGETS[name].limits(resolution.task)])
+        warnings.add(
+            dict.fromkeys(found for name in targets for found in TARGETS[name].limits(resolution.task))
+        )
     return Checked(spec, resolution, targets, warnings)
 
 
@@ -131,6 +133,7 @@ def _targets(given: Sequence[str]) -> tuple[str, ...]:
     ]
     if problems or not names:
         raise InputError(*problems or [error("no target was given", f"choose from {', '.join(TARGETS)}")])
+    names |= {needed for name in names for needed in TARGETS[name].needs}
     return tuple(name for name in TARGETS if name in names)
 
 

@@ -11,7 +11,7 @@ from task_builder.privacy.plan import PrivacyPlan, Sampling
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.report import privacy_conditions, privacy_wording
 from task_builder.report.served import as_served
-from task_builder.targets.target import Condition, Target
+from task_builder.targets.target import Condition, NoiseSource, Target
 
 _SPEND_POINTS = 10
 
@@ -27,6 +27,8 @@ def privacy_report(
 
     `metrics` are those that fit the model, once that is known.
     """
+    # A device program says nothing of how a task is served, so it is spoken of only when it stands alone.
+    targets = [target for target in targets if target.noise is not NoiseSource.NONE] or targets
     training = task.built_training
     not_covered = list(unnoised) if training else []
     if task.evaluation and not task.plan_with_noised_metrics:

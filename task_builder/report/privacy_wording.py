@@ -64,6 +64,7 @@ def trust(targets: Sequence[Target]) -> str:
     text += "".join(
         f" {sentence(t.server)} clips each {t.unit}'s update again." for t in targets if t.clips_again
     )
+    text += "".join(f" {target.trust}" for target in targets if target.trust)
     return f"{text} The guarantee is against anyone who sees the models that training produces."
 
 
@@ -88,6 +89,8 @@ def adjacency(plan: PrivacyPlan, targets: Sequence[Target]) -> str:
                 f" With {each.title}, which {each.unit}s are connected and answer is not hidden; "
                 "only whose updates were used."
             )
+            if each.unit == "device":
+                text += " A device that is drawn knows it, and so does anyone who can watch its traffic."
         return (
             f"{text} The figures without sampling are for zero-out: its contributions are replaced by zeros, "
             "and whether it took part is not hidden."

@@ -40,8 +40,23 @@ _NVFLARE = Target(
     limits=deferred(f"{__name__}.nvflare.limits:check"),
     emit=deferred(f"{__name__}.nvflare.emitter:emit"),
 )
+_EDGE = Target(
+    name="edge",
+    title="NVFlare's edge system",
+    server="the edge server",
+    enforces=_NVFLARE.enforces,
+    remarks={Condition.NO_REPLAY: _NVFLARE.remarks[Condition.NO_REPLAY].replace("NVFlare", "edge")},
+    noise=NoiseSource.RUNTIME,
+    clips_again=True,
+    keeps_frozen_weights=True,
+    trust="That server is NVFlare's root and its leaves, with whatever ends TLS in front of them. The operator's "
+    "sign-in service is trusted to give each device one identity, for the whole task.",
+    needs=(_LITERT.name,),
+    limits=deferred(f"{__name__}.nvflare.limits:check_edge"),
+    emit=deferred(f"{__name__}.nvflare.emitter:emit_edge"),
+)
 
-TARGETS = {target.name: target for target in (_TFF, _LITERT, _ODP, _NVFLARE)}
+TARGETS = {target.name: target for target in (_TFF, _LITERT, _ODP, _NVFLARE, _EDGE)}
 
 
 class Unstated(tuple[str, ...]):

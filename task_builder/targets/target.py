@@ -42,6 +42,8 @@ class Target:
     noise: NoiseSource = NoiseSource.GRAPH
     clips_again: bool = False  # Whether its server clips each update, whatever the participant did.
     over_selects: bool = True
+    trust: str = ""  # Who else must be trusted, in sentences.
+    needs: tuple[str, ...] = ()  # Targets that are built with it, and before it.
     keeps_frozen_weights: bool = False  # Whether a participant gets them once, and not in each round.
     # What a task asks for that it cannot do: yields warnings, and raises InputError.
     limits: Callable[[Task], Iterable[Diagnostic]] = lambda task: ()

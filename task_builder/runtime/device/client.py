@@ -34,11 +34,7 @@ class DeviceClient:
             )
         except OSError as failure:
             raise DeviceError(f"cannot read {failure.filename}: {failure.strerror}") from None
-        self.manifest = Manifest.from_json(listing)
-        if hashlib.sha256(program).hexdigest() != self.manifest.program_sha256:
-            raise DeviceError(
-                f"{names.PROGRAM} is not the program that {names.MANIFEST} describes; fetch both again"
-            )
+        self.manifest = checked_manifest(listing, program)
         self._call = in_litert(program)
 
     def run(
@@ -55,6 +51,15 @@ class DeviceClient:
             DeviceError: A value has the wrong shape or is out of range, or a kernel failed.
         """
         return play(self.manifest, self._call, broadcast, examples, np.random.default_rng(seed))
+
+
+def checked_manifest(listing: bytes, program: bytes) -> Manifest:
+    manifest = Manifest.from_json(listing)
+    if hashlib.sha256(program).hexdigest() != manifest.program_sha256:
+        raise DeviceError(
+            f"{names.PROGRAM} is not the program that {names.MANIFEST} describes; fetch both again"
+        )
+    return manifest
 
 
 def in_litert(program: bytes) -> Call:
@@ -96,8 +101,7 @@ def play(
         raise DeviceError(
             f"the broadcast has shape {vector.shape}, but this program takes ({manifest.broadcast.size},)"
         )
-    columns = {feature.input: _column(feature, examples) for feature in manifest.features}
-    count = _common_length(manifest, columns)
+    columns, count = checked_columns(manifest, examples)
     tickets = itertools.count(1)
 
     def checked(signature: str, inputs: Arrays, output: str) -> np.ndarray:
@@ -156,12 +160,14 @@ def _column(feature: Feature, examples: Mapping[str, ArrayLike]) -> np.ndarray:
     return array.astype(feature.dtype, copy=False)
 
 
-def _common_length(manifest: Manifest, columns: Arrays) -> int:
+def checked_columns(manifest: Manifest, examples: Mapping[str, ArrayLike]) -> tuple[Arrays, int]:
+    """By the names of `step`'s inputs, and the number of examples."""
+    columns = {feature.input: _column(feature, examples) for feature in manifest.features}
     lengths = {feature.name: len(columns[feature.input]) for feature in manifest.features}
     if len(set(lengths.values())) > 1:
         found = ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
         raise DeviceError(f"every feature needs one row for each example, but {found}")
-    return max(lengths.values())
+    return columns, max(lengths.values())
 
 
 def _padded(rows: np.ndarray, size: int) -> np.ndarray:

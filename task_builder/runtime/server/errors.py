@@ -5,6 +5,10 @@ class JobError(Exception):
     """Its message gives the cause and a way out. It never quotes a site's data, so any log may hold it."""
 
 
+class TooFewParticipants(JobError):
+    pass
+
+
 class BadReply(Exception):
     """A site's reply cannot be used. The message is a clause to follow the site's name."""
 

@@ -99,6 +99,11 @@ class Ledger:
         self._write(record)
         (self.folder / _PENDING).replace(self.checkpoint(self.rounds_done))
 
+    def list_cohort(self, devices: Iterable[str]) -> None:
+        """Of the round about to be committed. It is a record for the operator; no rule is enforced from it."""
+        path = self.checkpoint(self.rounds_done + 1).with_suffix(".cohort.json")
+        write_private(path, json.dumps(sorted(devices)).encode())
+
     def evaluations_joined(self, site: str) -> int:
         return self._record["evaluations"].get(site, 0)
 
@@ -108,7 +113,7 @@ class Ledger:
 
     def _write(self, record: dict[str, Any]) -> None:
         record = record | {"format_version": FORMAT_VERSION}
-        write_private(self.folder / _LEDGER, json.dumps(record, indent=2).encode())
+        write_private(self.folder / _LEDGER, json.dumps(record).encode())
         self._record = record
 
     def add_metrics(self, record: Mapping[str, object]) -> None:

@@ -99,12 +99,13 @@ def read_measurements(reply: Reply, round_: graphs.Round, broadcast: Arrays) -> 
         (bound,) = with_role(round_.prepare.outputs, Role.STATISTICS_BOUND)
         sent = (port for port in ports if port.name in reply.uploads)
         return Measurements(
-            {p.name: _clipped(_array(reply.uploads, p.name, p.shape), broadcast[bound.name]) for p in sent}
+            {p.name: clipped(_array(reply.uploads, p.name, p.shape), broadcast[bound.name]) for p in sent}
         )
-    return Measurements(_statistics(reply.uploads, round_), _metrics(reply.metrics))
+    return Measurements(exact_statistics(reply.uploads, round_), _metrics(reply.metrics))
 
 
-def _clipped(vector: np.ndarray, bound: np.ndarray) -> np.ndarray:
+def clipped(vector: np.ndarray, bound: np.ndarray) -> np.ndarray:
+    """Zeros if it is not finite."""
     norm, limit = float(np.linalg.norm(vector.astype(np.float64))), float(bound) * (1 - _ROUNDING)
     return vector * (limit / max(norm, limit)) if np.isfinite(norm) else np.zeros_like(vector)
 
@@ -126,7 +127,7 @@ def _scalar(value: object) -> float | None:
     return float(value) if is_scalar else None  # type: ignore[arg-type]
 
 
-def _statistics(uploads: Mapping, round_: graphs.Round) -> Arrays:
+def exact_statistics(uploads: Mapping, round_: graphs.Round) -> Arrays:
     ports = with_role(round_.client.outputs, Role.STATISTIC)
     if not any(port.name in uploads for port in ports):
         return {}

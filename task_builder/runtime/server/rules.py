@@ -23,6 +23,7 @@ class TrainingRules:
     sampling_odds: tuple[int, int] | None
     release_only_noised_values: bool
     epochs: int
+    max_aggregation_size: int = 0  # For a server that over-selects.
 
     @property
     def limits(self) -> Limits:
@@ -31,6 +32,11 @@ class TrainingRules:
     @property
     def limits_participation(self) -> bool:
         return self.gap > 1 or self.max_participations < self.rounds
+
+    @property
+    def records_participants(self) -> bool:
+        """A secret cohort is written down only where a limit must be enforced from it."""
+        return self.limits_participation or not self.sampling_odds
 
     @property
     def quorum(self) -> int:
@@ -55,6 +61,7 @@ class EvaluationRules:
     report_goal: int
     every_rounds: int | None  # The last round's model is always evaluated.
     max_participations: int | None = None  # The most evaluations that one site joins.
+    max_aggregation_size: int = 0
 
 
 @dataclasses.dataclass(frozen=True)

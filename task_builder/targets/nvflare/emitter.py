@@ -1,14 +1,17 @@
-"""Writes the job folder: NVFlare's configuration, the rounds' graphs, and a copy of the code that runs them."""
+"""Writes a job folder, for sites or for devices: NVFlare's configuration, the rounds' graphs, and a copy of the code that runs them."""
 
 import dataclasses
 import json
 import pathlib
+import shutil
 from typing import Any
 
 import numpy as np
 
 import task_builder
 from task_builder.compiler.phases import Compiled, Emitted
+from task_builder.runtime.device.manifest import FIRST_BROADCAST
+from task_builder.runtime.edge.programs import LITERT
 from task_builder.runtime.graphs import save_round
 from task_builder.runtime.server.rules import WEIGHTS, Rules
 from task_builder.targets.nvflare.job.settings import ASSETS, TRAIN, VALIDATE
@@ -22,6 +25,22 @@ _EXPORTS = f"from {_JOB}.decorators import evaluate, train\n"
 
 
 def emit(compiled: Compiled, folder: pathlib.Path) -> Emitted:
+    rules = _write_job(compiled, folder)
+    compiled.task.data.save(folder / "app" / ASSETS)
+    _write_configuration(folder, _configuration(rules))
+    return Emitted()
+
+
+def emit_edge(compiled: Compiled, folder: pathlib.Path) -> Emitted:
+    """The litert target has been emitted beside `folder`."""
+    rules = _write_job(compiled, folder)
+    programs = folder / "app" / ASSETS / LITERT
+    shutil.copytree(folder.with_name(LITERT), programs, ignore=shutil.ignore_patterns(FIRST_BROADCAST))
+    _write_configuration(folder, _edge_configuration(rules))
+    return Emitted()
+
+
+def _write_job(compiled: Compiled, folder: pathlib.Path) -> Rules:
     task, loss = compiled.task, compiled.model.loss_name
     rules = dataclasses.replace(job_rules(task), identity=identity(task, compiled.weights, loss))
     assets = folder / "app" / ASSETS
@@ -29,12 +48,14 @@ def emit(compiled: Compiled, folder: pathlib.Path) -> Emitted:
         save_round(phase.round, assets / name)
     np.savez(assets / WEIGHTS, **compiled.weights)
     rules.save(assets)
-    task.data.save(assets)
     _copy_code(folder / "app" / "custom" / PACKAGE)
-    for name, content in _configuration(rules).items():
+    return rules
+
+
+def _write_configuration(folder: pathlib.Path, files: dict[str, Any]) -> None:
+    for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
-    return Emitted()
 
 
 def _copy_code(package: pathlib.Path) -> None:
@@ -48,12 +69,39 @@ def _copy_code(package: pathlib.Path) -> None:
     (package / "__init__.py").write_text(_EXPORTS, encoding="utf-8")
 
 
-def _configuration(rules: Rules) -> dict[str, Any]:
-    def component(path: str, **args: str) -> dict[str, Any]:
-        return {"path": f"{_JOB}.{path}", "args": args}
+def _component(path: str, **args: str) -> dict[str, Any]:
+    return {"path": f"{_JOB}.{path}", "args": args}
 
+
+def _edge_configuration(rules: Rules) -> dict[str, Any]:
+    workflow = {
+        "id": "rounds",
+        "path": "nvflare.edge.controllers.sage.ScatterAndGatherForEdge",
+        "args": {"num_rounds": 1, "task_name": TRAIN, "update_interval": 0.1},
+    }
+    return {
+        "meta.json": {
+            "name": rules.name,
+            "edge_method": LITERT,
+            "deploy_map": {"app": ["@ALL"]},
+            "min_clients": 1,
+            "resource_spec": {},
+        },
+        "app/config/config_fed_server.json": {
+            "format_version": 2,
+            "components": [{"id": "assessor", **_component("edge_root.RoundsAssessor")}],
+            "workflows": [workflow],
+        },
+        "app/config/config_fed_client.json": {
+            "format_version": 2,
+            "executors": [{"tasks": [TRAIN], "executor": _component("edge_node.NodeExecutor")}],
+        },
+    }
+
+
+def _configuration(rules: Rules) -> dict[str, Any]:
     def training_filter(path: str, **args: str) -> list[dict[str, Any]]:
-        return [{"tasks": [TRAIN], "filters": [component(f"filters.{path}", **args)]}]
+        return [{"tasks": [TRAIN], "filters": [_component(f"filters.{path}", **args)]}]
 
     tasks = [TRAIN, VALIDATE]
     return {
@@ -66,11 +114,11 @@ def _configuration(rules: Rules) -> dict[str, Any]:
         "app/config/config_fed_server.json": {
             "format_version": 2,
             "server": {"task_request_interval": 0.2},
-            "workflows": [{"id": "rounds", **component("controller.RoundsController")}],
+            "workflows": [{"id": "rounds", **_component("controller.RoundsController")}],
         },
         "app/config/config_fed_client.json": {
             "format_version": 2,
-            "executors": [{"tasks": tasks, "executor": component("executor.SiteExecutor")}],
+            "executors": [{"tasks": tasks, "executor": _component("executor.SiteExecutor")}],
             "task_data_filters": training_filter("KeepBaseWeights"),
             "task_result_filters": training_filter("ConvertKeptWeights", direction="weights_to_diff"),
         },

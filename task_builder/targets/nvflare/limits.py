@@ -22,14 +22,23 @@ def check(task: Task) -> tuple[Diagnostic, ...]:
     return tuple(found)
 
 
+def check_edge(task: Task) -> tuple[Diagnostic, ...]:
+    found, training = list(check(task)), task.built_training
+    if training and training.privacy and training.privacy.samples_as_stated and training.sends_exact_values:
+        message = "the edge server will give no training metrics: exact ones would show how many devices were sampled"
+        help = "set metrics_share to get noised ones, or release_only_noised_values"
+        found.append(warning(message, help, field="differential_privacy.sampling"))
+    return tuple(found)
+
+
 def _privacy_warnings(plan: PrivacyPlan, rules: TrainingRules) -> Iterator[Diagnostic]:
     population = plan.request.population_size
     if rules.sampling_odds and not population:
         raise InputError(
             error(
-                f"the NVFlare server would sample from an assumed {plan.request.population:,} sites, "
+                f"the NVFlare server would sample from an assumed {plan.request.population:,}, "
                 "so its rounds would hold nothing but noise",
-                "set population_size to the number of sites",
+                "set population_size to the number of sites or devices",
                 field=_POPULATION,
             )
         )
@@ -38,7 +47,7 @@ def _privacy_warnings(plan: PrivacyPlan, rules: TrainingRules) -> Iterator[Diagn
         yield warning(
             "the NVFlare server samples only when the spec states it, so with NVFlare "
             f"ε = {at_most(epsilon)}, not {at_most(plan.epsilon)}",
-            "set sampling: NONE, or sampling: POISSON with population_size as the number of sites",
+            "set sampling: NONE, or sampling: POISSON with population_size as the number of sites or devices",
             field="differential_privacy.sampling",
         )
 

@@ -40,6 +40,7 @@ def _training(task: Task) -> TrainingRules | None:
         sampling_odds=odds,
         release_only_noised_values=not training.sends_exact_values,
         epochs=1 if training.algorithm is Algorithm.FED_SGD else training.client_epochs,
+        max_aggregation_size=training.cohort.max_aggregation_size,
     )
 
 
@@ -48,7 +49,10 @@ def _evaluation(task: Task) -> EvaluationRules | None:
         return None
     evaluation = task.evaluation
     return EvaluationRules(
-        evaluation.cohort.report_goal, evaluation.every_rounds, evaluation.max_participations
+        evaluation.cohort.report_goal,
+        evaluation.every_rounds,
+        evaluation.max_participations,
+        evaluation.cohort.max_aggregation_size,
     )
 
 

@@ -18,8 +18,8 @@ from nvflare.private.fed.utils.fed_utils import nvflare_fobs_initialize
 
 from task_builder.runtime.checkpoints import decode_checkpoint
 from task_builder.runtime.server.replies import trainable, weights_of
-from task_builder.runtime.server.rounds import run_task
 from task_builder.runtime.server.rules import Rules
+from task_builder.runtime.server.sites import run_task
 from task_builder.targets.nvflare.job import decorators, messages, settings
 from task_builder.targets.nvflare.job.executor import SiteExecutor
 from task_builder.targets.nvflare.job.filters import ConvertKeptWeights, KeepBaseWeights

@@ -51,6 +51,7 @@ def test_the_copied_code_imports_only_what_a_site_has(bundles):
                 imported |= {alias.name.split(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.split(".")[0])
+    with_nvflare = {"cryptography", "aiohttp", "jwt"}
     with_tensorflow = {"tensorflow", "numpy", "h5py", "charset_normalizer"}
     assert imported - sys.stdlib_module_names == {
         "federated_job",

@@ -5,7 +5,7 @@ import logging
 import numpy as np
 import pytest
 
-from task_builder.runtime.server import rounds
+from task_builder.runtime.server import sites as server
 from task_builder.runtime.server.errors import JobError
 from task_builder.targets.nvflare.job import messages
 from tests import builds
@@ -49,7 +49,7 @@ def test_a_script_s_own_metrics_never_leave_its_site(bundles, tmp_path, caplog):
 
 @pytest.mark.parametrize("drawn", [0, 2])
 def test_with_sampling_the_metrics_are_the_drawn_sites(bundles, drawn, tmp_path, monkeypatch):
-    monkeypatch.setattr(rounds, "poisson_sample", lambda names, odds: list(names)[:drawn])
+    monkeypatch.setattr(server, "poisson_sample", lambda names, odds: list(names)[:drawn])
     sites = {f"site-{number}": sending([1, 0.5, 0.5]) for number in range(6)}
     metrics = Job(bundles("noised_sampled"), tmp_path, sites).run().records()[0]["metrics"]
     assert metrics[PARTICIPANTS] == pytest.approx(drawn, abs=1e-5) and LOSS in metrics

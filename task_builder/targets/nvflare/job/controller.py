@@ -35,9 +35,9 @@ class RoundsController(Controller):
     def control_flow(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
         # NVFlare counts a workflow that returns as a success, even after an abort. Only a panic fails the job.
         try:
-            server_dir = _server_dir(fl_ctx)
+            server_dir = server_dir_of(fl_ctx)
             network = _Network(self, fl_ctx, abort_signal, settings.timeout_seconds())
-            from ....runtime.server.rounds import run_task
+            from ....runtime.server.sites import run_task
 
             app = fl_ctx.get_workspace().get_app_dir(fl_ctx.get_job_id())
             run_task(pathlib.Path(app, settings.ASSETS), server_dir, network)
@@ -50,7 +50,7 @@ class RoundsController(Controller):
         self.log_warning(fl_ctx, f"{client.name} answered too late; its reply is dropped")
 
 
-def _server_dir(fl_ctx: FLContext) -> pathlib.Path:
+def server_dir_of(fl_ctx: FLContext) -> pathlib.Path:
     if folder := settings.path_setting(settings.SERVER_DIR):
         return folder
     if fl_ctx.get_job_id() == _SIMULATOR_JOB:  # It empties its workspace, so each run starts afresh.

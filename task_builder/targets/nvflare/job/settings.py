@@ -17,6 +17,16 @@ SITE_SCRIPT = "TASK_BUILDER_SITE_SCRIPT"
 SERVER_DIR = "TASK_BUILDER_SERVER_DIR"
 TIMEOUT = "TASK_BUILDER_SITE_TIMEOUT"
 
+DEVICE_TIMEOUT = "TASK_BUILDER_DEVICE_TIMEOUT"
+ROUND_TIMEOUT = "TASK_BUILDER_ROUND_TIMEOUT"
+EDGE_HOST = "TASK_BUILDER_EDGE_HOST"
+EDGE_PORT = "TASK_BUILDER_EDGE_PORT"
+EDGE_KEY = "TASK_BUILDER_EDGE_KEY"
+EDGE_AUDIENCE = "TASK_BUILDER_EDGE_AUDIENCE"
+EDGE_ISSUER = "TASK_BUILDER_EDGE_ISSUER"
+EDGE_ORIGINS = "TASK_BUILDER_EDGE_ORIGINS"
+EDGE_POLL_RATE = "TASK_BUILDER_EDGE_POLL_RATE"
+
 _DEFAULT_TIMEOUT = 600
 
 
@@ -32,7 +42,11 @@ def path_setting(variable: str, **placeholders: str) -> pathlib.Path | None:
 
 
 def timeout_seconds() -> int:
-    text = os.environ.get(TIMEOUT, "").strip() or str(_DEFAULT_TIMEOUT)
-    if not re.fullmatch(r"[1-9][0-9]{0,6}", text):
-        raise JobError(f"{TIMEOUT} is {text!r}; give a whole number of seconds, from 1 to 9999999")
+    return whole_number(TIMEOUT, _DEFAULT_TIMEOUT, "a whole number of seconds")
+
+
+def whole_number(variable: str, default: int, kind: str, most: int = 9_999_999) -> int:
+    text = os.environ.get(variable, "").strip() or str(default)
+    if not re.fullmatch(r"[1-9][0-9]{0,6}", text) or int(text) > most:
+        raise JobError(f"{variable} is {text!r}; give {kind}, from 1 to {most}")
     return int(text)

@@ -1,0 +1,42 @@
+"""What a node tells its parent, and what it hears back. Each field is a value that NVFlare can send."""
+
+import dataclasses
+import hmac
+from collections.abc import Mapping, Sequence
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    attempt: str = ""  # The one whose broadcast the node has, and that the rest belongs to.
+    # Devices that ask to join, and their leaves. The empty name stands for any that were not drawn.
+    offers: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    tickets: Sequence[str] = ()  # Of the uploads that are in `total`.
+    total: bytes = b""  # Little-endian float32, in the layout of an upload.
+
+
+@dataclasses.dataclass(frozen=True)
+class Notice:
+    attempt: str = ""  # Names one try at one round, and is never used again. Empty between rounds.
+    phase: str = ""
+    round: int = 0
+    is_done: bool = False  # The whole task.
+    wanted: int = 0  # How many more devices the root would invite now.
+    invitations: Mapping[str, Sequence[str]] = dataclasses.field(
+        default_factory=dict
+    )  # A device's leaf and ticket.
+    # With Poisson sampling: the attempt's secret, and a device's chance as the first in the second.
+    draw_key: bytes = b""
+    odds: Sequence[int] = ()
+    broadcast: bytes = b""  # Left out for a node that has it.
+
+    def draws(self, device: str) -> bool:
+        """One independent draw for each device and attempt, however often the device asks."""
+        if not self.odds:
+            return True
+        chosen, population = self.odds
+        return (
+            int.from_bytes(hmac.digest(self.draw_key, device.encode(), "sha256")) * population < chosen << 256
+        )
+
+    def as_answer_to(self, report: Report) -> "Notice":
+        return dataclasses.replace(self, broadcast=b"") if report.attempt == self.attempt else self

@@ -1,0 +1,111 @@
+"""The Python client against the real doors."""
+
+import concurrent.futures
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import task_builder
+from task_builder import DeviceError
+from task_builder.runtime.device import joining
+from task_builder.runtime.device.joining import EdgeDevice
+from tests import builds, numpy_rounds
+from tests.runtime.edge.tree import Tree, bundle, token, until
+
+TRAINING = "mode: TRAINING_ONLY"
+CLIENTS = builds.make_clients()
+EXAMPLES = [{"x": x, "y": y} for x, y in CLIENTS]
+
+
+@pytest.mark.parametrize("algorithm", ["FED_AVG", "FED_SGD"])
+def test_devices_that_join_in_one_call_train_as_numpy_does(algorithm, tmp_path):
+    results, stop = [], threading.Event()
+    with (
+        Tree(bundle(process=f"type: {algorithm}"), tmp_path) as tree,
+        concurrent.futures.ThreadPoolExecutor(3) as pool,
+    ):
+        settings = {"stop": stop, "on_result": lambda *result: results.append(result)}
+        calls = [
+            pool.submit(
+                task_builder.join_task, tree.urls[i % 2], "test", each, token=token(str(i)), **settings
+            )
+            for i, each in enumerate(EXAMPLES)
+        ]
+        done, _ = concurrent.futures.wait(calls, 200)
+        stop.set()
+        assert [call.result() for call in done] == [None] * 3
+    history = numpy_rounds.train(numpy_rounds.Recipe(algorithm), CLIENTS)
+    np.testing.assert_allclose(tree.weights(3), history[-1][0], atol=1e-5, rtol=0)
+    expected = numpy_rounds.evaluate(history[-1][0], CLIENTS)["loss"]
+    assert tree.records()[-1]["metrics"]["eval/loss"] == pytest.approx(expected, abs=1e-5)
+    assert sorted(results) == [
+        (phase, n, True) for phase in ("evaluation", "training") for n in (1, 2, 3) for _ in range(3)
+    ]
+
+
+def poll_until(devices, condition):
+    until(lambda: [device.poll() for device in devices] and condition())
+
+
+def test_it_backs_off_while_the_server_is_away_and_goes_on_with_the_next_job(tmp_path):
+    with Tree(bundle(more=TRAINING), tmp_path) as tree:
+        devices = [
+            EdgeDevice(tree.urls[0], "test", each, token=token(str(i))) for i, each in enumerate(EXAMPLES)
+        ]
+        poll_until(devices, tree.rounds_done)
+    waits = [devices[0].poll() for _ in range(8)]
+    assert waits[0] <= 2 < 30 <= waits[-1] <= 60 and len(set(waits)) == 8
+    with Tree(
+        bundle(more=TRAINING), tmp_path, ports=[int(url.rpartition(":")[2]) for url in tree.urls]
+    ) as tree:
+        poll_until(devices, tree.is_done)
+        until(lambda: devices[0].poll() is None)
+    expected = numpy_rounds.train(numpy_rounds.Recipe(), CLIENTS)[-1][0]
+    np.testing.assert_allclose(tree.weights(3), expected, atol=1e-5, rtol=0)
+
+
+def test_a_result_whose_answer_is_lost_is_sent_again_and_counts_once(tmp_path, monkeypatch):
+    request, lost = joining._request, set()
+
+    def lossy(sent):
+        answer = request(sent)
+        if sent.full_url.endswith("/result") and sent.data not in lost:
+            lost.add(sent.data)
+            return 502, b"<html>Bad gateway</html>"
+        return answer
+
+    monkeypatch.setattr(joining, "_request", lossy)
+    with Tree(bundle(more=TRAINING), tmp_path) as tree:
+        devices = [
+            EdgeDevice(tree.urls[0], "test", each, token=token(str(i))) for i, each in enumerate(EXAMPLES)
+        ]
+        poll_until(devices, tree.is_done)
+    assert len(lost) == 9
+    np.testing.assert_allclose(
+        tree.weights(3), numpy_rounds.train(numpy_rounds.Recipe(), CLIENTS)[-1][0], atol=1e-5
+    )
+
+
+def test_a_device_with_too_few_examples_stays_out_of_training(tmp_path):
+    task = bundle(more="policies { data_availability_policy { min_example_count: 4 } }")
+    with Tree(task, tmp_path, pumped=False, verifier=None) as tree:
+        tree.at_round(1)
+        for name, examples in zip("ab", EXAMPLES, strict=False):
+            until(lambda n=name, e=examples: EdgeDevice(tree.urls[0], "test", e, device_id=n).poll())
+        assert list(tree.leaves[0].take_report().offers) == ["b"]
+
+
+def test_what_waiting_cannot_mend_is_an_error(tmp_path):
+    with Tree(bundle(more=TRAINING), tmp_path) as tree:
+        url, expired = tree.urls[0], token("a", exp=int(time.time()) - 60)
+        with pytest.raises(DeviceError, match="has expired"):
+            task_builder.join_task(url, "test", EXAMPLES[0], token=expired)
+        tokens = iter([expired, *[token("a")] * 2])
+        renewing = EdgeDevice(url, "test", EXAMPLES[0], token=lambda: next(tokens))
+        assert renewing.poll() and renewing.poll() and list(tokens) == []
+        with pytest.raises(DeviceError, match="from 0 to 2"):
+            task_builder.join_task(url, "test", EXAMPLES[0] | {"y": [7, 7, 7]}, token=token("a"))
+    with pytest.raises(DeviceError, match="must start with https"):
+        EdgeDevice("http://tasks.example.com", "test", EXAMPLES[0], token="secret")

@@ -1,0 +1,174 @@
+"""The rules that the report says the edge server enforces."""
+
+import collections
+import dataclasses
+import logging
+import random
+
+import numpy as np
+import pytest
+
+import task_builder
+from task_builder.runtime.edge import root
+from task_builder.runtime.edge.messages import Notice, Report
+from task_builder.runtime.edge.root import Timeouts
+from tests import builds
+from tests.runtime.edge.tree import Tree, bundle, until
+
+TRAINING = "mode: TRAINING_ONLY"
+ROOMY = "runtime_config { over_selection_rate: 0.7 }"  # Five places for a goal of three.
+STEP = 0.01
+
+
+def deliver(tree, tickets, leaf=0, phase="training", **parts):
+    for device, ticket in tickets.items():
+        assert tree.leaves[leaf].accept(device, ticket, tree.upload(STEP, phase, **parts))
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The root's, which moves only when a test moves it."""
+    now = collections.UserList([0.0])
+    monkeypatch.setattr(root, "time", type("Time", (), {"monotonic": lambda: now[0]}))
+    return now
+
+
+def test_it_over_selects_replaces_dropouts_and_waits_for_its_goal(tmp_path, clock):
+    with Tree(bundle(more=TRAINING, process=ROOMY), tmp_path, pumped=False) as tree:
+        tree.at_round(1)
+        tickets = tree.invite(*"abcdefg")
+        assert list(tickets) == list("abcde") and not tree.invite("h", leaf=1)
+        deliver(tree, {name: tickets[name] for name in "ab"})
+        tree.pump()
+        clock[0] += 1e6
+        tree.pump()
+        assert tree.rounds_done() == 0
+        assert not tree.leaves[0].accept("c", tickets["c"], tree.upload(1))  # Too late.
+        replacements = tree.invite(*"aijkl", leaf=1)
+        assert list(replacements) == list("ijk")
+        deliver(tree, {name: replacements[name] for name in "ij"}, leaf=1)
+        tree.at_round(2)
+        assert not tree.leaves[1].accept("k", replacements["k"], tree.upload(1))
+        assert tree.cohorts() == [list("abij")]
+        np.testing.assert_allclose(tree.total_applied(1), 4 * STEP, atol=1e-6)
+
+
+def test_a_device_counts_once_however_it_comes(tmp_path):
+    with Tree(bundle(more=TRAINING, process=ROOMY), tmp_path, pumped=False) as tree:
+        tree.at_round(1)
+        tickets = tree.invite("a")
+        assert not tree.invite("a", leaf=1) and not tree.leaves[1].accept("a", tickets["a"], tree.upload(1))
+        deliver(tree, tickets)
+        report = tree.leaves[0].take_report()
+        forged = dataclasses.replace(report, tickets=["made up"])
+        for each in (report, report, forged, Report("another attempt", {}, report.tickets, report.total)):
+            tree.root.exchange(each)
+        deliver(tree, tree.invite("b", "c"))
+        tree.at_round(2)
+        np.testing.assert_allclose(tree.total_applied(1), 3 * STEP, atol=1e-6)
+
+
+def test_separation_and_the_cap_hold_when_the_root_restarts_in_every_round(tmp_path):
+    more = TRAINING + " policies { min_separation_policy { minimum_separation: 2 } }"
+    task, devices, chance = (
+        bundle(7, more, privacy="max_participations: 2"),
+        list("abcdefghijkl"),
+        random.Random(0),
+    )
+    for number in range(1, 8):
+        for _ in range(2):  # The first try stops one short, and must leave no trace.
+            with Tree(task, tmp_path, pumped=False) as tree:
+                tree.at_round(number)
+                tickets = tree.invite(*chance.sample(devices, len(devices)))
+                deliver(tree, dict(list(tickets.items())[: 2 + _]))
+                tree.pump()
+                until(lambda tree=tree, done=number - 1 + _: tree.rounds_done() == done)
+    cohorts = tree.cohorts()
+    assert [len(each) for each in cohorts] == [3] * 7
+    assert not any(set(one) & set(other) for one, other in zip(cohorts, cohorts[1:], strict=False))
+    assert max(collections.Counter(device for each in cohorts for device in each).values()) == 2
+    for number in range(1, 8):
+        np.testing.assert_allclose(tree.total_applied(number), 3 * STEP, atol=1e-6)
+    with Tree(task, tmp_path) as spent:
+        assert "privacy budget is spent" in str(until(lambda: spent.failure))
+
+
+def test_nobody_is_invited_against_the_rules_even_if_the_round_must_wait(tmp_path):
+    more = TRAINING + " policies { min_separation_policy { minimum_separation: 2 } }"
+    with Tree(bundle(7, more, privacy="max_participations: 2"), tmp_path, pumped=False) as tree:
+        for number, devices in enumerate(["abc", "def", "abc", "def"], 1):
+            tree.at_round(number)
+            assert number == 1 or not tree.invite(*tree.cohorts()[-1])
+            deliver(tree, tree.invite(*devices))
+        tree.at_round(5)
+        assert not tree.invite(*"abcdef")
+
+
+def test_an_evaluation_keeps_its_cap_and_is_left_out_at_its_deadline(tmp_path, clock):
+    with Tree(
+        bundle(more="federated_learning { evaluation { max_participations: 1 } }"), tmp_path, pumped=False
+    ) as tree:
+        for number in (1, 2):
+            tree.at_round(number)
+            deliver(tree, tree.invite(*"abc"))
+            tree.at_round(number, "evaluation")
+            tickets = tree.invite(*"abc")
+            assert len(tickets) == (3 if number == 1 else 0)
+            deliver(tree, tickets, phase="evaluation", loss=6, num_examples=2)
+        clock[0] += 601
+        tree.at_round(3)
+        first, second = (each for each in tree.records() if each["phase"] == "evaluation")
+    assert first["metrics"]["eval/loss"] == 3 and "had 0 at its deadline" in second["error"]
+
+
+def test_a_draw_is_at_the_stated_rate_and_new_in_each_attempt():
+    devices = [str(number) for number in range(20_000)]
+    one, other = (
+        np.array([Notice(draw_key=key, odds=(3, 10)).draws(d) for d in devices]) for key in (b"1", b"2")
+    )
+    assert (one.mean(), other.mean(), (one & other).mean()) == pytest.approx((0.3, 0.3, 0.09), abs=0.012)
+
+
+@pytest.mark.parametrize("devices", [1, 200])
+def test_a_sampled_round_takes_whoever_was_drawn_by_its_deadline_and_tells_nobody(
+    tmp_path, clock, caplog, devices
+):
+    task = bundle(more=TRAINING, privacy="sampling: POISSON population_size: 12")
+    assert any("no training metrics" in each.message for each in task.report.diagnostics)
+    with (
+        caplog.at_level(logging.INFO),
+        Tree(task, tmp_path, pumped=False, timeouts=Timeouts(600, 60)) as tree,
+    ):
+        tree.at_round(1)
+        clock[0] += 1000  # Nobody has come, so the round has not begun.
+        names = [f"device-{number}" for number in range(1000)]
+        # One device that is not drawn starts the clock all the same.
+        names = [name for name in names if devices > 1 or not tree.leaves[0].notice.draws(name)][:devices]
+        drawn = [name for name in names if tree.leaves[0].notice.draws(name)]
+        tickets = tree.invite(*names)
+        assert list(tickets) == drawn and (devices == 1 or 20 < len(drawn) < 85)
+        assert (
+            not tree.root.exchange(
+                Report(tree.relay.notice.attempt, dict.fromkeys(names, "leaf-1"))
+            ).invitations.keys()
+            - drawn
+        )
+        deliver(tree, tickets, loss=1, num_examples=1)
+        tree.pump()
+        assert tree.rounds_done() == 0
+        clock[0] += 61
+        tree.at_round(2)
+        np.testing.assert_allclose(tree.total_applied(1), len(drawn) * STEP, atol=1e-5)
+        metrics = tree.records()[0]["metrics"]
+    assert not any("train/" in name for name in metrics) and metrics["aggregator/zeroed_updates"] == 0
+    assert "device-" not in caplog.text + "".join(p.read_text("latin-1") for p in tree.home.iterdir())
+
+
+def test_the_report_says_what_is_enforced_and_who_is_trusted():
+    more = "policies { min_separation_policy { minimum_separation: 2 } }"
+    spec = builds.make_spec("BLT", privacy="noise_multiplier: 0 max_participations: 2", more=more)
+    report = task_builder.check(spec, task_builder.Options(targets=["edge"]))
+    privacy = report.privacy
+    assert list(report.task.targets) == ["litert", "edge"] and privacy.verdict == privacy.GUARANTEED
+    assert len(privacy.enforced) == 3 and not any("separation" in line for line in privacy.assumptions)
+    assert "sign-in service" in privacy.trust and "Devices are trusted" not in privacy.trust
