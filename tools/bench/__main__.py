@@ -16,11 +16,11 @@ from tools.isolation import can_isolate, run_isolated
 def _in_own_process(group: str, folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     """So that each has a peak memory of its own."""
     arguments = [sys.executable, "-m", "tools.bench.calls", group, folder, str(repeats)]
-    if group != "simulated_round":
+    if group not in ("simulated_round", "edge"):
         command(*arguments)()
     elif not can_isolate():
         print(
-            "Left out: TFF's executor needs a network namespace, and this user cannot make one.",
+            "Left out: TFF's executor and NVFlare need a network namespace, and this user cannot make one.",
             file=sys.stderr,
         )
         return
@@ -36,6 +36,8 @@ GROUPS: dict[str, Callable[[pathlib.Path, int], Iterator[Row]]] = {
     "simulated_round": functools.partial(_in_own_process, "simulated_round"),
     "device": functools.partial(_in_own_process, "device"),
     "data": data.loading,
+    "edge": functools.partial(_in_own_process, "edge"),
+    "device_client": functools.partial(_in_own_process, "device_client"),
     "noise": functools.partial(_in_own_process, "noise"),
     "largest": commands.largest,
     "scaling": commands.scaling,

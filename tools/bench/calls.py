@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import pathlib
+import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -164,6 +165,75 @@ def _against_odps_plan(folder: pathlib.Path, repeats: int) -> Row:
     )
 
 
+_DEVICE_SCRIPT = """
+import sys, numpy, task_builder
+broadcast = numpy.fromfile(sys.argv[1] + "/first_broadcast.bin", "<f4")
+task_builder.DeviceClient(sys.argv[1]).run(broadcast, {"x": numpy.random.rand(25, 784), "y": [1] * 25})
+print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+"""
+
+
+def device_client(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
+    import tensorflow as tf
+
+    from task_builder.bundle.contents import initial_weights, read_round
+    from task_builder.proto import plan_pb2
+    from task_builder.runtime.checkpoints import encode_checkpoint
+    from task_builder.runtime.data import encode_examples, write_records
+    from task_builder.runtime.runner import Runner
+    from task_builder.targets.odp.phone import DeviceRunner
+
+    spec = inputs.write_spec(folder / "client.textproto", batch_size=BATCH)
+    options = task_builder.Options(targets=["litert", "odp"])
+    bundle = task_builder.build(spec, options, model=folder / "mlp.keras", output_dir=folder / "client")
+    with Runner(read_round(bundle, "training")) as runner:
+        values, schema = runner.broadcast(runner.initialize(initial_weights(bundle))), runner.round.schema
+    examples, paths = _made_up(schema, 25), [folder / name for name in ("broadcast", "records", "update")]
+    paths[0].write_bytes(encode_checkpoint(values))
+    write_records(paths[1], encode_examples(schema, examples))
+    plan = plan_pb2.ClientOnlyPlan.FromString((bundle.path / "odp/training/client_only_plan.pb").read_bytes())
+    phone, client = (
+        DeviceRunner(plan.tflite_graph),
+        task_builder.DeviceClient(bundle.path / "litert/training"),
+    )
+    broadcast = client.manifest.broadcast.pack(values)
+    measures = [
+        call(lambda: client.run(broadcast, examples)),
+        call(lambda: phone.run(paths[0], paths[1], paths[2])),
+    ]
+    ours, theirs = in_turns(measures, 9 * repeats)
+    script = [sys.executable, "-c", _DEVICE_SCRIPT, str(bundle.path / "litert/training")]
+    peak = int(subprocess.run(script, capture_output=True, check=True).stdout) / 1024
+    row = at_most(
+        "The device client on 25 examples, against the ODP flatbuffer",
+        Figure(ours.seconds, peak),
+        theirs,
+        0.2,
+    )
+    yield and_also(row, f"{peak:.0f} MiB", "< 100 MiB", peak < 100)
+
+    base = tf.keras.applications.MobileNetV2((96, 96, 3), include_top=False, weights=None, pooling="avg")
+    base.trainable = False
+    model = tf.keras.Sequential([base, tf.keras.layers.Dense(10)])
+    model.compile(loss=tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    built = task_builder.build(
+        spec, task_builder.Options(targets=["litert"]), model=model, output_dir=folder / "head"
+    )
+    assert not [each for each in built.report.diagnostics if each.field == "model"]
+    sizes = built.report.device_programs[0]
+    moved = f"{sizes.bytes_down / 1e3:.0f} kB down, {sizes.bytes_up / 1e3:.0f} kB up"
+    met = max(sizes.bytes_down, sizes.bytes_up) < 200_000
+    yield Row(
+        "A round of a frozen MobileNetV2 with a new head",
+        moved,
+        "",
+        f"{sizes.bytes_once / 1e6:.1f} MB once",
+        "< 200 kB each way",
+        met,
+        call(lambda: None)().peak_mib,
+    )
+
+
 def noise(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     """The server's step with BLT, the costliest noise, less the same step without DP."""
     from task_builder.bundle.contents import initial_weights, read_round
@@ -195,7 +265,20 @@ def noise(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
         )
 
 
-GROUPS = {"noise": noise, "calibration": calibration, "simulated_round": simulated_round, "device": device}
+def edge(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
+    from tools.bench import edge  # It imports NVFlare, which would add to the other rows' memory.
+
+    return edge.edge(folder, repeats)
+
+
+GROUPS = {
+    "device_client": device_client,
+    "edge": edge,
+    "noise": noise,
+    "calibration": calibration,
+    "simulated_round": simulated_round,
+    "device": device,
+}
 
 if __name__ == "__main__":
     _, group, scratch, times = sys.argv

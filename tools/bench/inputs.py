@@ -64,6 +64,7 @@ def write_models(folder: pathlib.Path) -> None:
         "50_layers": dense(32, *[32] * 49),
         "500_layers": dense(32, *[32] * 499),
         "2.5M": dense(2500, 1000),
+        "5M": dense(2500, 2000),
         "25M": dense(2500, 10_000),
     }
     for name, stack in models.items():

@@ -167,7 +167,7 @@ class EdgeDevice:
         return {
             **fields,
             "job_id": self._job_id,
-            "result": {"upload": base64.b64encode(upload.astype("<f4")).decode()},
+            "result": {"upload": base64.b64encode(upload.astype("<f4").tobytes()).decode()},
         }
 
     def _fetch(self, address: str) -> bytes:

@@ -101,4 +101,4 @@ def _finish(runner: Runner, state: Arrays, gathered: Gathered) -> tuple[Arrays, 
     if not gathered.has_statistics:  # The graph would report a loss of 0.
         for port in graphs.with_role(runner.round.metrics, graphs.Role.DEVICE_METRIC):
             del metrics[port.name.removeprefix(graphs.METRIC)]
-    return state, metrics | gathered.own_metrics
+    return state, {**metrics, **gathered.own_metrics}

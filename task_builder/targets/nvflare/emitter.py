@@ -1,4 +1,4 @@
-"""Writes a job folder, for sites or for devices: NVFlare's configuration, the rounds' graphs, and a copy of the code that runs them."""
+"""Writes a job folder, for sites or for devices: NVFlare's configuration, the graphs, and the code that runs them."""
 
 import dataclasses
 import json

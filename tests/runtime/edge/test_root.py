@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import logging
 import random
 
@@ -76,16 +77,16 @@ def test_separation_and_the_cap_hold_when_the_root_restarts_in_every_round(tmp_p
         random.Random(0),
     )
     for number in range(1, 8):
-        for _ in range(2):  # The first try stops one short, and must leave no trace.
+        for results in (2, 3):  # The first try stops one short, and must leave no trace.
             with Tree(task, tmp_path, pumped=False) as tree:
                 tree.at_round(number)
                 tickets = tree.invite(*chance.sample(devices, len(devices)))
-                deliver(tree, dict(list(tickets.items())[: 2 + _]))
+                deliver(tree, dict(list(tickets.items())[:results]))
                 tree.pump()
-                until(lambda tree=tree, done=number - 1 + _: tree.rounds_done() == done)
+                until(lambda tree=tree, done=number - (results < 3): tree.rounds_done() == done)
     cohorts = tree.cohorts()
     assert [len(each) for each in cohorts] == [3] * 7
-    assert not any(set(one) & set(other) for one, other in zip(cohorts, cohorts[1:], strict=False))
+    assert not any(set(one) & set(other) for one, other in itertools.pairwise(cohorts))
     assert max(collections.Counter(device for each in cohorts for device in each).values()) == 2
     for number in range(1, 8):
         np.testing.assert_allclose(tree.total_applied(number), 3 * STEP, atol=1e-6)

@@ -29,6 +29,7 @@ from tests import builds
 
 KEY = ec.generate_private_key(ec.SECP256R1())
 ORIGIN = "https://app.example.com"
+PATIENT = Timeouts(600, 600)
 _FOLDER = tempfile.TemporaryDirectory()
 
 
@@ -62,7 +63,7 @@ def until(condition, seconds=120):
 class Tree(contextlib.ExitStack):
     """Leaf 0 is the root's child, and leaf 1 is behind a relay. With `pumped`, messages travel by themselves."""
 
-    def __init__(self, bundle, folder, *, timeouts=Timeouts(600, 600), pumped=True, ports=(0, 0), **door):
+    def __init__(self, bundle, folder, *, timeouts=PATIENT, pumped=True, ports=(0, 0), **door):
         super().__init__()
         self.assets = bundle.path / "edge/app/task"
         rules = Rules.load(self.assets)
