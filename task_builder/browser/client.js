@@ -2,6 +2,7 @@
 
 import { DeviceError, messageOf } from "./errors.js";
 import { readBroadcast, readExamples } from "./examples.js";
+import { sha256 } from "./hashing.js";
 import { readManifest } from "./manifest.js";
 import { Program } from "./program.js";
 
@@ -117,15 +118,6 @@ async function download(url) {
   } catch (cause) {
     throw new DeviceError(`cannot read ${url}: ${messageOf(cause)}`, { cause });
   }
-}
-
-/** @param {Uint8Array<ArrayBuffer>} bytes */
-async function sha256(bytes) {
-  if (!isSecureContext) {
-    throw new DeviceError("only a page from https or localhost can check the program's hash");
-  }
-  const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes));
-  return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
 }
 
 /**

@@ -2,3 +2,4 @@
 
 export { DeviceClient } from "./client.js";
 export { DeviceError } from "./errors.js";
+export { joinTask } from "./joining.js";

@@ -1,0 +1,209 @@
+/** Takes part in a task that an edge job serves: poll, train, report, and carry on after a lost connection. */
+
+import { DeviceClient } from "./client.js";
+import { Connection, Interrupted } from "./connection.js";
+import { DeviceError } from "./errors.js";
+import { readExamples } from "./examples.js";
+import { readManifest } from "./manifest.js";
+
+/** @import { Token } from "./connection.js" */
+/** @import { Examples } from "./examples.js" */
+
+const PHASES = ["training", "evaluation"];
+const LONGEST_BACKOFF = 60;
+const LONGEST_WAIT = 3600;
+
+/**
+ * @typedef {{type: "joined", phases: string[]}
+ *   | {type: "waiting" | "retrying", seconds: number, reason: string}
+ *   | {type: "working", phase: string, round: number}
+ *   | {type: "result", phase: string, round: number, taken: boolean}} TaskEvent
+ */
+
+/**
+ * @typedef {object} JoinOptions
+ * @property {string | URL} url Of the task's leaves, or of the load balancer in front of them.
+ * @property {string} populationName The task's.
+ * @property {Examples} examples
+ * @property {Token} [token] From the operator's sign-in service, or a function that gives a current one.
+ * @property {string} [deviceId] In place of a token, for a leaf on this machine that has no key.
+ * @property {string[]} [phases] Those to take part in. By default, both.
+ * @property {AbortSignal} [signal] Ends the call, which then rejects with the signal's reason.
+ * @property {(event: TaskEvent) => void} [onEvent]
+ */
+
+/**
+ * Takes part as one device until the task is done. A lost connection is tried again for ever.
+ * @param {JoinOptions} options
+ * @returns {Promise<void>}
+ * @throws {DeviceError} The examples do not fit the program, a kernel failed, or the server refuses the token.
+ */
+export async function joinTask({
+  phases = PHASES,
+  signal = new AbortController().signal,
+  onEvent = () => {},
+  ...options
+}) {
+  if (typeof options.populationName !== "string") throw new DeviceError("give the task's populationName");
+  if (!Array.isArray(phases) || !phases.length || phases.some((phase) => !PHASES.includes(phase))) {
+    throw new DeviceError(`phases must list "training", "evaluation" or both, not ${JSON.stringify(phases)}`);
+  }
+  const device = new EdgeDevice({ ...options, phases, signal, onEvent });
+  try {
+    for (let seconds; (seconds = await device.poll()) !== null;) await sleep(seconds, signal);
+  } finally {
+    device.leaveJob();
+  }
+}
+
+class EdgeDevice {
+  #options;
+  #connection;
+  /** @type {string | null} */
+  #jobId = null;
+  /** @type {Map<string, {listing: Uint8Array<ArrayBuffer>, program: string, client?: DeviceClient}>} By phase. */
+  #able = new Map();
+  /** @type {{fields: object, phase: string, round: number} | null} */
+  #unsent = null;
+  #failures = 0;
+
+  /** @param {JoinOptions & Required<Pick<JoinOptions, "phases" | "signal" | "onEvent">>} options */
+  constructor(options) {
+    this.#options = options;
+    this.#connection = new Connection(options);
+  }
+
+  /** Asks for work, and does any that it gets. Returns the seconds to wait, or null once the task is done. */
+  async poll() {
+    try {
+      const isDone = await this.#step();
+      this.#failures = 0;
+      return isDone ? null : between(0.5, 1);
+    } catch (pause) {
+      if (!(pause instanceof Interrupted)) throw pause;
+      this.#failures = pause.seconds === undefined ? this.#failures + 1 : 0;
+      const seconds =
+        pause.seconds === undefined
+          ? between(0.5, 1) * Math.min(2 ** this.#failures, LONGEST_BACKOFF)
+          : between(1, 1.2) * pause.seconds;
+      this.#options.onEvent({
+        type: this.#failures ? "retrying" : "waiting",
+        seconds,
+        reason: pause.message,
+      });
+      return seconds;
+    }
+  }
+
+  leaveJob() {
+    for (const { client } of this.#able.values()) client?.delete();
+    this.#able.clear();
+    this.#jobId = this.#unsent = null;
+  }
+
+  async #step() {
+    if (this.#jobId === null) {
+      const capabilities = { methods: ["litert"] };
+      const job = await this.#ask("job", { job_name: this.#options.populationName, capabilities });
+      if (job.status === "DONE") return true;
+      await this.#takeJob(job);
+    }
+    if (this.#unsent === null) {
+      const task = await this.#ask("task", { job_id: this.#jobId, phases: [...this.#able.keys()] });
+      if (task.status === "DONE") return true;
+      this.#unsent = await this.#work(task);
+    }
+    const { fields, phase, round } = this.#unsent;
+    const { status } = await this.#ask("result", fields);
+    this.#unsent = null;
+    this.#options.onEvent({ type: "result", phase, round, taken: status === "OK" });
+    return status === "DONE";
+  }
+
+  /**
+   * Returns an answer whose status is OK, NO_TASK or DONE.
+   * @param {"job" | "task" | "result"} route
+   * @param {object} fields
+   */
+  async #ask(route, fields) {
+    const answer = await this.#connection.post(route, fields);
+    const { status } = answer;
+    if (status === "OK" || status === "DONE" || (status === "NO_TASK" && route === "result")) return answer;
+    if (status === "NO_JOB") this.leaveJob();
+    throw new Interrupted(
+      status === "NO_JOB"
+        ? `the server has no task for the population '${this.#options.populationName}'`
+        : "the server asks the device to come back later",
+      Math.min(answer.retry_wait ?? LONGEST_BACKOFF, LONGEST_WAIT),
+    );
+  }
+
+  /**
+   * Examples that do not fit are refused now, before the device takes a place in a round.
+   * @param {Record<string, any>} job
+   */
+  async #takeJob(job) {
+    this.leaveJob();
+    for (const [phase, files] of Object.entries(job.job_data)) {
+      if (!this.#options.phases.includes(phase)) continue;
+      const listing = await this.#connection.blob(files.manifest);
+      const manifest = readManifest(listing);
+      if (readExamples(manifest, this.#options.examples).count >= Math.max(manifest.min_example_count, 1)) {
+        this.#able.set(phase, { listing, program: files.program });
+      }
+    }
+    this.#jobId = job.job_id;
+    this.#options.onEvent({ type: "joined", phases: [...this.#able.keys()] });
+  }
+
+  /** @param {Record<string, any>} task */
+  async #work({ task_id, task_name: phase, task_data: { round, broadcast }, cookie }) {
+    const able = this.#able.get(phase);
+    if (!able) throw new Interrupted(`an earlier run of the app offered this device for ${phase}`);
+    const { examples, signal, onEvent } = this.#options;
+    onEvent({ type: "working", phase, round });
+    able.client ??= await DeviceClient.fromBytes(able.listing, await this.#connection.blob(able.program));
+    const { buffer } = await this.#connection.blob(broadcast, "no-store"); // It serves only this round.
+    const upload = await able.client.run(new Float32Array(buffer), examples, { signal });
+    const result = { upload: base64(new Uint8Array(upload.buffer)) };
+    return { fields: { job_id: this.#jobId, task_id, task_name: phase, cookie, result }, phase, round };
+  }
+}
+
+/** @param {Uint8Array} bytes */
+function base64(bytes) {
+  const chunk = 8192; // A call takes only so many arguments.
+  let text = "";
+  for (let start = 0; start < bytes.length; start += chunk) {
+    text += String.fromCharCode(...bytes.subarray(start, start + chunk));
+  }
+  return btoa(text);
+}
+
+/**
+ * @param {number} least
+ * @param {number} most
+ */
+function between(least, most) {
+  return least + Math.random() * (most - least);
+}
+
+/**
+ * @param {number} seconds
+ * @param {AbortSignal} signal
+ * @returns {Promise<void>}
+ */
+function sleep(seconds, signal) {
+  signal.throwIfAborted();
+  return new Promise((resolve, reject) => {
+    const stop = () => {
+      clearTimeout(timer);
+      reject(signal.reason);
+    };
+    const timer = setTimeout(() => {
+      signal.removeEventListener("abort", stop);
+      resolve();
+    }, 1000 * seconds);
+    signal.addEventListener("abort", stop, { once: true });
+  });
+}
