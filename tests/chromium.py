@@ -27,8 +27,12 @@ def chromium():
 
 @contextlib.contextmanager
 def client_page(browser, files=None):
-    """Yields a tab that can `import("task_builder")`. `files` maps more URL paths to bytes, and may change."""
+    """Yields a tab that can `import("task_builder")`.
+
+    `files` maps more URL paths to bytes. The caller may change it, and the page may PUT into it.
+    """
     app, modules = flask.Flask(__name__), browser_files()
+    files = {} if files is None else files
 
     @app.get("/")
     def page():
@@ -37,7 +41,12 @@ def client_page(browser, files=None):
     @app.get("/<path:_>")
     def file(_):
         path = flask.request.path
-        return flask.send_file(modules[path]) if path in modules else (files or {}).get(path, ("", 404))
+        return flask.send_file(modules[path]) if path in modules else files.get(path, ("", 404))
+
+    @app.put("/<path:_>")
+    def keep(_):
+        files[flask.request.path] = flask.request.data
+        return ""
 
     server = make_server("127.0.0.1", 0, app, threaded=True)
     threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()

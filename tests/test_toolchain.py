@@ -115,7 +115,7 @@ def test_a_cache_that_cannot_be_made(cache):
 
 def test_an_installer_that_brings_no_pip_is_asked_for_it():
     project = tomllib.loads((pathlib.Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-    assert "pip" in project["dependencies"]
+    assert any(line.startswith("pip;") for line in project["dependencies"])
 
 
 def test_a_missing_pip_is_not_blamed_on_the_network(cache, tmp_path):

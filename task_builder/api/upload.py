@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 
+from task_builder import toolchain
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle, load_bundle
 from task_builder.diagnostics import Diagnostic, InputError, Location, TaskBuilderError, error, warning
@@ -74,6 +75,7 @@ def upload(
             error(message, "the first creates tasks; the second only uploads, to the spec's URLs")
         )
     server = TaskServer(options.task_management_server) if options.task_management_server else None
+    toolchain.require_supported_platform()
     shipment = read_shipment(load_bundle(bundle))
     _check_guarantee(shipment, options)
     warnings = (*_cautions(shipment), *(check_tasks(shipment) if server else ()))

@@ -16,6 +16,7 @@ from task_builder.cli.flags import Parser
 from task_builder.diagnostics import InputError, TaskBuilderError, error
 from task_builder.diagnostics.disk import explaining_full_disk
 
+_RUN_ANYWHERE = ("check", "inspect")
 # The service has a temporary folder of its own, and the other commands need none.
 _USE_TEMPORARY_FILES = ("build", "init", "simulate", "export", "upload")
 
@@ -35,7 +36,8 @@ def dispatch(arguments: Sequence[str], commands: Mapping[str, str]) -> int:
     with quiet_console(verbose=flags.verbose) as console:
         try:
             with console.catching(signal.SIGINT, signal.SIGTERM):
-                toolchain.require_supported_platform()
+                if name not in _RUN_ANYWHERE:
+                    toolchain.require_supported_platform()
                 with _own_temporary_folder() if name in _USE_TEMPORARY_FILES else contextlib.nullcontext():
                     command.run(flags, console)
         except (Exception, KeyboardInterrupt) as failure:

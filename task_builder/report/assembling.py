@@ -1,5 +1,6 @@
 """Puts the TaskReport together from the resolved task and from what the compiler found."""
 
+import json
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -82,11 +83,9 @@ def diagnostic_entry(diagnostic: Diagnostic) -> TaskReport.Diagnostic:
 
 
 def to_json(report: TaskReport) -> str:
-    # The type stubs are for a later protobuf, which renamed the last argument.
-    text = json_format.MessageToJson(  # type: ignore[call-arg]
-        report, preserving_proto_field_name=True, ensure_ascii=False, including_default_value_fields=True
-    )
-    return text + "\n"
+    with_defaults = True  # Given by position, because protobuf 5 renamed it.
+    fields = json_format.MessageToDict(report, with_defaults, preserving_proto_field_name=True)
+    return json.dumps(fields, indent=2, ensure_ascii=False) + "\n"
 
 
 if TYPE_CHECKING:

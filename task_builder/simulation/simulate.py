@@ -4,6 +4,7 @@ import os
 import pathlib
 from collections.abc import Callable, Mapping
 
+from task_builder import toolchain
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle, load_bundle
 from task_builder.diagnostics import Diagnostic, InputError, error
@@ -39,6 +40,7 @@ def simulate(
     Raises:
       InputError: The bundle, the data, the options or the run folder are at fault.
     """
+    toolchain.require_supported_platform()
     options = options or SimulationOptions()
     opened = load_bundle(bundle)
     config = read_spec(opened.path / layout.SPEC).config

@@ -52,7 +52,10 @@ WHEELS = (
 
 def require_supported_platform() -> None:
     if problem := platforms.why_unsupported():
-        raise TaskBuilderError(error(problem))
+        help = (
+            "task_builder's Dockerfile makes such a container; check, inspect and the device client need none"
+        )
+        raise TaskBuilderError(error(problem, help))
 
 
 def ensure_tff(announce: Callable[[str], None]) -> None:

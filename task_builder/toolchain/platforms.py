@@ -1,6 +1,6 @@
 """Where TensorFlow Federated 0.87 and TensorFlow 2.14 run together.
 
-The Makefile and setup.py run this file with whatever Python they find. So it imports nothing from the
+The Makefile runs this file with whatever Python it finds. So it imports nothing from the
 package, and keeps to syntax that Python 3.6 reads.
 """
 
@@ -34,7 +34,7 @@ def _c_library() -> str:
 
 def _message(found: str, way_out: str) -> str:
     return (
-        "task_builder needs Python 3.11 on x86-64 Linux with glibc 2.31 or later, for TensorFlow Federated, "
+        "the compiler needs Python 3.11 on x86-64 Linux with glibc 2.31 or later, for TensorFlow Federated, "
         f"but this is {found}; {way_out}"
     )
 

@@ -30,7 +30,8 @@ def enclosing_paths(path: str) -> Iterator[str]:
 
 
 def is_repeated(field: FieldDescriptor) -> bool:
-    return field.label == field.LABEL_REPEATED  # type: ignore[attr-defined]  # The stubs are a later protobuf's.
+    """Protobuf 4 has no `is_repeated`, and protobuf 7 has no `label`."""
+    return isinstance(field.default_value, list)
 
 
 @functools.cache

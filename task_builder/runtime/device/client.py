@@ -63,7 +63,12 @@ def checked_manifest(listing: bytes, program: bytes) -> Manifest:
 
 
 def in_litert(program: bytes) -> Call:
-    from ai_edge_litert.interpreter import Interpreter
+    try:
+        from ai_edge_litert.interpreter import Interpreter
+    except ImportError as failure:
+        raise DeviceError(
+            f"the device client needs the package ai-edge-litert, which runs on Linux and Apple silicon: {failure}"
+        ) from failure
 
     try:
         interpreter = Interpreter(model_content=program, num_threads=1)

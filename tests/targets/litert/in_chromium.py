@@ -1,33 +1,38 @@
 """The browser client, with the methods of `PythonRuntime`."""
 
-import base64
-
 import numpy as np
 
 from task_builder import DeviceError
 
-# Playwright passes a long list slowly, so vectors travel in base64.
-_SCRIPT = """async ({signature, inputs, examples}) => {
+# Vectors travel by HTTP, since Playwright passes large values slowly. Only their types go through it.
+_SCRIPT = """async ({signature, types, examples}) => {
   const { DeviceClient, DeviceError } = await import("task_builder");
   const { Program } = await import("/task_builder/program.js");
-  const kinds = { float32: Float32Array, int32: Int32Array };
-  const mapped = (record, change) => Object.fromEntries(Object.entries(record).map(([k, v]) => [k, change(v)]));
-  const given = mapped(inputs, ([dtype, text]) => new kinds[dtype](Uint8Array.fromBase64(text).buffer));
-  const encoded = (each) => [each instanceof Int32Array ? "int32" : "float32", new Uint8Array(each.buffer).toBase64()];
-  let loaded;
+  const inputs = {};
+  for (const [name, type] of Object.entries(types)) {
+    const buffer = await (await fetch(`/inputs/${name}`)).arrayBuffer();
+    inputs[name] = type === "int32" ? new Int32Array(buffer) : new Float32Array(buffer);
+  }
+  let loaded, outputs;
   try {
     if (signature) {
       loaded = await Program.compile(await (await fetch("/program/program.tflite")).bytes());
-      return { outputs: mapped(await loaded.call(signature, given), encoded) };
+      outputs = await loaded.call(signature, inputs);
+    } else {
+      loaded = await DeviceClient.load("/program");
+      outputs = { upload: await loaded.run(inputs.broadcast, examples) };
     }
-    loaded = await DeviceClient.load("/program");
-    return { outputs: { upload: encoded(await loaded.run(given.broadcast, examples)) } };
   } catch (failure) {
     if (failure instanceof DeviceError) return { refusal: failure.message };
     throw failure;
   } finally {
     loaded?.delete();
   }
+  for (const [name, vector] of Object.entries(outputs)) {
+    await fetch(`/outputs/${name}`, { method: "PUT", body: new Blob([vector]) });
+    outputs[name] = vector instanceof Int32Array ? "int32" : "float32";
+  }
+  return { types: outputs };
 }"""
 
 
@@ -49,11 +54,12 @@ class ChromiumRuntime:
 
     def _evaluate(self, folder, inputs, **more):
         self.serve(folder)
-        encoded = {name: [each.dtype.name, base64.b64encode(each).decode()] for name, each in inputs.items()}
-        answer = self.page.evaluate(_SCRIPT, {"inputs": encoded, **more})
+        self.files.update({f"/inputs/{name}": vector.tobytes() for name, vector in inputs.items()})
+        types = {name: vector.dtype.name for name, vector in inputs.items()}
+        answer = self.page.evaluate(_SCRIPT, {"types": types, **more})
         if "refusal" in answer:
             raise DeviceError(answer["refusal"])
         return {
-            name: np.frombuffer(base64.b64decode(text), dtype)
-            for name, (dtype, text) in answer["outputs"].items()
+            name: np.frombuffer(self.files[f"/outputs/{name}"], dtype)
+            for name, dtype in answer["types"].items()
         }

@@ -1,0 +1,170 @@
+"""What needs no compiler runs with only the packages that pip installs everywhere.
+
+LIGHT_PYTHON may name the interpreter of a real such environment. Otherwise this one poses as a Mac's.
+"""
+
+import importlib.metadata
+import json
+import os
+import pathlib
+import subprocess
+import sys
+import tomllib
+
+import numpy as np
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+import task_builder.cli
+from task_builder import toolchain
+from tests import builds
+from tests.targets.litert.programs import Case
+from tools.lock_requirements import closure
+
+ROOT = pathlib.Path(__file__).parents[1]
+WHERE = "needs Python 3.11 on x86-64 Linux"
+
+
+def requirements(system, machine, python):
+    lines = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    platform = {"sys_platform": system, "platform_machine": machine, "python_version": python}
+    return {
+        each.name for each in map(Requirement, lines) if not each.marker or each.marker.evaluate(platform)
+    }
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    """Runs a script in that environment."""
+    folder, program, start = tmp_path_factory.mktemp("elsewhere"), os.environ.get("LIGHT_PYTHON"), ""
+    if not program:
+        installed = {pin.partition("==")[0] for pin in closure(requirements("darwin", "arm64", "3.13"))}
+        absent = [
+            module
+            for module, packages in importlib.metadata.packages_distributions().items()
+            if installed.isdisjoint(map(canonicalize_name, packages)) and module != "task_builder"
+        ]
+        program = sys.executable
+        start = (
+            f"import platform, sys; sys.path.insert(0, {str(ROOT)!r}); platform.system = lambda: 'Darwin'\n"
+            f"sys.modules.update(dict.fromkeys(set({absent}) - sys.stdlib_module_names))\n"
+        )
+
+    def run(script, *arguments):
+        command = [program, "-I", "-c", start + script, *arguments]
+        return subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8", timeout=120)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def build_task(python):
+    return lambda *arguments: python("from task_builder.cli import main; main()", *arguments)
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    return builds.build(tmp_path_factory.mktemp("bundle"), builds.make_spec(), targets=["litert"])
+
+
+@pytest.mark.parametrize(
+    ("platform", "expected"),
+    [
+        (("linux", "x86_64", "3.11"), {"tensorflow", "ai-edge-litert"}),
+        (("linux", "x86_64", "3.13"), {"ai-edge-litert"}),
+        (("linux", "aarch64", "3.11"), {"ai-edge-litert"}),
+        (("darwin", "arm64", "3.11"), {"ai-edge-litert"}),
+        (("darwin", "x86_64", "3.11"), set()),
+        (("linux", "x86_64", "3.15"), set()),
+    ],
+)
+def test_pip_is_asked_only_for_what_has_wheels(platform, expected):
+    assert requirements(*platform) & {"tensorflow", "ai-edge-litert"} == expected
+
+
+@pytest.fixture
+def here_and_there(build_task, capfd, monkeypatch):
+    """What a command prints beside the compiler, and without it."""
+    monkeypatch.setenv("COLUMNS", "100")
+
+    def run(*arguments):
+        assert task_builder.cli.run(arguments) == 0
+        here, there = capfd.readouterr(), build_task(*arguments)
+        assert (there.returncode, there.stderr) == (0, here.err)
+        return here.out, there.stdout
+
+    return run
+
+
+@pytest.mark.parametrize("format_", ["text", "json"])
+def test_inspect_says_the_same(here_and_there, bundle, format_):
+    here, there = here_and_there("inspect", str(bundle.path), f"--format={format_}")
+    assert here == there != ""
+
+
+@pytest.mark.parametrize("mechanism", builds.MECHANISMS)
+def test_check_finds_the_same_noise(here_and_there, tmp_path, mechanism):
+    """Another SciPy finds other BLT coefficients, which are as good."""
+    spec = builds.make_spec(mechanism, more="policies { model_release_policy { dp_target_epsilon: 4 } }")
+    spec.differential_privacy.ClearField("noise_multiplier")
+    spec.federated_learning.learning_process.runtime_config.report_goal = 1000
+    (tmp_path / "spec").write_text(str(spec))
+    printed = here_and_there("check", f"--config={tmp_path / 'spec'}", "--format=json")
+    here, there = (json.loads(text)["privacy"] for text in printed)
+    for name in ("verdict", "epsilon", "noise_multiplier"):
+        assert there[name] == pytest.approx(here[name], rel=1e-5)
+
+
+def test_the_device_client_runs_a_round(python, bundle):
+    script = """
+import json, sys, numpy, task_builder
+broadcast = numpy.fromfile(sys.argv[1] + "/first_broadcast.bin", "<f4")
+print(task_builder.DeviceClient(sys.argv[1]).run(broadcast, json.loads(sys.argv[2])).tolist())
+"""
+    case = Case(bundle)
+    examples = case.examples(7)
+    done = python(script, case.folder, json.dumps({name: rows.tolist() for name, rows in examples.items()}))
+    assert done.returncode == 0, done.stderr
+    np.testing.assert_allclose(json.loads(done.stdout), case.expected(examples), rtol=1e-5, atol=1e-5)
+
+
+def test_without_litert_the_device_client_names_it(bundle, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ai_edge_litert.interpreter", None)
+    with pytest.raises(task_builder.DeviceError, match="needs the package ai-edge-litert"):
+        task_builder.DeviceClient(bundle.path / "litert/training")
+
+
+_ARGUMENTS = {
+    "build": "--config=spec",
+    "init": "--saved_model=model",
+    "simulate": "bundle --data=data",
+    "export": "bundle --checkpoint=checkpoint --output=model",
+    "upload": "bundle",
+    "rehearse": "bundle --data=data",
+    "status": "bundle --nvflare=kit",
+}
+
+
+@pytest.mark.parametrize("command", sorted(task_builder.cli.COMMANDS.keys() - {"check", "inspect"}))
+def test_each_other_command_says_where_it_can_run(build_task, command):
+    done = build_task(command, *_ARGUMENTS.get(command, "").split())
+    assert done.returncode == 1 and WHERE in done.stderr and "Dockerfile" in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "build(bundle + '/spec.textproto', Options(skip_dp_check=True), model=bundle)",
+        "simulate(bundle, bundle)",
+        "export(bundle, bundle + '/spec.textproto', 'model.npz')",
+        "upload(bundle, UploadOptions(build_artifact_only=True))",
+    ],
+)
+def test_so_does_each_function(python, bundle, call):
+    done = python(f"import sys; from task_builder import *; bundle = sys.argv[1]; {call}", bundle.path)
+    assert f"TaskBuilderError: build_task: error: the compiler {WHERE}" in done.stderr
+
+
+def test_the_dockerfile_installs_the_wheels_that_would_be_fetched():
+    assert " ".join(wheel.pin for wheel in toolchain.WHEELS) in (ROOT / "Dockerfile").read_text()
