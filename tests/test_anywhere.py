@@ -18,7 +18,8 @@ from packaging.utils import canonicalize_name
 
 import task_builder.cli
 from task_builder import toolchain
-from tests import builds
+from tests import builds, numpy_rounds
+from tests.runtime.edge import tree as edge
 from tests.targets.litert.programs import Case
 from tools.lock_requirements import closure
 
@@ -127,6 +128,24 @@ print(task_builder.DeviceClient(sys.argv[1]).run(broadcast, json.loads(sys.argv[
     done = python(script, case.folder, json.dumps({name: rows.tolist() for name, rows in examples.items()}))
     assert done.returncode == 0, done.stderr
     np.testing.assert_allclose(json.loads(done.stdout), case.expected(examples), rtol=1e-5, atol=1e-5)
+
+
+def test_devices_join_a_task(python, tmp_path):
+    script = """
+import concurrent.futures, json, sys, task_builder
+with concurrent.futures.ThreadPoolExecutor(3) as pool:
+    list(pool.map(lambda given: task_builder.join_task(sys.argv[1], "test", **given), json.loads(sys.argv[2])))
+"""
+    clients = builds.make_clients()
+    devices = [
+        {"examples": {"x": x.tolist(), "y": y.tolist()}, "token": edge.token(str(index))}
+        for index, (x, y) in enumerate(clients)
+    ]
+    with edge.Tree(edge.bundle(rounds=1, more="mode: TRAINING_ONLY"), tmp_path) as tree:
+        done = python(script, tree.urls[0], json.dumps(devices))
+    assert done.returncode == 0, done.stderr
+    expected = numpy_rounds.train(numpy_rounds.Recipe(), clients)[0][0]
+    np.testing.assert_allclose(tree.weights(1), expected, atol=1e-5, rtol=0)
 
 
 def test_without_litert_the_device_client_names_it(bundle, monkeypatch):

@@ -63,7 +63,7 @@ class EdgeDevice {
   #jobId = null;
   /** @type {Map<string, {listing: Uint8Array<ArrayBuffer>, program: string, client?: DeviceClient}>} By phase. */
   #able = new Map();
-  /** @type {{fields: object, phase: string, round: number} | null} */
+  /** @type {Record<string, unknown> | null} */
   #unsent = null;
   #failures = 0;
 
@@ -108,15 +108,17 @@ class EdgeDevice {
       if (job.status === "DONE") return true;
       await this.#takeJob(job);
     }
-    if (this.#unsent === null) {
-      const task = await this.#ask("task", { job_id: this.#jobId, phases: [...this.#able.keys()] });
-      if (task.status === "DONE") return true;
-      this.#unsent = await this.#work(task);
+    // Asked before a result is sent again too, so that a large one is not sent after its round has closed.
+    const task = await this.#ask("task", { job_id: this.#jobId, phases: [...this.#able.keys()] });
+    if (task.status === "DONE") return true;
+    const { task_id, task_name: phase, task_data: data, cookie } = task;
+    if (!this.#unsent || this.#unsent.task_id !== task_id) {
+      const result = { upload: await this.#work(phase, data) };
+      this.#unsent = { job_id: this.#jobId, task_id, task_name: phase, cookie, result };
     }
-    const { fields, phase, round } = this.#unsent;
-    const { status } = await this.#ask("result", fields);
+    const { status } = await this.#ask("result", this.#unsent);
     this.#unsent = null;
-    this.#options.onEvent({ type: "result", phase, round, taken: status === "OK" });
+    this.#options.onEvent({ type: "result", phase, round: data.round, taken: status === "OK" });
     return status === "DONE";
   }
 
@@ -156,8 +158,12 @@ class EdgeDevice {
     this.#options.onEvent({ type: "joined", phases: [...this.#able.keys()] });
   }
 
-  /** @param {Record<string, any>} task */
-  async #work({ task_id, task_name: phase, task_data: { round, broadcast }, cookie }) {
+  /**
+   * Returns the upload in base64.
+   * @param {string} phase
+   * @param {{round: number, broadcast: string}} data
+   */
+  async #work(phase, { round, broadcast }) {
     const able = this.#able.get(phase);
     if (!able) throw new Interrupted(`an earlier run of the app offered this device for ${phase}`);
     const { examples, signal, onEvent } = this.#options;
@@ -165,8 +171,7 @@ class EdgeDevice {
     able.client ??= await DeviceClient.fromBytes(able.listing, await this.#connection.blob(able.program));
     const { buffer } = await this.#connection.blob(broadcast, "no-store"); // It serves only this round.
     const upload = await able.client.run(new Float32Array(buffer), examples, { signal });
-    const result = { upload: base64(new Uint8Array(upload.buffer)) };
-    return { fields: { job_id: this.#jobId, task_id, task_name: phase, cookie, result }, phase, round };
+    return base64(new Uint8Array(upload.buffer));
   }
 }
 
