@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from task_builder.api.check import Options as Options
     from task_builder.api.check import check as check
     from task_builder.api.export import export as export
+    from task_builder.api.status import Status as Status
+    from task_builder.api.status import status as status
     from task_builder.api.upload import Upload as Upload
     from task_builder.api.upload import UploadOptions as UploadOptions
     from task_builder.api.upload import upload as upload
@@ -40,6 +42,7 @@ _MODULES = {
     "Options": "api.check",
     "Simulation": "simulation.run_folder",
     "SimulationOptions": "simulation.options",
+    "Status": "api.status",
     "TaskBuilderError": "diagnostics",
     "TaskConfig": "proto.spec_pb2",
     "TaskReport": "proto.report_pb2",
@@ -51,6 +54,7 @@ _MODULES = {
     "join_task": "runtime.device.joining",
     "load_bundle": "bundle.reading",
     "simulate": "simulation.simulate",
+    "status": "api.status",
     "upload": "api.upload",
 }
 

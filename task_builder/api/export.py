@@ -2,6 +2,8 @@
 
 import os
 import pathlib
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from task_builder import toolchain
 from task_builder.bundle import layout
@@ -21,9 +23,13 @@ def export(bundle: Bundle | PathLike, checkpoint: PathLike, output: PathLike) ->
         _export(load_bundle(bundle), checkpoint, output)
 
 
-def _export(opened: Bundle, checkpoint: PathLike, output: PathLike) -> None:
-    if pathlib.Path(output).resolve().is_relative_to(opened.path.resolve()):
+def check_output(bundle: Bundle, output: PathLike) -> None:
+    if pathlib.Path(output).resolve().is_relative_to(bundle.path.resolve()):
         raise InputError(error("the output is inside the bundle", "choose a path outside it"))
+
+
+def _export(opened: Bundle, checkpoint: PathLike, output: PathLike) -> None:
+    check_output(opened, output)
 
     def refusal(message: str, help: str) -> InputError:
         return InputError(error(message, help, location=Location(os.fspath(checkpoint))))
@@ -35,27 +41,38 @@ def _export(opened: Bundle, checkpoint: PathLike, output: PathLike) -> None:
         raise refusal(f"cannot read the checkpoint: {failure.strerror}", help) from None
 
     toolchain.ensure_tff(lambda message: None)
-    from task_builder.bundle.contents import initial_weights
-    from task_builder.models.export import export_model
-    from task_builder.runtime import graphs
     from task_builder.runtime.checkpoints import CheckpointError, decode_checkpoint
 
     try:
-        found = {n: value for n, value in decode_checkpoint(data).items() if n.startswith(graphs.WEIGHTS)}
+        state = decode_checkpoint(data)
     except CheckpointError as failure:
         raise refusal(f"cannot read the checkpoint: {failure}", help) from None
-    expected = initial_weights(opened)
+    export_weights(opened, state, output, lambda message: refusal(message, help))
+
+
+def export_weights(
+    bundle: Bundle,
+    state: Mapping[str, Any] | None,
+    output: PathLike,
+    refusal: Callable[[str], Exception] = lambda message: InputError(error(message)),
+) -> None:
+    """Writes the weights in a server's state or, without one, those that the task starts from."""
+    toolchain.ensure_tff(lambda message: None)
+    from task_builder.bundle.contents import initial_weights
+    from task_builder.models.export import export_model
+    from task_builder.runtime import graphs
+
+    expected = initial_weights(bundle)
+    found = expected if state is None else {n: v for n, v in state.items() if n.startswith(graphs.WEIGHTS)}
     if found.keys() != expected.keys():
         raise refusal(
-            f"the checkpoint has {len(found)} weight tensors, and the bundle's model {len(expected)}", help
+            f"the checkpoint has {len(found)} weight tensors, and the bundle's model {len(expected)}"
         )
     for name, weight in expected.items():
         if found[name].shape != weight.shape:
-            raise refusal(
-                f"{name} has shape {found[name].shape}, but {weight.shape} in the bundle's model", help
-            )
+            raise refusal(f"{name} has shape {found[name].shape}, but {weight.shape} in the bundle's model")
     trainable, non_trainable = (
         [found[name] for name in expected if name.startswith(f"{graphs.WEIGHTS}{kind}/")]
         for kind in ("trainable", "non_trainable")
     )
-    export_model(opened.path / layout.MODEL, trainable, non_trainable, pathlib.Path(output))
+    export_model(bundle.path / layout.MODEL, trainable, non_trainable, pathlib.Path(output))

@@ -13,14 +13,18 @@ from task_builder.frontend.spec.reading import read_spec
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.report.restating import current_report, weaknesses
+from task_builder.report.spending import served_by
 from task_builder.report.verdict import judge
 from task_builder.storage.places import parse_place
+from task_builder.targets.journal import journal_folder
+from task_builder.targets.nvflare.admin.job_folder import choose_job
+from task_builder.targets.nvflare.admin.kit import read_kit
+from task_builder.targets.nvflare.admin.submission import Submission, Submitted
 from task_builder.targets.odp.upload.delivery import Delivery, check_tasks
 from task_builder.targets.odp.upload.journal import (
     Record,
     Stage,
     StuckError,
-    journal_folder,
     locked_journal,
     read_record,
 )
@@ -41,6 +45,8 @@ class UploadOptions:
     allow_over_budget: bool = False
     allow_repeat: bool = False
     retry_create: bool = False
+    nvflare: str | os.PathLike[str] | None = None
+    target: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +57,7 @@ class Upload:
     urls: tuple[str, ...]  # In the order of upload. A dry run cannot know those that a server will give.
     warnings: tuple[Diagnostic, ...]
     summary: str
+    job_id: str | None = None  # On NVFlare.
 
 
 def upload(
@@ -60,7 +67,7 @@ def upload(
     progress: Callable[[str], None] | None = None,
     notify: Callable[[str], None] | None = None,
 ) -> Upload:
-    """Creates a bundle's ODP tasks on a server and uploads their artifacts, with fresh noise.
+    """Submits a bundle's job to NVFlare, or creates its ODP tasks and uploads their artifacts with fresh noise.
 
     After a failure, the same call goes on from where it stopped. `progress` is told of each step, and
     `notify` of each warning, before anything is sent.
@@ -69,19 +76,91 @@ def upload(
       InputError: The bundle or the options are at fault, or the upload needs an `allow_` option.
       TaskBuilderError: The server or the storage failed. It says what exists, and what to do.
     """
-    if bool(options.task_management_server) == options.build_artifact_only:
-        message = "give either --task_management_server or --build_artifact_only"
-        raise InputError(
-            error(message, "the first creates tasks; the second only uploads, to the spec's URLs")
-        )
+    if sum(map(bool, (options.nvflare, options.task_management_server, options.build_artifact_only))) != 1:
+        message = "give --nvflare or, for ODP, either --task_management_server or --build_artifact_only"
+        help = "the first submits a job; the second creates tasks; the third only uploads, to the spec's URLs"
+        raise InputError(error(message, help))
+    progress, notify = progress or (lambda stage: None), notify or (lambda caution: None)
+    if options.nvflare:
+        return _to_nvflare(load_bundle(bundle), options.nvflare, options, progress, notify)
+    if options.target:
+        raise InputError(error("--target would be ignored: it chooses a job for --nvflare", "leave it out"))
+    return _to_odp(bundle, options, progress, notify)
+
+
+def _to_nvflare(
+    bundle: Bundle,
+    kit: str | os.PathLike[str],
+    options: UploadOptions,
+    progress: Callable[[str], None],
+    notify: Callable[[str], None],
+) -> Upload:
+    if options.storage_path:
+        raise InputError(error("--storage_path would be ignored: a job carries its files", "leave it out"))
+    job = choose_job(bundle, options.target)
+    submission = Submission(job, read_kit(kit), options.allow_repeat, options.retry_create)
+    if job.rules.training:
+        _check_guarantee(bundle, options)
+    served = served_by(bundle, job.target)
+    warnings = (*weaknesses(bundle), *(served.warnings() if served else ()))
+    for caution in warnings:
+        notify(str(caution))
+    if options.dry_run:
+        return Upload({}, (), warnings, _job_intent(submission))
+
+    from task_builder.targets.nvflare.admin.server import connect  # NVFlare is optional.
+
+    progress(f"Connecting to {submission.kit.server}")
+    with connect(submission.kit) as server:
+        progress("Submitting the job")
+        submitted = submission.submit(server)
+    return Upload({}, (), warnings, _job_outcome(submission, submitted), submitted.job_id)
+
+
+def _job(submission: Submission) -> str:
+    job, training = submission.job, submission.job.rules.training
+    size = (
+        f"{training.rounds:,} rounds, report goal {training.report_goal:,}" if training else "evaluation only"
+    )
+    return f"the {job.target} job to {submission.kit.server}: population {job.rules.name}, {size}"
+
+
+def _job_intent(submission: Submission) -> str:
+    lines, record = ["Dry run: nothing was contacted or changed."], submission.record()
+    if record.unanswered:
+        lines.append("Would go on with an unfinished upload, whose job may or may not exist.")
+    elif record.job_id:
+        lines.append(f"This bundle went there as job {record.job_id}. Would go on only if that ended early.")
+    return "\n".join(map(printable, [*lines, f"Would submit {_job(submission)}."]))
+
+
+def _job_outcome(submission: Submission, submitted: Submitted) -> str:
+    lines = [f"Submitted {_job(submission)}.", f"Job: {submitted.job_id}"]
+    if found := submitted.found:
+        lines[0] = f"An earlier attempt submitted {_job(submission)}. It {found.description}."
+    if earlier := submitted.follows:
+        lines.append(f"Job {earlier.id} {earlier.description}. This one goes on from the server's ledger.")
+    lines.append(
+        "`build_task status` shows its progress. If it ends before its last round, run this command again: "
+        "the new job goes on from the server's ledger, and repeats no round."
+    )
+    return "\n".join(map(printable, lines))
+
+
+def _to_odp(
+    bundle: Bundle | str | os.PathLike[str],
+    options: UploadOptions,
+    progress: Callable[[str], None],
+    notify: Callable[[str], None],
+) -> Upload:
     server = TaskServer(options.task_management_server) if options.task_management_server else None
     toolchain.require_supported_platform()
     shipment = read_shipment(load_bundle(bundle))
-    _check_guarantee(shipment, options)
+    if layout.TRAINING in shipment.tasks:
+        _check_guarantee(shipment.bundle, options)
     warnings = (*_cautions(shipment), *(check_tasks(shipment) if server else ()))
-    if notify:
-        for caution in warnings:
-            notify(str(caution))
+    for caution in warnings:
+        notify(str(caution))
     slots = []
     if not server:
         config = read_spec(shipment.bundle.path / layout.SPEC).config
@@ -99,7 +178,7 @@ def upload(
                 refuse_if_blocked(server.tasks_of(shipment.population), shipment.tasks, Record())
             journal.start_again()
         journal.note(stage=Stage.UNDER_WAY)
-        delivery = Delivery(shipment, journal, progress or (lambda stage: None))
+        delivery = Delivery(shipment, journal, progress)
         try:
             if server:
                 slots = delivery.to_server(server, local_folders, retry_create=options.retry_create)
@@ -118,13 +197,10 @@ def _urls(slots: Sequence[Slot]) -> tuple[str, ...]:
     return tuple(str(slot.place) for slot in slots)
 
 
-def _check_guarantee(shipment: Shipment, options: UploadOptions) -> None:
-    """An evaluation alone needs no flag: it releases just what one beside a private training task does."""
-    privacy, place = shipment.bundle.report.privacy, Location(str(shipment.bundle.path))
-    if layout.TRAINING not in shipment.tasks or privacy.verdict in (
-        PrivacyReport.GUARANTEED,
-        PrivacyReport.CONDITIONAL,
-    ):
+def _check_guarantee(bundle: Bundle, options: UploadOptions) -> None:
+    """For training. An evaluation alone needs no flag: it releases just what one beside a private task does."""
+    privacy, place = bundle.report.privacy, Location(str(bundle.path))
+    if privacy.verdict in (PrivacyReport.GUARANTEED, PrivacyReport.CONDITIONAL):
         return
     if privacy.verdict == PrivacyReport.OVER_BUDGET:
         if not options.allow_over_budget:

@@ -16,7 +16,8 @@ COMMANDS = {
     "inspect": "Verify a bundle and show its report, or what differs between two",
     "simulate": "Run a bundle's own artifacts on local data",
     "export": "Turn a server checkpoint back into a model",
-    "upload": "Create a bundle's tasks on a server and upload their artifacts",
+    "upload": "Submit a bundle's job to NVFlare, or create its tasks on an ODP server",
+    "status": "Show a job's rounds, ε spent and metrics on NVFlare, and fetch its model",
     "serve": "Serve ODP's task builder HTTP API",
     "setup": "Fetch TensorFlow Federated ahead of time",
 }

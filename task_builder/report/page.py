@@ -15,6 +15,7 @@ from task_builder.privacy.figures import at_most, exactly
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.report import charts, simulation_section, statement_sections, task_sections, traffic_section
+from task_builder.report.blocks import Section
 from task_builder.report.simulation_section import SimulationRecord
 from task_builder.report.verdict import is_sampled, judge
 
@@ -24,10 +25,12 @@ def render_page(
     config: TaskConfig,
     files: Mapping[str, FileRecord],
     simulation: SimulationRecord | None = None,
+    progress: Section | None = None,
 ) -> str:
     sections = [
         statement_sections.warnings(report),
         *([simulation_section.simulation(simulation)] if simulation else []),
+        *([progress] if progress else []),
         task_sections.task(report, config),
         statement_sections.noised_metrics(report),
         statement_sections.spending(report, _spending_chart(report)),

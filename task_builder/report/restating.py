@@ -5,7 +5,15 @@ from task_builder.bundle.reading import Bundle
 from task_builder.diagnostics import Diagnostic, Location, warning
 from task_builder.diagnostics.wording import printable
 from task_builder.frontend.spec.reading import read_spec
-from task_builder.privacy.plan import BltBuffers, Mechanism, PrivacyPlan, PrivacyRequest, Sampling
+from task_builder.privacy.plan import (
+    BltBuffers,
+    Mechanism,
+    MetricsNoise,
+    MetricsRequest,
+    PrivacyPlan,
+    PrivacyRequest,
+    Sampling,
+)
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.report.assembling import diagnostic_entry
 from task_builder.report.verdict import has_guarantee
@@ -38,16 +46,26 @@ def current_report(bundle: Bundle) -> TaskReport:
 
     report = TaskReport()
     report.CopyFrom(bundle.report)
-    as_served(_stored_plan(bundle), records(report.task.targets)).write_into(report.privacy)
+    as_served(stored_plan(bundle), records(report.task.targets)).write_into(report.privacy)
     report.diagnostics.extend(map(diagnostic_entry, found))
     return report
 
 
-def _stored_plan(bundle: Bundle) -> PrivacyPlan:
+def stored_plan(bundle: Bundle) -> PrivacyPlan:
+    """Of a bundle that has a guarantee."""
     task, privacy = bundle.report.task, bundle.report.privacy
     mechanism, participation = privacy.mechanism, privacy.participation
     sampling = Sampling[participation.sampling]
     is_stated = read_spec(bundle.path / layout.SPEC).config.differential_privacy.sampling
+    asked = metrics_noise = None
+    if privacy.HasField("metrics"):
+        metrics = privacy.metrics
+        asked = MetricsRequest(
+            metrics.share, metrics.cap, metrics.evaluations, metrics.max_evaluations_joined
+        )
+        metrics_noise = MetricsNoise(
+            metrics.training_noise_multiplier, metrics.evaluation_noise_multiplier or None
+        )
     request = PrivacyRequest(
         mechanism=Mechanism[mechanism.type],
         rounds=participation.rounds,
@@ -62,6 +80,7 @@ def _stored_plan(bundle: Bundle) -> PrivacyPlan:
         noise_multiplier=privacy.noise_multiplier,
         clip_norm=mechanism.clip_norm,
         clipped_count_stddev=mechanism.clipped_count_stddev or None,
+        metrics=asked,
     )
     buffers = BltBuffers(tuple(mechanism.blt_decays), tuple(mechanism.blt_scales))
     return PrivacyPlan(
@@ -75,4 +94,5 @@ def _stored_plan(bundle: Bundle) -> PrivacyPlan:
         gap=participation.gap,
         participations=participation.max_participations,
         epsilon=privacy.epsilon,
+        metrics=metrics_noise,
     )

@@ -31,6 +31,7 @@ class Served:
     epsilon: float
     delta: float
     epsilon_without_sampling: float  # At the plan's δ.
+    accountant: Accountant  # It counts on none of what is unmet.
 
     def write_into(self, privacy: PrivacyReport) -> None:
         privacy.epsilon_without_sampling = self.epsilon_without_sampling
@@ -69,7 +70,7 @@ def as_served(plan: PrivacyPlan, targets: Sequence[Target]) -> Served:
         unmet = []
     unmet += _weak_delta(plan)
     served = without(unmet)
-    return Served(tuple(unmet), served.epsilon(noise), served.request.delta, unsampled)
+    return Served(tuple(unmet), served.epsilon(noise), served.request.delta, unsampled, served)
 
 
 def _lacking(targets: Sequence[Target], condition: Condition) -> Target | None:

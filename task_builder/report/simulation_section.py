@@ -7,6 +7,8 @@ from task_builder.report import charts
 from task_builder.report.blocks import Block, Facts, Notice, Paragraph, Section
 from task_builder.report.verdict import Tone, Verdict
 
+Curves = Mapping[str, Sequence[tuple[int, float]]]
+
 
 @dataclasses.dataclass(frozen=True)
 class SimulationRecord:
@@ -25,9 +27,9 @@ class SimulationRecord:
 
     caveats: tuple[str, ...]
     settings: Mapping[str, str]
-    curves: Mapping[str, Sequence[tuple[int, float]]]
+    curves: Curves
     seeded: bool
-    standard_errors: Mapping[str, Sequence[tuple[int, float]]] = dataclasses.field(default_factory=dict)
+    standard_errors: Curves = dataclasses.field(default_factory=dict)
     kind: str = "simulation"
 
 
@@ -52,7 +54,7 @@ def verdict(record: SimulationRecord) -> Verdict:
 
 
 def simulation(record: SimulationRecord) -> Section:
-    plots: list[Block] = [*_metric_charts(record)]
+    plots: list[Block] = [*metric_charts(record.curves, record.standard_errors)]
     if len(clipped := record.curves.get("clipped_share", ())):
         curves = {_labelled("Clipped", clipped): clipped}
         plots.append(charts.line_chart("Updates clipped", "Share of updates", curves, covering=[0, 1]))
@@ -66,24 +68,21 @@ def simulation(record: SimulationRecord) -> Section:
     )
 
 
-def _metric_charts(record: SimulationRecord) -> list[charts.LineChart]:
+def metric_charts(curves: Curves, standard_errors: Curves) -> list[charts.LineChart]:
     """One for each metric, with training and evaluation together."""
-    metrics = dict.fromkeys(
-        name.partition("/")[2].removesuffix(EXACT) for name in record.curves if "/" in name
-    )
+    metrics = dict.fromkeys(name.partition("/")[2].removesuffix(EXACT) for name in curves if "/" in name)
     plots = []
     for metric in metrics:
         names = {label: f"{prefix}/{metric}" for prefix, label in _PHASES.items()}
         names |= {f"{label} without noise": name + EXACT for label, name in names.items()}
-        phases = {label: record.curves.get(name, ()) for label, name in names.items()}
+        phases = {label: curves.get(name, ()) for label, name in names.items()}
         if any(map(len, phases.values())):
-            curves = {_labelled(label, points): points for label, points in phases.items()}
+            lines = {_labelled(label, points): points for label, points in phases.items()}
             errors = {
-                key: record.standard_errors.get(name, ())
-                for key, name in zip(curves, names.values(), strict=True)
+                key: standard_errors.get(name, ()) for key, name in zip(lines, names.values(), strict=True)
             }
             y_label = metric if len(metric) <= _LONGEST_LABEL else "Value"
-            plots.append(charts.line_chart(metric, y_label, curves, errors=errors))
+            plots.append(charts.line_chart(metric, y_label, lines, errors=errors))
     return plots
 
 

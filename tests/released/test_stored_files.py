@@ -18,7 +18,8 @@ from task_builder.proto.tasks_pb2 import Task
 from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.ledger import open_ledger
 from task_builder.runtime.server.rules import Rules
-from task_builder.targets.odp.upload.journal import journal_folder, read_record
+from task_builder.targets.journal import journal_folder
+from task_builder.targets.odp.upload.journal import read_record
 from task_builder.targets.odp.upload.shipment import read_shipment
 from tests import builds, released_weights
 from tests.simulation import runs

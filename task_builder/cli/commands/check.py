@@ -44,7 +44,9 @@ if TYPE_CHECKING:
 
 
 def add_format_flag(parser: Parser) -> None:
-    parser.flag("format", "json prints the report and nothing else", choices=("text", "json"), default="text")
+    parser.flag(
+        "format", "json prints the result as JSON, and nothing else", choices=("text", "json"), default="text"
+    )
 
 
 def show_report(report: "TaskReport", format_: str, console: Console) -> None:

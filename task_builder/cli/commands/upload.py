@@ -2,16 +2,19 @@
 
 import argparse
 import dataclasses
+import json
 
+from task_builder.cli.commands.check import add_format_flag
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
 
 
 def add_flags(parser: Parser) -> None:
     parser.add_argument("bundle", metavar="BUNDLE")
+    add_nvflare_flags(parser, required=False)
     parser.flag(
         "task_management_server",
-        "where to create the tasks; its token, if any, goes in TASK_BUILDER_UPLOAD_TOKEN",
+        "where to create ODP tasks; its token, if any, goes in TASK_BUILDER_UPLOAD_TOKEN",
         metavar="URL",
     )
     parser.switch("build_artifact_only", "create no task, and upload to the spec's artifact_building URLs")
@@ -25,6 +28,14 @@ def add_flags(parser: Parser) -> None:
     parser.switch("allow_over_budget", "upload a task whose ε is over its budget")
     parser.switch("allow_repeat", "upload a bundle again; with --build_artifact_only, replace what is there")
     parser.switch("retry_create", "ask again for a task whose answer was lost, if a search does not find it")
+    add_format_flag(parser)
+
+
+def add_nvflare_flags(parser: Parser, *, required: bool) -> None:
+    parser.flag(
+        "nvflare", "an admin's startup kit for the NVFlare server", required=required, metavar="ADMIN_KIT"
+    )
+    parser.flag("target", "edge or nvflare: which job, if the bundle has both")
 
 
 def run(flags: argparse.Namespace, console: Console) -> None:
@@ -33,4 +44,5 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     console.after_interruption = "run the same command again to go on, or add --dry_run to see what exists"
     chosen = {field.name: getattr(flags, field.name) for field in dataclasses.fields(UploadOptions)}
     done = upload(flags.bundle, UploadOptions(**chosen), progress=console.progress, notify=console.tell)
-    console.show(done.summary)
+    as_json = json.dumps(dataclasses.asdict(done), indent=2)
+    console.show(as_json if flags.format == "json" else done.summary)

@@ -22,6 +22,7 @@ PACKAGE = "federated_job"
 _COPIED = ("runtime", "targets/nvflare/job")
 _JOB = f"{PACKAGE}.targets.nvflare.job"
 _EXPORTS = f"from {_JOB}.decorators import evaluate, train\n"
+_REPORTER = {"id": "progress", "path": f"{_JOB}.reporter.ProgressReporter", "args": {}}
 
 
 def emit(compiled: Compiled, folder: pathlib.Path) -> Emitted:
@@ -89,7 +90,7 @@ def _edge_configuration(rules: Rules) -> dict[str, Any]:
         },
         "app/config/config_fed_server.json": {
             "format_version": 2,
-            "components": [{"id": "assessor", **_component("edge_root.RoundsAssessor")}],
+            "components": [{"id": "assessor", **_component("edge_root.RoundsAssessor")}, _REPORTER],
             "workflows": [workflow],
         },
         "app/config/config_fed_client.json": {
@@ -115,6 +116,7 @@ def _configuration(rules: Rules) -> dict[str, Any]:
             "format_version": 2,
             "server": {"task_request_interval": 0.2},
             "workflows": [{"id": "rounds", **_component("controller.RoundsController")}],
+            "components": [_REPORTER],
         },
         "app/config/config_fed_client.json": {
             "format_version": 2,

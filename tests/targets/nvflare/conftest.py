@@ -1,10 +1,13 @@
 import functools
+import json
 
 import pytest
 import tensorflow as tf
 
+from task_builder.targets.nvflare.admin import server
 from task_builder.targets.nvflare.job import settings
 from tests import builds
+from tests.targets.nvflare.session import Session
 
 _THREE_ROUNDS = "policies { model_release_policy { num_max_training_rounds: 3 } }"
 
@@ -23,6 +26,8 @@ _SPECS = {
     "quiet": {"privacy": "release_only_noised_values: true"},
     "sampled": {"privacy": "sampling: POISSON population_size: 6"},
     "frozen": {},
+    "assumed": {"privacy": "noise_multiplier: 1"},
+    "private": {"privacy": "noise_multiplier: 2 metrics_share: 0.1"},
     "noised": {"privacy": "metrics_share: 0.1"},
     "noised_sampled": {"privacy": "metrics_share: 0.1 sampling: POISSON population_size: 6"},
 }
@@ -35,6 +40,8 @@ def bundles(tmp_path_factory):
     @functools.cache
     def bundle(name):
         spec = builds.make_spec(**_SPECS[name], more=_THREE_ROUNDS)
+        if name == "assumed":
+            spec.differential_privacy.ClearField("sampling")
         model = None
         if name == "frozen":
             model = _partly_frozen()
@@ -42,6 +49,22 @@ def bundles(tmp_path_factory):
         return builds.build(tmp_path_factory.mktemp(name) / "bundle", spec, model, targets=("nvflare",))
 
     return bundle
+
+
+@pytest.fixture
+def kit(tmp_path, monkeypatch):
+    """Enough of an admin's kit for a stand-in session, and an empty folder for journals."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    (tmp_path / "kit/startup").mkdir(parents=True)
+    admin = {"project_name": "project", "host": "localhost", "port": 8002, "username": "admin"}
+    (tmp_path / "kit/startup/fed_admin.json").write_text(json.dumps({"admin": admin}))
+    return tmp_path / "kit"
+
+
+@pytest.fixture
+def session(tmp_path, monkeypatch):
+    monkeypatch.setattr(server, "new_secure_session", (session := Session(tmp_path / "workspace")).connect)
+    return session
 
 
 @pytest.fixture(autouse=True)

@@ -1,15 +1,8 @@
-"""The record of one bundle's upload to one destination, from which a broken upload goes on.
-
-Whatever cannot be undone is written here before it is tried. The journal is kept outside the bundle, so a
-moved or copied bundle finds it too.
-"""
+"""The record of an upload to ODP: its tasks, the files that are filled, and the checkpoint."""
 
 import contextlib
 import dataclasses
 import enum
-import hashlib
-import json
-import os
 import pathlib
 import secrets
 from collections.abc import Callable, Iterator
@@ -17,12 +10,11 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from task_builder.diagnostics import InputError, Location, TaskBuilderError, error
+from task_builder.diagnostics import TaskBuilderError
 from task_builder.proto.tasks_pb2 import Task
-from task_builder.runtime.files import locked, remove, write_private
+from task_builder.runtime.files import remove
+from task_builder.targets.journal import load_record, locked_folder, save_file, save_record
 
-FORMAT_VERSION = 1
-_RECORD = "journal.json"
 _CHECKPOINT = "checkpoint.ckp"
 
 
@@ -61,37 +53,19 @@ class Record:
         return "; ".join([*(facts or ["no task was created"]), count])
 
 
-def journal_folder(fingerprint: str, destination: str) -> pathlib.Path:
-    state = os.environ.get("XDG_STATE_HOME", "")
-    if not os.path.isabs(state):
-        state = os.path.expanduser("~/.local/state")
-    key = hashlib.sha256(f"{fingerprint}\n{destination}".encode(errors="surrogateescape")).hexdigest()
-    return pathlib.Path(state, "task_builder", "uploads", key[:32])
-
-
 def read_record(folder: pathlib.Path) -> Record | None:
-    path = folder / _RECORD
-    try:
-        fields = json.loads(path.read_bytes())
-        if fields["format_version"] > FORMAT_VERSION:
-            message = "a newer task_builder wrote this record of the upload"
-            raise InputError(error(message, "upgrade task_builder", location=Location(str(path))))
-        return Record(
-            str(fields["upload_id"]),
-            Stage(fields["stage"]),
-            str(fields["unanswered"]),
-            {phase: json_format.ParseDict(task, Task()) for phase, task in fields["tasks"].items()},
-            tuple(fields["filled"]),
-            tuple(fields["released"]),
-        )
-    except FileNotFoundError:
-        return None
-    except OSError as failure:
-        raise _unusable(folder, failure) from failure
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, json_format.ParseError):
-        message = "this record of an earlier upload is damaged, so its tasks may or may not exist"
-        help = "look for them on the server; to upload as if for the first time, delete the file's folder"
-        raise InputError(error(message, help, location=Location(str(path)))) from None
+    return load_record(folder, _parse)
+
+
+def _parse(fields: dict[str, Any]) -> Record:
+    return Record(
+        str(fields["upload_id"]),
+        Stage(fields["stage"]),
+        str(fields["unanswered"]),
+        {phase: json_format.ParseDict(task, Task()) for phase, task in fields["tasks"].items()},
+        tuple(fields["filled"]),
+        tuple(fields["released"]),
+    )
 
 
 class Journal:
@@ -110,8 +84,7 @@ class Journal:
             phase: json_format.MessageToDict(task, preserving_proto_field_name=True)
             for phase, task in record.tasks.items()
         }
-        fields = {"format_version": FORMAT_VERSION, **vars(record), "tasks": tasks}
-        self._write(_RECORD, json.dumps(fields, indent=2).encode())
+        save_record(self._folder, {**vars(record), "tasks": tasks})
         self.record = record
         if record.stage is Stage.COMPLETE:
             self._forget_checkpoint()
@@ -120,36 +93,17 @@ class Journal:
         """The same bytes at each attempt. They hold the noise's seed, and are kept only until the end."""
         with contextlib.suppress(FileNotFoundError):
             return (self._folder / _CHECKPOINT).read_bytes()
-        self._write(_CHECKPOINT, data := make())
+        save_file(self._folder / _CHECKPOINT, data := make())
         return data
 
     def _forget_checkpoint(self) -> None:
         remove(*self._folder.glob(f"*{_CHECKPOINT}*"))  # And any part of one that a kill left.
 
-    def _write(self, name: str, data: bytes) -> None:
-        try:
-            write_private(self._folder / name, data)
-        except OSError as failure:
-            raise _unusable(self._folder, failure) from failure
-
 
 @contextlib.contextmanager
 def locked_journal(folder: pathlib.Path) -> Iterator[Journal]:
-    with contextlib.ExitStack() as stack:
-        try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            stack.enter_context(locked(folder / "lock"))
-        except BlockingIOError:
-            message = "another process is uploading this bundle to the same place"
-            raise TaskBuilderError(error(message, "wait for it to end")) from None
-        except OSError as failure:
-            raise _unusable(folder, failure) from failure
+    with locked_folder(folder):
         yield Journal(folder)
-
-
-def _unusable(folder: pathlib.Path, failure: OSError) -> TaskBuilderError:
-    message = f"cannot keep the record of the upload in {folder}: {failure.strerror}"
-    return TaskBuilderError(error(message, "make that folder writable, or set XDG_STATE_HOME to another"))
 
 
 class StuckError(TaskBuilderError):

@@ -1,0 +1,161 @@
+"""`status`: how far a bundle's job has got on an NVFlare server."""
+
+import dataclasses
+import math
+import os
+import pathlib
+from collections.abc import Sequence
+
+from task_builder import toolchain
+from task_builder.api.export import PathLike, check_output, export_weights
+from task_builder.bundle import layout
+from task_builder.bundle.reading import Bundle, load_bundle
+from task_builder.diagnostics import Diagnostic, InputError, Location, TaskBuilderError, error, warning
+from task_builder.diagnostics.disk import explaining_full_disk
+from task_builder.frontend.spec.reading import read_spec
+from task_builder.privacy.figures import at_most, exactly
+from task_builder.report.blocks import Block, Facts, Notice, Section, Table
+from task_builder.report.page import render_page
+from task_builder.report.restating import current_report, weaknesses
+from task_builder.report.simulation_section import Curves, metric_charts
+from task_builder.report.spending import Spent, spent_after
+from task_builder.report.terminal import render_sections
+from task_builder.runtime.files import write_private
+from task_builder.runtime.graphs import STANDARD_ERROR, TRAINING
+from task_builder.simulation.metric_names import EVAL, TRAIN, is_score, short_name
+from task_builder.targets.nvflare.admin.job_folder import JobFolder, choose_job
+from task_builder.targets.nvflare.admin.jobs import State
+from task_builder.targets.nvflare.admin.kit import read_kit
+from task_builder.targets.nvflare.job.progress import Progress
+
+
+@dataclasses.dataclass(frozen=True)
+class Status:
+    """A figure that is not known, or does not apply, is None."""
+
+    job_id: str
+    state: str  # "waiting", "running", "completed", "stopped" or "lost".
+    rounds_done: int | None
+    rounds: int
+    epsilon: float | None  # Spent by the rounds done. It holds on this server, with no condition.
+    delta: float | None
+    conditional_epsilon: float | None  # The same, counting on conditions that this server does not meet.
+    # (round, value) pairs, under the names of a simulation's metrics.
+    metrics: Curves = dataclasses.field(repr=False)
+    report: pathlib.Path
+    warnings: tuple[Diagnostic, ...]
+    summary: str
+
+
+def status(
+    bundle: Bundle | PathLike,
+    nvflare: PathLike,
+    *,
+    target: str | None = None,
+    output: PathLike | None = None,
+    report: PathLike | None = None,
+) -> Status:
+    """Asks a server how far the bundle's task has got, and writes the report page with its curves.
+
+    Each argument has the meaning of `build_task status`'s flag of the same name.
+
+    Raises:
+      InputError: The bundle, the kit or a path is at fault, or the server has no job of this task.
+      TaskBuilderError: The server failed, or has no model to give for `output`.
+    """
+    toolchain.require_supported_platform()
+    job = choose_job(load_bundle(bundle), target)
+    opened, kit = job.bundle, read_kit(nvflare)
+    page = pathlib.Path(report or pathlib.Path("runs", f"{job.rules.name}-status.html"))
+    for path in (page, *([output] if output else [])):
+        check_output(opened, path)
+    if output and page.resolve() == pathlib.Path(output).resolve():
+        raise InputError(error("--report and --output name the same file", "choose another for one of them"))
+
+    from task_builder.targets.nvflare.admin.enquiry import enquire  # NVFlare is optional.
+
+    found = enquire(kit, job, with_weights=bool(output))
+    progress = found.progress
+    spent = spent_after(opened, job.target, progress.rounds_done) if progress else None
+    curves = _curves(progress) if progress else {}
+    rounds = job.rules.training.rounds if job.rules.training else 0
+    notes = list(found.notes)
+    if found.job.state in (State.STOPPED, State.LOST) and not (
+        progress and progress.rounds_done >= rounds > 0
+    ):
+        help = "run `build_task upload` again: the new job goes on from the server's ledger, and repeats no round"
+        notes.append(warning("the job ended before it had finished", help))
+
+    facts = Facts.known(
+        ("Job", f"{found.job.id} on {kit.server}"),
+        ("State", f"It {found.job.description}"),
+        ("Rounds done", f"{progress.rounds_done:,} of {rounds:,}" if progress else "Not known"),
+        *(_spending(job, spent) if progress else [("ε spent", "Not known")]),
+    )
+    blocks = [facts, *_latest(curves)]
+    _write_page(page, opened, [*(Notice(each.message, each.help) for each in notes), *blocks], curves)
+    if output:
+        if not progress:
+            raise TaskBuilderError(*notes, error("the server has no model to give"))
+        with explaining_full_disk(pathlib.Path(output)):
+            export_weights(opened, progress.arrays() if progress.rounds_done else None, output)
+    return Status(
+        job_id=found.job.id,
+        state=found.job.state.value,
+        rounds_done=progress.rounds_done if progress else None,
+        rounds=rounds,
+        epsilon=spent.epsilon if spent else None,
+        delta=spent.delta if spent else None,
+        conditional_epsilon=spent.conditional_epsilon if spent else None,
+        metrics=curves,
+        report=page,
+        warnings=(*weaknesses(opened), *notes),
+        summary=render_sections([Section(job.rules.name, blocks)]),
+    )
+
+
+def _curves(progress: Progress) -> Curves:
+    curves: dict[str, list[tuple[int, float]]] = {}
+    for record in progress.records:
+        phase = TRAIN if record["phase"] == TRAINING else EVAL
+        for released, value in record["metrics"].items():
+            # A site's own script names its metrics alike in both phases.
+            name = phase + released if released.startswith("sites/") else short_name(released)
+            curves.setdefault(name, []).append((record["round"], value))
+    return curves
+
+
+def _spending(job: JobFolder, spent: Spent | None) -> list[tuple[str, str]]:
+    if not spent:
+        return [("ε spent", "This task has no privacy guarantee")]
+    budget = exactly(job.bundle.report.privacy.target_epsilon)
+    rows = [("ε spent", f"{at_most(spent.epsilon)} at δ = {at_most(spent.delta)}, of a budget of {budget}")]
+    if spent.conditional_epsilon is not None:
+        text = f"The report's accounting gives ε = {at_most(spent.conditional_epsilon)} so far."
+        rows.append(("CONDITIONAL", " ".join([text, *spent.conditions])))
+    return rows
+
+
+def _latest(curves: Curves) -> list[Block]:
+    rows = []
+    for name in filter(is_score, curves):
+        number, value = curves[name][-1]
+        spread = dict(curves.get(name + STANDARD_ERROR, ())).get(number, math.nan)
+        rows.append([name, f"{number:,}", f"{value:.4g}" + (f" ± {spread:.2g}" if spread >= 0 else "")])
+    return [Table(["Metric", "Round", "Latest"], rows, numeric=(1, 2), code=(0,))] if rows else []
+
+
+def _write_page(path: pathlib.Path, bundle: Bundle, blocks: Sequence[Block], curves: Curves) -> None:
+    scores = {name: curve for name, curve in curves.items() if is_score(name)}
+    charts = metric_charts(scores, {name: curves.get(name + STANDARD_ERROR, ()) for name in scores})
+    config = read_spec(bundle.path / layout.SPEC).config
+    section = Section("Progress on the server", [*blocks, *charts])
+    page = render_page(current_report(bundle), config, bundle.manifest.files, progress=section)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_private(path, page.encode())  # No ε covers exact metrics.
+    except OSError as failure:
+        message = f"cannot write the report page: {failure.strerror}"
+        raise InputError(
+            error(message, "choose another --report", location=Location(os.fspath(path)))
+        ) from None

@@ -1,0 +1,39 @@
+"""build_task status"""
+
+import argparse
+import dataclasses
+import json
+import math
+
+import task_builder
+from task_builder.cli.commands.check import add_format_flag
+from task_builder.cli.commands.upload import add_nvflare_flags
+from task_builder.cli.console import Console
+from task_builder.cli.flags import Parser
+
+
+def add_flags(parser: Parser) -> None:
+    parser.add_argument("bundle", metavar="BUNDLE")
+    add_nvflare_flags(parser, required=True)
+    parser.flag("output", "fetch the current model, and write it as `export` would", metavar="MODEL")
+    parser.flag("report", "the page to write (default: runs/<population_name>-status.html)", metavar="FILE")
+    add_format_flag(parser)
+
+
+def run(flags: argparse.Namespace, console: Console) -> None:
+    console.after_interruption = "nothing was changed on the server"
+    console.progress("Asking the server")
+    found = task_builder.status(
+        flags.bundle, flags.nvflare, target=flags.target, output=flags.output, report=flags.report
+    )
+    for warning in found.warnings:
+        console.tell(str(warning))
+    if flags.format == "json":
+        metrics = {  # JSON has no NaN.
+            name: [(number, value if math.isfinite(value) else None) for number, value in curve]
+            for name, curve in found.metrics.items()
+        }
+        console.show(json.dumps(dataclasses.asdict(found) | {"metrics": metrics}, indent=2, default=str))
+    else:
+        model = f"\nModel: {flags.output}" if flags.output else ""
+        console.show(f"{found.summary}\n\nReport: {found.report}{model}")

@@ -1,0 +1,79 @@
+"""Where the record of one bundle's upload to one destination is kept, so that a broken upload can go on.
+
+Whatever cannot be undone is recorded before it is tried. The record is outside the bundle, so a moved or copied
+bundle finds it too.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import pathlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+from google.protobuf import json_format
+
+from task_builder.diagnostics import InputError, Location, TaskBuilderError, error
+from task_builder.runtime.files import locked, write_private
+
+FORMAT_VERSION = 1
+_RECORD = "journal.json"
+
+T = TypeVar("T")
+
+
+def journal_folder(fingerprint: str, destination: str) -> pathlib.Path:
+    state = os.environ.get("XDG_STATE_HOME", "")
+    if not os.path.isabs(state):
+        state = os.path.expanduser("~/.local/state")
+    key = hashlib.sha256(f"{fingerprint}\n{destination}".encode(errors="surrogateescape")).hexdigest()
+    return pathlib.Path(state, "task_builder", "uploads", key[:32])
+
+
+def load_record(folder: pathlib.Path, parse: Callable[[dict[str, Any]], T]) -> T | None:
+    path = folder / _RECORD
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields["format_version"] > FORMAT_VERSION:
+            message = "a newer task_builder wrote this record of the upload"
+            raise InputError(error(message, "upgrade task_builder", location=Location(str(path))))
+        return parse(fields)
+    except FileNotFoundError:
+        return None
+    except OSError as failure:
+        raise _unusable(folder, failure) from failure
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError, json_format.ParseError):
+        message = "this record of an earlier upload is damaged, so its tasks may or may not exist"
+        help = "look for them on the server; to upload as if for the first time, delete the file's folder"
+        raise InputError(error(message, help, location=Location(str(path)))) from None
+
+
+def save_record(folder: pathlib.Path, fields: Mapping[str, Any]) -> None:
+    save_file(folder / _RECORD, json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=2).encode())
+
+
+def save_file(path: pathlib.Path, data: bytes) -> None:
+    try:
+        write_private(path, data)
+    except OSError as failure:
+        raise _unusable(path.parent, failure) from failure
+
+
+@contextlib.contextmanager
+def locked_folder(folder: pathlib.Path) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            stack.enter_context(locked(folder / "lock"))
+        except BlockingIOError:
+            message = "another process is uploading this bundle to the same place"
+            raise TaskBuilderError(error(message, "wait for it to end")) from None
+        except OSError as failure:
+            raise _unusable(folder, failure) from failure
+        yield
+
+
+def _unusable(folder: pathlib.Path, failure: OSError) -> TaskBuilderError:
+    message = f"cannot keep the record of the upload in {folder}: {failure.strerror}"
+    return TaskBuilderError(error(message, "make that folder writable, or set XDG_STATE_HOME to another"))

@@ -1,0 +1,77 @@
+"""The job in a bundle, and the copy of it that is submitted."""
+
+import dataclasses
+import hashlib
+import json
+import pathlib
+from collections.abc import Mapping
+
+from task_builder.bundle.manifest import FileRecord
+from task_builder.bundle.reading import Bundle
+from task_builder.diagnostics import InputError, Location, error
+from task_builder.diagnostics.wording import choice_help, quoted
+from task_builder.runtime.server.rules import Rules
+from task_builder.targets.nvflare.job.settings import ASSETS
+
+JOB_TARGETS = ("edge", "nvflare")
+# An entry that the copy's meta.json gains. The server lists it with the job, so any machine can find the job.
+LABEL = "task_builder"
+_META = "meta.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class JobFolder:
+    bundle: Bundle
+    target: str
+    rules: Rules
+    files: Mapping[str, FileRecord]  # By path within the job.
+
+    @property
+    def fingerprint(self) -> str:
+        lines = (f"{record.sha256} {name}\n" for name, record in sorted(self.files.items()))
+        return hashlib.sha256("".join(lines).encode()).hexdigest()
+
+    @property
+    def identity(self) -> str:
+        """Jobs with the same name and identity share a ledger. The first release's rules have none."""
+        return self.rules.identity or self.fingerprint
+
+    @property
+    def reports_progress(self) -> bool:
+        return any(name.endswith("/job/reporter.py") for name in self.files)
+
+    def copy_into(self, parent: pathlib.Path, upload_id: str) -> pathlib.Path:
+        """NVFlare signs a job's folder in place, which would change the bundle."""
+        copy = parent / self.target
+        for name, record in self.files.items():
+            data = (self.bundle.path / self.target / name).read_bytes()
+            if hashlib.sha256(data).hexdigest() != record.sha256:  # A build may have replaced the bundle.
+                raise _refusal(self.bundle, f"{self.target}/{name} has just changed", "run this again")
+            if name == _META:
+                label = {"identity": self.identity, "upload_id": upload_id}
+                data = json.dumps(json.loads(data) | {LABEL: label}, indent=2).encode()
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            (copy / name).write_bytes(data)
+        return copy
+
+
+def choose_job(bundle: Bundle, target: str | None) -> JobFolder:
+    if target is not None and target not in JOB_TARGETS:
+        raise InputError(error(f"--target cannot be {quoted(target)}", choice_help(target, JOB_TARGETS)))
+    wanted = (target,) if target else JOB_TARGETS
+    built = [name for name in wanted if bundle.has(name, _META)]
+    if not built:
+        names = " or ".join(wanted)
+        raise _refusal(bundle, f"the bundle has no {names} job", f"build it with {names} among --targets")
+    if len(built) > 1:
+        help = f"choose with {' or '.join(f'--target={name}' for name in built)}"
+        raise _refusal(bundle, "the bundle has both an edge job and an nvflare job", help)
+    prefix = f"{built[0]}/"
+    files = {
+        n.removeprefix(prefix): record for n, record in bundle.manifest.files.items() if n.startswith(prefix)
+    }
+    return JobFolder(bundle, built[0], Rules.load(bundle.path / built[0] / "app" / ASSETS), files)
+
+
+def _refusal(bundle: Bundle, message: str, help: str) -> InputError:
+    return InputError(error(message, help, location=Location(str(bundle.path))))

@@ -1,0 +1,51 @@
+"""The server's component that `build_task status` talks to."""
+
+import dataclasses
+import json
+import pathlib
+from typing import Any
+
+from nvflare.apis.event_type import EventType
+from nvflare.apis.fl_component import FLComponent
+from nvflare.apis.fl_constant import FLContextKey
+from nvflare.apis.fl_context import FLContext
+
+from ....runtime.files import write_private
+from ....runtime.server.errors import JobError
+from ....runtime.server.rules import Rules
+from . import progress, settings
+from .controller import server_dir_of
+
+
+class ProgressReporter(FLComponent):
+    """Answers an app command while the job runs, and leaves its last answer in the job's workspace."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._failure = ""
+
+    def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
+        if event_type == EventType.START_RUN:
+            fl_ctx.get_engine().register_app_command(progress.TOPIC, self._on_command)
+        elif event_type == EventType.FATAL_SYSTEM_ERROR:
+            self._failure = self._failure or str(fl_ctx.get_prop(FLContextKey.EVENT_DATA))
+        elif event_type == EventType.END_RUN:
+            answer = self._answer(fl_ctx, with_weights=True, is_last=True)
+            folder = fl_ctx.get_workspace().get_run_dir(fl_ctx.get_job_id())
+            write_private(pathlib.Path(folder, progress.FILE), json.dumps(answer).encode())
+
+    def _on_command(self, topic: str, request: dict[str, bool], fl_ctx: FLContext) -> dict[str, Any]:
+        return self._answer(fl_ctx, with_weights=request["weights"], is_last=False)
+
+    def _answer(self, fl_ctx: FLContext, *, with_weights: bool, is_last: bool) -> dict[str, Any]:
+        app = fl_ctx.get_workspace().get_app_dir(fl_ctx.get_job_id())
+        rules = Rules.load(pathlib.Path(app, settings.ASSETS))
+        answer = {"format_version": progress.FORMAT_VERSION, "failure": self._failure}
+        try:
+            server_dir = server_dir_of(fl_ctx)
+            if is_last:
+                progress.wait_until_closed(server_dir, rules)
+            found = progress.read_progress(server_dir, rules, with_weights=with_weights)
+        except (JobError, OSError) as failure:
+            return answer | {"failure": self._failure or str(failure)}
+        return answer | {"progress": dataclasses.asdict(found)}
