@@ -30,6 +30,8 @@ if TYPE_CHECKING:
     from task_builder.runtime.device.joining import join_task as join_task
     from task_builder.runtime.device.manifest import DeviceError as DeviceError
     from task_builder.simulation.options import SimulationOptions as SimulationOptions
+    from task_builder.simulation.rehearsal.options import RehearsalOptions as RehearsalOptions
+    from task_builder.simulation.rehearsal.rehearse import rehearse as rehearse
     from task_builder.simulation.run_folder import Simulation as Simulation
     from task_builder.simulation.simulate import simulate as simulate
 
@@ -40,6 +42,7 @@ _MODULES = {
     "Diagnostic": "diagnostics",
     "InputError": "diagnostics",
     "Options": "api.check",
+    "RehearsalOptions": "simulation.rehearsal.options",
     "Simulation": "simulation.run_folder",
     "SimulationOptions": "simulation.options",
     "Status": "api.status",
@@ -53,6 +56,7 @@ _MODULES = {
     "export": "api.export",
     "join_task": "runtime.device.joining",
     "load_bundle": "bundle.reading",
+    "rehearse": "simulation.rehearsal.rehearse",
     "simulate": "simulation.simulate",
     "status": "api.status",
     "upload": "api.upload",

@@ -1,4 +1,4 @@
-"""Writes model.keras and data/ beside the spec, from scikit-learn's 1,797 handwritten digits of 8×8 pixels."""
+"""Writes two models and data/ beside the specs, from scikit-learn's 1,797 handwritten digits of 8×8 pixels."""
 
 import pathlib
 
@@ -26,6 +26,13 @@ def make_inputs(folder: pathlib.Path) -> None:
     layers = tf.keras.layers
     model = tf.keras.Sequential([tf.keras.Input([64]), layers.Dense(32, activation="relu"), layers.Dense(10)])
     model.save(folder / "model.keras")
+
+    # For rehearsal.textproto. Few devices mean much noise, which few weights and centred inputs bear best.
+    centred = layers.Rescaling(1.0, offset=-0.3)
+    linear = tf.keras.Sequential(
+        [tf.keras.Input([64]), centred, layers.Dense(10, kernel_initializer="zeros")]
+    )
+    linear.save(folder / "linear.keras")
 
 
 if __name__ == "__main__":

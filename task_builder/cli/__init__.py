@@ -15,6 +15,7 @@ COMMANDS = {
     "init": "Write a commented starter spec that fits a model",
     "inspect": "Verify a bundle and show its report, or what differs between two",
     "simulate": "Run a bundle's own artifacts on local data",
+    "rehearse": "Run a bundle's edge or nvflare job on a real local NVFlare",
     "export": "Turn a server checkpoint back into a model",
     "upload": "Submit a bundle's job to NVFlare, or create its tasks on an ODP server",
     "status": "Show a job's rounds, ε spent and metrics on NVFlare, and fetch its model",

@@ -9,6 +9,9 @@ from task_builder.simulation.datasets import Datasets
 from task_builder.simulation.options import SimulationOptions
 from task_builder.simulation.scenario import EvaluationSchedule, Scenario
 
+NO_CLAIM = "The report's ε is that of the real task. None is claimed for this run's checkpoints or metrics."
+FLATTERED = "Evaluation uses the training clients, which flatters the model. --eval_data gives held-out data."
+
 
 def privacy_caveats(scenario: Scenario, options: SimulationOptions) -> Iterator[str]:
     if options.seed is not None:
@@ -24,7 +27,7 @@ def privacy_caveats(scenario: Scenario, options: SimulationOptions) -> Iterator[
 def caveats(scenario: Scenario, options: SimulationOptions, datasets: Datasets) -> Iterator[str]:
     yield from privacy_caveats(scenario, options)
     if rules := scenario.participation:
-        yield "The report's ε is that of the real task. None is claimed for this run's checkpoints or metrics."
+        yield NO_CLAIM
         if rules.poisson:
             clients = len(datasets.training.ids)
             yield (
@@ -45,7 +48,7 @@ def _evaluation_caveats(
     if schedule.period > scenario.rounds:
         yield f"Nothing is evaluated: the first evaluation is due after round {schedule.period:,}."
     elif scenario.participation and not datasets.held_out:
-        yield "Evaluation uses the training clients, which flatters the model. --eval_data gives held-out data."
+        yield FLATTERED
     if not datasets.pooled and (clients := len(datasets.evaluation.ids)) < schedule.goal:
         yield f"Evaluation has only {clients:,} clients, for a report goal of {schedule.goal:,}."
     clients = len(datasets.evaluation.ids)

@@ -33,6 +33,12 @@ class Datasets:
         return self.evaluation is not self.training
 
     @property
+    def identity(self) -> dict[str, str | None]:
+        """Their part of a run's."""
+        held_out = self.evaluation.fingerprint if self.held_out else None
+        return {"--data": self.training.fingerprint, "--eval_data": held_out}
+
+    @property
     def warnings(self) -> tuple[Diagnostic, ...]:
         found = (
             text for each in (self.training, self.evaluation) for text in each.findings.warnings.values()

@@ -124,8 +124,7 @@ class Run:
                 for doubt in datasets.warnings:
                     self.warn(doubt)
                 course.require_enough_clients()
-                held_out = datasets.evaluation.fingerprint if datasets.held_out else None
-                identity = {**identity, "--data": datasets.training.fingerprint, "--eval_data": held_out}
+                identity = {**identity, **datasets.identity}
                 folder = pathlib.Path(
                     self.options.run_dir or run_folder.default_folder(self.bundle, identity)
                 )

@@ -37,13 +37,16 @@ def has_ended(status: str) -> bool:
 
 @contextlib.contextmanager
 def local_cluster(
-    folder: pathlib.Path, server: Environment, clients: Mapping[str, Environment]
+    folder: pathlib.Path,
+    server: Environment,
+    clients: Mapping[str, Environment],
+    logs: pathlib.Path | None = None,
 ) -> Iterator["Cluster"]:
     """Gives a cluster whose clients have all connected. Each participant's variables add to this process's.
 
-    No process outlives the block, or this process. The folder stays, with the kits and the logs.
+    No process outlives the block, or this process. The folder stays, with the kits and, by default, the logs.
     """
-    cluster = Cluster(folder, server, clients)
+    cluster = Cluster(folder, server, clients, logs or folder)
     try:
         cluster.start(SERVER)  # A client that starts before its server may never connect.
         cluster.start(*clients)
@@ -55,13 +58,19 @@ def local_cluster(
 class Cluster:
     """Participants go by their names: `SERVER`, or a client's."""
 
-    def __init__(self, folder: pathlib.Path, server: Environment, clients: Mapping[str, Environment]) -> None:
-        self._folder = folder.absolute()
-        _require_plain_path(str(self._folder), "set TMPDIR to another folder")
+    def __init__(
+        self,
+        folder: pathlib.Path,
+        server: Environment,
+        clients: Mapping[str, Environment],
+        logs: pathlib.Path,
+    ) -> None:
+        folder, self._logs = folder.absolute(), logs
+        _require_plain_path(str(folder), "set TMPDIR to another folder")
         _require_plain_path(sys.executable, "install task_builder in an environment with another path")
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds private keys.
-        (self._port,) = free_ports(1)
-        self._kits = provision(self._folder, clients, self._port)
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds private keys.
+        logs.mkdir(mode=0o700, exist_ok=True)
+        self._kits = provision(folder, clients, *free_ports(1))
         self._environments = {SERVER: server, **clients}
         self._keepers: dict[str, subprocess.Popen[bytes]] = {}
         self._session: Session | None = None
@@ -75,7 +84,7 @@ class Cluster:
 
     def log(self, name: str) -> pathlib.Path:
         """All that a participant and its jobs have printed."""
-        return self._folder / f"{name}.log"
+        return self._logs / f"{name}.log"
 
     def submit(self, job: pathlib.Path) -> str:
         """Returns the job's id."""
@@ -84,6 +93,12 @@ class Cluster:
     def status(self, job_id: str) -> str:
         """NVFlare's word for it, such as RUNNING or FINISHED:COMPLETED."""
         return self._admin().get_job_status(job_id)
+
+    def failure(self, job_id: str) -> str:
+        """The reason that a job gave for stopping, if it gave one. NVFlare keeps that only in the log."""
+        log = self.log(SERVER).read_text(encoding="utf-8", errors="replace")
+        found = re.search(rf"run={re.escape(job_id)}.*FATAL_SYSTEM_ERROR received: ([^\n\x1b]*)", log)
+        return found[1] if found else ""
 
     def start(self, *names: str) -> None:
         """Starts the server, or some clients, for the first time or after `kill`. Returns once they are up."""
@@ -96,14 +111,11 @@ class Cluster:
 
     def kill(self, *names: str) -> None:
         """Sends SIGKILL to the participants and their jobs, and returns once all are gone."""
-        keepers = [self._keepers.pop(name) for name in names if name in self._keepers]
-        try:
-            if SERVER in names and self._session:
-                session, self._session = self._session, None
-                session.close()
-        finally:
-            for process in keepers:
-                process.communicate()  # Closes its input, and waits.
+        for process in [self._keepers.pop(name) for name in names if name in self._keepers]:
+            process.communicate()  # Closes its input, and waits.
+        if SERVER in names and self._session:
+            self._session.api.close()  # The session's own close() would wait for the server's answer.
+            self._session = None
 
     def check_running(self) -> None:
         """Fails if a participant has ended without `kill`."""
@@ -143,7 +155,7 @@ class Cluster:
             self.check_running()
             if time.monotonic() > deadline:
                 message = f"NVFlare did not start within {_START_SECONDS} seconds"
-                raise TaskBuilderError(error(message, f"see the logs in {self._folder}"))
+                raise TaskBuilderError(error(message, f"see the logs in {self._logs}"))
             time.sleep(_POLL_SECONDS)
 
     def _starts_logged(self, name: str) -> int:

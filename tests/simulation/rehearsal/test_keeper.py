@@ -1,11 +1,12 @@
-import pathlib
 import subprocess
 import sys
 
 import psutil
 import pytest
 
+from task_builder import InputError
 from task_builder.simulation.rehearsal import keeper
+from task_builder.simulation.rehearsal.cluster import Cluster
 
 # Starts a process that has a session of its own and loses its parent, prints its id, and then stays or leaves.
 COMMAND = "setsid sh -c 'sleep 60 & echo $!'; sleep {}"
@@ -32,10 +33,8 @@ def test_the_end_of_the_command_kills_what_it_left():
 
 
 @pytest.mark.parametrize("name", ["a b", "it's", "{site}"])
-def test_a_folder_that_nvflare_would_misread_is_refused(tmp_path: pathlib.Path, name):
-    from task_builder import InputError
-    from task_builder.simulation.rehearsal.cluster import Cluster
+def test_a_folder_that_nvflare_would_misread_is_refused(tmp_path, name):
 
     with pytest.raises(InputError, match="NVFlare cannot run from"):
-        Cluster(tmp_path / name, {}, {})
+        Cluster(tmp_path / name, {}, {}, tmp_path / "logs")
     assert not list(tmp_path.iterdir())

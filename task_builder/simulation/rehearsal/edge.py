@@ -1,0 +1,120 @@
+"""The leaves of an `edge` job, and the devices that come to them over HTTP."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import pathlib
+import socket
+from collections.abc import Callable, Iterator, Sequence
+
+from task_builder.diagnostics import InputError, error
+from task_builder.diagnostics.wording import printable, quoted
+from task_builder.runtime.device.joining import EdgeDevice, Programs
+from task_builder.runtime.device.manifest import DeviceError
+from task_builder.runtime.schema import ExampleSchema
+from task_builder.runtime.server.rules import Rules
+from task_builder.simulation.devices import as_arrays
+from task_builder.simulation.rehearsal.cast import Device
+from task_builder.simulation.rehearsal.cluster import LOOPBACK, Environment, free_ports
+from task_builder.simulation.rehearsal.device_page import DevicePage, Seat
+from task_builder.simulation.rehearsal.fleet import Fleet
+from task_builder.simulation.rehearsal.participants import Participants, Progress
+from task_builder.simulation.rehearsal.sign_in import SignIn
+from task_builder.targets.nvflare.job import settings
+
+_LEAVES = 2
+_POLLS_A_SECOND = 100  # For each leaf. The devices share the machine with it.
+_DEVICE_SECONDS, _EVALUATION_SECONDS, _LEAST_SAMPLED_SECONDS = 30, 120, 10
+
+
+@dataclasses.dataclass(frozen=True)
+class _Edge(Participants):
+    ports: Sequence[int]
+    fleet: Fleet
+    page: DevicePage | None
+
+    def wait_until_present(self) -> None:
+        if self.page:
+            self.page.wait_for_tabs()
+
+    def attend(self, progress: Progress) -> None:
+        # A device that found no leaf would back off, for up to a minute.
+        if not self.fleet.has_started and all(map(_is_listening, self.ports)):
+            self.fleet.start()
+        if self.page and self.fleet.has_started:
+            self.page.show(progress)
+        self.fleet.raise_failure()
+
+
+@contextlib.contextmanager
+def as_devices(
+    devices: Sequence[Device],
+    browsers: int,
+    rules: Rules,
+    schema: ExampleSchema,
+    folder: pathlib.Path,
+    notify: Callable[[str], None],
+) -> Iterator[Participants]:
+    """The first `browsers` devices are left for people's tabs, and this process plays the others."""
+    sign_in, ports = SignIn(rules.name), free_ports(_LEAVES)
+    (key := folder / "sign_in.pem").write_bytes(sign_in.public_key)
+    seats = [
+        Seat(
+            device,
+            f"http://{LOOPBACK}:{port}",
+            sign_in.token(device.name),
+            as_arrays(device.examples(), schema),
+        )
+        for device, port in zip(devices, itertools.cycle(ports))
+    ]
+    with contextlib.ExitStack() as stack:
+        page = None
+        if browsers:
+            page = stack.enter_context(contextlib.closing(DevicePage(rules.name, seats[:browsers], notify)))
+        programs = Programs()
+        fleet = Fleet([_poll_of(seat, rules.name, programs) for seat in seats[browsers:]])
+        stack.callback(fleet.stop)
+        leaf = {
+            settings.EDGE_HOST: LOOPBACK,
+            settings.EDGE_KEY: str(key),
+            settings.EDGE_AUDIENCE: rules.name,
+            settings.EDGE_ISSUER: "",
+            settings.EDGE_ORIGINS: page.origin if page else "",
+            **_unless_set({settings.EDGE_POLL_RATE: _POLLS_A_SECOND}),
+        }
+        leaves = {f"leaf-{n}": {**leaf, settings.EDGE_PORT: str(port)} for n, port in enumerate(ports, 1)}
+        yield _Edge(_timeouts(rules, len(devices)), leaves, ports, fleet, page)
+
+
+def _timeouts(rules: Rules, devices: int) -> Environment:
+    seconds = _EVALUATION_SECONDS
+    if (
+        rules.training and rules.training.sampling_odds
+    ):  # Each round lasts this long: two turns for each device.
+        seconds = _LEAST_SAMPLED_SECONDS + 2 * devices // (_LEAVES * _POLLS_A_SECOND)
+    return _unless_set({settings.DEVICE_TIMEOUT: _DEVICE_SECONDS, settings.ROUND_TIMEOUT: seconds})
+
+
+def _unless_set(defaults: dict[str, int]) -> Environment:
+    return {name: os.environ.get(name) or str(value) for name, value in defaults.items()}
+
+
+def _poll_of(seat: Seat, population: str, programs: Programs) -> Callable[[], float | None]:
+    device = EdgeDevice(
+        seat.url, population, seat.examples, token=seat.token, phases=seat.device.phases, programs=programs
+    )
+
+    def poll() -> float | None:
+        try:
+            return device.poll()
+        except DeviceError as failure:
+            message = f"the device of client {quoted(seat.device.client)} stopped: {printable(str(failure))}"
+            raise InputError(error(message)) from failure
+
+    return poll
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((LOOPBACK, port)) == 0

@@ -1,0 +1,87 @@
+"""A whole rehearsal. Whatever can be refused without TensorFlow is refused before it loads."""
+
+import importlib.util
+import pathlib
+from collections.abc import Callable, Mapping
+
+from task_builder import toolchain
+from task_builder.bundle import layout
+from task_builder.bundle.reading import Bundle, load_bundle
+from task_builder.diagnostics import Diagnostic, InputError, Location, TaskBuilderError, error
+from task_builder.diagnostics.disk import explaining_full_disk
+from task_builder.frontend.spec.reading import read_spec
+from task_builder.simulation import run_folder
+from task_builder.simulation.options import PathLike
+from task_builder.simulation.rehearsal.options import EDGE, JOB_TARGETS, RehearsalOptions
+from task_builder.simulation.run_folder import Simulation
+from task_builder.simulation.scenario import plan_scenario
+from task_builder.simulation.simulate import require_data
+
+
+def rehearse(
+    bundle: Bundle | PathLike,
+    data: PathLike,
+    options: RehearsalOptions | None = None,
+    *,
+    notify: Callable[[str], None] | None = None,
+    on_round: Callable[[int, int, Mapping[str, float]], None] | None = None,
+    warn: Callable[[Diagnostic], None] | None = None,
+) -> Simulation:
+    """Runs a bundle's `edge` or `nvflare` job on a real NVFlare on this machine, or resumes such a run.
+
+    Args:
+      bundle: A bundle, or its folder. Its files are verified either way.
+      data: As for `simulate`. Each of its clients becomes a device, or a site.
+      options: The rounds, the run folder, the browsers to wait for and so on.
+      notify: Told what was read, each caveat, each stage of the start, and the address for browsers.
+      on_round: Told a round's number, the last round's number and the metrics, after its training and again
+        after its evaluation.
+      warn: Told each warning about the data before the first round. The result lists them too.
+
+    Raises:
+      InputError: The bundle, the data, the options or the run folder are at fault.
+      TaskBuilderError: NVFlare or the job failed. The rounds that were done are kept.
+    """
+    toolchain.require_supported_platform()
+    options = options or RehearsalOptions()
+    opened, shared = load_bundle(bundle), options.for_simulation()
+    target = _choose_target(opened, options)
+    config = read_spec(opened.path / layout.SPEC).config
+    scenario = plan_scenario(opened, config, shared)
+    require_data(data, shared)
+    identity = {**run_folder.identity_of(opened, shared), run_folder.COMMAND: "rehearse", "--target": target}
+    folder = pathlib.Path(options.run_dir or run_folder.default_folder(opened, identity))
+    run_folder.check_place(folder, opened)
+    if options.run_dir:
+        run_folder.check_contents(folder, identity)
+    if not importlib.util.find_spec("nvflare"):
+        raise TaskBuilderError(error("a rehearsal needs NVFlare", "install task_builder[nvflare]"))
+
+    from task_builder.simulation.rehearsal.run import Rehearsal
+
+    rehearsal = Rehearsal(
+        opened,
+        config,
+        target,
+        options,
+        scenario,
+        notify or (lambda _: None),
+        on_round or (lambda *_: None),
+        warn or (lambda _: None),
+    )
+    with explaining_full_disk(folder):
+        return rehearsal.play(data, identity)
+
+
+def _choose_target(bundle: Bundle, options: RehearsalOptions) -> str:
+    if options.browsers and options.target not in (None, EDGE):
+        raise InputError(error(f"browsers cannot join the {options.target} job", f"use --target={EDGE}"))
+    asked = EDGE if options.browsers else options.target
+    wanted = (asked,) if asked else JOB_TARGETS
+    for target in wanted:
+        if bundle.has(target):
+            return target
+    names, place = " or ".join(wanted), Location(str(bundle.path))
+    raise InputError(
+        error(f"the bundle has no {names} job", f"build it with {names} among --targets", location=place)
+    )

@@ -1,0 +1,161 @@
+"""A rehearsal: it opens the data, runs the job and keeps the folder."""
+
+import contextlib
+import dataclasses
+import functools
+import pathlib
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+
+from task_builder.bundle.contents import read_round
+from task_builder.bundle.reading import Bundle
+from task_builder.diagnostics import Diagnostic, InputError, error
+from task_builder.proto.spec_pb2 import TaskConfig
+from task_builder.runtime.data import DataError
+from task_builder.runtime.files import scratch, write_private
+from task_builder.runtime.graphs import EVALUATION, TRAINING
+from task_builder.runtime.schema import ExampleSchema
+from task_builder.runtime.server.rules import Rules
+from task_builder.simulation import caveats, run_folder
+from task_builder.simulation.datasets import Datasets, open_datasets
+from task_builder.simulation.options import PathLike
+from task_builder.simulation.rehearsal import cast, headcount
+from task_builder.simulation.rehearsal.cluster import local_cluster
+from task_builder.simulation.rehearsal.edge import as_devices
+from task_builder.simulation.rehearsal.job import Job
+from task_builder.simulation.rehearsal.options import EDGE, RehearsalOptions
+from task_builder.simulation.rehearsal.participants import Participants
+from task_builder.simulation.rehearsal.records import LedgerFolder, evaluated_rounds
+from task_builder.simulation.rehearsal.results import write_results
+from task_builder.simulation.rehearsal.sites import as_sites
+from task_builder.simulation.run_folder import Simulation
+from task_builder.simulation.run_page import write_page
+from task_builder.simulation.scenario import Scenario
+from task_builder.targets.nvflare.job import settings
+
+_SERVER, _LOGS = "server", "logs"
+
+# Gives the participants, with their files in a temporary folder.
+_Entrance = Callable[[pathlib.Path], contextlib.AbstractContextManager[Participants]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rehearsal:
+    bundle: Bundle
+    config: TaskConfig
+    target: str
+    options: RehearsalOptions
+    scenario: Scenario
+    notify: Callable[[str], None]
+    on_round: Callable[[int, int, Mapping[str, float]], None]
+    warn: Callable[[Diagnostic], None]
+
+    @functools.cached_property
+    def _rules(self) -> Rules:
+        return Rules.load(self.bundle.path / self.target / "app" / settings.ASSETS)
+
+    @functools.cached_property
+    def _schema(self) -> ExampleSchema:
+        return read_round(self.bundle, TRAINING if self._rules.training else EVALUATION).schema
+
+    @property
+    def _rounds(self) -> int:
+        """A job that only evaluates does so once."""
+        return self.scenario.rounds if self._rules.training else 1
+
+    def play(self, data: PathLike, identity: run_folder.Identity) -> Simulation:
+        # So many devices that each evaluation reads all of the held-out examples.
+        shares = self._rules.evaluation.report_goal if self._rules.evaluation else None
+        try:
+            with open_datasets(
+                data, self._schema, self.config, self.options.for_simulation(), shares
+            ) as datasets:
+                for line in datasets.summary:
+                    self.notify(line)
+                for doubt in datasets.warnings:
+                    self.warn(doubt)
+                enter = self._cast(datasets)
+                identity = {**identity, **datasets.identity}
+                folder = pathlib.Path(
+                    self.options.run_dir or run_folder.default_folder(self.bundle, identity)
+                )
+                with run_folder.claimed(folder, identity):
+                    run = self._play_in(folder, datasets, enter, identity)
+                return dataclasses.replace(run, warnings=(*datasets.warnings, *run.warnings))
+        except DataError as failure:
+            raise InputError(error(str(failure))) from failure
+
+    def _cast(self, datasets: Datasets) -> _Entrance:
+        """Refuses data that cannot fill the rounds."""
+        rules, browsers = self._rules, self.options.browsers
+        if self.target != EDGE:
+            sites = cast.cast_sites(datasets, rules)
+            headcount.require_enough(rules, self._rounds, [site.phases for site in sites], as_devices=False)
+            return lambda folder: contextlib.nullcontext(as_sites(sites, folder))
+        devices = cast.cast_devices(datasets, rules)
+        headcount.require_enough(rules, self._rounds, [device.phases for device in devices], as_devices=True)
+        if browsers > len(devices):
+            message = f"--browsers is {browsers:,}, and the data makes only {len(devices):,} devices"
+            raise InputError(error(message, "each tab plays one of them, so ask for fewer"))
+        return lambda folder: as_devices(devices, browsers, rules, self._schema, folder, self.notify)
+
+    def _play_in(
+        self, folder: pathlib.Path, datasets: Datasets, enter: _Entrance, identity: run_folder.Identity
+    ) -> Simulation:
+        notes = tuple(self._caveats(datasets))
+        ledger = LedgerFolder(folder.absolute() / _SERVER, self._rules)
+        with run_folder.writing(folder):
+            description = run_folder.describe(identity, seeded=False, caveats=notes)
+            write_private(folder / run_folder.DESCRIPTION, description)
+        for caveat in notes:
+            self.notify(caveat)
+        if (done := ledger.rounds_done()) >= self._rounds:
+            self.notify(f"The run in {folder} has already reached round {done:,}.")
+        else:
+            if done:
+                self.notify(f"Resuming the run in {folder} after round {done:,}.")
+            try:
+                self._run_job(enter, ledger, folder / _LOGS)
+            except BaseException:  # An interruption or a failure loses no finished round.
+                if ledger.rounds_done():
+                    self._write_folder(folder, ledger, datasets, notes)
+                raise
+        return self._write_folder(folder, ledger, datasets, notes)
+
+    def _run_job(self, enter: _Entrance, ledger: LedgerFolder, logs: pathlib.Path) -> None:
+        with (
+            scratch(pathlib.Path(tempfile.gettempdir()), "task_builder-rehearsal-") as temporary,
+            enter(temporary) as participants,
+        ):
+            self.notify(f"Starting NVFlare: a server and {len(participants.clients)} clients. Logs: {logs}")
+            server = {**participants.server, settings.SERVER_DIR: str(ledger.server_dir)}
+            with local_cluster(temporary / "nvflare", server, participants.clients, logs) as cluster:
+                participants.wait_until_present()
+                self.notify(f"Submitting the {self.target} job.")
+                job = Job(cluster, cluster.submit(self.bundle.path / self.target), ledger, participants)
+                job.follow(self._rounds, self.on_round)
+
+    def _caveats(self, datasets: Datasets) -> Iterator[str]:
+        if not self._rules.training:
+            yield "The bundle trains nothing, so this run evaluates its initial model."
+            return
+        yield caveats.NO_CLAIM
+        if evaluated_rounds(self._rules, self._rounds) and not datasets.held_out:
+            yield caveats.FLATTERED
+
+    def _write_folder(
+        self, folder: pathlib.Path, ledger: LedgerFolder, datasets: Datasets, notes: tuple[str, ...]
+    ) -> Simulation:
+        with run_folder.writing(folder):
+            run = write_results(folder, ledger, min(ledger.rounds_done(), self._rounds), self.bundle)
+        run = dataclasses.replace(run, caveats=notes)
+        facts = {
+            "Job": f"{self.target}, on NVFlare on one machine",
+            "Clients": f"{len(datasets.training.ids):,}",
+        }
+        if self.options.browsers:
+            facts["Browser tabs"] = f"{self.options.browsers:,}"
+        if self._rules.evaluation:
+            facts["Evaluation"] = "on held-out data" if datasets.held_out else "on the same clients"
+        write_page(self.bundle, self.config, run, facts, kind="rehearsal")
+        return run
