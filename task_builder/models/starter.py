@@ -25,6 +25,7 @@ _TEMPLATE = string.Template("""\
 $examples
 population_name: $population_name
 mode: TRAINING_AND_EVAL
+$targets
 ${label_name}
 model {
 $model
@@ -62,6 +63,10 @@ differential_privacy {
   population_size: 1000000  # Set this to your number of devices. δ is one over it.
 }
 """)
+_FOR_NUMBERS = 'targets: ["tff", "edge"]  # edge trains in apps and browsers, and "nvflare" across sites.'
+_FOR_TEXT = (
+    'targets: ["tff", "odp"]  # "edge", for apps and browsers, takes no text. "nvflare" trains across sites.'
+)
 _FEATURES_SHOWN = 6
 
 
@@ -93,6 +98,7 @@ def starter_spec(
     text = _TEMPLATE.substitute(
         examples=_examples_comment(model),
         population_name=_quoted(population_name),
+        targets=_FOR_TEXT if any(each.dtype == "string" for each in model.schema.features) else _FOR_NUMBERS,
         label_name=label_name if isinstance(model.batch_spec[0], Mapping) else "",
         model=textwrap.indent("\n".join([*lines, *table.in_model]), "  "),
         data=table.block,
