@@ -35,7 +35,8 @@ def provision(folder: pathlib.Path, clients: Iterable[str], port: int) -> pathli
     }
     builders = [
         WorkspaceBuilder(),
-        StaticFileBuilder(config_folder="config"),
+        # With the default, http, a client drops any message over 4 MiB, such as a job with a large model.
+        StaticFileBuilder(config_folder="config", scheme="tcp"),
         CertBuilder(),
         SignatureBuilder(),
     ]
