@@ -43,6 +43,10 @@ def run(flags: argparse.Namespace, console: Console) -> None:
 
     console.after_interruption = "run the same command again to go on, or add --dry_run to see what exists"
     chosen = {field.name: getattr(flags, field.name) for field in dataclasses.fields(UploadOptions)}
+    if flags.task_management_server:
+        console.tell(
+            "note: Android has deprecated ODP. For a new task, build with --targets=edge (docs/edge.md)."
+        )
     done = upload(flags.bundle, UploadOptions(**chosen), progress=console.progress, notify=console.tell)
     as_json = json.dumps(dataclasses.asdict(done), indent=2)
     console.show(as_json if flags.format == "json" else done.summary)
