@@ -178,6 +178,8 @@ def test_each_other_command_says_where_it_can_run(build_task, command):
         "simulate(bundle, bundle)",
         "export(bundle, bundle + '/spec.textproto', 'model.npz')",
         "upload(bundle, UploadOptions(build_artifact_only=True))",
+        "rehearse(bundle, bundle)",
+        "status(bundle, bundle)",
     ],
 )
 def test_so_does_each_function(python, bundle, call):

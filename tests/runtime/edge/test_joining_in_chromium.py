@@ -118,6 +118,19 @@ def test_lost_results_lost_answers_and_damaged_files_change_nothing(tab, tmp_pat
     assert_trained_as_numpy_does(tree)
 
 
+def test_a_device_goes_on_after_a_result_that_does_not_count(tab, tmp_path):
+    def repeat(route):
+        route.fetch()
+        route.fulfill(response=route.fetch())
+
+    tab.page.route("**/result", repeat, times=1)
+    with Tree(bundle(more=TRAINING), tmp_path, origins=tab.origins) as tree:
+        tab.join_three(tree)
+        assert tab.endings() == ["done"] * 3
+    assert sorted(each["taken"] for each in tab.events("result")) == [False] + [True] * 8
+    assert_trained_as_numpy_does(tree)
+
+
 def test_a_device_offers_only_the_phases_that_it_wants_and_has_the_examples_for(tab, tmp_path):
     task = bundle(more="policies { data_availability_policy { min_example_count: 4 } }")
     with Tree(task, tmp_path, pumped=False, verifier=None, origins=tab.origins) as tree:

@@ -7,6 +7,8 @@ import pytest
 
 from task_builder import DeviceError
 from tests import builds
+from tests.chromium import client_page
+from tests.targets.litert.in_chromium import ChromiumRuntime
 from tests.targets.litert.programs import Case
 
 
@@ -109,3 +111,12 @@ def test_a_damaged_program_is_named(chromium_runtime, case, tmp_path, name, chan
     path.write_bytes(change(path.read_bytes())) if change else path.unlink()
     with pytest.raises(DeviceError, match=message):
         chromium_runtime.run(path.parent, case.broadcast, case.examples(1))
+
+
+def test_missing_webassembly_is_named_and_may_be_tried_again(chromium_runtime, case):
+    files = {}
+    with client_page(chromium_runtime.page.context.browser, files) as page:
+        page.route("**/wasm/*", lambda route: route.fulfill(status=404), times=1)
+        with pytest.raises(DeviceError, match="serve the wasm folder"):
+            case.assert_agrees(ChromiumRuntime(page, files), 1)
+        case.assert_agrees(ChromiumRuntime(page, files), 1)
