@@ -127,13 +127,19 @@ async def _flood(deployment: swarm.Deployment) -> AsyncIterator[list[int]]:
     head = f"POST /job HTTP/1.1\r\nHost: leaf\r\nAuthorization: Bearer {deployment.token('flood')}\r\n"
     request = f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode()
 
+    async def discard(reader: asyncio.StreamReader) -> None:
+        while await reader.read(1 << 16):
+            pass
+
     async def pester(port: int) -> None:
+        """It does not wait for answers, or a slow leaf would slow the flood."""
         reader, writer = await asyncio.open_connection(LOOPBACK, port)
         with contextlib.closing(writer):
+            tasks.append(group.create_task(discard(reader)))
             due = time.monotonic()
             while True:
                 writer.write(request)
-                await reader.read(1 << 16)
+                await writer.drain()
                 sent[0] += 1
                 due += _FLOOD_CONNECTIONS / (5 * _SERVED)
                 await asyncio.sleep(due - time.monotonic())
