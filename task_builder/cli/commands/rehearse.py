@@ -11,14 +11,15 @@ from task_builder.cli.commands.simulate import add_data_flags
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
 from task_builder.cli.run_display import RoundDisplay, show_run
-from task_builder.simulation.rehearsal.options import JOB_TARGETS, RehearsalOptions
+from task_builder.simulation.rehearsal.options import RehearsalOptions
 from task_builder.simulation.run_folder import Simulation
+from task_builder.targets.nvflare.admin.job_folder import JOB_TARGETS
 
 
 def add_flags(parser: Parser) -> None:
     add_data_flags(parser)
     flag = parser.flag
-    flag("target", "the job to run (default: edge, if the bundle has it)", choices=JOB_TARGETS)
+    flag("target", "the job to run, if the bundle has both", choices=JOB_TARGETS)
     flag("browsers", "wait for N browser tabs, which each play a client", type=int, default=0, metavar="N")
     flag("format", "json prints the result and nothing else", choices=("text", "json"), default="text")
 

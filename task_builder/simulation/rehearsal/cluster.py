@@ -4,9 +4,11 @@ import contextlib
 import os
 import pathlib
 import re
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 
@@ -87,8 +89,9 @@ class Cluster:
         return self._logs / f"{name}.log"
 
     def submit(self, job: pathlib.Path) -> str:
-        """Returns the job's id."""
-        return self._admin().submit_job(str(job.absolute()))
+        """Returns the job's id. NVFlare signs the folder that it is given in place, so it gets a copy."""
+        with tempfile.TemporaryDirectory(dir=self._kits) as folder:
+            return self._admin().submit_job(shutil.copytree(job, os.path.join(folder, "job")))
 
     def status(self, job_id: str) -> str:
         """NVFlare's word for it, such as RUNNING or FINISHED:COMPLETED."""

@@ -6,8 +6,7 @@ import numbers
 from task_builder.diagnostics import InputError, error
 from task_builder.simulation.options import PathLike, SimulationOptions
 
-EDGE, NVFLARE = "edge", "nvflare"
-JOB_TARGETS = (EDGE, NVFLARE)  # The first that a bundle has is the default.
+EDGE = "edge"
 _AS_IN_SIMULATE = ("rounds", "eval_data", "client_column", "encoding", "split", "label_skew", "run_dir")
 
 
@@ -27,10 +26,10 @@ class RehearsalOptions:
 
     def __post_init__(self) -> None:
         self.for_simulation()
-        if self.target not in (None, *JOB_TARGETS):
-            raise InputError(error(f"--target is {self.target!r}", f"use {' or '.join(JOB_TARGETS)}"))
         if not (isinstance(self.browsers, numbers.Integral) and self.browsers >= 0):
             raise InputError(error(f"--browsers is {self.browsers!r}", "give a whole number, 0 or more"))
+        if self.browsers and self.target not in (None, EDGE):
+            raise InputError(error("browsers can join only an edge job", f"use --target={EDGE}"))
 
     def for_simulation(self) -> SimulationOptions:
         return SimulationOptions(**{name: getattr(self, name) for name in _AS_IN_SIMULATE})

@@ -7,15 +7,16 @@ from collections.abc import Callable, Mapping
 from task_builder import toolchain
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle, load_bundle
-from task_builder.diagnostics import Diagnostic, InputError, Location, TaskBuilderError, error
+from task_builder.diagnostics import Diagnostic, TaskBuilderError, error
 from task_builder.diagnostics.disk import explaining_full_disk
 from task_builder.frontend.spec.reading import read_spec
 from task_builder.simulation import run_folder
 from task_builder.simulation.options import PathLike
-from task_builder.simulation.rehearsal.options import EDGE, JOB_TARGETS, RehearsalOptions
+from task_builder.simulation.rehearsal.options import EDGE, RehearsalOptions
 from task_builder.simulation.run_folder import Simulation
 from task_builder.simulation.scenario import plan_scenario
 from task_builder.simulation.simulate import require_data
+from task_builder.targets.nvflare.admin.job_folder import choose_job
 
 
 def rehearse(
@@ -45,11 +46,15 @@ def rehearse(
     toolchain.require_supported_platform()
     options = options or RehearsalOptions()
     opened, shared = load_bundle(bundle), options.for_simulation()
-    target = _choose_target(opened, options)
+    job = choose_job(opened, EDGE if options.browsers else options.target)
     config = read_spec(opened.path / layout.SPEC).config
     scenario = plan_scenario(opened, config, shared)
     require_data(data, shared)
-    identity = {**run_folder.identity_of(opened, shared), run_folder.COMMAND: "rehearse", "--target": target}
+    identity = {
+        **run_folder.identity_of(opened, shared),
+        run_folder.COMMAND: "rehearse",
+        "--target": job.target,
+    }
     folder = pathlib.Path(options.run_dir or run_folder.default_folder(opened, identity))
     run_folder.check_place(folder, opened)
     if options.run_dir:
@@ -62,7 +67,8 @@ def rehearse(
     rehearsal = Rehearsal(
         opened,
         config,
-        target,
+        job.target,
+        job.rules,
         options,
         scenario,
         notify or (lambda _: None),
@@ -71,17 +77,3 @@ def rehearse(
     )
     with explaining_full_disk(folder):
         return rehearsal.play(data, identity)
-
-
-def _choose_target(bundle: Bundle, options: RehearsalOptions) -> str:
-    if options.browsers and options.target not in (None, EDGE):
-        raise InputError(error(f"browsers cannot join the {options.target} job", f"use --target={EDGE}"))
-    asked = EDGE if options.browsers else options.target
-    wanted = (asked,) if asked else JOB_TARGETS
-    for target in wanted:
-        if bundle.has(target):
-            return target
-    names, place = " or ".join(wanted), Location(str(bundle.path))
-    raise InputError(
-        error(f"the bundle has no {names} job", f"build it with {names} among --targets", location=place)
-    )

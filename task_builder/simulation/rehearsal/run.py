@@ -44,6 +44,7 @@ class Rehearsal:
     bundle: Bundle
     config: TaskConfig
     target: str
+    rules: Rules
     options: RehearsalOptions
     scenario: Scenario
     notify: Callable[[str], None]
@@ -51,21 +52,17 @@ class Rehearsal:
     warn: Callable[[Diagnostic], None]
 
     @functools.cached_property
-    def _rules(self) -> Rules:
-        return Rules.load(self.bundle.path / self.target / "app" / settings.ASSETS)
-
-    @functools.cached_property
     def _schema(self) -> ExampleSchema:
-        return read_round(self.bundle, TRAINING if self._rules.training else EVALUATION).schema
+        return read_round(self.bundle, TRAINING if self.rules.training else EVALUATION).schema
 
     @property
     def _rounds(self) -> int:
         """A job that only evaluates does so once."""
-        return self.scenario.rounds if self._rules.training else 1
+        return self.scenario.rounds if self.rules.training else 1
 
     def play(self, data: PathLike, identity: run_folder.Identity) -> Simulation:
         # So many devices that each evaluation reads all of the held-out examples.
-        shares = self._rules.evaluation.report_goal if self._rules.evaluation else None
+        shares = self.rules.evaluation.report_goal if self.rules.evaluation else None
         try:
             with open_datasets(
                 data, self._schema, self.config, self.options.for_simulation(), shares
@@ -87,7 +84,7 @@ class Rehearsal:
 
     def _cast(self, datasets: Datasets) -> _Entrance:
         """Refuses data that cannot fill the rounds."""
-        rules, browsers = self._rules, self.options.browsers
+        rules, browsers = self.rules, self.options.browsers
         if self.target != EDGE:
             sites = cast.cast_sites(datasets, rules)
             headcount.require_enough(rules, self._rounds, [site.phases for site in sites], as_devices=False)
@@ -103,7 +100,7 @@ class Rehearsal:
         self, folder: pathlib.Path, datasets: Datasets, enter: _Entrance, identity: run_folder.Identity
     ) -> Simulation:
         notes = tuple(self._caveats(datasets))
-        ledger = LedgerFolder(folder.absolute() / _SERVER, self._rules)
+        ledger = LedgerFolder(folder.absolute() / _SERVER, self.rules)
         with run_folder.writing(folder):
             description = run_folder.describe(identity, seeded=False, caveats=notes)
             write_private(folder / run_folder.DESCRIPTION, description)
@@ -127,7 +124,7 @@ class Rehearsal:
             scratch(pathlib.Path(tempfile.gettempdir()), "task_builder-rehearsal-") as temporary,
             enter(temporary) as participants,
         ):
-            self.notify(f"Starting NVFlare: a server and {len(participants.clients)} clients. Logs: {logs}")
+            self.notify(f"Starting NVFlare, with {', '.join(participants.clients)}. Its logs are in {logs}")
             server = {**participants.server, settings.SERVER_DIR: str(ledger.server_dir)}
             with local_cluster(temporary / "nvflare", server, participants.clients, logs) as cluster:
                 participants.wait_until_present()
@@ -136,11 +133,11 @@ class Rehearsal:
                 job.follow(self._rounds, self.on_round)
 
     def _caveats(self, datasets: Datasets) -> Iterator[str]:
-        if not self._rules.training:
+        if not self.rules.training:
             yield "The bundle trains nothing, so this run evaluates its initial model."
             return
         yield caveats.NO_CLAIM
-        if evaluated_rounds(self._rules, self._rounds) and not datasets.held_out:
+        if evaluated_rounds(self.rules, self._rounds) and not datasets.held_out:
             yield caveats.FLATTERED
 
     def _write_folder(
@@ -155,7 +152,7 @@ class Rehearsal:
         }
         if self.options.browsers:
             facts["Browser tabs"] = f"{self.options.browsers:,}"
-        if self._rules.evaluation:
+        if self.rules.evaluation:
             facts["Evaluation"] = "on held-out data" if datasets.held_out else "on the same clients"
         write_page(self.bundle, self.config, run, facts, kind="rehearsal")
         return run

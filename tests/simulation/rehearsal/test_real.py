@@ -38,6 +38,8 @@ def compare(scene, target, folder, rounds, process=""):
     environment = {**os.environ, "PYTHONPATH": str(ROOT)}
     status = run_isolated(command, folder / "output.txt", 600, cwd=folder, env=environment)
     assert status == 0, (folder / "output.txt").read_text()[-4000:]
+    files = {path.relative_to(bundle.path).as_posix() for path in bundle.path.rglob("*") if path.is_file()}
+    assert files == {"manifest.json", *bundle.manifest.files}
     outcome = json.loads((folder / "outcome.json").read_text())
 
     options = task_builder.SimulationOptions(eval_data=held_out, run_dir=folder / "simulation")

@@ -39,7 +39,7 @@ def no_cluster(monkeypatch):
     [
         ("tff", [4] * 6, {}, "the bundle has no edge or nvflare job"),
         ("nvflare", [4] * 6, {"browsers": 1}, "the bundle has no edge job"),
-        ("nvflare", [4] * 6, {"browsers": 1, "target": "nvflare"}, "browsers cannot join the nvflare job"),
+        ("nvflare", [4] * 6, {"browsers": 1, "target": "nvflare"}, "browsers can join only an edge job"),
         ("nvflare", [4] * 13, {}, "the data has 13 clients, and a rehearsal starts at most 12 sites"),
         ("nvflare", [4] * 5, {}, "separation of 2, need 6 clients, and the data has 5"),
         ("nvflare", [4] * 6, {"eval_data": [4] * 5}, "too small to give each of the 6 sites"),
@@ -48,7 +48,7 @@ def no_cluster(monkeypatch):
         ("edge", [4] * 6, {"browsers": 7}, "--browsers is 7, and the data makes only 6 devices"),
         ("edge", [4] * 6, {"rounds": 9}, "--rounds is 9, but the task has 8 rounds"),
         ("edge", [4] * 6, {"browsers": -1}, "--browsers is -1"),
-        ("edge", [4] * 6, {"target": "odp"}, "--target is 'odp'"),
+        ("edge", [4] * 6, {"target": "odp"}, "--target cannot be"),
         ("edge", [4] * 6, {"split": 0}, "--split is 0"),
     ],
 )
