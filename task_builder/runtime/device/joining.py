@@ -115,7 +115,7 @@ class EdgeDevice:
         self._programs, self._on_result = programs or Programs(), on_result or (lambda *_: None)
         self._job_id: str | None = None
         self._able: dict[str, tuple[Manifest, str]] = {}  # By phase: the manifest, and the program's address.
-        self._unsent: tuple[dict[str, Any], int] | None = None  # A result, and its round.
+        self._unsent: dict[str, Any] | None = None  # A result that got no answer.
         self._failures = self._refused_tokens = 0
 
     def poll(self) -> float | None:
@@ -135,17 +135,17 @@ class EdgeDevice:
             if job["status"] == "DONE":
                 return True
             self._take_job(job)
-        if self._unsent is None:
-            task = self._post("task", {"job_id": self._job_id, "phases": list(self._able)})
-            if task["status"] == "DONE":
-                return True
-            if task["task_name"] not in self._able:  # It was offered by an earlier run of the app.
-                raise _Interrupted
-            self._unsent = self._work(task), task["task_data"]["round"]
-        result, round_number = self._unsent
-        answer = self._post("result", result)
+        # Asked before sending again too: a leaf does not read a late result, so a slow one would never get through.
+        task = self._post("task", {"job_id": self._job_id, "phases": list(self._able)})
+        if task["status"] == "DONE":
+            return True
+        if task["task_name"] not in self._able:  # It was offered by an earlier run of the app.
+            raise _Interrupted
+        if self._unsent is None or self._unsent["task_id"] != task["task_id"]:
+            self._unsent = self._work(task)
+        answer = self._post("result", self._unsent)
         self._unsent = None
-        self._on_result(result["task_name"], round_number, answer["status"] == "OK")
+        self._on_result(task["task_name"], task["task_data"]["round"], answer["status"] == "OK")
         return answer["status"] == "DONE"
 
     def _take_job(self, job: Mapping[str, Any]) -> None:

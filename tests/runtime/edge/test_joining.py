@@ -66,15 +66,20 @@ def test_it_backs_off_while_the_server_is_away_and_goes_on_with_the_next_job(tmp
     np.testing.assert_allclose(tree.weights(3), expected, atol=1e-5, rtol=0)
 
 
-def test_a_result_whose_answer_is_lost_is_sent_again_and_counts_once(tmp_path, monkeypatch):
+@pytest.mark.parametrize("it_arrives", [False, True])
+def test_a_result_is_sent_again_only_while_it_is_wanted_and_counts_once(it_arrives, tmp_path, monkeypatch):
     request, lost = joining._request, set()
 
     def lossy(sent):
-        answer = request(sent)
-        if sent.full_url.endswith("/result") and sent.data not in lost:
-            lost.add(sent.data)
-            return 502, b"<html>Bad gateway</html>"
-        return answer
+        if not sent.full_url.endswith("/result"):
+            return request(sent)
+        if sent.data in lost:
+            assert not it_arrives, "a leaf does not read an unwanted result, so a slow one would never end"
+            return request(sent)
+        lost.add(sent.data)
+        if it_arrives:
+            request(sent)
+        return 502, b"<html>Bad gateway</html>"
 
     monkeypatch.setattr(joining, "_request", lossy)
     with Tree(bundle(more=TRAINING), tmp_path) as tree:
