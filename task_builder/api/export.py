@@ -8,19 +8,19 @@ from typing import Any
 from task_builder import toolchain
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle, load_bundle
-from task_builder.diagnostics import InputError, Location, error
+from task_builder.diagnostics import Diagnostic, InputError, Location, error, warning
 from task_builder.diagnostics.disk import explaining_full_disk
 
 PathLike = str | os.PathLike[str]
 
 
-def export(bundle: Bundle | PathLike, checkpoint: PathLike, output: PathLike) -> None:
-    """Writes the weights in a server checkpoint as a model.
+def export(bundle: Bundle | PathLike, checkpoint: PathLike, output: PathLike) -> tuple[Diagnostic, ...]:
+    """Writes the weights in a server checkpoint as a model, and returns warnings.
 
     `output` ending in .npz or .tflite gives that; otherwise it is the kind of model that the bundle was built from.
     """
     with explaining_full_disk(pathlib.Path(output)):
-        _export(load_bundle(bundle), checkpoint, output)
+        return _export(load_bundle(bundle), checkpoint, output)
 
 
 def check_output(bundle: Bundle, output: PathLike) -> None:
@@ -28,7 +28,7 @@ def check_output(bundle: Bundle, output: PathLike) -> None:
         raise InputError(error("the output is inside the bundle", "choose a path outside it"))
 
 
-def _export(opened: Bundle, checkpoint: PathLike, output: PathLike) -> None:
+def _export(opened: Bundle, checkpoint: PathLike, output: PathLike) -> tuple[Diagnostic, ...]:
     check_output(opened, output)
 
     def refusal(message: str, help: str) -> InputError:
@@ -47,7 +47,7 @@ def _export(opened: Bundle, checkpoint: PathLike, output: PathLike) -> None:
         state = decode_checkpoint(data)
     except CheckpointError as failure:
         raise refusal(f"cannot read the checkpoint: {failure}", help) from None
-    export_weights(opened, state, output, lambda message: refusal(message, help))
+    return export_weights(opened, state, output, lambda message: refusal(message, help))
 
 
 def export_weights(
@@ -55,7 +55,7 @@ def export_weights(
     state: Mapping[str, Any] | None,
     output: PathLike,
     refusal: Callable[[str], Exception] = lambda message: InputError(error(message)),
-) -> None:
+) -> tuple[Diagnostic, ...]:
     """Writes the weights in a server's state or, without one, those that the task starts from."""
     toolchain.ensure_tff(lambda message: None)
     from task_builder.bundle.contents import initial_weights
@@ -75,4 +75,19 @@ def export_weights(
         [found[name] for name in expected if name.startswith(f"{graphs.WEIGHTS}{kind}/")]
         for kind in ("trainable", "non_trainable")
     )
-    export_model(bundle.path / layout.MODEL, trainable, non_trainable, pathlib.Path(output))
+    path = pathlib.Path(output)
+    export_model(bundle.path / layout.MODEL, trainable, non_trainable, path)
+    return _needed_tensorflow_ops(path) if path.suffix.lower() == ".tflite" else ()
+
+
+def _needed_tensorflow_ops(path: pathlib.Path) -> tuple[Diagnostic, ...]:
+    from task_builder.litert import blame, tflite
+
+    if not (ops := blame.tensorflow_ops(tflite.unpack(path.read_bytes()))):
+        return ()
+    message = (
+        "this model needs TensorFlow's ops beside the built-in ones, so LiteRT alone cannot run it: "
+        + ", ".join(op.name for op in ops)
+    )
+    help = 'link the Flex delegate ("Select TF ops") into the app, or do that part of the model in the app'
+    return (warning(message, help, location=Location(str(path))),)

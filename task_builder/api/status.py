@@ -98,7 +98,7 @@ def status(
         if not progress:
             raise TaskBuilderError(*notes, error("the server has no model to give"))
         with explaining_full_disk(pathlib.Path(output)):
-            export_weights(opened, progress.arrays() if progress.rounds_done else None, output)
+            notes += export_weights(opened, progress.arrays() if progress.rounds_done else None, output)
     return Status(
         job_id=found.job.id,
         state=found.job.state.value,

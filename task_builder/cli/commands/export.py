@@ -20,5 +20,6 @@ def add_flags(parser: Parser) -> None:
 
 def run(flags: argparse.Namespace, console: Console) -> None:
     console.progress("Exporting")
-    task_builder.export(flags.bundle, flags.checkpoint, flags.output)
+    for warning in task_builder.export(flags.bundle, flags.checkpoint, flags.output):
+        console.tell(str(warning))
     console.show(f"Model: {flags.output}")
