@@ -2,7 +2,7 @@
 
 Keras 3 cannot be installed beside TensorFlow 2.14, so this runs in an environment of its own:
 
-    python -m venv /tmp/keras3 && /tmp/keras3/bin/pip install keras jax tensorflow-cpu
+    python -m venv /tmp/keras3 && /tmp/keras3/bin/pip install keras tensorflow-cpu
     /tmp/keras3/bin/python tools/make_keras3_fixtures.py
 
 With `--check FOLDER` it opens each NAME.keras there, exported from the fixture NAME with its initial weights,
@@ -18,10 +18,11 @@ import zipfile
 from collections.abc import Callable
 from typing import Any
 
-os.environ.setdefault("KERAS_BACKEND", "jax")
+os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 
 import keras
 import numpy as np
+import tensorflow as tf
 from keras import layers, ops
 
 FIXTURES = pathlib.Path(__file__).resolve().parents[1] / "tests" / "models" / "keras3" / "fixtures"
@@ -30,6 +31,11 @@ ACTIVATIONS = (
     "log_softmax mish relu relu6 selu sigmoid silu softmax softplus softsign squareplus swish tanh tanh_shrink"
 )
 BATCH = 3
+TOKENS = {
+    "city": (np.array([["Zürich", "Oslo"], ["Rome", ""], ["Lima", "Lima"]]), "string"),
+    "number": (np.array([[7], [-3], [11]]), "int64"),
+    "text": (np.array([["The cat, the CAT sat down"], [""], ["a dög"]]), "string"),
+}
 
 # A fixture's inputs, and its branches by name. The model's output is the branches, flattened and joined.
 Branches = tuple[Any, dict[str, Any]]
@@ -214,6 +220,45 @@ def shared() -> Branches:
     return x, {"Dense:inside": keras.Model(start, dense(start))(x), "Dense:outside": dense(dense(x))}
 
 
+def lookups() -> Branches:
+    """Each kind of vocabulary: given as a list, and adapted, which Keras saves as an asset."""
+    inputs = {name: keras.Input(x.shape[1:], dtype=dtype, name=name) for name, (x, dtype) in TOKENS.items()}
+    cities, numbers = ["Oslo", "Zürich", "Lima"], [7, -3, 2**40]
+    texts = ["the cat sat", "The dog, the cat", "a dog"]
+
+    def adapted(layer: Any, data: Any) -> Any:
+        layer.adapt(data)
+        return layer
+
+    made = {
+        "city": [
+            layers.StringLookup(vocabulary=cities),
+            layers.StringLookup(vocabulary=np.array(cities), mask_token="", num_oov_indices=3),
+            layers.StringLookup(vocabulary=cities, output_mode="multi_hot", mask_token=""),
+            layers.StringLookup(vocabulary=cities, output_mode="tf_idf", idf_weights=[0.5, 2.0, 3.0]),
+            adapted(layers.StringLookup(), [*cities, "Lima"]),
+            adapted(layers.StringLookup(6, output_mode="count", pad_to_max_tokens=True), cities),
+        ],
+        "number": [
+            layers.IntegerLookup(vocabulary=numbers, num_oov_indices=2),
+            layers.IntegerLookup(vocabulary=[5, 7], mask_token=-3, output_mode="one_hot"),
+            adapted(layers.IntegerLookup(mask_token=0), np.array([*numbers, 7])),
+        ],
+        "text": [
+            layers.TextVectorization(vocabulary=["the", "cat"], output_sequence_length=4),
+            adapted(layers.TextVectorization(output_sequence_length=3), texts),
+            adapted(layers.TextVectorization(None, None, "character", output_sequence_length=6), texts),
+            adapted(layers.TextVectorization(ngrams=(1, 2), output_mode="multi_hot"), texts),
+            adapted(layers.TextVectorization(output_mode="tf_idf"), texts),
+        ],
+    }
+    return inputs, {
+        f"{branch}:{name}": ops.cast(tensor, "float32")
+        for name, members in made.items()
+        for branch, tensor in _applied(inputs[name], *members).items()
+    } | {"Embedding": layers.Embedding(4, 2)(made["city"][0](inputs["city"]))}
+
+
 def _joined(make: Callable[[], Branches], rng: np.random.Generator) -> tuple[Any, dict[str, Any]]:
     inputs, branches = make()
     flat = [ops.reshape(tensor, (-1, int(np.prod(tensor.shape[1:])))) for tensor in branches.values()]
@@ -243,18 +288,24 @@ def _save(model: Any, name: str) -> None:
                 compressed.writestr(member, saved.read(member))
 
 
+def _predict(model: Any, x: Any) -> np.ndarray:
+    return np.asarray(model(keras.tree.map_structure(tf.constant, x), training=False))
+
+
 def make_fixtures() -> None:
     rng = np.random.default_rng(0)
     values: dict[str, Any] = {}
-    for make in (vectors, operations, grids, sequences, nested, shared):
+    for make in (vectors, operations, grids, sequences, nested, shared, lookups):
         model, found = _joined(make, rng)
         _save(model, make.__name__)
         x = keras.tree.map_structure(
             lambda t: rng.normal(0, 2, (BATCH, *t.shape[1:])).astype("float32"), model.input
         )
+        if make is lookups:
+            x = {name: tokens for name, (tokens, _) in TOKENS.items()}
         if make is sequences:
             x = np.array([[1, 2, 3], [3, 0, 0], [0, 2, 0]], "int32")
-        output = np.asarray(model(x, training=False))
+        output = _predict(model, x)
         found |= {"output": output, "regularization": float(sum(model.losses))}
         found |= {"loss_on_zeros": float(model.loss(np.zeros_like(output), output))}
         found |= {"trainable": np.concatenate([np.ravel(weight) for weight in model.trainable_weights])}
@@ -271,7 +322,7 @@ def check_exports(folder: pathlib.Path) -> None:
         if path.stem == shared.__name__:
             continue
         named = {key.split("/")[2]: values[key] for key in values if key.startswith(f"{path.stem}/x/")}
-        output = keras.models.load_model(path)(named or values[f"{path.stem}/x"], training=False)
+        output = _predict(keras.models.load_model(path), named or values[f"{path.stem}/x"])
         np.testing.assert_array_equal(output, values[f"{path.stem}/output"])
         print(f"{path}: Keras {keras.__version__} opens it and predicts the same")
 

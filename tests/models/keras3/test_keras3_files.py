@@ -12,6 +12,7 @@ import pytest
 import tensorflow as tf
 
 from task_builder.models.export import export_model
+from task_builder.models.formats.keras3.archive import read_keras3, write_keras3
 from task_builder.models.formats.keras3.layers import LAYERS
 from task_builder.models.formats.keras3.operations import OPERATIONS
 from task_builder.models.formats.keras3.values import ACTIVATIONS
@@ -22,7 +23,7 @@ from tests.outside import SHARED
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 SAMPLES = SHARED / "keras3"
 VALUES = dict(np.load(FIXTURES / "values.npz"))
-NAMES = sorted(path.stem for path in FIXTURES.glob("*.keras"))
+NAMES = ["grids", "nested", "operations", "sequences", "shared", "vectors"]
 BRANCHES = [(name, branch) for name in NAMES for branch in VALUES[f"{name}/branches"]]
 
 
@@ -78,8 +79,24 @@ def test_each_layer_and_operation_gives_keras_3_values(name, branch):
     np.testing.assert_allclose(loaded(name)[1][:, columns], VALUES[f"{name}/output"][:, columns], 1e-5, 1e-5)
 
 
+def test_lookup_layers_give_keras_3_values_and_are_exported_as_they_came(tmp_path):
+    original = FIXTURES / "lookups.keras"
+    source = read_keras3(original)
+    output = source.model(tf.nest.map_structure(tf.constant, inputs("lookups")))
+    np.testing.assert_allclose(output, VALUES["lookups/output"], 1e-6)
+    for name, content in source.origin.files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    write_keras3(tmp_path, [w.numpy() for w in source.model.trainable_weights], [], tmp_path / "out.keras")
+    np.testing.assert_equal(entries_of(tmp_path / "out.keras"), entries_of(original))
+    weights = {"model.weights.h5": b""}
+    assert members_of(tmp_path / "out.keras") | weights == members_of(original) | weights
+
+
 def test_the_fixtures_cover_every_table():
-    configs = b"".join(members_of(FIXTURES / f"{name}.keras")["config.json"] for name in NAMES).decode()
+    configs = b"".join(
+        members_of(FIXTURES / f"{name}.keras")["config.json"] for name in (*NAMES, "lookups")
+    ).decode()
     assert [name for name in (*LAYERS, *OPERATIONS) if f'"class_name": "{name}"' not in configs] == []
     assert {f"Activation:{name}" for name in ACTIVATIONS} <= set(VALUES["vectors/branches"])
 
@@ -133,7 +150,6 @@ def test_exported_weights_land_in_their_layers(tmp_path):
         ({"class_name": "Lambda"}, {}, "is a Lambda"),
         ({"module": "my_layers"}, {}, "custom class 'Dense'"),
         ({"class_name": "ConvLSTM2D"}, {}, "of the class 'ConvLSTM2D'"),
-        ({"class_name": "StringLookup"}, {}, "lookup table"),
         ({}, {"lora_rank": 2}, "'lora_rank' = 2"),
         ({}, {"future_option": False}, "'future_option'"),
         ({}, {"activation": "glu"}, "activation 'glu'"),

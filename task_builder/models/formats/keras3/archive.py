@@ -1,5 +1,6 @@
 """Reads a Keras 3 .keras file, and writes it again with other weights."""
 
+import functools
 import json
 import pathlib
 import shutil
@@ -17,6 +18,7 @@ from task_builder.models import losses, weights
 from task_builder.models.formats import containers
 from task_builder.models.formats.keras3.building import Builder
 from task_builder.models.formats.keras3.layers import MIXED_POLICIES
+from task_builder.models.formats.keras3.lookups import IDF_WEIGHTS
 from task_builder.models.keras_model import KerasSource, finalize_layers
 from task_builder.models.saving import Format, Origin
 
@@ -33,8 +35,7 @@ def read_keras3(path: pathlib.Path) -> KerasSource:
         entries: dict[str, Any] = {}
         # On Windows, some releases wrote backslashes into the names.
         file.visititems(lambda name, entry: entries.update({name.replace("\\", "/"): entry}))
-        folders = {str(folder) for name in entries for folder in pathlib.PurePosixPath(name).parents}
-        builder = Builder(folders | entries.keys(), release)
+        builder = Builder(entries, functools.partial(_read_asset, path), release)
         with weights.blank_variables():
             model = builder.build(config)
         variables = builder.weight_paths()
@@ -42,7 +43,7 @@ def read_keras3(path: pathlib.Path) -> KerasSource:
         layout = _layout(model, variables, entries)
     finalize_layers(model)
     training = config.get("compile_config") or {}
-    files = {f"keras3/{name}": content for name, content in members.items()} | {
+    files = {f"keras3/{name}": content for name, content in (members | builder.assets).items()} | {
         _LAYOUT_FILE: json.dumps(layout).encode()
     }
     warnings = [
@@ -57,11 +58,18 @@ def read_keras3(path: pathlib.Path) -> KerasSource:
     return KerasSource(model, loss, Origin(Format.KERAS3_ARCHIVE, files, tuple(warnings)))
 
 
+def _read_asset(archive: pathlib.Path, name: str) -> bytes | None:
+    try:
+        return containers.read_member(archive, name)
+    except (FileNotFoundError, KeyError):
+        return None
+
+
 def _assign(variables: Mapping[str, tf.Variable], entries: Mapping[str, Any]) -> None:
     stored = {
         name
         for name, entry in entries.items()
-        if isinstance(entry, h5py.Dataset) and name.startswith("layers/")
+        if isinstance(entry, h5py.Dataset) and name.startswith("layers/") and not name.endswith(IDF_WEIGHTS)
     }
     if missing := sorted(variables.keys() - stored):
         raise ValueError(f"its weights file lacks {missing[0]!r}")
@@ -91,6 +99,8 @@ def _layout(
             }
         elif name in variables:
             layout[name] = {"dtype": entry.dtype.str, "weight": positions[id(variables[name])]}
+        elif name.endswith(IDF_WEIGHTS):
+            layout[name] = {"dtype": entry.dtype.str, "shape": entry.shape, "fill": entry[()].tolist()}
         else:
             # The optimizer starts afresh: its steps and moments are zero, and its learning rate is kept.
             is_rate = name == "optimizer/vars/1" and entry.shape == () and entry.dtype.kind == "f"
@@ -120,7 +130,9 @@ def write_keras3(
                     file[name] = np.full(entry["shape"], entry["fill"], entry["dtype"])
         weights_file.seek(0)
         with zipfile.ZipFile(output, "w") as archive:
-            for name in _KEPT_MEMBERS:
-                archive.writestr(zipfile.ZipInfo(name), (folder / "keras3" / name).read_bytes())
+            kept = folder / "keras3"
+            assets = sorted(path.relative_to(kept).as_posix() for path in kept.glob("assets/**/*.txt"))
+            for name in (*_KEPT_MEMBERS, *assets):
+                archive.writestr(zipfile.ZipInfo(name), (kept / name).read_bytes())
             with archive.open(zipfile.ZipInfo(containers.WEIGHTS_MEMBER), "w", force_zip64=True) as member:
                 shutil.copyfileobj(weights_file, member)

@@ -2,8 +2,9 @@
 
 import collections
 import functools
+import pathlib
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -11,7 +12,7 @@ import tensorflow as tf
 from task_builder.diagnostics import InputError, error
 from task_builder.models import features
 from task_builder.models.failures import custom_code_refusal, summary_of
-from task_builder.models.formats.keras3 import layers, operations, values
+from task_builder.models.formats.keras3 import layers, lookups, operations, values
 from task_builder.models.formats.keras3.values import TensorName
 
 Item = Mapping[str, Any]  # A serialized layer, model or operation.
@@ -24,10 +25,17 @@ _RELEASE_THAT_ENDS_MASKS = (3, 16)
 
 
 class Builder:
-    def __init__(self, folders: Collection[str], release: tuple[int, ...]) -> None:
-        """Takes the names of the groups in the weights file, and the major and minor version that saved it."""
+    def __init__(
+        self, entries: Mapping[str, Any], read_asset: Callable[[str], bytes | None], release: tuple[int, ...]
+    ) -> None:
+        """Takes the entries of the weights file, and the major and minor version that saved it."""
         self._release = release
-        self._folders = folders
+        self._entries = entries
+        self._read_asset = read_asset
+        self._folders = {
+            str(folder) for name in entries for folder in (name, *pathlib.PurePosixPath(name).parents)
+        }
+        self.assets: dict[str, bytes] = {}  # Those that the layers use, by their names in the archive.
         self._made: dict[tuple[str, str], Any] = {}
         self._homes: list[tuple[Any, str]] = []
 
@@ -78,6 +86,8 @@ class Builder:
             return self._made[key]  # Shared with another model, and stored only where it first appears.
         if key[0] in _MODELS and values.is_from_keras(item):
             layer = self._model(item, f"{folder}/", frozen=frozen)
+        elif key[0] in layers.LOOKUPS and values.is_from_keras(item):
+            layer = layers.make_layer(item, frozen=frozen, **self._vocabulary(item, folder))
         else:
             layer = layers.make_layer(item, frozen=frozen)
             self._homes.append((layer, folder))
@@ -85,6 +95,17 @@ class Builder:
                 layer.compute_mask = functools.partial(self._end_mask, layer.name)
         self._made[key] = layer
         return layer
+
+    def _vocabulary(self, item: Item, folder: str) -> dict[str, Any]:
+        names = [f"assets/{folder}/{name}" for name in lookups.ASSETS]
+        self.assets |= {name: asset for name in names if (asset := self._read_asset(name)) is not None}
+        idf_weights = self._entries.get(f"{folder}/{lookups.IDF_WEIGHTS}")
+        return lookups.vocabulary_options(
+            item["class_name"],
+            values.decode(item["config"]),
+            self.assets.get(names[0]),
+            None if idf_weights is None else idf_weights[()],
+        )
 
     def _end_mask(self, name: str, inputs: Any, mask: Any) -> None:
         if self._release > _RELEASE_THAT_ENDS_MASKS and tf.nest.flatten(mask)[0] is not None:

@@ -7,7 +7,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from task_builder.models import op_rules
 from task_builder.models.failures import custom_code_refusal
 from task_builder.models.formats.keras3 import values
 from task_builder.models.formats.keras3.values import unsupported
@@ -48,8 +47,27 @@ MERGES = _each("Add Average Maximum Minimum Multiply Subtract", LayerRule()) | {
     "Concatenate": LayerRule("axis"),
     "Dot": LayerRule("axes normalize"),
 }
+_LOOKUP = "max_tokens output_mode pad_to_max_tokens"
+_VOCABULARY = "dtype vocabulary vocabulary_size idf_weights"  # lookups.py reads these.
+_TOKENS = f"{_LOOKUP} num_oov_indices oov_token mask_token invert"
+LOOKUPS = {
+    "StringLookup": LayerRule(
+        f"{_TOKENS} encoding", required={"sparse": False}, ignored=f"{_VOCABULARY} oov_method"
+    ),
+    "IntegerLookup": LayerRule(
+        _TOKENS,
+        required={"sparse": False, "oov_method": "floormod", "vocabulary_dtype": "int64"},
+        ignored=_VOCABULARY,
+    ),
+    "TextVectorization": LayerRule(
+        f"{_LOOKUP} standardize split ngrams output_sequence_length encoding",
+        required={"sparse": False, "ragged": False},
+        ignored=_VOCABULARY,
+    ),
+}
 LAYERS: Mapping[str, LayerRule] = {
     **MERGES,
+    **LOOKUPS,
     "Dense": LayerRule("units use_bias"),
     "EinsumDense": LayerRule("equation output_shape bias_axes"),
     "Embedding": LayerRule("input_dim output_dim mask_zero"),
@@ -112,7 +130,6 @@ LAYERS: Mapping[str, LayerRule] = {
         parts={f"{name}_dense": f"_{name}_dense" for name in ("query", "key", "value", "output")},
     ),
 }
-_LOOKUPS = ("IntegerLookup", "StringLookup", "TextVectorization")
 MIXED_POLICIES = ("mixed_bfloat16", "mixed_float16")
 
 
@@ -121,20 +138,24 @@ def scope_name(name: str) -> str:
     return re.sub(r"^(?![A-Za-z0-9.])", "layer", re.sub(r"[^A-Za-z0-9_.\-]", "_", name))
 
 
-def make_layer(item: Mapping[str, Any], *, frozen: bool) -> Any:
-    """frozen says whether a model or layer around this one is frozen."""
+def make_layer(item: Mapping[str, Any], *, frozen: bool, **given: Any) -> Any:
+    """frozen says whether a model or layer around this one is frozen. given are further arguments of the layer."""
     kind, config = item["class_name"], values.decode(item["config"])
     name = str(config.get("name", kind))
     if not values.is_from_keras(item) or kind == "Lambda":
         raise custom_code_refusal(
             name, "is a Lambda" if kind == "Lambda" else f"is of the custom class {kind!r}"
         )
-    if kind in _LOOKUPS:
-        raise op_rules.lookup_table_refusal(f"the layer {name!r} is a {kind}")
+    if kind in LOOKUPS and not given:
+        raise unsupported(name, f"is a {kind} inside another layer")
     if kind not in LAYERS:
         raise unsupported(name, f"is of the class {kind!r}")
     frozen = frozen or not config.get("trainable", True)
-    options = {"name": scope_name(name), **_options(LAYERS[kind], config, name, frozen)}
+    options = {"name": scope_name(name), **_options(LAYERS[kind], config, name, frozen), **given}
+    if isinstance(options.get("ngrams"), list):
+        options["ngrams"] = tuple(options["ngrams"])
+    if kind == "TextVectorization" and options["output_mode"] == "one_hot":
+        raise unsupported(name, "has the setting 'output_mode' = 'one_hot'")
     if kind == "Bidirectional":
         layer = _bidirectional(config, options, frozen)
     elif kind == "TimeDistributed":

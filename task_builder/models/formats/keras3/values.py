@@ -77,6 +77,8 @@ def decode(value: Any) -> Any:
             return tuple(decode(config["value"]))
         case "__slice__":
             return slice(config["start"], config["stop"], config["step"])
+        case "__bytes__":
+            return config["value"]
         case "__ellipsis__":
             return ...
         case "__numpy__" | "__tensor__":
