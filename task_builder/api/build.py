@@ -41,17 +41,18 @@ def build(
     """
     options, progress = options or Options(), progress or (lambda stage: None)
     is_path = isinstance(model, str | os.PathLike)
-    checked = run_front_end(spec, options, model if is_path else None)
+    saved_model, in_memory = (model, None) if is_path else (None, model)
+    checked = run_front_end(spec, options, saved_model, in_memory)
     task = checked.resolution.task
     destination = pathlib.Path(output_dir or pathlib.Path("out", task.population_name))
-    with (
-        explaining_full_disk(destination),
-        checked.warnings.told_with_errors(),
-        _local_model(
-            task.model.path if is_path or model is None else model, from_spec=model is None
-        ) as source,
-        staged_bundle(destination) as folder,
-    ):
+    given = task.model.path if in_memory is None else in_memory
+    with explaining_full_disk(destination), contextlib.ExitStack() as stack:
+        with checked.warnings.told_with_errors():
+            source = stack.enter_context(_local_model(given, from_spec=model is None))
+        if source is not given:  # Only now can its privacy record be read.
+            checked = run_front_end(spec, options, saved_model, source)
+        stack.enter_context(checked.warnings.told_with_errors())
+        folder = stack.enter_context(staged_bundle(destination))
         toolchain.ensure_tff(progress)
         progress("Loading TensorFlow")
         from task_builder.api.stages import fill_bundle

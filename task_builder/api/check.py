@@ -3,17 +3,20 @@
 import contextlib
 import dataclasses
 import os
+import pathlib
 from collections.abc import Iterable, Iterator, Sequence
 
 from task_builder.diagnostics import Diagnostic, InputError, Severity, error
 from task_builder.diagnostics.wording import choice_help, quoted
 from task_builder.frontend.resolve.options import ResolveOptions
-from task_builder.frontend.resolve.resolver import Resolution, resolve
+from task_builder.frontend.resolve.resolver import Resolution, draft_task, resolve
 from task_builder.frontend.spec.reading import read_spec, spec_from_message
 from task_builder.frontend.spec.spec import Spec
+from task_builder.privacy.history import UNREAD_ORIGIN, History
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.targets import DEFAULT_TARGETS, TARGETS, Unstated, records
+from task_builder.targets.target import units_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -59,11 +62,13 @@ class Checked:
     resolution: Resolution
     targets: tuple[str, ...]
     warnings: Warnings
+    history: History
 
 
 def run_front_end(
-    source: SpecSource, options: Options, saved_model: str | os.PathLike[str] | None
+    source: SpecSource, options: Options, saved_model: str | os.PathLike[str] | None, at_hand: object = None
 ) -> Checked:
+    """`at_hand` is the model, if it is not to be read from its path: an object, or a copy that was downloaded."""
     targets = _targets(options.targets)
     spec = _read(source)
     targets = _with_the_specs(spec, targets, is_stated=not isinstance(options.targets, Unstated))
@@ -74,30 +79,48 @@ def run_front_end(
         skip_dp_aggregator=options.skip_dp_aggregator,
         build_artifact_only=options.build_artifact_only,
     )
-    resolution = resolve(spec, overrides)
+    history = _history(spec, overrides, targets, at_hand)
+    resolution = resolve(spec, dataclasses.replace(overrides, history=history))
     if resolution.config.targets:
         resolution.config.targets[:] = targets
     warnings = Warnings(spec, strict=options.strict)
-    warnings.add([*resolution.warnings, *_conditional(resolution, targets)])
+    warnings.add([*resolution.warnings, *_conditional(resolution, targets, history)])
     with warnings.told_with_errors():
         warnings.add(
             dict.fromkeys(found for name in targets for found in TARGETS[name].limits(resolution.task))
         )
-    return Checked(spec, resolution, targets, warnings)
+    return Checked(spec, resolution, targets, warnings, history)
 
 
-def _conditional(resolution: Resolution, targets: Sequence[str]) -> list[Diagnostic]:
+def _history(spec: Spec, overrides: ResolveOptions, targets: Sequence[str], at_hand: object) -> History:
+    if spec.has_syntax_errors:
+        return History()
+    from task_builder.report.earlier_tasks import read_history
+
+    draft = draft_task(spec, overrides)
+    model = draft.task.model.path if at_hand is None else at_hand
+    path = model if isinstance(model, pathlib.Path) and os.path.exists(model) else None
+    history = read_history(draft.earlier_paths, path, units_of(records(targets)))
+    return (
+        history
+        if path or at_hand is not None
+        else dataclasses.replace(history, initial_weights=UNREAD_ORIGIN)
+    )
+
+
+def _conditional(resolution: Resolution, targets: Sequence[str], history: History) -> list[Diagnostic]:
     """A warning for each condition of the guarantee, unless its field has one already."""
     training = resolution.task.built_training
     if not (training and training.privacy):
         return []
     from task_builder.report.served import as_served
+    from task_builder.report.totals import inherited_warnings
 
     warned = {found.field for found in resolution.warnings}
+    own = as_served(training.privacy, records(targets)).warnings()
     return [
-        found
-        for found in as_served(training.privacy, records(targets)).warnings()
-        if found.field not in warned
+        *(found for found in own if found.field not in warned),
+        *inherited_warnings(training.privacy, history, records(targets)),
     ]
 
 
@@ -138,7 +161,7 @@ def _targets(given: Sequence[str]) -> tuple[str, ...]:
 
 
 def check(spec: SpecSource, options: Options | None = None) -> TaskReport:
-    """Validates a spec and does its privacy accounting, with no model and no TensorFlow.
+    """Validates a spec and does its privacy accounting, without loading the model or TensorFlow.
 
     Raises InputError with every problem found. Warnings are in the report's `diagnostics`.
     """
@@ -146,11 +169,13 @@ def check(spec: SpecSource, options: Options | None = None) -> TaskReport:
     # These import NumPy, which a spec with a syntax error should not have to wait for.
     from task_builder.report import assembling
     from task_builder.report.privacy import privacy_report
+    from task_builder.report.totals import add_total
 
     task = checked.resolution.task
     unnoised = assembling.expected_unnoised_values(task.built_training) if task.built_training else []
     privacy = privacy_report(task, targets=records(checked.targets), unnoised=unnoised)
     report = assembling.base_report(task, checked.targets, privacy)
+    add_total(report, checked.resolution, checked.history, str(task.model.path))
     report.metric_results.CopyFrom(
         assembling.metric_results((m.key for m in task.metrics), task.unknown_metrics)
     )

@@ -60,7 +60,10 @@ def export_weights(
     toolchain.ensure_tff(lambda message: None)
     from task_builder.bundle.contents import initial_weights
     from task_builder.models.export import export_model
+    from task_builder.report.earlier_tasks import bundle_records
+    from task_builder.report.totals import simulated
     from task_builder.runtime import graphs
+    from task_builder.runtime.checkpoints import SIMULATION
 
     expected = initial_weights(bundle)
     found = expected if state is None else {n: v for n, v in state.items() if n.startswith(graphs.WEIGHTS)}
@@ -76,7 +79,10 @@ def export_weights(
         for kind in ("trainable", "non_trainable")
     )
     path = pathlib.Path(output)
-    export_model(bundle.path / layout.MODEL, trainable, non_trainable, path)
+    *earlier, own = bundle_records(bundle)
+    if any(name.startswith(SIMULATION) for name in state or ()):
+        own = simulated(own)
+    export_model(bundle.path / layout.MODEL, trainable, non_trainable, path, [*earlier, own])
     return _needed_tensorflow_ops(path) if path.suffix.lower() == ".tflite" else ()
 
 

@@ -23,6 +23,7 @@ from task_builder.proto.report_pb2 import TaskReport
 from task_builder.report import assembling
 from task_builder.report.page import render_page
 from task_builder.report.privacy import privacy_report
+from task_builder.report.totals import add_total
 from task_builder.runtime.graphs import save_round
 from task_builder.targets import TARGETS, records
 
@@ -51,6 +52,7 @@ def fill_bundle(
     rejected = {**task.unknown_metrics, **{choice.key: why for choice, why in misfits.items()}}
     report = _report(compiled, checked.targets, metrics, rejected)
     save_model(model, folder / layout.MODEL)
+    add_total(report, checked.resolution, checked.history, _hash(folder / layout.MODEL))
     for name, phase in compiled.phases.items():
         save_round(phase.round, folder / layout.ROUNDS / name)
 

@@ -208,6 +208,11 @@ def _check_guarantee(bundle: Bundle, options: UploadOptions) -> None:
                 f"the task spends ε = {at_most(privacy.epsilon)}, "
                 f"over its budget of {exactly(privacy.target_epsilon)}"
             )
+            if privacy.epsilon <= privacy.target_epsilon:
+                message = (
+                    f"with the earlier tasks it spends ε = {at_most(privacy.total_epsilon)}, "
+                    f"over the total budget of {exactly(privacy.total_target_epsilon)}"
+                )
             help = "build it without --skip_dp_check, or upload it as it is with --allow_over_budget"
             raise InputError(error(message, help, location=place))
     elif not options.allow_no_guarantee:

@@ -12,6 +12,8 @@ from task_builder.models.formats.functional_model import write_functional_model
 from task_builder.models.formats.keras2.writing import write_keras2
 from task_builder.models.formats.keras3.archive import write_keras3
 from task_builder.models.saving import Format
+from task_builder.privacy import model_record
+from task_builder.proto.privacy_report_pb2 import TaskRecord
 from task_builder.runtime.files import staged
 
 Arrays = Sequence[np.ndarray]
@@ -56,9 +58,16 @@ _SAVED_MODEL_ENTRIES = {"assets", "fingerprint.pb", "keras_metadata.pb", "saved_
 
 
 def export_model(
-    model_folder: pathlib.Path, trainable: Arrays, non_trainable: Arrays, output: pathlib.Path
+    model_folder: pathlib.Path,
+    trainable: Arrays,
+    non_trainable: Arrays,
+    output: pathlib.Path,
+    tasks: Sequence[TaskRecord] = (),
 ) -> None:
-    """The output appears whole or not at all. It replaces a file, or a folder that holds only a SavedModel."""
+    """The output appears whole or not at all. It replaces a file, or a folder that holds only a SavedModel.
+
+    `tasks` are those that made the weights, for the model's privacy record.
+    """
     with failures.explained(model_folder, "the bundle's model cannot be read", "build the bundle again"):
         file_format, _ = saving.read_description(model_folder)
         initial = saving.read_weights(model_folder / saving.WEIGHTS_FILE)
@@ -83,6 +92,8 @@ def export_model(
         # TensorFlow reads characters such as [ in a path as a pattern, so it is given a plain link.
         with staged(target, sweep=True) as new, containers.aliased(new.parent, "export") as link:
             writers[extension](model_folder, trainable, non_trainable, link / f"{new.name}{extension}")
+            if tasks:
+                model_record.attach_record(new.with_suffix(extension), tasks)
             new.with_suffix(extension).rename(new)
     except OSError as cause:
         found = f"the model cannot be written: {cause.strerror or failures.summary_of(cause)}"
@@ -116,6 +127,8 @@ def _refuse_to_replace(target: pathlib.Path, output: pathlib.Path, *, is_folder:
         return
     if is_folder and target.is_dir():
         names = {entry.name for entry in target.iterdir()}
+        if [entry.name for entry in target.glob(f"{model_record.EXTRA_ASSETS}/*")] == [model_record.NAME]:
+            names.remove(model_record.EXTRA_ASSETS)
         if not names or ("saved_model.pb" in names and names <= _SAVED_MODEL_ENTRIES):
             return
     elif not is_folder and target.is_file():

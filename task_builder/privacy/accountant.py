@@ -1,9 +1,12 @@
 """One mechanism under one request's participation rules: from noise to ε, and back."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 
 from task_builder.privacy import blt, calibration, gaussian, poisson, tree
+from task_builder.privacy.cost import Cost, Sampled
 from task_builder.privacy.plan import (
     BltBuffers,
     Mechanism,
@@ -76,10 +79,6 @@ class Accountant:
         asked = self.request.metrics
         return math.sqrt(asked.participations) / metrics.evaluation if asked and metrics.evaluation else 0.0
 
-    @property
-    def _delta(self) -> float:
-        return self.request.delta * (1 - _TAIL_SHARE)
-
     def covers_tails(self, epsilon: float) -> bool:
         """Whether the share kept back is at least (1 + e^ε) times the chance that any draw loses precision."""
         draws = _MOST_DRAWS_A_ROUND * self.request.rounds
@@ -87,20 +86,27 @@ class Accountant:
         return log_cost <= math.log(self.request.delta) + math.log(_TAIL_SHARE)
 
     def epsilon_without_sampling(self, noise: float, rounds: int | None = None) -> float:
-        return gaussian.epsilon(self.mu_without_sampling(noise, rounds), self._delta)
+        return self.epsilon_of(Cost(self.mu_without_sampling(noise, rounds)))
 
     def epsilon(self, noise: float, rounds: int | None = None) -> float:
+        return self.epsilon_of(self.cost(noise, rounds))
+
+    def total_epsilon(self, noise: float) -> float:
+        return self.epsilon_of(self.request.earlier + self.cost(noise))
+
+    def epsilon_of(self, cost: Cost) -> float:
+        return _epsilon(self.request, cost)
+
+    def cost(self, noise: float, rounds: int | None = None) -> Cost:
         if self.sampling is Sampling.NONE:
-            return self.epsilon_without_sampling(noise, rounds)
+            return Cost(self.mu_without_sampling(noise, rounds))
         request, unsampled_mu = self.request, 0.0
         if metrics := self.metrics_noise(noise):
             noise, unsampled_mu = (
                 1 / math.hypot(1 / noise, 1 / metrics.training),
                 self._evaluation_mu(metrics),
             )
-        return poisson.epsilon(
-            noise, request.sampling_probability, rounds or request.rounds, self._delta, unsampled_mu
-        )
+        return Cost(unsampled_mu, (Sampled(noise, request.sampling_probability, rounds or request.rounds),))
 
     @property
     def delta_excuses_everything(self) -> bool:
@@ -109,7 +115,7 @@ class Accountant:
         return self.sampling is Sampling.POISSON and chance <= self.request.delta * (1 + 1e-9)
 
     def calibrated_noise(self) -> float | None:
-        """The least multiplier that meets the target ε. None if none does, or if no noise is needed."""
+        """The least multiplier that meets the budgets. None if none does, or if no noise is needed."""
         if self.delta_excuses_everything:
             return None
         request = self.request
@@ -121,7 +127,7 @@ class Accountant:
                 request.sampling_probability**2 * request.rounds * (single or calibration.MOST_NOISE) ** 2
             )
             guess = math.log1p(1 / spread) ** -0.5
-        return calibration.least_noise(self.epsilon, request.target_epsilon, guess)
+        return _least_noise(request, self.cost, guess)
 
     def clipped_count_stddev(self, noise: float) -> float | None:
         if not self.mechanism.adaptive:
@@ -150,11 +156,28 @@ class Accountant:
             participations=self.request.participations,
             epsilon=self.epsilon(noise),
             metrics=self.metrics_noise(noise),
+            total_epsilon=self.total_epsilon(noise) if self.request.total_target_epsilon else None,
         )
 
 
+def _epsilon(request: PrivacyRequest, cost: Cost) -> float:
+    return poisson.composed_epsilon(cost, request.delta * (1 - _TAIL_SHARE))
+
+
+def _least_noise(request: PrivacyRequest, cost: Callable[[float], Cost], guess: float = 1.0) -> float | None:
+    """That meets both the task's own budget and the total one."""
+    noise = calibration.least_noise(lambda z: _epsilon(request, cost(z)), request.target_epsilon, guess)
+    limit = request.total_target_epsilon
+    if not (noise and limit) or _epsilon(request, request.earlier + cost(noise)) <= limit:
+        return noise
+    return calibration.least_noise(lambda z: _epsilon(request, request.earlier + cost(z)), limit, noise)
+
+
+@functools.lru_cache(maxsize=16)
 def _noise_for_one_release(request: PrivacyRequest) -> float | None:
-    """The 1/μ of a Gaussian mechanism that spends the whole budget."""
+    """The 1/μ of a Gaussian mechanism that spends all that the task may."""
+    if request.total_target_epsilon:
+        return _least_noise(request, lambda noise: Cost(1 / noise))
     return calibration.least_noise(
         lambda noise: gaussian.epsilon(1 / noise, request.delta), request.target_epsilon
     )

@@ -3,6 +3,8 @@
 import dataclasses
 import enum
 
+from task_builder.privacy.cost import Cost
+
 # The population that Poisson sampling draws from when the spec gives none, as in ODP's builder.
 ASSUMED_POPULATION = 3_000_000
 # Adaptive clipping, with TFF's defaults.
@@ -105,6 +107,8 @@ class PrivacyRequest:
     clipped_count_stddev: float | None
     blt: BltBuffers | None = None  # None means fit them.
     metrics: MetricsRequest | None = None  # None means that they are exact.
+    earlier: Cost = dataclasses.field(default_factory=Cost)  # What earlier tasks have spent.
+    total_target_epsilon: float | None = None  # For those and this one together.
 
     @property
     def gap(self) -> int:
@@ -145,6 +149,7 @@ class PrivacyPlan:
     participations: int  # The most rounds that one device joins.
     epsilon: float
     metrics: MetricsNoise | None = None
+    total_epsilon: float | None = None  # Set if the request limits it.
 
     @property
     def samples_as_stated(self) -> bool:
@@ -153,4 +158,5 @@ class PrivacyPlan:
 
     @property
     def over_budget(self) -> bool:
-        return self.epsilon > self.request.target_epsilon
+        limit = self.request.total_target_epsilon or 0
+        return self.epsilon > self.request.target_epsilon or (self.total_epsilon or 0) > limit

@@ -14,6 +14,7 @@ _SAMPLING = "differential_privacy.sampling"
 _COUNT_STDDEV = "differential_privacy.clipped_count_stddev"
 _SEPARATION = "policies.min_separation_policy.minimum_separation"
 _EPSILON = "policies.model_release_policy.dp_target_epsilon"
+_TOTAL = "policies.model_release_policy.dp_total_epsilon"
 _DELTA = "policies.model_release_policy.dp_delta"
 
 # A noised sum ends in float32. Outside this range it would round to zero or overflow.
@@ -27,6 +28,9 @@ def plan_privacy(
     """The plan is None exactly when a diagnostic is an error."""
     if request.mechanism and request.mechanism.correlated and not request.limits_participation:
         return None, [_needs_separation(request, request.mechanism)]
+    total_limit = request.total_target_epsilon
+    if total_limit and _spent(request) >= total_limit and not (allow_overspend and request.noise_multiplier):
+        return None, [_nothing_left(request, total_limit)]
     accountant = _choose(request)
     noise = request.noise_multiplier or accountant.calibrated_noise()
     if noise is None:
@@ -38,6 +42,8 @@ def plan_privacy(
     diagnostics = []
     if accountant.epsilon(noise) > request.target_epsilon:
         diagnostics.append(_over_budget(accountant, noise, allow_overspend=allow_overspend))
+    elif total_limit and accountant.total_epsilon(noise) > total_limit:
+        diagnostics.append(_over_total(accountant, noise, total_limit, allow_overspend=allow_overspend))
     if accountant.delta_excuses_everything:
         diagnostics.append(warning(*_excused(request), field=_DELTA))
     if accountant.sampling is Sampling.POISSON and request.sampling is None:
@@ -75,6 +81,31 @@ def _over_budget(accountant: Accountant, noise: float, *, allow_overspend: bool)
     else:
         advice = f"raise dp_target_epsilon: no multiplier up to {calibration.MOST_NOISE:g} meets it"
     return (warning if allow_overspend else error)(message, advice, field=_NOISE)
+
+
+def _over_total(accountant: Accountant, noise: float, limit: float, *, allow_overspend: bool) -> Diagnostic:
+    message = (
+        f"{_NOISE} brings the total over all tasks to ε = {at_most(accountant.total_epsilon(noise))}, "
+        f"over dp_total_epsilon, which is {exactly(limit)}"
+    )
+    advice = "raise dp_total_epsilon"
+    if fitting := accountant.calibrated_noise():
+        advice = f"remove it and the noise is calibrated for you ({at_most(fitting)}), or {advice}"
+    return (warning if allow_overspend else error)(message, advice, field=_NOISE)
+
+
+def _spent(request: PrivacyRequest) -> float:
+    """By the earlier tasks."""
+    return Accountant(request, Mechanism.FIXED_GAUSSIAN, Sampling.NONE, None).epsilon_of(request.earlier)
+
+
+def _nothing_left(request: PrivacyRequest, limit: float) -> Diagnostic:
+    return error(
+        f"{_TOTAL} is {exactly(limit)}, but the earlier tasks have already spent ε = {at_most(_spent(request))} "
+        f"at δ = {request.delta:g}",
+        "raise it: no amount of noise fits this task in",
+        field=_TOTAL,
+    )
 
 
 def _assumed_sampling(accountant: Accountant, noise: float) -> Diagnostic:
@@ -142,6 +173,9 @@ def _excused(request: PrivacyRequest) -> tuple[str, str]:
 
 
 def _unreachable(request: PrivacyRequest) -> Diagnostic:
+    if (limit := request.total_target_epsilon) and limit < request.target_epsilon + _spent(request):
+        message = f"{_TOTAL} is {exactly(limit)}, which leaves this task too little for any noise multiplier"
+        return error(f"{message} up to {calibration.MOST_NOISE:g}", "raise it or dp_delta", field=_TOTAL)
     return error(
         f"{_EPSILON} is {exactly(request.target_epsilon)}, which no noise multiplier up to "
         f"{calibration.MOST_NOISE:g} reaches at δ = {request.delta:g}",

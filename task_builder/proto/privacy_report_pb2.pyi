@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class PrivacyReport(_message.Message):
-    __slots__ = ("verdict", "summary", "epsilon", "delta", "target_epsilon", "noise_multiplier", "epsilon_without_sampling", "rho", "sensitivity_squared", "max_loss", "assumptions", "not_covered", "enforced", "trust", "unit", "adjacency", "accountant", "mechanism", "participation", "noise", "epsilon_by_round", "comparison", "conditions", "unconditional_epsilon", "unconditional_delta", "metrics")
+    __slots__ = ("verdict", "summary", "epsilon", "delta", "target_epsilon", "noise_multiplier", "epsilon_without_sampling", "rho", "sensitivity_squared", "max_loss", "assumptions", "not_covered", "enforced", "trust", "unit", "adjacency", "accountant", "mechanism", "participation", "noise", "epsilon_by_round", "comparison", "conditions", "unconditional_epsilon", "unconditional_delta", "metrics", "total_epsilon", "total_target_epsilon", "unconditional_total_epsilon", "tasks", "why_no_total", "initial_weights")
     class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         VERDICT_UNKNOWN: _ClassVar[PrivacyReport.Verdict]
@@ -160,6 +160,12 @@ class PrivacyReport(_message.Message):
     UNCONDITIONAL_EPSILON_FIELD_NUMBER: _ClassVar[int]
     UNCONDITIONAL_DELTA_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_EPSILON_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_TARGET_EPSILON_FIELD_NUMBER: _ClassVar[int]
+    UNCONDITIONAL_TOTAL_EPSILON_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
+    WHY_NO_TOTAL_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     verdict: PrivacyReport.Verdict
     summary: str
     epsilon: float
@@ -186,4 +192,62 @@ class PrivacyReport(_message.Message):
     unconditional_epsilon: float
     unconditional_delta: float
     metrics: PrivacyReport.Metrics
-    def __init__(self, verdict: _Optional[_Union[PrivacyReport.Verdict, str]] = ..., summary: _Optional[str] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., target_epsilon: _Optional[float] = ..., noise_multiplier: _Optional[float] = ..., epsilon_without_sampling: _Optional[float] = ..., rho: _Optional[float] = ..., sensitivity_squared: _Optional[float] = ..., max_loss: _Optional[float] = ..., assumptions: _Optional[_Iterable[str]] = ..., not_covered: _Optional[_Iterable[str]] = ..., enforced: _Optional[_Iterable[str]] = ..., trust: _Optional[str] = ..., unit: _Optional[str] = ..., adjacency: _Optional[str] = ..., accountant: _Optional[str] = ..., mechanism: _Optional[_Union[PrivacyReport.Mechanism, _Mapping]] = ..., participation: _Optional[_Union[PrivacyReport.Participation, _Mapping]] = ..., noise: _Optional[_Union[PrivacyReport.Noise, _Mapping]] = ..., epsilon_by_round: _Optional[_Iterable[_Union[PrivacyReport.Spend, _Mapping]]] = ..., comparison: _Optional[_Iterable[_Union[PrivacyReport.Candidate, _Mapping]]] = ..., conditions: _Optional[_Iterable[_Union[PrivacyReport.Condition, _Mapping]]] = ..., unconditional_epsilon: _Optional[float] = ..., unconditional_delta: _Optional[float] = ..., metrics: _Optional[_Union[PrivacyReport.Metrics, _Mapping]] = ...) -> None: ...
+    total_epsilon: float
+    total_target_epsilon: float
+    unconditional_total_epsilon: float
+    tasks: _containers.RepeatedCompositeFieldContainer[TaskRecord]
+    why_no_total: str
+    initial_weights: str
+    def __init__(self, verdict: _Optional[_Union[PrivacyReport.Verdict, str]] = ..., summary: _Optional[str] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., target_epsilon: _Optional[float] = ..., noise_multiplier: _Optional[float] = ..., epsilon_without_sampling: _Optional[float] = ..., rho: _Optional[float] = ..., sensitivity_squared: _Optional[float] = ..., max_loss: _Optional[float] = ..., assumptions: _Optional[_Iterable[str]] = ..., not_covered: _Optional[_Iterable[str]] = ..., enforced: _Optional[_Iterable[str]] = ..., trust: _Optional[str] = ..., unit: _Optional[str] = ..., adjacency: _Optional[str] = ..., accountant: _Optional[str] = ..., mechanism: _Optional[_Union[PrivacyReport.Mechanism, _Mapping]] = ..., participation: _Optional[_Union[PrivacyReport.Participation, _Mapping]] = ..., noise: _Optional[_Union[PrivacyReport.Noise, _Mapping]] = ..., epsilon_by_round: _Optional[_Iterable[_Union[PrivacyReport.Spend, _Mapping]]] = ..., comparison: _Optional[_Iterable[_Union[PrivacyReport.Candidate, _Mapping]]] = ..., conditions: _Optional[_Iterable[_Union[PrivacyReport.Condition, _Mapping]]] = ..., unconditional_epsilon: _Optional[float] = ..., unconditional_delta: _Optional[float] = ..., metrics: _Optional[_Union[PrivacyReport.Metrics, _Mapping]] = ..., total_epsilon: _Optional[float] = ..., total_target_epsilon: _Optional[float] = ..., unconditional_total_epsilon: _Optional[float] = ..., tasks: _Optional[_Iterable[_Union[TaskRecord, _Mapping]]] = ..., why_no_total: _Optional[str] = ..., initial_weights: _Optional[str] = ...) -> None: ...
+
+class TaskRecord(_message.Message):
+    __slots__ = ("id", "name", "units", "epsilon", "delta", "cost", "conditions", "unconditional_cost", "no_guarantee", "simulated", "releases_exact_values", "total_so_far")
+    class Sampled(_message.Message):
+        __slots__ = ("noise_multiplier", "probability", "times")
+        NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
+        PROBABILITY_FIELD_NUMBER: _ClassVar[int]
+        TIMES_FIELD_NUMBER: _ClassVar[int]
+        noise_multiplier: float
+        probability: float
+        times: int
+        def __init__(self, noise_multiplier: _Optional[float] = ..., probability: _Optional[float] = ..., times: _Optional[int] = ...) -> None: ...
+    class Cost(_message.Message):
+        __slots__ = ("mu", "sampled")
+        MU_FIELD_NUMBER: _ClassVar[int]
+        SAMPLED_FIELD_NUMBER: _ClassVar[int]
+        mu: float
+        sampled: _containers.RepeatedCompositeFieldContainer[TaskRecord.Sampled]
+        def __init__(self, mu: _Optional[float] = ..., sampled: _Optional[_Iterable[_Union[TaskRecord.Sampled, _Mapping]]] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    UNITS_FIELD_NUMBER: _ClassVar[int]
+    EPSILON_FIELD_NUMBER: _ClassVar[int]
+    DELTA_FIELD_NUMBER: _ClassVar[int]
+    COST_FIELD_NUMBER: _ClassVar[int]
+    CONDITIONS_FIELD_NUMBER: _ClassVar[int]
+    UNCONDITIONAL_COST_FIELD_NUMBER: _ClassVar[int]
+    NO_GUARANTEE_FIELD_NUMBER: _ClassVar[int]
+    SIMULATED_FIELD_NUMBER: _ClassVar[int]
+    RELEASES_EXACT_VALUES_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_SO_FAR_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    name: str
+    units: _containers.RepeatedScalarFieldContainer[str]
+    epsilon: float
+    delta: float
+    cost: TaskRecord.Cost
+    conditions: _containers.RepeatedScalarFieldContainer[str]
+    unconditional_cost: TaskRecord.Cost
+    no_guarantee: str
+    simulated: bool
+    releases_exact_values: bool
+    total_so_far: float
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., units: _Optional[_Iterable[str]] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., cost: _Optional[_Union[TaskRecord.Cost, _Mapping]] = ..., conditions: _Optional[_Iterable[str]] = ..., unconditional_cost: _Optional[_Union[TaskRecord.Cost, _Mapping]] = ..., no_guarantee: _Optional[str] = ..., simulated: bool = ..., releases_exact_values: bool = ..., total_so_far: _Optional[float] = ...) -> None: ...
+
+class PrivacyRecord(_message.Message):
+    __slots__ = ("format_version", "tasks")
+    FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
+    format_version: int
+    tasks: _containers.RepeatedCompositeFieldContainer[TaskRecord]
+    def __init__(self, format_version: _Optional[int] = ..., tasks: _Optional[_Iterable[_Union[TaskRecord, _Mapping]]] = ...) -> None: ...

@@ -105,14 +105,16 @@ class DataAvailabilityPolicy(_message.Message):
     def __init__(self, min_example_count: _Optional[int] = ...) -> None: ...
 
 class ModelReleasePolicy(_message.Message):
-    __slots__ = ("dp_target_epsilon", "dp_delta", "num_max_training_rounds")
+    __slots__ = ("dp_target_epsilon", "dp_delta", "num_max_training_rounds", "dp_total_epsilon")
     DP_TARGET_EPSILON_FIELD_NUMBER: _ClassVar[int]
     DP_DELTA_FIELD_NUMBER: _ClassVar[int]
     NUM_MAX_TRAINING_ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    DP_TOTAL_EPSILON_FIELD_NUMBER: _ClassVar[int]
     dp_target_epsilon: float
     dp_delta: float
     num_max_training_rounds: int
-    def __init__(self, dp_target_epsilon: _Optional[float] = ..., dp_delta: _Optional[float] = ..., num_max_training_rounds: _Optional[int] = ...) -> None: ...
+    dp_total_epsilon: float
+    def __init__(self, dp_target_epsilon: _Optional[float] = ..., dp_delta: _Optional[float] = ..., num_max_training_rounds: _Optional[int] = ..., dp_total_epsilon: _Optional[float] = ...) -> None: ...
 
 class DatasetPolicy(_message.Message):
     __slots__ = ("batch_size", "max_training_batches_per_client")
@@ -291,7 +293,7 @@ class Evaluation(_message.Message):
     def __init__(self, source_training_population: _Optional[str] = ..., checkpoint_selector: _Optional[str] = ..., evaluation_traffic: _Optional[float] = ..., report_goal: _Optional[int] = ..., over_selection_rate: _Optional[float] = ..., example_selector_uri: _Optional[str] = ..., artifact_building: _Optional[_Union[ArtifactBuilding, _Mapping]] = ..., source_training_task_id: _Optional[int] = ..., max_participations: _Optional[int] = ...) -> None: ...
 
 class DifferentialPrivacy(_message.Message):
-    __slots__ = ("type", "noise_multiplier", "clip_norm", "init_clip_norm", "sampling", "population_size", "max_participations", "clipped_count_stddev", "release_only_noised_values", "blt_decays", "blt_scales", "metrics_share", "metrics_cap")
+    __slots__ = ("type", "noise_multiplier", "clip_norm", "init_clip_norm", "sampling", "population_size", "max_participations", "clipped_count_stddev", "release_only_noised_values", "blt_decays", "blt_scales", "metrics_share", "metrics_cap", "earlier_tasks")
     TYPE_FIELD_NUMBER: _ClassVar[int]
     NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
     CLIP_NORM_FIELD_NUMBER: _ClassVar[int]
@@ -305,6 +307,7 @@ class DifferentialPrivacy(_message.Message):
     BLT_SCALES_FIELD_NUMBER: _ClassVar[int]
     METRICS_SHARE_FIELD_NUMBER: _ClassVar[int]
     METRICS_CAP_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_TASKS_FIELD_NUMBER: _ClassVar[int]
     type: DpAggregator.Enum
     noise_multiplier: float
     clip_norm: float
@@ -318,7 +321,8 @@ class DifferentialPrivacy(_message.Message):
     blt_scales: _containers.RepeatedScalarFieldContainer[float]
     metrics_share: float
     metrics_cap: float
-    def __init__(self, type: _Optional[_Union[DpAggregator.Enum, str]] = ..., noise_multiplier: _Optional[float] = ..., clip_norm: _Optional[float] = ..., init_clip_norm: _Optional[float] = ..., sampling: _Optional[_Union[Sampling.Enum, str]] = ..., population_size: _Optional[int] = ..., max_participations: _Optional[int] = ..., clipped_count_stddev: _Optional[float] = ..., release_only_noised_values: bool = ..., blt_decays: _Optional[_Iterable[float]] = ..., blt_scales: _Optional[_Iterable[float]] = ..., metrics_share: _Optional[float] = ..., metrics_cap: _Optional[float] = ...) -> None: ...
+    earlier_tasks: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, type: _Optional[_Union[DpAggregator.Enum, str]] = ..., noise_multiplier: _Optional[float] = ..., clip_norm: _Optional[float] = ..., init_clip_norm: _Optional[float] = ..., sampling: _Optional[_Union[Sampling.Enum, str]] = ..., population_size: _Optional[int] = ..., max_participations: _Optional[int] = ..., clipped_count_stddev: _Optional[float] = ..., release_only_noised_values: bool = ..., blt_decays: _Optional[_Iterable[float]] = ..., blt_scales: _Optional[_Iterable[float]] = ..., metrics_share: _Optional[float] = ..., metrics_cap: _Optional[float] = ..., earlier_tasks: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DpAggregator(_message.Message):
     __slots__ = ()

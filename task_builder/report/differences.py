@@ -17,11 +17,20 @@ from task_builder.report.verdict import judge
 Value = str | int | float | bool | None
 
 _TITLES = {"spec": "Spec", "model": "Model", "privacy": "Privacy", "cost": "Cost", "build": "Build"}
-_UPPER_BOUNDS = ("epsilon", "epsilon_without_sampling", "delta", "rho", "sensitivity_squared", "max_loss")
+_UPPER_BOUNDS = (
+    "epsilon",
+    "total_epsilon",
+    "epsilon_without_sampling",
+    "delta",
+    "rho",
+    "sensitivity_squared",
+    "max_loss",
+)
 _CONDITIONS = ("assumptions", "enforced", "not_covered")
 # These follow from other fields, or describe mechanisms that the task does not use.
 _DERIVED = (
     "summary",
+    "tasks",
     "epsilon_by_round",
     "comparison",
     "noise.explanation",
@@ -107,6 +116,10 @@ def _model(report: TaskReport) -> dict[str, Value]:
 
 def _privacy(report: TaskReport) -> dict[str, Value]:
     fields = _fields(report.privacy)
+    if earlier := report.privacy.tasks[:-1]:
+        fields["earlier_tasks"] = ", ".join(f"{task.name} ({task.id[:8]})" for task in earlier)
+    else:  # These say nothing new, and a bundle of an earlier release lacks them.
+        fields |= {"total_epsilon": None, "initial_weights": None}
     return {path: value for path, value in fields.items() if path.split("[")[0] not in _DERIVED + _CONDITIONS}
 
 

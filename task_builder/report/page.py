@@ -32,6 +32,7 @@ def render_page(
         *([simulation_section.simulation(simulation)] if simulation else []),
         *([progress] if progress else []),
         task_sections.task(report, config),
+        statement_sections.all_tasks(report),
         statement_sections.noised_metrics(report),
         statement_sections.spending(report, _spending_chart(report)),
         statement_sections.comparison(report, _comparison_chart(report)),

@@ -52,7 +52,7 @@ def summary(plan: PrivacyPlan, targets: Sequence[Target], served: Served) -> str
         claim += (
             f" and a condition (without it, ε = {at_most(served.epsilon)} and δ = {at_most(served.delta)})"
         )
-    if plan.over_budget:
+    if plan.epsilon > request.target_epsilon:
         return f"Over the budget of ε = {exactly(request.target_epsilon)}: {claim}."
     return f"{claim}."
 

@@ -68,6 +68,27 @@ def statement(report: TaskReport) -> Section:
     return Section(title, [facts])
 
 
+def all_tasks(report: TaskReport) -> Section:
+    title, tasks = "The total over tasks", report.privacy.tasks
+    if len(tasks) < 2:
+        return Section(title, [])
+    rows = [
+        (
+            f"{task.name} ({'this task' if index == len(tasks) - 1 else task.id[:8]})",
+            "no guarantee" if task.no_guarantee else at_most(task.epsilon),
+            "n/a" if task.no_guarantee else at_most(task.delta),
+            at_most(task.total_so_far) if task.HasField("total_so_far") else "none",
+        )
+        for index, task in enumerate(tasks)
+    ]
+    flagged = tuple(index for index, task in enumerate(tasks) if task.no_guarantee or task.conditions)
+    table = Table(("Task", "Its own ε", "At δ", "Total so far"), rows, numeric=(1, 2, 3), flagged=flagged)
+    text = report.privacy.why_no_total
+    if report.privacy.HasField("total_epsilon"):
+        text = f"For someone who took part in all of these. Each total is at δ = {at_most(report.privacy.delta)}."
+    return Section(title, [*([Paragraph(text)] if text else []), table])
+
+
 def noised_metrics(report: TaskReport) -> Section:
     title, metrics = "Noised metrics", report.privacy.metrics
     if not metrics.standard_errors:

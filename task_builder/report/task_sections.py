@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from task_builder.bundle.manifest import FileRecord
 from task_builder.privacy.figures import exactly
+from task_builder.privacy.history import UNKNOWN_ORIGIN, UNREAD_ORIGIN
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import LearningAlgo, Optimizer, TaskConfig, TaskMode
 from task_builder.report.blocks import (
@@ -31,8 +32,11 @@ def outline(report: TaskReport) -> str:
     return f"{_MODES.get(report.task.mode, 'a task')}, for {', '.join(report.task.targets)}"
 
 
-def task_facts(report: TaskReport) -> list[tuple[str, str]]:
+def task_facts(report: TaskReport, *, brief: bool = False) -> list[tuple[str, str]]:
     """What the report alone says of the task."""
+    origin = report.privacy.initial_weights or UNKNOWN_ORIGIN
+    is_unknown = origin in (UNKNOWN_ORIGIN, UNREAD_ORIGIN)
+    unknown = ", of unknown origin" if brief and is_unknown else ""
     task, results = report.task, report.metric_results
     rounds = f"{task.rounds:,}, with a report goal of {task.report_goal:,}"
     if task.max_aggregation_size > task.report_goal and any(
@@ -44,7 +48,8 @@ def task_facts(report: TaskReport) -> list[tuple[str, str]]:
         ("Rounds", rounds),
         ("Algorithm", _algorithm(report.applied_algorithms)),
         ("Mechanism", mechanism_line(report)),
-        ("Model", _model(report.model) if report.HasField("model") else ""),
+        ("Model", _model(report.model) + unknown if report.HasField("model") else ""),
+        ("Initial weights", "" if brief and is_unknown else origin),
         ("Metrics", ", ".join(filter(None, ("loss", results.accepted_metrics)))),
         ("Rejected metrics", results.rejected_metrics),
         *(("Shortened on ODP", f"{each.name} is {each.odp_name}") for each in results.shortened),

@@ -21,10 +21,9 @@ _NO_BREAK = "\N{NO-BREAK SPACE}"
 
 def render_summary(report: TaskReport) -> str:
     """About a screen. It leaves out the warnings, which go to standard error."""
-    facts = Facts.known(*task_sections.task_facts(report), *traffic_section.totals(report))
-    return render_sections(
-        [*_verdict(report), statement_sections.noised_metrics(report), Section("The task", [facts])]
-    )
+    facts = Facts.known(*task_sections.task_facts(report, brief=True), *traffic_section.totals(report))
+    details = [statement_sections.all_tasks(report), statement_sections.noised_metrics(report)]
+    return render_sections([*_verdict(report), *details, Section("The task", [facts])])
 
 
 def render_report(report: TaskReport, config: TaskConfig) -> str:
@@ -34,6 +33,7 @@ def render_report(report: TaskReport, config: TaskConfig) -> str:
             statement_sections.warnings(report),
             task_sections.task(report, config),
             statement_sections.statement(report),
+            statement_sections.all_tasks(report),
             statement_sections.noised_metrics(report),
             statement_sections.spending(report),
             statement_sections.comparison(report),

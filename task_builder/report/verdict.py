@@ -4,6 +4,7 @@ import dataclasses
 import enum
 
 from task_builder.frontend.resolve.privacy import DEFAULT_EPSILON
+from task_builder.frontend.resolve.total import EARLIER_TASKS
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.proto.report_pb2 import TaskReport
@@ -44,6 +45,11 @@ def has_guarantee(report: TaskReport) -> bool:
     )
 
 
+def has_total(report: TaskReport) -> bool:
+    """Whether there is one that differs from the task's own ε."""
+    return report.privacy.HasField("total_epsilon") and len(report.privacy.tasks) > 1
+
+
 def is_sampled(report: TaskReport) -> bool:
     return report.privacy.participation.sampling == "POISSON"
 
@@ -54,26 +60,44 @@ def judge(report: TaskReport) -> Verdict:
         return Verdict(Tone.NONE, "No privacy guarantee", privacy.summary)
 
     epsilon, budget = at_most(privacy.epsilon), exactly(privacy.target_epsilon)
-    if privacy.verdict == PrivacyReport.OVER_BUDGET:
+    total = at_most(privacy.total_epsilon)
+    if privacy.epsilon > privacy.target_epsilon:
         tone, headline = Tone.FAIL, f"Over budget: ε = {epsilon}, against a budget of {budget}"
+    elif privacy.verdict == PrivacyReport.OVER_BUDGET:
+        limit = exactly(privacy.total_target_epsilon)
+        tone, headline = (
+            Tone.FAIL,
+            f"Over budget: ε = {total} with the earlier tasks, against a budget of {limit}",
+        )
     elif privacy.conditions:
         tone, headline = Tone.CAUTION, f"CONDITIONAL: {_what_fails(privacy)}"
     elif privacy.epsilon > DEFAULT_EPSILON:
         tone, headline = Tone.CAUTION, f"Within budget, but ε = {epsilon} is a weak guarantee"
+    elif privacy.why_no_total:
+        tone, headline = Tone.CAUTION, "This task is within budget, but no ε covers it with the earlier tasks"
+    elif privacy.total_epsilon > DEFAULT_EPSILON:
+        tone, headline = Tone.CAUTION, f"Within budget, but a total of ε = {total} is a weak guarantee"
     else:
         tone, headline = Tone.PASS, "Differentially private, within budget"
+        if has_total(report):
+            headline += f": ε = {epsilon} for this task, and {total} in total"
 
     cautions = [condition.description for condition in privacy.conditions]
     if cautions:
         holds = f"ε = {at_most(privacy.unconditional_epsilon)} at δ = {at_most(privacy.unconditional_delta)}"
+        if privacy.HasField("unconditional_total_epsilon"):
+            holds += f", and ε = {at_most(privacy.unconditional_total_epsilon)} in total"
         cautions.append(f"Without {'these' if cautions[1:] else 'that'}, the guarantee is {holds}.")
-    return Verdict(tone, headline, privacy.summary, " ".join(cautions), _figures(report))
+    caution = " ".join(filter(None, [*cautions, privacy.why_no_total]))
+    return Verdict(tone, headline, privacy.summary, caution, _figures(report))
 
 
 def _what_fails(privacy: PrivacyReport) -> str:
     first, epsilon = privacy.conditions[0], at_most(privacy.epsilon)
     if first.target:
         return f"ε = {epsilon} does not hold on {first.target}"
+    if first.field == EARLIER_TASKS:
+        return f"the total of ε = {at_most(privacy.total_epsilon)} rests on an earlier task's condition"
     if first.field == DELTA:
         return f"δ = {at_most(privacy.delta)} is a weak guarantee"
     return f"ε = {epsilon} holds only if the server samples"
@@ -81,9 +105,9 @@ def _what_fails(privacy: PrivacyReport) -> str:
 
 def _figures(report: TaskReport) -> tuple[Figure, ...]:
     privacy = report.privacy
-    stated = Figure("ε", at_most(privacy.epsilon), privacy.verdict == PrivacyReport.OVER_BUDGET)
+    stated = Figure("ε", at_most(privacy.epsilon), privacy.epsilon > privacy.target_epsilon)
     figures = [stated]
-    if privacy.conditions:
+    if any(condition.field != EARLIER_TASKS for condition in privacy.conditions):
         holding = privacy.unconditional_epsilon
         figures = [
             Figure("ε without the condition", at_most(holding), holding > privacy.target_epsilon),
@@ -91,9 +115,16 @@ def _figures(report: TaskReport) -> tuple[Figure, ...]:
         ]
     if is_sampled(report) and not any(condition.field == SAMPLING for condition in privacy.conditions):
         figures.append(Figure("ε without sampling", at_most(privacy.epsilon_without_sampling)))
+    limit = privacy.total_target_epsilon
+    if privacy.HasField("unconditional_total_epsilon"):
+        holding = privacy.unconditional_total_epsilon
+        figures.append(Figure("Total ε without the condition", at_most(holding), 0 < limit < holding))
+    if has_total(report):
+        figures.append(Figure("Total ε", at_most(privacy.total_epsilon), 0 < limit < privacy.total_epsilon))
     return (
         *figures,
         Figure("δ", at_most(privacy.delta)),
         Figure("Budget for ε", exactly(privacy.target_epsilon)),
+        *([Figure("Budget for the total", exactly(limit))] if limit else []),
         Figure("Noise multiplier", f"{privacy.noise_multiplier:g}"),
     )

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
+SIMULATION = "simulation/"  # Starts the names of what only a simulation or a rehearsal keeps in a checkpoint.
+
 
 class CheckpointError(Exception):
     """The bytes are not a checkpoint."""

@@ -83,6 +83,11 @@ def _task_server(job: Job, settings: Settings, disguise: Disguise) -> TaskServer
 
 def _build(job: Job, request: BuildTaskRequest, settings: Settings, disguise: Disguise) -> Bundle:
     config, flags = request.task_config, request.flags
+    if config.differential_privacy.earlier_tasks:
+        help = (
+            "build from the model that `build_task export` wrote, which carries its record, or build locally"
+        )
+        raise InputError(error("earlier_tasks names local files, which the service does not read", help))
     if job.route is Route.ARTIFACTS:
         unbuilt = {TaskMode.EVAL_ONLY: layout.TRAINING, TaskMode.TRAINING_AND_EVAL: None}
         for phase in {layout.TRAINING, layout.EVALUATION} - {unbuilt.get(config.mode, layout.EVALUATION)}:

@@ -55,6 +55,11 @@ class Target:
         return bool(self.server) and condition not in self.enforces | self.provides
 
 
+def units_of(targets: Iterable[Target]) -> list[str]:
+    """Of privacy. A target without a server leaves that to its user."""
+    return sorted({target.unit for target in targets if target.server})
+
+
 def deferred(name: str) -> Callable[..., Any]:
     """The function called "module:name", imported at its first call, since a record must load without TensorFlow."""
     return lambda *arguments: pkgutil.resolve_name(name)(*arguments)

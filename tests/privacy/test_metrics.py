@@ -45,7 +45,9 @@ def test_sampling_nearly_everyone_is_nearly_one_gaussian(log_noise, log_mu, roun
     noise, mu = 10**log_noise, 10**log_mu
     exact = gaussian.epsilon(math.hypot(math.sqrt(rounds) / noise, mu), 1e-8)
     assert (
-        exact * (1 - 1e-8) <= poisson._epsilon_on_grids(noise, 1 - 1e-10, rounds, 1e-8, mu) <= exact * 1.002
+        exact * (1 - 1e-8)
+        <= poisson._epsilon_on_grids([poisson.Sampled(noise, 1 - 1e-10, rounds)], 1e-8, mu)
+        <= exact * 1.002
     )
 
 

@@ -109,7 +109,11 @@ def test_one_round_is_never_understated(log_noise, log_probability, log_delta):
 def test_the_grid_is_tight_at_many_rounds_and_tiny_delta(noise, rounds, delta):
     """Sampling nearly everyone is nearly the plain Gaussian, whose ε is exact."""
     exact = gaussian.epsilon(math.sqrt(rounds) / noise, delta)
-    assert exact <= poisson._epsilon_on_grids(noise, 1 - 1e-10, rounds, delta, 0.0) <= exact * 1.001
+    assert (
+        exact
+        <= poisson._epsilon_on_grids([poisson.Sampled(noise, 1 - 1e-10, rounds)], delta, 0.0)
+        <= exact * 1.001
+    )
 
 
 def test_noise_off_gives_a_true_bound_without_a_grid(monkeypatch):

@@ -129,6 +129,10 @@ def test_no_uri_leads_outside_the_prefixes(site):
     for place in ("gs://tasks/out-evil", "gs://tasks/models", f"{site.root}/models", "{storage_path}"):
         kind, message = error_in(post(site, {1: {1: str(site.model)}, 2: spec(place)}))
         assert kind == INVALID_REQUEST and "the artifact URL" in message
+    config = spec()
+    config[6] += encode({109: str(site.root / "private")})
+    kind, message = error_in(post(site, {1: {1: str(site.model)}, 2: config}))
+    assert kind == INVALID_REQUEST and "earlier_tasks names local files" in message
 
 
 def test_a_bad_spec_or_model_is_explained_without_the_server_s_paths(site, tmp_path):

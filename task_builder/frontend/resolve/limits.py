@@ -15,9 +15,8 @@ from task_builder.frontend.spec.schema import blocks, is_repeated, join
 from task_builder.privacy.plan import LEAST_CLIP_NORM
 
 MAX_ROUNDS = 1_000_000
-MAX_ENTRIES = {"metrics": 256, "blt_decays": 8, "blt_scales": 8, "targets": 16} | dict.fromkeys(
-    ("class_names", "input_columns", "ignore_columns", "fill_missing"), 100_000
-)
+MAX_ENTRIES = {"metrics": 256, "blt_decays": 8, "blt_scales": 8, "targets": 16, "earlier_tasks": 64}
+MAX_ENTRIES |= dict.fromkeys(("class_names", "input_columns", "ignore_columns", "fill_missing"), 100_000)
 MAX_TEXT_LENGTH = 4096
 _INT32_MAX = 2**31 - 1
 
@@ -48,6 +47,7 @@ RANGES: Mapping[str, Range] = {
     "minimum_separation": Range(0, _INT32_MAX),
     "min_example_count": Range(0, _INT32_MAX),
     "dp_target_epsilon": POSITIVE,
+    "dp_total_epsilon": POSITIVE,
     "dp_delta": Range(POSITIVE.low, _BELOW_ONE.high, "it should be at most 1 / population_size"),
     "num_max_training_rounds": _ROUNDS,
     "batch_size": Range(1, _INT32_MAX),

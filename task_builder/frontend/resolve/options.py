@@ -3,6 +3,8 @@
 import dataclasses
 import os
 
+from task_builder.privacy.history import History
+
 
 @dataclasses.dataclass(frozen=True)
 class ResolveOptions:
@@ -11,3 +13,5 @@ class ResolveOptions:
     skip_dp_check: bool = False  # Noise that overspends the budget is a warning, not an error.
     skip_dp_aggregator: bool = False  # No clipping, no noise and no guarantee.
     build_artifact_only: bool = False  # The artifact_building URLs are required.
+    # What the files of earlier_tasks, and the model's, say.
+    history: History = dataclasses.field(default_factory=History)

@@ -1,9 +1,10 @@
 """Validates a spec, has its privacy accounted for, and returns the Task that every later stage reads."""
 
 import dataclasses
+import pathlib
 
 from task_builder.diagnostics import Diagnostic, InputError, Severity, has_errors, warning
-from task_builder.frontend.resolve import cautions, limits, privacy, serving
+from task_builder.frontend.resolve import cautions, limits, privacy, serving, total
 from task_builder.frontend.resolve.data import resolve_data
 from task_builder.frontend.resolve.decoding import check_decoding
 from task_builder.frontend.resolve.evaluation import resolve_evaluation
@@ -30,6 +31,7 @@ class Draft:
     task: Task  # Has no privacy plan yet. If there are errors, it holds stand-ins and must not be used.
     request: PrivacyRequest | None  # None if there is nothing to account for, or an input to it is at fault.
     root: Section  # The resolved spec, and the findings.
+    earlier_paths: tuple[pathlib.Path, ...]
 
 
 def draft_task(spec: Spec, options: ResolveOptions) -> Draft:
@@ -71,7 +73,11 @@ def draft_task(spec: Spec, options: ResolveOptions) -> Draft:
         evaluation=evaluation,
         data=resolve_data(root),
     )
-    return Draft(task, request, root)
+    paths = tuple(total.earlier_paths(root))
+    root.findings.diagnostics.extend(options.history.problems)
+    if request and mode is not Mode.EVAL_ONLY:
+        request = total.with_history(root, request, options.history)
+    return Draft(task, request, root, paths)
 
 
 def _sound_copy(spec: Spec) -> Section:
@@ -140,7 +146,9 @@ def _ignore_training(root: Section) -> None:
         [field.name for field in process.message.DESCRIPTOR.fields if field.name != "metrics"], reason
     )
     root["policies"].ignore(["min_separation_policy", "data_availability_policy"], reason)
-    root["policies.model_release_policy"].ignore(["dp_target_epsilon", "dp_delta"], reason)
+    root["policies.model_release_policy"].ignore(
+        ["dp_target_epsilon", "dp_total_epsilon", "dp_delta"], reason
+    )
     root.ignore(["differential_privacy"], f"{reason}, and evaluation adds no noise")
 
 

@@ -2,11 +2,13 @@
 
 import pathlib
 
+import numpy as np
+
 from task_builder.bundle.contents import initial_weights
 from task_builder.bundle.reading import Bundle
 from task_builder.diagnostics import warning
 from task_builder.report.restating import weaknesses
-from task_builder.runtime.checkpoints import encode_checkpoint
+from task_builder.runtime.checkpoints import SIMULATION, decode_checkpoint, encode_checkpoint
 from task_builder.runtime.files import write_private
 from task_builder.runtime.participation import Attendance
 from task_builder.simulation import caveats
@@ -30,10 +32,12 @@ def write_results(folder: pathlib.Path, ledger: LedgerFolder, rounds: int, bundl
 
     checkpoint = checkpoint_path(folder, rounds)
     checkpoint.parent.mkdir(exist_ok=True)
-    if ledger.rules.training:
-        write_private(checkpoint, ledger.checkpoint(rounds).read_bytes())
-    else:
-        write_private(checkpoint, encode_checkpoint(initial_weights(bundle)))
+    state = (
+        decode_checkpoint(ledger.checkpoint(rounds).read_bytes())
+        if ledger.rules.training
+        else initial_weights(bundle)
+    )
+    write_private(checkpoint, encode_checkpoint(state | {f"{SIMULATION}rehearsed": np.array(True)}))
 
     left_out = (
         warning(f"the evaluation after round {record.round:,} was left out: {record.error}")

@@ -52,7 +52,8 @@ def parsed(text, name):
 @quick
 @given(configs, text_styles, st.booleans())
 def test_what_protobuf_writes_is_read_back(config, style, snake_case):
-    assert parsed(text_format.MessageToString(config, **style), "s.textproto") == config
+    # A file with a control character among its first 16 is taken to be binary.
+    assert parsed(" " * 16 + text_format.MessageToString(config, **style), "s.textproto") == config
     assert parsed(format_spec(config, ["a note\nmode: 1"]), "s.textproto") == config
     json = json_format.MessageToJson(config, preserving_proto_field_name=snake_case, ensure_ascii=snake_case)
     assert parsed(json, "s.json") == config
