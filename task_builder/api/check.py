@@ -175,7 +175,7 @@ def check(spec: SpecSource, options: Options | None = None) -> TaskReport:
     unnoised = assembling.expected_unnoised_values(task.built_training) if task.built_training else []
     privacy = privacy_report(task, targets=records(checked.targets), unnoised=unnoised)
     report = assembling.base_report(task, checked.targets, privacy)
-    add_total(report, checked.resolution, checked.history, str(task.model.path))
+    add_total(report, checked.resolution, checked.history, weights="")
     report.metric_results.CopyFrom(
         assembling.metric_results((m.key for m in task.metrics), task.unknown_metrics)
     )

@@ -51,11 +51,12 @@ def base_report(task: Task, targets: Sequence[str], privacy: PrivacyReport) -> T
 
 
 def _float32_at_least(value: float) -> float:
-    rounded = TaskReport.DpHyperparameters(dp_epsilon=value).dp_epsilon
-    if rounded >= value:
-        return rounded
-    (bits,) = struct.unpack("<I", struct.pack("<f", rounded))
-    return struct.unpack("<f", struct.pack("<I", bits + 1))[0]
+    """Also as JSON writes it, with the fewest digits that give the same float32."""
+    figures = TaskReport.DpHyperparameters(dp_epsilon=value)
+    while min(figures.dp_epsilon, float(json_format.MessageToDict(figures)["dpEpsilon"])) < value:
+        (bits,) = struct.unpack("<I", struct.pack("<f", figures.dp_epsilon))
+        figures.dp_epsilon = struct.unpack("<f", struct.pack("<I", bits + 1))[0]
+    return figures.dp_epsilon
 
 
 def metric_results(accepted: Iterable[str], rejected: Mapping[str, str]) -> TaskReport.MetricResults:
