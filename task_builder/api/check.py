@@ -6,6 +6,7 @@ import os
 import pathlib
 from collections.abc import Iterable, Iterator, Sequence
 
+from task_builder.bundle.manifest import content_hash
 from task_builder.diagnostics import Diagnostic, InputError, Severity, error
 from task_builder.diagnostics.wording import choice_help, quoted
 from task_builder.frontend.resolve.options import ResolveOptions
@@ -15,6 +16,7 @@ from task_builder.frontend.spec.spec import Spec
 from task_builder.privacy.history import UNREAD_ORIGIN, History
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
+from task_builder.report.earlier_tasks import read_history
 from task_builder.targets import DEFAULT_TARGETS, TARGETS, Unstated, records
 from task_builder.targets.target import units_of
 
@@ -63,6 +65,7 @@ class Checked:
     targets: tuple[str, ...]
     warnings: Warnings
     history: History
+    model_hash: str  # Empty unless the model is a local file or folder.
 
 
 def run_front_end(
@@ -79,7 +82,13 @@ def run_front_end(
         skip_dp_aggregator=options.skip_dp_aggregator,
         build_artifact_only=options.build_artifact_only,
     )
-    history = _history(spec, overrides, targets, at_hand)
+    draft = draft_task(spec, overrides)
+    model = _local_model(draft.task.model.path if at_hand is None else at_hand)
+    history = History()
+    if not spec.has_syntax_errors:
+        history = read_history(draft.earlier_paths, model, units_of(records(targets)))
+    if model is None and at_hand is None:
+        history = dataclasses.replace(history, initial_weights=UNREAD_ORIGIN)
     resolution = resolve(spec, dataclasses.replace(overrides, history=history))
     if resolution.config.targets:
         resolution.config.targets[:] = targets
@@ -89,23 +98,23 @@ def run_front_end(
         warnings.add(
             dict.fromkeys(found for name in targets for found in TARGETS[name].limits(resolution.task))
         )
-    return Checked(spec, resolution, targets, warnings, history)
+    return Checked(spec, resolution, targets, warnings, history, _hash(model))
 
 
-def _history(spec: Spec, overrides: ResolveOptions, targets: Sequence[str], at_hand: object) -> History:
-    if spec.has_syntax_errors:
-        return History()
-    from task_builder.report.earlier_tasks import read_history
-
-    draft = draft_task(spec, overrides)
-    model = draft.task.model.path if at_hand is None else at_hand
-    path = model if isinstance(model, pathlib.Path) and os.path.exists(model) else None
-    history = read_history(draft.earlier_paths, path, units_of(records(targets)))
+def _local_model(model: object) -> pathlib.Path | None:
+    """None also for what cannot be a model, such as a folder of other files: loading it says why."""
+    if not isinstance(model, pathlib.Path):
+        return None
     return (
-        history
-        if path or at_hand is not None
-        else dataclasses.replace(history, initial_weights=UNREAD_ORIGIN)
+        model if any(map(os.path.isfile, (model, model / "saved_model.pb", model / "config.json"))) else None
     )
+
+
+def _hash(model: pathlib.Path | None) -> str:
+    try:
+        return content_hash(model) if model else ""
+    except OSError:
+        return ""
 
 
 def _conditional(resolution: Resolution, targets: Sequence[str], history: History) -> list[Diagnostic]:
@@ -175,7 +184,7 @@ def check(spec: SpecSource, options: Options | None = None) -> TaskReport:
     unnoised = assembling.expected_unnoised_values(task.built_training) if task.built_training else []
     privacy = privacy_report(task, targets=records(checked.targets), unnoised=unnoised)
     report = assembling.base_report(task, checked.targets, privacy)
-    add_total(report, checked.resolution, checked.history, weights="")
+    add_total(report, checked.resolution, checked.history, checked.model_hash)
     report.metric_results.CopyFrom(
         assembling.metric_results((m.key for m in task.metrics), task.unknown_metrics)
     )

@@ -1,6 +1,5 @@
 """The stages of a build that need TensorFlow, in order."""
 
-import hashlib
 import importlib.metadata
 import pathlib
 import platform
@@ -11,7 +10,7 @@ from google.protobuf import text_format
 
 from task_builder.api.check import Checked, Options
 from task_builder.bundle import layout
-from task_builder.bundle.manifest import FORMAT_VERSION, FileRecord, Manifest, record_files
+from task_builder.bundle.manifest import FORMAT_VERSION, FileRecord, Manifest, content_hash, record_files
 from task_builder.compiler.phases import Compiled, compile_phases
 from task_builder.diagnostics import warning
 from task_builder.frontend.spec.spec import format_spec
@@ -52,7 +51,9 @@ def fill_bundle(
     rejected = {**task.unknown_metrics, **{choice.key: why for choice, why in misfits.items()}}
     report = _report(compiled, checked.targets, metrics, rejected)
     save_model(model, folder / layout.MODEL)
-    add_total(report, checked.resolution, checked.history, _hash(folder / layout.MODEL))
+    add_total(
+        report, checked.resolution, checked.history, checked.model_hash or content_hash(folder / layout.MODEL)
+    )
     for name, phase in compiled.phases.items():
         save_round(phase.round, folder / layout.ROUNDS / name)
 
@@ -109,16 +110,7 @@ def _describe(checked: Checked, source: Any, report: TaskReport, folder: pathlib
     }
     model_path = source if isinstance(source, pathlib.Path) else folder / layout.MODEL
     manifest = Manifest(
-        FORMAT_VERSION, versions, {"spec": checked.spec.sha256, "model": _hash(model_path)}, files
+        FORMAT_VERSION, versions, {"spec": checked.spec.sha256, "model": content_hash(model_path)}, files
     )
     write(layout.MANIFEST, manifest.to_json())
     return manifest
-
-
-def _hash(path: pathlib.Path) -> str:
-    """A file's SHA-256; for a folder, that of a line "<hash>  <name>" for each of its files, by name."""
-    if not path.is_dir():
-        return FileRecord.of(path).sha256
-    names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
-    listing = "".join(f"{FileRecord.of(path / name).sha256}  {name}\n" for name in names)
-    return hashlib.sha256(listing.encode(errors="surrogateescape")).hexdigest()

@@ -46,6 +46,15 @@ def record_files(folder: pathlib.Path) -> dict[str, FileRecord]:
     return {name: FileRecord.of(folder / name) for name in file_names(folder)}
 
 
+def content_hash(path: pathlib.Path) -> str:
+    """A file's SHA-256; for a folder, that of a line "<hash>  <name>" for each of its files, by name."""
+    if not path.is_dir():
+        return FileRecord.of(path).sha256
+    names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
+    listing = "".join(f"{FileRecord.of(path / name).sha256}  {name}\n" for name in names)
+    return hashlib.sha256(listing.encode(errors="surrogateescape")).hexdigest()
+
+
 def read_manifest(folder: pathlib.Path) -> Manifest:
     path = folder / layout.MANIFEST
 
