@@ -73,7 +73,7 @@ def _report(
 ) -> TaskReport:
     training, evaluation = compiled.phases.get(layout.TRAINING), compiled.phases.get(layout.EVALUATION)
     unnoised = assembling.unnoised_values(training.traffic) if training else []
-    fitting = [choice for choice in compiled.task.metrics if choice.key not in rejected]
+    fitting = [metric.choice for metric in metrics]
     privacy = privacy_report(compiled.task, targets=records(targets), unnoised=unnoised, metrics=fitting)
     report = assembling.base_report(compiled.task, targets, privacy)
     report.MergeFrom(

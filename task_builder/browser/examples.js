@@ -64,10 +64,11 @@ function readColumn(feature, examples) {
       `${title} has shape [${shape}], but each example must have shape [${feature.shape}]`,
     );
   }
-  const { minimum, maximum } = feature;
+  const { minimum, maximum, ignored } = feature;
   const whole = feature.dtype === "int32";
   const place = numbers.findIndex(
-    (value) => !(value >= minimum && value <= maximum && (!whole || Number.isInteger(value))),
+    (value) =>
+      value !== ignored && !(value >= minimum && value <= maximum && (!whole || Number.isInteger(value))),
   );
   if (place >= 0) {
     const [least, most] = [minimum, maximum].map((limit) => Number(limit.toPrecision(10)));

@@ -18,6 +18,7 @@ const FEATURE_FIELDS = ["name", "input", "dtype", "shape", "minimum", "maximum",
  * @property {number} minimum
  * @property {number} maximum
  * @property {boolean} is_label
+ * @property {number | null} [ignored] The label that marks padding. It may lie outside the range.
  */
 
 /**

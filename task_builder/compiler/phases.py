@@ -62,7 +62,7 @@ def compile_phases(task: Task, model: Model, metrics: Sequence[Metric]) -> dict[
     process = task.training and composing.compose_training(model, trainer, task.training, task.max_batches)
     initialize = process.initialize if process else composing.weights_only_state(model)
     initialize_proto = serialize(initialize)
-    bound = _vector_bound(task, metrics)
+    bound = _vector_bound(metrics)
 
     if process and (training := task.built_training):
         next_ = serialize(process.next)
@@ -85,18 +85,19 @@ def compile_phases(task: Task, model: Model, metrics: Sequence[Metric]) -> dict[
     return phases
 
 
-def _vector_bound(task: Task, metrics: Sequence[Metric]) -> float:
-    fitting = {metric.key for metric in metrics}
-    return vector_bound([choice for choice in task.metrics if choice.key in fitting])
+def _vector_bound(metrics: Sequence[Metric]) -> float:
+    return vector_bound([metric.choice for metric in metrics])
 
 
 def _meters(task: Task, model: Model, metrics: Sequence[Metric]) -> tuple[Meter, Meter]:
     """For training and for evaluation."""
-    plan, exact = task.training and task.training.privacy, Meter(metrics)
+    plan, exact = task.training and task.training.privacy, Meter(model.outputs, metrics)
     if not (plan and plan.metrics and plan.request.metrics):
         return exact, exact
-    loss, bound = bounded_loss(model.loss_name), _vector_bound(task, metrics)
-    trainer = NoisedMeter(metrics, loss, plan.request.metrics.cap, bound, plan.metrics.training)
+    loss, bound = bounded_loss(model.outputs), _vector_bound(metrics)
+    trainer = NoisedMeter(
+        model.outputs, metrics, loss, plan.request.metrics.cap, bound, plan.metrics.training
+    )
     if not (task.built_training and plan.metrics.evaluation):
         return trainer, exact
     return trainer, dataclasses.replace(trainer, noise_multiplier=plan.metrics.evaluation)

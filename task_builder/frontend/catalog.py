@@ -26,8 +26,13 @@ LOSS_NAMES = (
     "binary_crossentropy",
     "binary_focal_crossentropy",
     "categorical_crossentropy",
+    "categorical_focal_crossentropy",
+    "categorical_generalized_cross_entropy",
     "categorical_hinge",
+    "circle",
     "cosine_similarity",
+    "ctc",
+    "dice",
     "hinge",
     "huber",
     "kl_divergence",
@@ -38,5 +43,8 @@ LOSS_NAMES = (
     "mean_squared_logarithmic_error",
     "poisson",
     "sparse_categorical_crossentropy",
+    "sparse_categorical_focal_crossentropy",
     "squared_hinge",
+    "tversky",
 )
+LABEL_DTYPES = ("float32", "int32", "int64")

@@ -22,8 +22,21 @@ class MetricChoice:
     top_k: int | None = None
     num_thresholds: int | None = None
     multi_label: bool | None = None
+    output: str = ""  # Of a model with several. Empty for each one that the metric fits.
+
+    @property
+    def form(self) -> "Form":
+        return Form.AVERAGE if self.name == LOSS else METRICS[self.name].form
+
+    def of_output(self, name: str) -> "MetricChoice":
+        """Its key starts with the output's name, as in Keras."""
+        if not name:
+            return self
+        prefix = re.sub(r"[^a-z0-9_.-]", "_", name.lower()).lstrip("_.-") or "output"
+        return dataclasses.replace(self, key=f"{prefix}_{self.key}", output=name)
 
 
+LOSS = "loss"  # No spec names it: each of several outputs reports its own.
 PARAMETER_NAMES = ("threshold", "class_id", "top_k", "num_thresholds", "multi_label")
 
 
@@ -169,6 +182,7 @@ METRICS = {
     "categorical_crossentropy_from_logits": Entry("categorical_crossentropy"),
     "sparse_categorical_crossentropy": Entry("sparse_categorical_crossentropy"),
     "sparse_categorical_crossentropy_from_logits": Entry("sparse_categorical_crossentropy"),
+    "perplexity": Entry("perplexity", abbreviation="ppl"),
 }
 
 
@@ -209,7 +223,7 @@ def choose_metric(name: str, parameter: str = "", field: str = "") -> MetricChoi
 
 def _why_unknown(name: str) -> str:
     letters = _letters(name)
-    if letters == "loss":
+    if letters == LOSS:
         return "the loss is always reported, so it needs no entry"
     if not letters:
         return "the metric has no name"

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from task_builder.frontend.metrics import DEFAULT_NUM_THRESHOLDS, METRICS, Form, MetricChoice
+from task_builder.frontend.metrics import DEFAULT_NUM_THRESHOLDS, Form, MetricChoice
 from task_builder.frontend.task import Task
 
 # With a standard error above this share of a metric's range, two readings hardly tell good from bad.
@@ -26,7 +26,7 @@ class ExpectedError:
 
 def vector_bound(choices: Sequence[MetricChoice]) -> float:
     """It holds a 1, the loss and each metric's statistics, all in [0, 1]. A histogram adds up to 1."""
-    return math.sqrt(2 + sum(2 if METRICS[choice.name].form is Form.RATIO else 1 for choice in choices))
+    return math.sqrt(2 + sum(2 if choice.form is Form.RATIO else 1 for choice in choices))
 
 
 def expected_errors(task: Task, choices: Sequence[MetricChoice]) -> list[ExpectedError]:
@@ -52,7 +52,7 @@ def _gain(choice: MetricChoice) -> float:
     2·thresholds bins moves it by its distance from the middle rank, whose variance is 1/12. The area under
     the precision-recall curve rests on the few highest scores, and is measured to have about twice that.
     """
-    match METRICS[choice.name].form:
+    match choice.form:
         case Form.AVERAGE:
             return math.sqrt(2)
         case Form.RATIO:

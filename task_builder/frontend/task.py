@@ -8,6 +8,7 @@ import enum
 import pathlib
 from collections.abc import Mapping
 
+from task_builder.diagnostics.wording import quoted
 from task_builder.frontend.metrics import MetricChoice
 from task_builder.privacy.plan import MetricsNoise, PrivacyPlan
 from task_builder.runtime.data_settings import DataSettings
@@ -95,12 +96,48 @@ class Evaluation:
 
 
 @dataclasses.dataclass(frozen=True)
+class LabelSettings:
+    ignore_class: int | None = None
+    class_weights: tuple[float, ...] = ()
+    dtype: str = ""
+    shape: tuple[int, ...] = ()
+
+    @property
+    def stated(self) -> list[str]:
+        """The spec's names of those that it sets."""
+        values = (self.ignore_class is not None, self.class_weights, self.dtype, self.shape)
+        names = ("ignore_class", "class_weights", "label_dtype", "label_shape")
+        return [name for name, value in zip(names, values, strict=True) if value]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OutputSettings:
+    name: str = ""  # Empty for a model's only output.
+    path: str = "model"  # Of its block in the spec.
+    loss: str | None = None
+    from_logits: bool | None = None
+    loss_weight: float | None = None
+    label: LabelSettings = LabelSettings()
+
+    def field(self, name: str) -> str:
+        return f"{self.path}.{name}"
+
+    def line(self, setting: str) -> str:
+        """How a spec gives this output a setting."""
+        inner = f"outputs {{ name: {quoted(self.name)} {setting} }}" if self.name else setting
+        return f"model {{ {inner} }}"
+
+
+@dataclasses.dataclass(frozen=True)
 class ModelSettings:
     # A str is a gs:// URL. A relative path is already joined to the spec's folder.
     path: pathlib.Path | str | None
     loss: str | None
     from_logits: bool | None
     label_name: str  # Empty when the spec has none.
+    label: LabelSettings = LabelSettings()
+    outputs: tuple[OutputSettings, ...] = ()
+    weight_name: str = ""  # The feature that holds each example's weight.
 
 
 @dataclasses.dataclass(frozen=True)

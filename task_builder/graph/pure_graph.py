@@ -28,8 +28,11 @@ class PureGraph:
 
     @property
     def last_op(self) -> str:
-        """The type of the op that gives the first result."""
-        name = node_name(self.graph_def.node[-1].input[0])
+        return self.op_of(0)
+
+    def op_of(self, result: int) -> str:
+        """The type of the op that gives a result."""
+        name = node_name(self.graph_def.node[-1].input[result])
         return next(node.op for node in self.graph_def.node if node.name == name)
 
     @functools.cached_property

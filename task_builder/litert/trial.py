@@ -1,31 +1,44 @@
 """What every trial run of a device's flatbuffer needs: made-up examples, and a comparison with TensorFlow."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
+import tensorflow as tf
 
 from task_builder.diagnostics import Diagnostic, warning
 from task_builder.runtime import graphs
+from task_builder.runtime.data import encode_examples
 from task_builder.runtime.graphs import Port, Role
-from task_builder.runtime.runner import Values
-from task_builder.runtime.schema import ExampleSchema, Feature
+from task_builder.runtime.runner import Runner, Values
+from task_builder.runtime.schema import Feature
 
 _MOST_EXAMPLES = 8
 _TOLERANCE = 0.02
 _ROUNDING = 1e-5
 
 
-def made_up_examples(schema: ExampleSchema, batch_size: int) -> dict[str, np.ndarray]:
+def made_up_examples(runner: Runner, broadcast: Values, batch_size: int) -> dict[str, np.ndarray]:
+    """Whole numbers alternate between 1 and 0, since a batch of zeros may be all padding and try nothing."""
+    schema = runner.round.schema
     count = min(batch_size + 1, _MOST_EXAMPLES)  # Where that is cheap, a full batch and then a short one.
-    return {feature.name: _made_up(feature, count) for feature in schema.features}
+    examples = {feature.name: _made_up(feature, count) for feature in schema.features}
+    if ids := [feature.name for feature in schema.inputs if feature.stored_as == "int64_list"]:
+        try:
+            runner.client(broadcast, encode_examples(schema, examples))
+        except tf.errors.InvalidArgumentError:  # An Embedding of one row takes only 0.
+            examples |= {name: 0 * examples[name] for name in ids}
+    return examples
 
 
 def _made_up(feature: Feature, count: int) -> np.ndarray:
-    """Zero is a valid id and class in any model, and a number between 0 and 1 is a valid probability."""
+    """A number between 0 and 1 is a valid probability."""
     shape = (count, *feature.shape)
     if feature.stored_as == "float_list":
         return np.random.default_rng(0).uniform(0.1, 0.9, shape).astype(np.float32)
-    return np.full(shape, b"a", object) if feature.stored_as == "bytes_list" else np.zeros(shape, np.int64)
+    if feature.stored_as == "bytes_list":
+        return np.full(shape, b"a", object)
+    return np.arange(1, math.prod(shape) + 1).reshape(shape) % 2
 
 
 def disagreements(

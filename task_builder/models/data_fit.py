@@ -6,30 +6,43 @@ from collections.abc import Iterator
 from task_builder.diagnostics import Diagnostic, InputError, error, has_errors, warning
 from task_builder.diagnostics.wording import quoted
 from task_builder.models.model import Model
+from task_builder.models.scoring import Output
 from task_builder.runtime.data_settings import DataSettings
-
-
-def class_count(model: Model) -> int:
-    """If the model is a classifier. A single output tells two classes apart."""
-    shape = model.output_spec.shape
-    return max(2, shape[-1] if shape.rank > 1 else 1)
 
 
 def check_data_fit(model: Model, settings: DataSettings) -> list[Diagnostic]:
     """Returns warnings."""
-    found = [*_class_problems(model, len(settings.class_names)), *_column_problems(model, settings)]
+    found = [*_label_problems(model, settings), *_column_problems(model, settings)]
     if has_errors(found):
         raise InputError(*found)
     return found
 
 
-def _class_problems(model: Model, names: int) -> Iterator[Diagnostic]:
-    field, classes = "model.class_names", class_count(model)
-    if names and model.schema.label.dtype == "string":
+def _label_problems(model: Model, settings: DataSettings) -> Iterator[Diagnostic]:
+    if len(model.outputs) > 1:
+        for field, value in (
+            ("model.class_names", settings.class_names),
+            ("data.label_column", settings.label_column),
+        ):
+            if value:
+                way_out = 'move it into model { outputs { name: "NAME" } }, with that output\'s name'
+                yield error(
+                    f"{field} does not say which of the model's outputs it is for", way_out, field=field
+                )
+                return
+    for output in model.outputs:
+        column = settings.of_label(output.label.name)
+        block = column.field.rpartition(".")[0] if output.name in settings.outputs else "model"
+        yield from _class_problems(output, len(column.class_names), f"{block}.class_names")
+
+
+def _class_problems(output: Output, names: int, field: str) -> Iterator[Diagnostic]:
+    classes = output.class_count
+    if names and output.label.dtype == "string":
         yield error(f"{field} is set, but the model takes its label as text", "remove it", field=field)
-    elif names and names != classes:
+    elif names and names != classes and output.loss_name != "circle":  # Its output is an embedding.
         # A label's other outputs would only never be right; but a one-hot label must have the output's width.
-        is_harmless = names < classes and model.schema.label.shape[-1:] != (classes,)
+        is_harmless = names < classes and output.label.shape[-1:] != (classes,)
         message = f"{field} has {names} names, but the model's output tells {classes} classes apart"
         yield (warning if is_harmless else error)(message, "give one name for each class", field=field)
 

@@ -1,6 +1,7 @@
 """Checks a model's inputs, output and label, and names them as features of a tf.train.Example."""
 
-from collections.abc import Callable, Mapping
+import collections
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,49 +13,64 @@ from task_builder.models.failures import summary_of
 from task_builder.runtime.schema import ExampleSchema, Feature
 
 
-def example_schema(x_spec: Any, y_spec: Any, label_name: str) -> tuple[ExampleSchema, list[Diagnostic]]:
-    """Returns the schema, and warnings."""
-    if not isinstance(y_spec, tf.TensorSpec):
-        raise InputError(
-            error("the model's label is not one tensor", "give it a single tf.TensorSpec as its label")
-        )
-    if not isinstance(x_spec, Mapping):
-        return _unnamed_schema(x_spec, y_spec, label_name)
-    inputs = tuple(_feature(name, x_spec[name]) for name in sorted(x_spec))
-    if not label_name:
-        raise InputError(
-            error(
-                "the model has named inputs, so the spec must name the label's feature too",
-                'add label_name: "..." with the name that the label has in the examples',
-                field="label_name",
+def label_name_for(x_spec: Any, stated: str, outputs: int) -> tuple[str, list[Diagnostic]]:
+    """The feature that holds the label of a model's only output, and warnings."""
+    if outputs == 1 and isinstance(x_spec, Mapping):
+        if not stated:
+            raise InputError(
+                error(
+                    "the model has named inputs, so the spec must name the label's feature too",
+                    'add label_name: "..." with the name that the label has in the examples',
+                    field="label_name",
+                )
             )
-        )
-    if label_name in x_spec:
-        raise InputError(
-            error(
-                f"label_name is {label_name!r}, which is also one of the model's inputs",
-                "name the feature that holds the label, or take that input out of the model",
-                field="label_name",
+        if stated in x_spec:
+            raise InputError(
+                error(
+                    f"label_name is {stated!r}, which is also one of the model's inputs",
+                    "name the feature that holds the label, or take that input out of the model",
+                    field="label_name",
+                )
             )
+        return stated, []
+    if stated in ("", "y"):
+        return "y", []
+    reason = "a model with one unnamed input reads the features 'x' and 'y'"
+    way_out = "remove label_name, or give the model its input as a dict from feature name to tensor"
+    if outputs > 1:
+        reason, way_out = (
+            "each of several outputs reads its label from the feature of its own name",
+            "remove it",
         )
-    return ExampleSchema(inputs, _feature(label_name, y_spec)), []
+    return "y", [warning(f"label_name {stated!r} is ignored: {reason}", way_out, field="label_name")]
 
 
-def _unnamed_schema(
-    x_spec: Any, y_spec: tf.TensorSpec, label_name: str
-) -> tuple[ExampleSchema, list[Diagnostic]]:
-    specs = tf.nest.flatten(x_spec)
-    if len(specs) != 1:
+def example_schema(x_spec: Any, labels: Sequence[Feature], weight_name: str = "") -> ExampleSchema:
+    if isinstance(x_spec, Mapping):
+        inputs = tuple(feature_of(name, x_spec[name]) for name in sorted(x_spec))
+    elif len(specs := tf.nest.flatten(x_spec)) == 1:
+        inputs = (feature_of("x", specs[0]),)
+    else:
         raise unnamed_inputs_refusal(len(specs))
-    schema = ExampleSchema((_feature("x", specs[0]),), _feature("y", y_spec))
-    if label_name in ("", "y"):
-        return schema, []
-    ignored = warning(
-        f"label_name {label_name!r} is ignored: a model with one unnamed input reads the features 'x' and 'y'",
-        "remove label_name, or give the model its input as a dict from feature name to tensor",
-        field="label_name",
-    )
-    return schema, [ignored]
+    names = [feature.name for feature in (*inputs, *labels)]
+    if twice := [name for name in names if names.count(name) > 1]:
+        message = f"the model has an output named {twice[0]!r}, and an input or another output of that name"
+        raise InputError(error(message, "rename it: a label is stored under its output's name"))
+    if weight_name in names:
+        message = f"data.weight_column is {weight_name!r}, which is also one of the model's inputs or labels"
+        raise InputError(error(message, "give the weights a name of their own", field="data.weight_column"))
+    weight = Feature(weight_name, "float32", (), minimum=0) if weight_name else None
+    return ExampleSchema(inputs, labels[0], tuple(labels[1:]), weight)
+
+
+def batch_spec(x_spec: Any, schema: ExampleSchema) -> tuple[Any, ...]:
+    labels = collections.OrderedDict((label.name, spec_of(label)) for label in schema.labels)
+    y_spec = labels if schema.more_labels else spec_of(schema.label)
+    return (x_spec, y_spec, spec_of(schema.weight)) if schema.weight else (x_spec, y_spec)
+
+
+def spec_of(feature: Feature) -> tf.TensorSpec:
+    return tf.TensorSpec([None, *feature.shape], feature.dtype)
 
 
 def unknown_inputs_refusal() -> InputError:
@@ -107,7 +123,7 @@ def check_input(name: str, spec: Any) -> None:
         )
 
 
-def _feature(name: str, spec: Any) -> Feature:
+def feature_of(name: str, spec: Any) -> Feature:
     check_input(name, spec)
     return Feature(name, spec.dtype.name, tuple(spec.shape[1:]))
 
@@ -123,8 +139,8 @@ def refuse_several_outputs(count: int) -> None:
     if count != 1:
         raise InputError(
             error(
-                f"the model has {count} outputs, and a task has one output and one label",
-                "keep one output, or join them with a Concatenate layer and store the labels joined likewise",
+                f"the model has {count} outputs, and a FunctionalModel may have only one",
+                "give a Keras model, or join the outputs in one tensor and store the labels joined likewise",
             )
         )
 
@@ -144,7 +160,8 @@ def label_refusal(output: tf.TensorSpec, label: tf.TensorSpec, reason: str = "")
         error(
             f"the label, of shape {label.shape}, does not fit the model's output, of shape {output.shape}"
             + (f": {reason}" if reason else ""),
-            "a label has the output's shape, or holds one class index in place of the output's last dimension",
+            "a label has the output's shape, or holds one class index in place of the output's last dimension; "
+            "for a loss of your own, state it with model { label_dtype: ...  label_shape: [...] }",
         )
     )
 

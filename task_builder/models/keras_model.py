@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,7 +12,8 @@ from task_builder.frontend.task import ModelSettings
 from task_builder.graph.internals import all_layers, clear_losses, takes_training_argument
 from task_builder.graph.pure_graph import PureGraph
 from task_builder.models import features, flattening, losses, op_rules, weights
-from task_builder.models.model import Model, Weights
+from task_builder.models.keras_outputs import TracedOutput, describe_outputs
+from task_builder.models.model import Model, Prediction, Weights
 from task_builder.models.plain_forms import plain_forms
 from task_builder.models.saving import Origin, source_files
 
@@ -20,7 +21,7 @@ from task_builder.models.saving import Origin, source_files
 @dataclasses.dataclass(frozen=True)
 class KerasSource:
     model: tf.keras.Model
-    compiled_loss: losses.Loss | None
+    compiled_loss: losses.CompiledLoss
     origin: Origin
 
 
@@ -30,41 +31,54 @@ def finalize_layers(model: tf.keras.Model) -> None:
         layer.finalize_state()
 
 
+@dataclasses.dataclass(frozen=True)
+class _Trace:
+    graph: (
+        PureGraph  # It gives each output, the regularization loss, and the mask of each output that has one.
+    )
+    outputs: Sequence[TracedOutput]
+
+    def mask_result(self, output: int) -> int:
+        return len(self.outputs) + 1 + sum(each.mask is not None for each in self.outputs[:output])
+
+
 def from_keras(source: KerasSource, settings: ModelSettings) -> Model:
     model, origin = source.model, source.origin
     x_spec = _input_spec(model)
     _refuse_unsupported_layers(model)
     trainable, non_trainable = model.trainable_weights, model.non_trainable_weights
     weights.check_weights([(w.name, w) for w in trainable], [(w.name, w) for w in non_trainable])
-    inference, output_spec, is_masked = _trace(model, x_spec, training=False)
-    training_graph = _trace(model, x_spec, training=True)[0] if _may_differ_in_training(model) else inference
-    graphs = {False: inference, True: training_graph}
-    loss, warnings = losses.choose_loss(source.compiled_loss, settings, inference.last_op)
-    y_spec = losses.label_spec(loss, output_spec)
-    schema, schema_warnings = features.example_schema(x_spec, y_spec, settings.label_name)
-    features.trace_loss(loss, output_spec, y_spec)
+    inference = _trace(model, x_spec, training=False)
+    training_trace = _trace(model, x_spec, training=True) if _may_differ_in_training(model) else inference
+    label_name, name_warnings = features.label_name_for(x_spec, settings.label_name, len(inference.outputs))
+    outputs, warnings = describe_outputs(inference.outputs, source.compiled_loss, settings, label_name)
+    schema = features.example_schema(x_spec, [each.label for each in outputs.values()], settings.weight_name)
 
-    def forward(
-        trainable: Weights, non_trainable: Weights, x: Any, training: bool
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        output, regularization = graphs[training]([*trainable, *non_trainable, *tf.nest.flatten(x)])
-        output.set_shape(output_spec.shape)
-        return output, regularization
+    def forward(trainable: Weights, non_trainable: Weights, x: Any, training: bool) -> Prediction:
+        trace = training_trace if training else inference
+        results = trace.graph([*trainable, *non_trainable, *tf.nest.flatten(x)])
+        values, masks = [], []
+        for index, output in outputs.items():
+            value, traced, mask = results[index], trace.outputs[index], None
+            value.set_shape(traced.spec.shape)
+            values.append(value if value.shape.rank == output.spec.shape.rank else value[..., None])
+            if output.is_masked and traced.mask is not None:
+                mask = results[trace.mask_result(index)]
+                mask.set_shape(output.spec.shape[: traced.mask.rank])
+            masks.append(mask)
+        return Prediction(values, masks, results[len(trace.outputs)])
 
-    values = tuple(w.numpy() for w in trainable), tuple(w.numpy() for w in non_trainable)
+    batch_spec, names = features.batch_spec(x_spec, schema), [each.names[0] for each in inference.outputs]
     return Model(
         kind=origin.kind,
-        trainable=values[0],
-        non_trainable=values[1],
-        batch_spec=(x_spec, y_spec),
+        trainable=tuple(w.numpy() for w in trainable),
+        non_trainable=tuple(w.numpy() for w in non_trainable),
+        batch_spec=batch_spec,
         schema=schema,
-        output_spec=output_spec,
-        outputs_logits=False if inference.last_op in losses.PROBABILITY_OPS else loss.from_logits,
+        outputs=tuple(outputs.values()),
         forward=forward,
-        loss=loss,
-        source_files=source_files(origin, inference, (x_spec, y_spec)),
-        loss_name=loss.name if loss.is_standard else None,
-        warnings=(*origin.warnings, *warnings, *schema_warnings, *_lost_behaviour(model, loss, is_masked)),
+        source_files=source_files(origin, inference.graph, batch_spec[:2], names),
+        warnings=(*origin.warnings, *warnings, *name_warnings, *_lost_behaviour(model)),
     )
 
 
@@ -112,34 +126,56 @@ def _refuse_unsupported_layers(model: tf.keras.Model) -> None:
             raise op_rules.lookup_table_refusal(f"the layer {layer.name!r} is a {type(layer).__name__}")
 
 
-def _trace(model: tf.keras.Model, x_spec: Any, *, training: bool) -> tuple[PureGraph, tf.TensorSpec, bool]:
-    """Returns the graph of the output and the regularization loss, the output's spec, and whether it is masked."""
+def _trace(model: tf.keras.Model, x_spec: Any, *, training: bool) -> _Trace:
     declared = _declared_inputs(model)
-    masks = []
+    names: list[Sequence[str]] = []
+    is_masked: list[bool] = []
 
     def call(*inputs: tf.Tensor) -> list[tf.Tensor]:
         x = tf.nest.pack_sequence_as(x_spec, inputs)
         if not isinstance(declared, Mapping):
             x = tf.nest.pack_sequence_as(declared, list(x.values()) if isinstance(x, Mapping) else [x])
-        output = features.single_output(model(x, training=training))
-        masks.append(getattr(output, "_keras_mask", None))
+        returned = model(x, training=training)
+        outputs = tf.nest.flatten(returned)
+        masks = [getattr(output, "_keras_mask", None) for output in outputs]
+        names.extend(_output_names(model, returned))
+        is_masked.extend(mask is not None for mask in masks)
         with tf.name_scope("regularization"):
             terms = [
                 tf.cast(tf.reduce_sum(term) if term.shape.rank else term, tf.float32) for term in model.losses
             ]
-            return [tf.cast(output, tf.float32), sum(terms[1:], terms[0]) if terms else tf.constant(0.0)]
+            regularization = sum(terms[1:], terms[0]) if terms else tf.constant(0.0)
+        results = [*outputs, regularization, *(mask for mask in masks if mask is not None)]
+        return [tf.cast(result, tf.float32) for result in results]
 
     variables = [*model.trainable_weights, *model.non_trainable_weights]
     try:
         with plain_forms(all_layers(model)):
-            graph, (output_spec, _) = flattening.trace(call, tf.nest.flatten(x_spec), variables, model.name)
+            graph, specs = flattening.trace(call, tf.nest.flatten(x_spec), variables, model.name)
     except op_rules.StateError:
         _refuse_batch_normalization(model)
         raise
     finally:
         clear_losses(model)  # They are tensors of the traced graph.
-    features.check_output(output_spec)
-    return graph, output_spec, masks[0] is not None
+    outputs, masks = [], iter(specs[len(names) + 1 :])
+    for index, spec in enumerate(specs[: len(names)]):
+        features.check_output(spec)
+        mask = next(masks).shape if is_masked[index] else None
+        outputs.append(TracedOutput(names[index], spec, graph.op_of(index), mask))
+    return _Trace(graph, outputs)
+
+
+def _output_names(model: tf.keras.Model, returned: Any) -> list[Sequence[str]]:
+    """For each output, in tf.nest's order: its key in a dict if it has one, and its layer's name."""
+    count = len(tf.nest.flatten(returned))
+    if count == 1:
+        return [[""]]
+    members = returned.values() if isinstance(returned, Mapping) else returned
+    if not count or any(map(tf.nest.is_nested, members)):
+        raise InputError(error("the model's outputs are nested", "return them in one flat list or dict"))
+    layers = model.output_names or [f"output_{number + 1}" for number in range(count)]
+    keys = sorted(returned) if isinstance(returned, Mapping) else layers
+    return [[str(key), layer] for key, layer in zip(keys, layers, strict=True)]
 
 
 def _refuse_batch_normalization(model: tf.keras.Model) -> None:
@@ -160,17 +196,12 @@ def _refuse_batch_normalization(model: tf.keras.Model) -> None:
         )
 
 
-def _lost_behaviour(model: tf.keras.Model, loss: losses.Loss, is_masked: bool) -> Iterator[Diagnostic]:
+def _lost_behaviour(model: tf.keras.Model) -> Iterator[Diagnostic]:
     """Yields a warning for each thing that Keras's fit() would do and a task does not."""
     if constrained := [weight.name for weight in model.trainable_weights if weight.constraint is not None]:
         yield warning(
             f"the constraints on {', '.join(map(repr, constrained))} are not applied in federated training",
             "remove them, or use a regularizer",
-        )
-    if is_masked and loss.options.get("ignore_class") is None:
-        yield warning(
-            "the model's output is masked, but the loss and the metrics count the masked steps too",
-            "compile with SparseCategoricalCrossentropy(ignore_class=...) to leave padding out of the loss",
         )
     if type(model).train_step is not tf.keras.Model.train_step:
         yield warning("the model's own train_step is not used", "put extra terms of the loss in add_loss()")

@@ -55,8 +55,13 @@ class Origin:
         return _KINDS[self.format]
 
 
-def source_files(origin: Origin, inference: PureGraph, batch_spec: Any) -> dict[str, bytes]:
+def source_files(
+    origin: Origin, inference: PureGraph, batch_spec: Any, outputs: Sequence[str] = ()
+) -> dict[str, bytes]:
+    """`outputs` names the first results of `inference`."""
     description = {"format": origin.format, "batch_spec": _encode_spec(batch_spec)}
+    if len(outputs) > 1:
+        description["outputs"] = outputs
     return {
         DESCRIPTION_FILE: json.dumps(description).encode(),
         INFERENCE_FILE: graph_bytes(inference),
@@ -103,6 +108,11 @@ def read_description(folder: pathlib.Path) -> tuple[Format, Any]:
     """Returns the model's format and its batch spec."""
     description = json.loads((folder / DESCRIPTION_FILE).read_bytes())
     return Format(description["format"]), _decode_spec(description["batch_spec"])
+
+
+def read_output_names(folder: pathlib.Path) -> list[str]:
+    """Empty for a model with one output."""
+    return json.loads((folder / DESCRIPTION_FILE).read_bytes()).get("outputs", [])
 
 
 def read_graph(path: pathlib.Path) -> PureGraph:

@@ -1,22 +1,21 @@
 """Writes a short commented spec that fits a model."""
 
 import dataclasses
+import math
 import os
 import pathlib
 import string
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
-import tensorflow as tf
 from google.protobuf import text_encoding
 
 from task_builder.diagnostics import Diagnostic, InputError
-from task_builder.frontend.task import ModelSettings
-from task_builder.graph.pure_graph import PureGraph
+from task_builder.frontend.task import LabelSettings, ModelSettings, OutputSettings
 from task_builder.models.loading import load_model
-from task_builder.models.losses import PROBABILITY_OPS
+from task_builder.models.losses import LOSSES, PROBABILITY_OPS
 from task_builder.models.model import Model
-from task_builder.models.saving import INFERENCE_FILE
+from task_builder.models.scoring import Output
 from task_builder.models.starter_data import DataLines, DataRequest, data_lines, try_reading
 from task_builder.runtime.schema import Feature
 
@@ -68,6 +67,8 @@ _FOR_TEXT = (
     'targets: ["tff", "odp"]  # "edge", for apps and browsers, takes no text. "nvflare" trains across sites.'
 )
 _FEATURES_SHOWN = 6
+_GUESS = "  # A guess from the model's output: check it."
+_WITH_LOGITS = {name for name, kind in LOSSES.items() if kind.takes_probabilities}
 
 
 def starter_spec(
@@ -85,13 +86,19 @@ def starter_spec(
     lines = [
         f"path: {_quoted(os.path.relpath(model_path.parent.resolve() / model_path.name, spec_folder.resolve()))}"
     ]
-    if settings.loss:
-        remark = "" if loss else "  # A guess from the model's output: check it."
-        lines.append(f"loss: {_quoted(settings.loss)}{remark}")
-    else:
-        lines.append(f"# The loss is the model's own{f': {model.loss_name}' if model.loss_name else ''}.")
-    if settings.from_logits is not None:
-        lines.append(f"from_logits: {str(settings.from_logits).lower()}")
+    for output in model.outputs:
+        own = next((each for each in settings.outputs if each.name == output.name), settings)
+        if own.loss:
+            block = [f"loss: {_quoted(own.loss)}{'' if loss else _GUESS}"]
+        else:
+            block = [f"# The loss is the model's own{f': {output.loss_name}' if output.loss_name else ''}."]
+        if own.from_logits is not None:
+            block.append(f"from_logits: {str(own.from_logits).lower()}")
+        if output.loss_name == "ctc":
+            block.append("label_shape: [1]  # Set this to the length that your labels are padded to, with 0.")
+        if output.name:
+            block = ["outputs {", *(f"  {line}" for line in (f"name: {_quoted(output.name)}", *block)), "}"]
+        lines += block
     label_name = (
         f"label_name: {_quoted(settings.label_name)}  # Set this to the label's name in your examples.\n"
     )
@@ -99,10 +106,10 @@ def starter_spec(
         examples=_examples_comment(model),
         population_name=_quoted(population_name),
         targets=_FOR_TEXT if any(each.dtype == "string" for each in model.schema.features) else _FOR_NUMBERS,
-        label_name=label_name if isinstance(model.batch_spec[0], Mapping) else "",
+        label_name=label_name if isinstance(model.batch_spec[0], Mapping) and not settings.outputs else "",
         model=textwrap.indent("\n".join([*lines, *table.in_model]), "  "),
         data=table.block,
-        metrics="\n".join(f'    metrics {{ name: "{name}" }}' for name in _metrics(model)),
+        metrics="\n".join(_metric_lines(model)),
     )
     for doubt in try_reading(model, data, text) if data else ():
         warn(doubt)
@@ -121,25 +128,39 @@ def _fitting_settings(path: pathlib.Path, loss: str | None) -> tuple[Model, Mode
                 settings = dataclasses.replace(settings, label_name=f"{settings.label_name}_")
             elif field == "model.loss" and settings.loss is None:
                 settings = dataclasses.replace(settings, loss="mean_squared_error")  # It fits any output.
+            elif field == "model.label_shape" and not (settings.label.shape or settings.outputs):
+                settings = dataclasses.replace(settings, label=LabelSettings(shape=(1,)))
             else:
                 raise
         else:
             break
     if model.loss_name is None:  # A FunctionalModel, whose loss cannot be replaced.
         return model, dataclasses.replace(settings, loss=None)
-    last_op = PureGraph(tf.compat.v1.GraphDef.FromString(model.source_files[INFERENCE_FILE])).last_op
-    if settings.loss != loss:
-        settings = dataclasses.replace(settings, loss=_likely_loss(last_op, _width(model)))
+    chosen = {
+        each.name: settings.loss
+        if settings.loss == loss
+        else _likely_loss(each.last_op, each.spec.shape[-1] or 1)
+        for each in model.outputs
+    }
+    if "" in chosen:
+        settings = dataclasses.replace(settings, loss=chosen[""])
+    else:
+        outputs = tuple(OutputSettings(name=name, loss=each) for name, each in chosen.items())
+        settings = dataclasses.replace(settings, loss=None, outputs=outputs)
+    if set(chosen.values()) != {loss}:
         model = load_model(path, settings)
-    if any(found.field == "model.from_logits" for found in model.warnings) or (
-        last_op == "LogSoftmax" and model.outputs_logits is False
-    ):
-        settings = dataclasses.replace(settings, from_logits=last_op not in PROBABILITY_OPS)
-    return model, settings
+    is_doubted = any(found.field.endswith("from_logits") for found in model.warnings)
+    logits = {each.name: _stated_logits(each, is_doubted) for each in model.outputs}
+    outputs = tuple(dataclasses.replace(each, from_logits=logits[each.name]) for each in settings.outputs)
+    return model, dataclasses.replace(settings, from_logits=logits.get(""), outputs=outputs)
 
 
-def _width(model: Model) -> int:
-    return model.output_spec.shape[-1] or 1
+def _stated_logits(output: Output, is_doubted: bool) -> bool | None:
+    """None if the spec need not say."""
+    if output.last_op in PROBABILITY_OPS:
+        return False if is_doubted and output.loss_name in _WITH_LOGITS else None
+    takes_probabilities = output.logits is False and output.loss_name in _WITH_LOGITS
+    return True if takes_probabilities and output.last_op in ("BiasAdd", "LogSoftmax", "MatMul") else None
 
 
 def _likely_loss(last_op: str, width: int) -> str:
@@ -150,20 +171,24 @@ def _likely_loss(last_op: str, width: int) -> str:
     return "mean_squared_error"
 
 
-def _metrics(model: Model) -> tuple[str, ...]:
-    outputs, labels = (
-        tf.TensorShape(shape).num_elements()
-        for shape in (model.output_spec.shape[1:], model.schema.label.shape)
-    )
-    if model.schema.label.dtype == "string":
+def _metric_lines(model: Model) -> Iterator[str]:
+    for output in model.outputs:
+        which = f"  output: {_quoted(output.name)}" if output.name else ""
+        yield from (f'    metrics {{ name: "{name}"{which} }}' for name in _metrics(output))
+
+
+def _metrics(output: Output) -> tuple[str, ...]:
+    values, labels, loss = math.prod(output.spec.shape[1:]), math.prod(output.label.shape), output.loss_name
+    if output.label.dtype == "string" or loss in ("circle", "ctc"):
         return ()
-    if labels < outputs:
-        return ("sparse_categorical_accuracy",)
-    if (model.loss_name or "").startswith("categorical_"):
+    if labels < values:
+        is_text = output.has_padding and output.positions and output.logits is not None
+        return ("sparse_categorical_accuracy", "perplexity") if is_text else ("sparse_categorical_accuracy",)
+    if (loss or "").startswith("categorical_"):
         return ("categorical_accuracy",)
-    if model.loss_name is None and model.outputs_logits is not None and outputs > 1:
+    if loss is None and output.logits is not None and values > 1:
         return ("accuracy",)
-    if (model.loss_name or "binary_").startswith("binary_") and model.outputs_logits is not None:
+    if (loss or "binary_").startswith("binary_") and output.logits is not None:
         return ("binary_accuracy", "auc-roc")
     return ("mean_absolute_error", "root_mean_squared_error")
 
@@ -173,7 +198,10 @@ def _examples_comment(model: Model) -> str:
     shown = [_described(feature) for feature in inputs[:_FEATURES_SHOWN]]
     if len(inputs) > _FEATURES_SHOWN:
         shown.append(f"{len(inputs) - _FEATURES_SHOWN} more")
-    text = f"Each example holds {', '.join(shown)} and the label {_described(model.schema.label)}."
+    labels = ", ".join(map(_described, model.schema.labels))
+    text = (
+        f"Each example holds {', '.join(shown)} and the label{'s' * bool(model.schema.more_labels)} {labels}."
+    )
     return "\n".join(
         textwrap.wrap(text, 100, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False)
     )

@@ -10,7 +10,6 @@ from task_builder.diagnostics import Diagnostic, InputError, error, warning
 from task_builder.diagnostics.wording import printable
 from task_builder.frontend.resolve.data import data_settings
 from task_builder.frontend.spec.reading import parse_spec
-from task_builder.models.data_fit import class_count
 from task_builder.models.model import Model
 from task_builder.runtime.data import DataError, Split, open_clients
 from task_builder.runtime.data.columns import USUAL_CLIENT_NAME, USUAL_LABEL_NAMES
@@ -43,8 +42,9 @@ class DataLines:
 
 def data_lines(model: Model, request: DataRequest) -> DataLines:
     stated = [name for name in (request.label_column, request.client_column) if name]
+    labels = [label.name for label in model.schema.labels]
     try:
-        table = survey(request.path, request.encoding, [*stated, model.schema.label.name, *_LABEL_NAMES])
+        table = survey(request.path, request.encoding, [*stated, *labels, *_LABEL_NAMES])
     except DataError as problem:
         raise InputError(error(str(problem))) from None
     if table is None:
@@ -86,7 +86,15 @@ class _Guess:
         self._free = [
             i for i, column in enumerate(self._columns) if i not in taken and not column.counts_rows
         ]
-        self._label = self._stated("label_column") if request.label_column else self._likely_label()
+        if not model.outputs[0].name:
+            self._label = self._stated("label_column") if request.label_column else self._likely_label()
+        elif request.label_column:
+            message = "--label_column does not say which of the model's outputs it is for"
+            raise InputError(
+                error(message, "leave it out, and set label_column in each of the spec's outputs")
+            )
+        else:
+            self._label = None  # Each label has the column of its output's name.
         self._free = sorted(set(self._free).difference(self._label_columns))
         self._inputs = sorted(self._named)
         if not self._named and len(model.schema.inputs) == 1:
@@ -139,21 +147,23 @@ class _Guess:
                 values = sorted(set(map(float, names)))
             except ValueError:  # Such as true and false, which are read as 1 and 0.
                 return
-            if len(values) != class_count(self._model) or all(
+            if len(values) != self._model.outputs[0].class_count or all(
                 0 <= value <= len(values) - 1 for value in values
             ):
                 return
             names = [f"{value:.15g}" for value in values]
         # More names than classes mean a wrong column, whose values must not end up in the spec.
-        if 1 < len(names) <= class_count(self._model) and not any(name.startswith("[") for name in names):
+        if 1 < len(names) <= self._model.outputs[0].class_count and not any(
+            name.startswith("[") for name in names
+        ):
             yield "# In the order of the model's outputs. They are from your data, and are published with the task."
             yield from _listing("class_names", map(spec_string, names))
 
     @property
     def _is_classifier(self) -> bool:
-        model = self._model
-        is_regression = model.outputs_logits is None and "hinge" not in (model.loss_name or "")
-        return model.schema.label.dtype != "string" and not is_regression
+        output = self._model.outputs[0]
+        is_regression = output.logits is None and "hinge" not in (output.loss_name or "")
+        return output.label.dtype != "string" and not is_regression
 
     @property
     def _usual_labels(self) -> list[str]:
@@ -162,12 +172,10 @@ class _Guess:
 
     @property
     def _label_columns(self) -> list[int]:
-        label = self._model.schema.label
-        return (
-            self._columns_named_for(label.name, math.prod(label.shape))
-            if self._label is None
-            else [self._label]
-        )
+        if self._label is not None:
+            return [self._label]
+        labels = self._model.schema.labels
+        return [i for label in labels for i in self._columns_named_for(label.name, math.prod(label.shape))]
 
     def _likely_label(self) -> int | None:
         """None if the label has numbered columns, or no column is left."""
@@ -176,7 +184,7 @@ class _Guess:
             return None
         if (named := self._first_of([*self._usual_labels, *_LABEL_NAMES])) is not None:
             return named
-        classes = class_count(self._model) if self._is_classifier else None
+        classes = self._model.outputs[0].class_count if self._is_classifier else None
         fitting = [i for i in self._free if len(_distinct(self._columns[i])) == classes]
         if fitting and self._free[-1] not in fitting:
             return min(fitting, key=lambda i: self._columns[i].is_numeric)

@@ -45,30 +45,66 @@ class TaskMode(_message.Message):
     def __init__(self) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("path", "loss", "from_logits", "class_names")
+    __slots__ = ("path", "loss", "from_logits", "class_names", "ignore_class", "class_weights", "label_dtype", "label_shape", "outputs")
     PATH_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     FROM_LOGITS_FIELD_NUMBER: _ClassVar[int]
     CLASS_NAMES_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_CLASS_FIELD_NUMBER: _ClassVar[int]
+    CLASS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    LABEL_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    LABEL_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     path: str
     loss: str
     from_logits: bool
     class_names: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, path: _Optional[str] = ..., loss: _Optional[str] = ..., from_logits: bool = ..., class_names: _Optional[_Iterable[str]] = ...) -> None: ...
+    ignore_class: int
+    class_weights: _containers.RepeatedScalarFieldContainer[float]
+    label_dtype: str
+    label_shape: _containers.RepeatedScalarFieldContainer[int]
+    outputs: _containers.RepeatedCompositeFieldContainer[Output]
+    def __init__(self, path: _Optional[str] = ..., loss: _Optional[str] = ..., from_logits: bool = ..., class_names: _Optional[_Iterable[str]] = ..., ignore_class: _Optional[int] = ..., class_weights: _Optional[_Iterable[float]] = ..., label_dtype: _Optional[str] = ..., label_shape: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ...) -> None: ...
+
+class Output(_message.Message):
+    __slots__ = ("name", "loss", "from_logits", "class_names", "ignore_class", "class_weights", "label_dtype", "label_shape", "loss_weight", "label_column")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    FROM_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    CLASS_NAMES_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_CLASS_FIELD_NUMBER: _ClassVar[int]
+    CLASS_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    LABEL_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    LABEL_SHAPE_FIELD_NUMBER: _ClassVar[int]
+    LOSS_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    LABEL_COLUMN_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    loss: str
+    from_logits: bool
+    class_names: _containers.RepeatedScalarFieldContainer[str]
+    ignore_class: int
+    class_weights: _containers.RepeatedScalarFieldContainer[float]
+    label_dtype: str
+    label_shape: _containers.RepeatedScalarFieldContainer[int]
+    loss_weight: float
+    label_column: str
+    def __init__(self, name: _Optional[str] = ..., loss: _Optional[str] = ..., from_logits: bool = ..., class_names: _Optional[_Iterable[str]] = ..., ignore_class: _Optional[int] = ..., class_weights: _Optional[_Iterable[float]] = ..., label_dtype: _Optional[str] = ..., label_shape: _Optional[_Iterable[int]] = ..., loss_weight: _Optional[float] = ..., label_column: _Optional[str] = ...) -> None: ...
 
 class Data(_message.Message):
-    __slots__ = ("label_column", "client_column", "input_columns", "ignore_columns", "fill_missing")
+    __slots__ = ("label_column", "client_column", "input_columns", "ignore_columns", "fill_missing", "weight_column")
     LABEL_COLUMN_FIELD_NUMBER: _ClassVar[int]
     CLIENT_COLUMN_FIELD_NUMBER: _ClassVar[int]
     INPUT_COLUMNS_FIELD_NUMBER: _ClassVar[int]
     IGNORE_COLUMNS_FIELD_NUMBER: _ClassVar[int]
     FILL_MISSING_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_COLUMN_FIELD_NUMBER: _ClassVar[int]
     label_column: str
     client_column: str
     input_columns: _containers.RepeatedScalarFieldContainer[str]
     ignore_columns: _containers.RepeatedScalarFieldContainer[str]
     fill_missing: _containers.RepeatedCompositeFieldContainer[FillMissing]
-    def __init__(self, label_column: _Optional[str] = ..., client_column: _Optional[str] = ..., input_columns: _Optional[_Iterable[str]] = ..., ignore_columns: _Optional[_Iterable[str]] = ..., fill_missing: _Optional[_Iterable[_Union[FillMissing, _Mapping]]] = ...) -> None: ...
+    weight_column: str
+    def __init__(self, label_column: _Optional[str] = ..., client_column: _Optional[str] = ..., input_columns: _Optional[_Iterable[str]] = ..., ignore_columns: _Optional[_Iterable[str]] = ..., fill_missing: _Optional[_Iterable[_Union[FillMissing, _Mapping]]] = ..., weight_column: _Optional[str] = ...) -> None: ...
 
 class FillMissing(_message.Message):
     __slots__ = ("column", "value")
@@ -253,12 +289,14 @@ class RuntimeConfig(_message.Message):
     def __init__(self, report_goal: _Optional[int] = ..., over_selection_rate: _Optional[float] = ..., example_selector_uri: _Optional[str] = ...) -> None: ...
 
 class Metric(_message.Message):
-    __slots__ = ("name", "parameter")
+    __slots__ = ("name", "parameter", "output")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PARAMETER_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
     name: str
     parameter: str
-    def __init__(self, name: _Optional[str] = ..., parameter: _Optional[str] = ...) -> None: ...
+    output: str
+    def __init__(self, name: _Optional[str] = ..., parameter: _Optional[str] = ..., output: _Optional[str] = ...) -> None: ...
 
 class ArtifactBuilding(_message.Message):
     __slots__ = ("plan_url", "client_plan_url", "checkpoint_url")

@@ -171,5 +171,6 @@ def schema_entries(model: "Model") -> Iterable[TaskReport.Feature]:
             stored_as=feature.stored_as,
             dtype=feature.dtype,
             shape=feature.shape,
-            is_label=feature is model.schema.label,
+            is_label=feature in model.schema.labels,
+            is_weight=feature == model.schema.weight,
         )

@@ -95,7 +95,7 @@ def example_schema(report: TaskReport) -> Section:
     rows = [
         (
             each.name,
-            "label" if each.is_label else "input",
+            "label" if each.is_label else "weight" if each.is_weight else "input",
             each.stored_as,
             tensor_type(each.dtype, each.shape),
         )

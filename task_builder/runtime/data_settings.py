@@ -11,8 +11,15 @@ _FILE = "data.json"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class LabelColumn:
+    name: str = ""  # Empty if it has the label's own name.
+    class_names: tuple[str, ...] = ()
+    field: str = "data.label_column"  # Where the spec names it.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class DataSettings:
-    """The spec's `data` block, and its `model.class_names`."""
+    """The spec's `data` block, and what its `model` block says about tables."""
 
     label_column: str = ""
     client_column: str = ""
@@ -20,6 +27,12 @@ class DataSettings:
     ignore_columns: tuple[str, ...] = ()
     fill_missing: Mapping[str, str] = dataclasses.field(default_factory=dict)  # By column.
     class_names: tuple[str, ...] = ()
+    outputs: Mapping[str, LabelColumn] = dataclasses.field(
+        default_factory=dict
+    )  # By name, if there are several.
+
+    def of_label(self, name: str) -> LabelColumn:
+        return self.outputs.get(name) or LabelColumn(name=self.label_column, class_names=self.class_names)
 
     def save(self, folder: pathlib.Path) -> None:
         (folder / _FILE).write_text(json.dumps(dataclasses.asdict(self), indent=2) + "\n", encoding="utf-8")
@@ -28,6 +41,10 @@ class DataSettings:
     def load(cls, folder: pathlib.Path) -> "DataSettings":
         fields = json.loads((folder / _FILE).read_text(encoding="utf-8"))
         fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+        fields["outputs"] = {
+            name: LabelColumn(**each | {"class_names": tuple(each["class_names"])})
+            for name, each in fields.get("outputs", {}).items()
+        }
         return cls(**fields)
 
 

@@ -14,7 +14,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
-from .schema import ExampleSchema, Feature
+from .schema import ExampleSchema
 
 TRAINING, EVALUATION = "training", "evaluation"  # The phases, each with a round of its own.
 
@@ -182,9 +182,8 @@ def load_round(folder: pathlib.Path) -> Round:
         )
         return Graph((folder / f"{name}.pb").read_bytes(), inputs, outputs)
 
-    features = index["schema"]
     return Round(
-        schema=ExampleSchema(tuple(Feature(**f) for f in features["inputs"]), Feature(**features["label"])),
+        schema=ExampleSchema.from_dict(index["schema"]),
         initialize=graph("initialize"),
         prepare=graph("prepare"),
         client=graph("client"),

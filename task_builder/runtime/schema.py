@@ -1,6 +1,8 @@
 """The tf.train.Example that a device must hold."""
 
 import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -8,6 +10,7 @@ class Feature:
     name: str
     dtype: str  # What the model takes: "float32", "float64", "int32", "int64", "bool", "string" and the like.
     shape: tuple[int, ...]  # Of one example.
+    minimum: float | None = None  # If it is above the type's own.
 
     @property
     def stored_as(self) -> str:
@@ -21,7 +24,22 @@ class Feature:
 class ExampleSchema:
     inputs: tuple[Feature, ...]
     label: Feature
+    more_labels: tuple[Feature, ...] = ()  # For a model with several outputs.
+    weight: Feature | None = None  # The example's, in the loss.
+
+    @property
+    def labels(self) -> tuple[Feature, ...]:
+        return (self.label, *self.more_labels)
 
     @property
     def features(self) -> tuple[Feature, ...]:
-        return (*self.inputs, self.label)
+        return (*self.inputs, *self.labels, *filter(None, [self.weight]))
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "ExampleSchema":
+        """Takes what dataclasses.asdict gave, in this release or an earlier one."""
+        inputs, more = (
+            tuple(Feature(**f) for f in fields.get(name, ())) for name in ("inputs", "more_labels")
+        )
+        weight = fields.get("weight")
+        return cls(inputs, Feature(**fields["label"]), more, weight and Feature(**weight))

@@ -8,17 +8,18 @@ from task_builder.runtime.data import Clients, DataError
 from task_builder.runtime.data.errors import listed, quoted
 from task_builder.runtime.data.findings import LabelTally
 from task_builder.runtime.data.records import labels_of
-from task_builder.runtime.schema import Feature
+from task_builder.runtime.data_settings import DataSettings
+from task_builder.runtime.schema import ExampleSchema, Feature
 
 _MOST_NAMED = 10  # Clients, or classes.
 _SAMPLED_CLIENTS, _SAMPLED_EXAMPLES = 100, 20_000
 
 
 def summary(
-    title: str, clients: Clients, label: Feature, classes: Sequence[str], *, pooled: bool
+    title: str, clients: Clients, schema: ExampleSchema, settings: DataSettings, *, pooled: bool
 ) -> Iterator[str]:
     """`pooled` data has clients only as a way to read it in parts."""
-    found, total = clients.findings, len(clients.ids)
+    found, total, label = clients.findings, len(clients.ids), schema.label
     if found.labels.count:
         counts, labels = {name: clients.count(i) for i, name in enumerate(clients.ids)}, found.labels
     else:
@@ -34,14 +35,16 @@ def summary(
     if found.label:
         ignored = listed([name or "(unnamed)" for name in found.ignored])
         order = ", from left to right" if found.by_position and len(found.inputs) > 1 else ""
-        yield f"  Inputs{order}: {listed(found.inputs)}. Label: {listed(found.label)}. Ignored: {ignored}."
+        weight = f" Weight: {quoted(found.weight)}." if found.weight else ""
+        yield f"  Inputs{order}: {listed(found.inputs)}. Label: {listed(found.label)}.{weight} Ignored: {ignored}."
     if found.filled:
         filled = ", ".join(
             f"{count:,} in {quoted(name)}" for name, count in found.filled.most_common(_MOST_NAMED)
         )
         yield f"  Missing values filled: {filled}{', …' * (len(found.filled) > _MOST_NAMED)}."
     if labels.count:
-        yield f"  Labels: {_balance(labels, classes)}."
+        which = f" of {quoted(label.name)}" if schema.more_labels else ""
+        yield f"  Labels{which}: {_balance(labels, settings.of_label(label.name).class_names)}."
 
 
 def _sample(clients: Clients, label: Feature) -> tuple[dict[str, int], LabelTally]:

@@ -66,16 +66,14 @@ def open_datasets(
     # A resumed run needs the same clients, so a run without a seed deals them as seed 0 does.
     split = Split(options.split, options.label_skew, options.seed or 0) if options.split else None
     with contextlib.closing(open_data(data, split=split)) as training:
-        lines = tuple(summary("Data", training, schema.label, settings.class_names, pooled=False))
+        lines = tuple(summary("Data", training, schema, settings, pooled=False))
         if options.eval_data is None:
             yield Datasets(training, training, summary=lines)
             return
         held_out, pooled = _open_held_out(options.eval_data, open_data, config, shares)
         with contextlib.closing(held_out):
             _compare_inputs(training.findings, held_out.findings, options.eval_data)
-            lines += tuple(
-                summary("Held-out data", held_out, schema.label, settings.class_names, pooled=pooled)
-            )
+            lines += tuple(summary("Held-out data", held_out, schema, settings, pooled=pooled))
             yield Datasets(training, held_out, pooled, lines)
 
 

@@ -1,6 +1,7 @@
 """The litert target: for each phase, a device program that any app can run, and its manifest."""
 
 import contextlib
+import dataclasses
 import hashlib
 import pathlib
 from collections.abc import Mapping
@@ -14,17 +15,16 @@ from task_builder.litert import signatures
 from task_builder.litert.cutting import cut_client
 from task_builder.litert.program import convert_program
 from task_builder.litert.trial import disagreements, made_up_examples
+from task_builder.models.losses import LOSSES, Label
 from task_builder.models.model import Model
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.runtime.data import encode_examples
-from task_builder.runtime.data.examples import limits
+from task_builder.runtime.data.examples import limits, range_of
 from task_builder.runtime.device import manifest as names
 from task_builder.runtime.device.client import Arrays, in_litert, play
 from task_builder.runtime.device.manifest import DeviceError, Feature, Layout, Manifest
 from task_builder.runtime.graphs import TRAINING, Graph
 from task_builder.runtime.runner import Program, Runner, Values
-
-_PROBABILITY_LOSSES = ("binary_crossentropy", "binary_focal_crossentropy", "categorical_crossentropy")
 
 
 def emit(compiled: Compiled, folder: pathlib.Path) -> Emitted:
@@ -80,16 +80,21 @@ def _features(model: Model) -> tuple[Feature, ...]:
             help = "turn the text into a number in the app, or leave litert out of the targets"
             raise InputError(error(message, help, field="model"))
         dtype = "float32" if feature.stored_as == "float_list" else "int32"
-        ranges, is_label = [limits(feature.dtype), limits(dtype)], feature is model.schema.label
+        ranges = [range_of(feature), limits(dtype)]
+        output = next((each for each in model.outputs if each.label == feature), None)
         # A kernel fails on some labels that are no class, but on others it gives a plausible update.
-        if is_label and model.loss_name == "sparse_categorical_crossentropy":
-            ranges.append((0, model.output_spec.shape[-1] - 1))
-        elif is_label and model.loss_name in _PROBABILITY_LOSSES:
+        kind = LOSSES.get(output.loss_name or "") if output else None
+        if output and kind and kind.label in (Label.INDEX, Label.SYMBOLS):
+            ranges.append((0, output.class_count - 1))
+        elif kind and kind.takes_probabilities:
             ranges.append((0, 1))
+        elif output and output.class_weights:
+            ranges.append((0, output.class_count - 1))
         lows, highs = zip(*ranges, strict=True)
-        found.append(
-            Feature(feature.name, f"feature_{index}", dtype, feature.shape, max(lows), min(highs), is_label)
+        entry = Feature(
+            feature.name, f"feature_{index}", dtype, feature.shape, max(lows), min(highs), bool(output)
         )
+        found.append(dataclasses.replace(entry, ignored=output.ignore_class if output else None))
     return tuple(found)
 
 
@@ -98,7 +103,7 @@ def _try(
 ) -> list[Diagnostic]:
     """Raises InputError if the program cannot run, and returns a warning if its numbers are not TensorFlow's."""
     schema, vector = runner.round.schema, manifest.broadcast.pack(broadcast)
-    examples = made_up_examples(schema, manifest.batch_size)
+    examples = made_up_examples(runner, broadcast, manifest.batch_size)
     try:
         with quietly():  # LiteRT announces its delegate.
             upload = play(manifest, in_litert(program), vector, examples, np.random.default_rng(0))

@@ -295,6 +295,51 @@ def test_upsampling(window, seed):
     )
 
 
+@examples(5)
+@hypothesis.given(shapes, st.integers(0, 3), seeds)
+def test_where_the_parts_of_a_concatenation_start(shape, axis, seed):
+    axis %= len(shape)
+    x, y = normal(seed, shape, [size + 2 * (place == axis) for place, size in enumerate(shape)])
+
+    def offsets(batch_x, batch_y):
+        return raw.ConcatOffset(
+            concat_dim=axis, shape=[tf.shape(each) for each in (batch_x, batch_y, batch_x)]
+        )
+
+    actual = run_rule("ConcatOffset", offsets, x, y)
+    np.testing.assert_array_equal(actual, offsets(x, y))
+
+
+@examples(20)
+@hypothesis.given(shapes, st.data())
+def test_the_axes_that_undo_a_broadcast(shape, data):
+    x, y = (
+        np.ones(
+            [
+                data.draw(st.sampled_from([1, size]))
+                for size in shape[data.draw(st.integers(0, len(shape) - 1)) :]
+            ]
+        )
+        for _ in range(2)
+    )
+    (gradient,) = normal(0, (x + y).shape)
+
+    def axes(x, y):
+        return raw.BroadcastGradientArgs(s0=tf.shape(x), s1=tf.shape(y))
+
+    for ours, theirs in zip(run_rule("BroadcastGradientArgs", axes, x, y), axes(x, y), strict=True):
+        np.testing.assert_allclose(
+            gradient.sum(tuple(ours)).ravel(), gradient.sum(tuple(theirs.numpy())).ravel()
+        )
+
+
+def run_rule(op, function, *arrays):
+    """In TensorFlow, on shapes that only the run tells. A conversion would fold most of these away."""
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        fed = [tf.compat.v1.placeholder(array.dtype, [None] * array.ndim) for array in arrays]
+        return session.run(RULES[op](function(*fed)[0].op), dict(zip(fed, arrays, strict=True)))
+
+
 def test_every_rule_is_tested_here():
     in_pairs = {"FusedBatchNormV3", "Conv2DBackpropInput", "DepthwiseConv2dNativeBackpropInput"}
     source = pathlib.Path(__file__).read_text()

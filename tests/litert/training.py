@@ -35,7 +35,7 @@ def recipe(optimizer="SGD", *, epochs=1, proximal=0.0, privacy=None, **parameter
 def training_client(model, training=None, metrics=(), batch_size=3):
     """Returns the client graph, and its inputs. It uploads the update as it is, and the metrics' sums."""
     inputs = {f"w{index}": w for index, w in enumerate(model.trainable + model.non_trainable)}
-    meter = Meter(fit_metrics([choose_metric(*metric) for metric in metrics], model)[0])
+    meter = Meter(model.outputs, fit_metrics([choose_metric(*metric) for metric in metrics], model)[0])
     stored = {"bytes_list": tf.string, "float_list": tf.float32, "int64_list": tf.int64}
     features = model.schema.features
 
@@ -43,8 +43,9 @@ def training_client(model, training=None, metrics=(), batch_size=3):
     def parse(serialized):
         spec = {f.name: tf.io.FixedLenFeature(f.shape, stored[f.stored_as]) for f in features}
         parsed = tf.io.parse_example(serialized, spec)
-        *x, y = (tf.cast(parsed[f.name], f.dtype) for f in features)
-        return tf.nest.pack_sequence_as(model.split(model.batch_spec)[0], x), y
+        return tf.nest.pack_sequence_as(
+            model.batch_spec, [tf.cast(parsed[f.name], f.dtype) for f in features]
+        )
 
     def work(examples, fed):
         values, count = list(fed.values()), len(model.trainable)

@@ -5,15 +5,18 @@ import pytest
 import tensorflow as tf
 
 from task_builder.diagnostics import InputError
-from task_builder.frontend.task import ModelSettings
+from task_builder.frontend.task import LabelSettings, ModelSettings
 from task_builder.models.loading import load_model
 
 layers = tf.keras.layers
 SPARSE = "sparse_categorical_crossentropy"
 
 
-def load(source, loss=None, from_logits=None, label_name=""):
-    return load_model(source, ModelSettings(None, loss, from_logits, label_name))
+def load(source, loss=None, from_logits=None, label_name="", weight_name="", outputs=(), **label):
+    settings = ModelSettings(
+        None, loss, from_logits, label_name, LabelSettings(**label), outputs, weight_name
+    )
+    return load_model(source, settings)
 
 
 def refusal(source, *settings, **named_settings):
@@ -44,27 +47,32 @@ def evaluate(function):
 
 
 def predict(model, x, training=False):
-    return evaluate(lambda: model.forward(model.trainable, model.non_trainable, x, training))[0]
+    return evaluate(lambda: model.forward(model.trainable, model.non_trainable, x, training).outputs[0])
 
 
-def loss_and_gradients(model, x, y):
+def loss_and_gradients(model, x, y, *example_weights):
     def compute():
         weights = [tf.constant(weight) for weight in model.trainable]
         with tf.GradientTape() as tape:
             tape.watch(weights)
-            output, regularization = model.forward(weights, model.non_trainable, x, True)
-            loss = model.loss(output, tf.constant(y)) + regularization
+            batch = x, *tf.nest.map_structure(tf.constant, (y, *example_weights))
+            loss = model.score(weights, model.non_trainable, batch, training=True).loss
         return loss, [tf.convert_to_tensor(gradient) for gradient in tape.gradient(loss, weights)]
 
     return evaluate(compute)
 
 
-def assert_trains_like_keras(model, keras_model, x, y):
+def assert_trains_like_keras(model, keras_model, x, y, *example_weights):
     with tf.GradientTape() as tape:
         output = keras_model(x, training=True)
-        expected_loss = keras_model.compute_loss(x, tf.constant(y), output)
+        by_position = [
+            tf.constant(each[:, None] * np.ones(output.shape[1], np.float32)) for each in example_weights
+        ]
+        expected_loss = keras_model.compute_loss(
+            x, tf.nest.map_structure(tf.constant, y), output, *by_position
+        )
     expected = tape.gradient(expected_loss, keras_model.trainable_weights)
-    loss, gradients = loss_and_gradients(model, x, y)
+    loss, gradients = loss_and_gradients(model, x, y, *example_weights)
     np.testing.assert_allclose(loss, expected_loss, rtol=1e-5)
     for gradient, expected_gradient in zip(gradients, expected, strict=True):
         np.testing.assert_allclose(gradient, tf.convert_to_tensor(expected_gradient), rtol=1e-4, atol=1e-6)

@@ -72,7 +72,7 @@ def test_a_loop_from_keras_is_differentiated(tmp_path):
 
     spec = tf.TensorSpec([None, 3, 2]), tf.TensorSpec([None, 1], tf.int64)
     model = load(saved(tff.learning.models.functional_model_from_keras(make(), loss, spec), tmp_path))
-    assert model.outputs_logits is True
+    assert model.outputs[0].logits is True
     # TFF's conversion leaves the Keras model that it was given unusable, so the reference is made again.
     assert_trains_like_keras(model, make(), floats(2, 3, 2), np.array([[2], [0]]))
 
@@ -110,8 +110,7 @@ def test_tff_takes_a_batch_spec_with_hyphens():
     @tff.tensorflow.computation(tff.SequenceType(tff.types.tensorflow_to_type(model.batch_spec)))
     def total_loss(batches):
         def add(total, batch):
-            x, y = model.split(batch)
-            return total + model.loss(model.forward(model.trainable, (), x, True)[0], y)
+            return total + model.score(model.trainable, (), batch, training=True).loss
 
         return batches.reduce(0.0, add)
 

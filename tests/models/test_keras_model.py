@@ -22,7 +22,7 @@ LABELS = np.array([[0], [2], [1]])
 def traced_ops(model, training=True):
     with tf.Graph().as_default() as graph:
         x, y = tf.nest.map_structure(lambda s: tf.compat.v1.placeholder(s.dtype, s.shape), model.batch_spec)
-        model.loss(model.forward(model.trainable, model.non_trainable, x, training)[0], y)
+        model.score(model.trainable, model.non_trainable, (x, y), training=training)
     assert not graph.as_graph_def().library.function
     return graph.get_operations()
 
@@ -37,7 +37,7 @@ def test_regularized_and_frozen_layers_train_as_in_keras():
     assert_trains_like_keras(model, keras_model, floats(3, 4), LABELS)
     for weight, original in zip(model.non_trainable, frozen.get_weights(), strict=True):
         assert weight.tobytes() == original.tobytes()
-    assert (model.outputs_logits, model.warnings) == (False, ())
+    assert (model.outputs[0].logits, model.warnings) == (False, ())
 
 
 @pytest.mark.parametrize("cell", [layers.LSTM, layers.GRU, layers.SimpleRNN])
@@ -128,9 +128,9 @@ def test_a_subclassed_model_with_a_loss_of_its_own_works_from_memory():
     assert_trains_like_keras(load(keras_model), keras_model, floats(3, 4), floats(3, 2))
 
 
-def _two_outputs():
+def _nested_outputs():
     x = layers.Input((2,))
-    return tf.keras.Model(x, [layers.Dense(1)(x), layers.Dense(1)(x)])
+    return tf.keras.Model(x, [layers.Dense(1)(x), [layers.Dense(1)(x)]])
 
 
 class _Counter(layers.Layer):
@@ -149,7 +149,7 @@ def _python_call(x):
 @pytest.mark.parametrize(
     ("make", "expected"),
     [
-        (_two_outputs, "has 2 outputs"),
+        (_nested_outputs, "outputs are nested"),
         (lambda: sequential(layers.Dense(1, dtype="float64")), "is float64"),
         (lambda: sequential(layers.Dense(1, trainable=False)), "no trainable weights"),
         (
@@ -169,5 +169,5 @@ def test_refusals(make, expected):
 
 def test_what_training_leaves_out_is_warned_of():
     members = layers.Embedding(3, 2, mask_zero=True), layers.Dense(2, kernel_constraint="non_neg")
-    constraints, mask = load(sequential(*members), "huber").warnings
-    assert "constraints" in constraints.message and "masked" in mask.message
+    mask, constraints = load(sequential(*members), "dice").warnings
+    assert "constraints" in constraints.message and "count the padding too" in mask.message

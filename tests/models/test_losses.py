@@ -21,7 +21,7 @@ def test_every_name_in_a_spec_has_a_loss():
     assert tuple(LOSSES) == LOSS_NAMES
 
 
-@pytest.mark.parametrize("name", LOSS_NAMES)
+@pytest.mark.parametrize("name", [name for name in LOSS_NAMES if not LOSSES[name].formula])
 def test_each_loss_is_keras_loss(name):
     keras_model = sequential(layers.Dense(3, "sigmoid" if "binary" in name else "softmax"))
     model = load(keras_model, name)
@@ -42,7 +42,7 @@ def test_each_loss_is_keras_loss(name):
 def test_compiled_options_apply_to_a_sequence(loss, y):
     keras_model = sequential(layers.Dense(3), shape=(2, 4), loss=loss)
     model = load(keras_model)
-    assert model.outputs_logits and model.batch_spec[1].is_compatible_with(tf.constant(y))
+    assert model.outputs[0].logits and model.batch_spec[1].is_compatible_with(tf.constant(y))
     assert_trains_like_keras(model, keras_model, floats(2, 2, 4), y)
 
 
@@ -81,7 +81,7 @@ def test_a_saturated_output_still_has_a_gradient(units, activation, loss):
 )
 def test_the_spec_against_the_model(activation, compiled, loss, from_logits, logits, fields):
     model = load(sequential(layers.Dense(3, activation), loss=compiled), loss, from_logits)
-    assert model.outputs_logits is logits
+    assert model.outputs[0].logits is logits
     assert [found.field for found in model.warnings] == fields
 
 
@@ -106,5 +106,5 @@ def test_a_missing_or_unfit_loss_points_at_the_spec():
     ],
 )
 def test_compile_settings_in_each_written_form(setting, name):
-    loss = compiled_loss(setting)
+    ((loss, _),) = compiled_loss(setting).by_output([[""]])
     assert (loss.name if loss.is_standard else None) == name

@@ -44,7 +44,7 @@ def test_the_spec_fits_its_model_with_no_warning(make, given_loss, loss, logits,
     task = resolution.task
     model = load_model(task.model.path, task.model)
     assert resolution.warnings == model.warnings == ()
-    assert (model.loss_name, model.outputs_logits) == (loss, logits)
+    assert (model.loss_name, model.outputs[0].logits) == (loss, logits)
     assert [metric.name for metric in task.metrics] == metrics
     assert fit_metrics(task.metrics, model)[1] == {}
     assert (

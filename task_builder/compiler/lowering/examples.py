@@ -1,6 +1,5 @@
 """The head of the client graph: from serialized tf.train.Examples to the model's batches."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -22,10 +21,8 @@ def batching_graph(model: Model, batch_size: int) -> bytes:
     @tf.autograph.experimental.do_not_convert
     def parse(serialized: tf.Tensor) -> Any:
         parsed = tf.io.parse_example(serialized, stored)
-        *inputs, label = (tf.cast(parsed[feature.name], feature.dtype) for feature in schema.features)
-        x = tf.nest.pack_sequence_as(model.split(model.batch_spec)[0], inputs)
-        # A dataset's components are a flat list in tf.nest's order, in which "x" comes before "y".
-        return {"x": x, "y": label} if isinstance(model.batch_spec, Mapping) else (x, label)
+        values = [tf.cast(parsed[feature.name], feature.dtype) for feature in schema.features]
+        return tf.nest.pack_sequence_as(model.batch_spec, values)
 
     with tf.Graph().as_default() as graph:
         examples = tf.compat.v1.placeholder(tf.string, [None], graphs.EXAMPLES)

@@ -7,10 +7,11 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from task_builder.compiler.processes import packing
-from task_builder.compiler.processes.measuring import Meter, Totals, batch_size
+from task_builder.compiler.processes.measuring import Meter, Totals
 from task_builder.compiler.processes.optimizing import build_optimizer
 from task_builder.frontend.task import Training
-from task_builder.models.model import Model, Weights
+from task_builder.models.model import Model, Score, Weights
+from task_builder.models.scoring import mean_of
 
 ModelWeights: TypeAlias = tff.learning.models.ModelWeights
 
@@ -40,23 +41,15 @@ def fold_batches(
     return carry[1]
 
 
-def _loss(model: Model, weights: ModelWeights, batch: Any, *, training: bool) -> tuple[tf.Tensor, ...]:
-    inputs, label = model.split(batch)
-    output, regularization = model.forward(weights.trainable, weights.non_trainable, inputs, training)
-    return model.loss(output, label) + regularization, output, label
-
-
-def _gradients(
-    model: Model, meter: Meter, weights: ModelWeights, batch: Any, totals: Totals
-) -> tuple[list[tf.Tensor], Totals]:
+def _gradients(model: Model, weights: ModelWeights, batch: Any) -> tuple[list[tf.Tensor], Score]:
     trainable = list(weights.trainable)
     with tf.GradientTape() as tape:
         tape.watch(trainable)
-        loss, output, label = _loss(model, weights, batch, training=True)
-    gradients = tape.gradient(loss, trainable, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+        score = model.score(trainable, weights.non_trainable, batch, training=True)
+    gradients = tape.gradient(score.loss, trainable, unconnected_gradients=tf.UnconnectedGradients.ZERO)
     # An Embedding's gradient comes as IndexedSlices, and some others without a static shape.
     dense = [_shaped_like(tf.convert_to_tensor(g), w) for g, w in zip(gradients, trainable, strict=True)]
-    return dense, meter.add_batch(totals, loss, output, label)
+    return dense, score
 
 
 def _shaped_like(gradient: tf.Tensor, weight: tf.Tensor) -> tf.Tensor:
@@ -78,13 +71,17 @@ def model_delta(
     def step(carry: tuple[Weights, Any, Totals], batch: Any) -> tuple[Weights, Any, Totals]:
         trainable, optimizer_state, totals = list(carry[0]), carry[1], carry[2]
         current = ModelWeights(trainable, weights.non_trainable)
-        gradients, totals = _gradients(model, meter, current, batch, totals)
+        gradients, score = _gradients(model, current, batch)
         if strength := training.proximal_strength:
             gradients = [
                 g + strength * (w - w0) for g, w, w0 in zip(gradients, trainable, initial, strict=True)
             ]
-        optimizer_state, trainable = optimizer.next(optimizer_state, tuple(trainable), tuple(gradients))
-        return trainable, optimizer_state, totals
+        before = optimizer_state, tuple(trainable)
+        after = optimizer.next(*before, tuple(gradients))
+        if model.can_be_all_padding:  # Then no regularizer, momentum or count of steps moves either.
+            is_real = score.examples > 0
+            after = tf.nest.map_structure(lambda new, old: tf.where(is_real, new, old), after, before)
+        return after[1], after[0], meter.add_batch(totals, score)
 
     specs = tuple(tf.TensorSpec(weight.shape) for weight in initial)
     start = (tuple(initial), optimizer.initialize(specs), meter.zeros())
@@ -95,23 +92,26 @@ def model_delta(
 def mean_gradient(
     model: Model, meter: Meter, max_batches: int | None, weights: ModelWeights, batches: tf.data.Dataset
 ) -> tuple[packing.Packed, Totals]:
-    """Returns the gradient averaged over the device's examples (FED_SGD)."""
+    """Returns the gradient averaged over the device's examples, or its real positions (FED_SGD)."""
 
     def step(carry: tuple[Weights, Totals], batch: Any) -> tuple[Weights, Totals]:
-        gradients, totals = _gradients(model, meter, weights, batch, carry[1])
-        count = batch_size(model.split(batch)[1])
-        return tuple(total + count * g for total, g in zip(carry[0], gradients, strict=True)), totals
+        gradients, score = _gradients(model, weights, batch)
+        count = meter.share_of(meter.measure(score))
+        sums = tuple(total + count * g for total, g in zip(carry[0], gradients, strict=True))
+        return sums, meter.add_batch(carry[1], score)
 
     start = (tuple(tf.zeros(weight.shape) for weight in weights.trainable), meter.zeros())
     sums, totals = fold_batches(step, start, batches, 1, max_batches)
-    count = tf.maximum(totals["num_examples"], 1.0)
-    return tf.nest.map_structure(lambda vector: vector / count, packing.pack(sums)), totals
+    count = meter.share_of(totals)
+    return tf.nest.map_structure(lambda vector: mean_of(vector, count), packing.pack(sums)), totals
 
 
 def evaluate(
     model: Model, meter: Meter, max_batches: int | None, weights: ModelWeights, batches: tf.data.Dataset
 ) -> Totals:
     def step(totals: Totals, batch: Any) -> Totals:
-        return meter.add_batch(totals, *_loss(model, weights, batch, training=False))
+        return meter.add_batch(
+            totals, model.score(weights.trainable, weights.non_trainable, batch, training=False)
+        )
 
     return fold_batches(step, meter.zeros(), batches, 1, max_batches)

@@ -45,7 +45,7 @@ class NoisedMeter(Meter):
     def to_upload(self, totals: Totals) -> Any:
         """A device with no examples, or with numbers that are not finite, sends zeros."""
         examples = totals["num_examples"]
-        sums = {**totals, "loss": tf.stack([totals["loss"], examples])}
+        sums = {**totals, "loss": tf.stack([self.mean_loss(totals), 1.0])}
         parts = [form.encode(sums[key], examples, self.cap) for key, form in self._forms.items()]
         vector = zero_unless(has_finite_norm(totals) & (examples > 0), tf.concat([[1.0], *parts], 0))
         return collections.OrderedDict({_VECTOR: vector})

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from task_builder.diagnostics.wording import quoted
 from task_builder.frontend.resolve.section import Section
 from task_builder.proto import spec_pb2
-from task_builder.runtime.data_settings import DataSettings, folded
+from task_builder.runtime.data_settings import DataSettings, LabelColumn, folded
 
 
 def data_settings(config: spec_pb2.TaskConfig) -> DataSettings:
@@ -17,6 +17,14 @@ def data_settings(config: spec_pb2.TaskConfig) -> DataSettings:
         ignore_columns=tuple(data.ignore_columns),
         fill_missing={fill.column: fill.value for fill in data.fill_missing},
         class_names=tuple(config.model.class_names),
+        outputs={
+            each.name: LabelColumn(
+                name=each.label_column,
+                class_names=tuple(each.class_names),
+                field=f"model.outputs[{index}].label_column",
+            )
+            for index, each in enumerate(config.model.outputs)
+        },
     )
 
 
@@ -28,16 +36,24 @@ def resolve_data(root: Section) -> DataSettings:
     settings = data_settings(root.message)
     _check_distinct(data, "fill_missing", [fill.column for fill in data.message.fill_missing if fill.column])
     _check_distinct(data, "input_columns", settings.input_columns)
-    _check_distinct(model, "class_names", map(folded, settings.class_names))
-    if len(settings.class_names) == 1:
-        model.error("class_names", "has one name", "name every class; a single output has two, for 0 and 1")
+    for block in (model, *model.items("outputs")):
+        _check_distinct(block, "class_names", map(folded, block.message.class_names))
+        if len(block.message.class_names) == 1:
+            block.error(
+                "class_names", "has one name", "name every class; a single output has two, for 0 and 1"
+            )
 
-    label = {settings.label_column} - {""}
+    label = {settings.label_column, *(each.name for each in settings.outputs.values())} - {""}
+    weight = {data.message.weight_column} - {""}
     for name, others, role in (
         ("client_column", {settings.client_column} & label, "the label_column"),
         ("input_columns", label.intersection(settings.input_columns), "the label_column"),
         ("ignore_columns", label.intersection(settings.ignore_columns), "the label_column"),
         ("ignore_columns", set(settings.input_columns) & set(settings.ignore_columns), "in input_columns"),
+        ("weight_column", weight & label, "the label_column"),
+        ("weight_column", weight & {settings.client_column}, "the client_column"),
+        ("weight_column", weight.intersection(settings.input_columns), "in input_columns"),
+        ("weight_column", weight.intersection(settings.ignore_columns), "in ignore_columns"),
     ):
         if others:
             data.error(name, f"has {quoted(min(others))}, which is also {role}", "take it out of one of them")

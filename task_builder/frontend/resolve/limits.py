@@ -15,8 +15,11 @@ from task_builder.frontend.spec.schema import blocks, is_repeated, join
 from task_builder.privacy.plan import LEAST_CLIP_NORM
 
 MAX_ROUNDS = 1_000_000
-MAX_ENTRIES = {"metrics": 256, "blt_decays": 8, "blt_scales": 8, "targets": 16, "earlier_tasks": 64}
-MAX_ENTRIES |= dict.fromkeys(("class_names", "input_columns", "ignore_columns", "fill_missing"), 100_000)
+MAX_ENTRIES = {"metrics": 256, "targets": 16, "earlier_tasks": 64, "outputs": 64}
+MAX_ENTRIES |= dict.fromkeys(("blt_decays", "blt_scales", "label_shape"), 8)
+MAX_ENTRIES |= dict.fromkeys(
+    ("class_names", "class_weights", "input_columns", "ignore_columns", "fill_missing"), 100_000
+)
 MAX_TEXT_LENGTH = 4096
 _INT32_MAX = 2**31 - 1
 
@@ -43,6 +46,10 @@ _ROUNDS = Range(1, MAX_ROUNDS)
 
 # By field name: fields that share a name share a range. Where zero means unset, it is never checked.
 RANGES: Mapping[str, Range] = {
+    "ignore_class": Range(-(2**24), 2**24),  # A float32 label holds these exactly.
+    "class_weights": _NOT_NEGATIVE,
+    "loss_weight": _NOT_NEGATIVE,
+    "label_shape": Range(1, 1_000_000),
     "current_index": Range(0, _INT32_MAX),
     "minimum_separation": Range(0, _INT32_MAX),
     "min_example_count": Range(0, _INT32_MAX),

@@ -4,10 +4,11 @@ import os
 import pathlib
 import posixpath
 import re
+from typing import Any
 
 from task_builder.diagnostics import warning
 from task_builder.diagnostics.wording import choice_help, quoted
-from task_builder.frontend.catalog import LOSS_NAMES
+from task_builder.frontend.catalog import LABEL_DTYPES, LOSS_NAMES
 from task_builder.frontend.metrics import (
     MetricChoice,
     MetricParameterError,
@@ -16,7 +17,7 @@ from task_builder.frontend.metrics import (
 )
 from task_builder.frontend.resolve.options import ResolveOptions
 from task_builder.frontend.resolve.section import Section
-from task_builder.frontend.task import ModelSettings
+from task_builder.frontend.task import LabelSettings, ModelSettings, OutputSettings
 
 _BUCKET = "gs://"
 
@@ -36,8 +37,51 @@ def resolve_model(root: Section, options: ResolveOptions) -> ModelSettings:
     if path:
         # The resolved spec is kept in another folder. A file name that is not UTF-8 cannot go in a message.
         model.message.path = str(path).encode(errors="replace").decode()
-    from_logits = model.message.from_logits if model.has("from_logits") else None
-    return ModelSettings(path, _loss(model), from_logits, root.message.label_name)
+    return ModelSettings(
+        path,
+        _loss(model),
+        _stated(model, "from_logits"),
+        root.message.label_name,
+        _label(model),
+        _outputs(model),
+        root.message.data.weight_column,
+    )
+
+
+def _stated(section: Section, name: str) -> Any:
+    return getattr(section.message, name) if section.has(name) else None
+
+
+def _label(block: Section) -> LabelSettings:
+    given = block.message
+    if given.label_dtype not in ("", *LABEL_DTYPES):
+        found = f"is {quoted(given.label_dtype)}, which is not a label's type"
+        block.error("label_dtype", found, choice_help(given.label_dtype, LABEL_DTYPES))
+    if given.class_weights and not any(given.class_weights):
+        block.error("class_weights", "are all 0, so nothing would be learnt", "give some class a weight")
+    return LabelSettings(
+        _stated(block, "ignore_class"),
+        tuple(given.class_weights),
+        given.label_dtype,
+        tuple(given.label_shape),
+    )
+
+
+def _outputs(model: Section) -> tuple[OutputSettings, ...]:
+    found: dict[str, OutputSettings] = {}
+    for block in model.items("outputs"):
+        name = block.require("name", "give the output's name in the model: its layer's, or its key in a dict")
+        if name in found:
+            block.error("name", f"is {quoted(name)} again", "keep one block for each output")
+        found[name] = OutputSettings(
+            name=name,
+            path=block.path,
+            loss=_loss(block),
+            from_logits=_stated(block, "from_logits"),
+            loss_weight=_stated(block, "loss_weight"),
+            label=_label(block),
+        )
+    return tuple(found.values())
 
 
 def _joined(folder: pathlib.Path | str, path: str) -> pathlib.Path | str:
@@ -75,6 +119,7 @@ def resolve_metrics(process: Section) -> tuple[tuple[MetricChoice, ...], dict[st
             continue
         try:
             choice = choose_metric(name, metric.message.parameter, metric.path_of("name"))
+            choice = choice.of_output(metric.message.output)
         except MetricParameterError as failure:
             found = f"is {quoted(metric.message.parameter)}: {failure}"
             metric.error("parameter", found, "correct it, or remove it to use the metric's defaults")

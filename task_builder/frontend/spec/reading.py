@@ -50,7 +50,7 @@ def parse_spec(data: bytes, name: str, folder: pathlib.Path | str) -> Spec:
 
     source = Source.decode(data, name)
     problems = Problems(source)
-    if _has_control_bytes(source.text[:16]):
+    if _has_control_bytes(source.text[:16].partition(":")[0]):
         raise _refusal(name, "the file is not text", _FORMATS)
     if "\0" in source.text:
         raise problems.fatal(

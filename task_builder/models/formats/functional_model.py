@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from task_builder.diagnostics import Diagnostic, warning
+from task_builder.diagnostics import Diagnostic, InputError, error, warning
 from task_builder.frontend.task import ModelSettings
 from task_builder.graph.internals import mended_tracing_protocol
 from task_builder.graph.pure_graph import PureGraph
 from task_builder.models import features, flattening, saving, weights
 from task_builder.models.losses import PROBABILITY_OPS
-from task_builder.models.model import Model, Weights
+from task_builder.models.model import Model, Prediction, Weights
+from task_builder.models.scoring import Output
 
 _TRAINING_FILE = "training.pb"
 _LOSS_FILE = "loss.pb"
@@ -74,21 +75,19 @@ def trace_functional_model(model: Any) -> FunctionalParts:
 
 def from_functional(parts: FunctionalParts, settings: ModelSettings) -> Model:
     x_spec = collections.OrderedDict(parts.x_spec) if isinstance(parts.x_spec, Mapping) else parts.x_spec
-    schema, warnings = features.example_schema(x_spec, parts.y_spec, settings.label_name)
     _check_label(parts.output_spec, parts.y_spec)
+    _refuse_keras_settings(settings)
+    label_name, warnings = features.label_name_for(x_spec, settings.label_name, 1)
+    schema = features.example_schema(x_spec, [features.feature_of(label_name, parts.y_spec)])
 
-    def forward(
-        trainable: Weights, non_trainable: Weights, x: Any, training: bool
-    ) -> tuple[tf.Tensor, tf.Tensor]:
+    def forward(trainable: Weights, non_trainable: Weights, x: Any, training: bool) -> Prediction:
         graph = parts.training if training else parts.inference
         (output,) = graph([*trainable, *non_trainable, *tf.nest.flatten(x)])
         output.set_shape(parts.output_spec.shape)
-        return output, tf.constant(0.0)
+        return Prediction([output], [None], tf.constant(0.0))
 
     def loss(output: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
-        with tf.name_scope("loss"):
-            value = tf.cast(parts.loss([output, label])[0], tf.float32)
-            return value if value.shape.rank == 0 else tf.reduce_mean(value)
+        return tf.cast(parts.loss([output, label])[0], tf.float32)
 
     files = {_TRAINING_FILE: saving.graph_bytes(parts.training), _LOSS_FILE: saving.graph_bytes(parts.loss)}
     origin = saving.Origin(saving.Format.FUNCTIONAL, files)
@@ -98,10 +97,8 @@ def from_functional(parts: FunctionalParts, settings: ModelSettings) -> Model:
         non_trainable=parts.non_trainable,
         batch_spec=(x_spec, parts.y_spec),
         schema=schema,
-        output_spec=parts.output_spec,
-        outputs_logits=_outputs_logits(parts, settings),
+        outputs=(Output("", parts.output_spec, schema.label, _outputs_logits(parts, settings), loss),),
         forward=forward,
-        loss=loss,
         source_files=saving.source_files(origin, parts.inference, (x_spec, parts.y_spec)),
         warnings=(*warnings, *_ignored_settings(parts, settings)),
     )
@@ -110,6 +107,10 @@ def from_functional(parts: FunctionalParts, settings: ModelSettings) -> Model:
 def _check_label(output: tf.TensorSpec, label: Any) -> None:
     """Refuses a label that could fit the output only by broadcasting, which would train on a wrong loss."""
     features.check_output(output)
+    if not isinstance(label, tf.TensorSpec):
+        raise InputError(
+            error("the model's label is not one tensor", "give it a single tf.TensorSpec as its label")
+        )
     features.check_input("y", label)
     output_sizes, label_size = output.shape[1:].as_list(), math.prod(label.shape[1:])
     if label_size not in (math.prod(output_sizes), math.prod(output_sizes[:-1])):
@@ -126,6 +127,14 @@ def _outputs_logits(parts: FunctionalParts, settings: ModelSettings) -> bool | N
     if any(node.op.endswith("CrossEntropyWithLogits") or "logistic_loss" in node.name for node in nodes):
         return True
     return settings.from_logits
+
+
+def _refuse_keras_settings(settings: ModelSettings) -> None:
+    fields = [f"model.{name}" for name in settings.label.stated]
+    fields += ["model.outputs"] * bool(settings.outputs) + ["data.weight_column"] * bool(settings.weight_name)
+    if fields:
+        message = f"{fields[0]} cannot apply to a FunctionalModel, which holds its own label and loss"
+        raise InputError(error(message, "remove it, or give a Keras model", field=fields[0]))
 
 
 def _ignored_settings(parts: FunctionalParts, settings: ModelSettings) -> Iterator[Diagnostic]:

@@ -15,14 +15,18 @@ Arrays = Sequence[np.ndarray]
 
 
 def _predictor(folder: pathlib.Path, weights: Sequence[Any]) -> Any:
-    """Returns a tf.function that takes the features, each under its own name."""
+    """Returns a tf.function that takes the features, each under its own name. It names several outputs."""
     graph = saving.read_graph(folder / saving.INFERENCE_FILE)
     x_spec, _ = saving.read_description(folder)[1]
     named = x_spec if isinstance(x_spec, Mapping) else {"x": tf.nest.flatten(x_spec)[0]}
     signature = [tf.TensorSpec(named[name].shape, named[name].dtype, name) for name in sorted(named)]
-    return tf.function(
-        lambda *inputs: graph([*weights, *inputs])[0], input_signature=signature, autograph=False
-    )
+    names = saving.read_output_names(folder)
+
+    def predict(*inputs: tf.Tensor) -> Any:
+        results = graph([*weights, *inputs])
+        return dict(zip(names, results, strict=False)) if names else results[0]
+
+    return tf.function(predict, input_signature=signature, autograph=False)
 
 
 def write_tflite(

@@ -5,9 +5,11 @@ range, and takes no divisor to be below `floor`.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
+
+from task_builder.models.scoring import Output, mean_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,6 +19,7 @@ class Average:
     low: float | None = 0.0
     high: float | None = 1.0
     root: bool = False  # The metric is the square root of the average.
+    exponential: bool = False  # The metric is e to the power of the average, and the cap is for the average.
     size = 1
 
     def _range(self, cap: float) -> tuple[float, float]:
@@ -25,9 +28,7 @@ class Average:
 
     def encode(self, totals: tf.Tensor, examples: tf.Tensor, cap: float) -> tf.Tensor:
         low, high = self._range(cap)
-        return tf.minimum(
-            tf.maximum((totals[:1] / tf.maximum(totals[1:], 1.0) - low) / (high - low), 0.0), 1.0
-        )
+        return tf.minimum(tf.maximum((mean_of(totals[:1], totals[1:]) - low) / (high - low), 0.0), 1.0)
 
     def decode(self, sums: tf.Tensor, participants: tf.Tensor, floor: tf.Tensor) -> tf.Tensor:
         return sums[0] / tf.maximum(participants, floor)
@@ -35,7 +36,7 @@ class Average:
     def in_own_units(self, share: tf.Tensor, cap: float) -> tf.Tensor:
         low, high = self._range(cap)
         value = low + (high - low) * share
-        return tf.sqrt(value) if self.root else value
+        return tf.sqrt(value) if self.root else tf.exp(value) if self.exponential else value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,5 +101,8 @@ _LOSS_RANGES = {
 }
 
 
-def bounded_loss(name: str | None) -> Average:
-    return _LOSS_RANGES.get(name, Average(0.0, None))
+def bounded_loss(outputs: Sequence[Output]) -> Average:
+    ranges = [_LOSS_RANGES.get(output.loss_name, Average(0.0, None)) for output in outputs]
+    if len(ranges) == 1:
+        return ranges[0]
+    return Average(0.0 if all(each.low == 0 for each in ranges) else None, None)

@@ -10,14 +10,15 @@ import tensorflow as tf
 _divide = tf.math.divide_no_nan
 
 
-def counts_above(probabilities: tf.Tensor, positive: tf.Tensor, thresholds: int) -> tf.Tensor:
-    """From two [rows, labels] tables, the true and the false positives, stacked."""
+def counts_above(
+    probabilities: tf.Tensor, positive: tf.Tensor, negative: tf.Tensor, thresholds: int
+) -> tf.Tensor:
+    """From [rows, labels] tables, the true and the false positives, stacked. Padding is in neither class."""
     cuts = np.arange(thresholds, dtype=np.float32).reshape(-1, 1, 1)
     cuts[0] = -1
     scaled = tf.clip_by_value(probabilities, 0.0, 1.0) * (thresholds - 1.0)
     above = tf.cast(scaled > cuts, tf.float32)
-    true_positives = tf.reduce_sum(above * positive, axis=1)
-    return tf.stack([true_positives, tf.reduce_sum(above, axis=1) - true_positives])
+    return tf.stack([tf.reduce_sum(above * each, axis=1) for each in (positive, negative)])
 
 
 def roc_area(true_positives: tf.Tensor, false_positives: tf.Tensor) -> tf.Tensor:

@@ -10,22 +10,28 @@ import tensorflow as tf
 
 from task_builder.frontend.metrics import DEFAULT_NUM_THRESHOLDS, DEFAULT_THRESHOLD, MetricChoice
 from task_builder.models.metrics import curves
-from task_builder.models.metrics.bounded import Average, Bounded, Curve, Ratio
+from task_builder.models.metrics.bounded import Average, Bounded, Curve, Ratio, bounded_loss
 from task_builder.models.metrics.outputs import MisfitError, Outputs
+from task_builder.models.scoring import Output, Scored, batch_size
 
 
 @dataclasses.dataclass(frozen=True)
 class Metric:
     """Its functions are pure: they hold no variables and need no AutoGraph."""
 
-    key: str
+    choice: MetricChoice
     size: int
-    # One batch's (output, label) -> a float32 vector of static shape [size], to be summed over batches and
+    # One batch -> a float32 vector of static shape [size], to be summed over batches and
     # devices. It converts to TFLite built-in ops alone.
-    statistics: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]
+    statistics: Callable[[Scored], tf.Tensor]
     # The summed vector -> a float32 scalar, which is 0 when there was no data.
     finalize: Callable[[tf.Tensor], tf.Tensor]
     bounded: Bounded  # Its form when it is noised.
+    output: int = 0  # The place of the model's output that it measures.
+
+    @property
+    def key(self) -> str:
+        return self.choice.key
 
 
 MAX_STATISTICS = 1_000_000  # Every device uploads them in every round.
@@ -56,7 +62,7 @@ def binary_accuracy(choice: MetricChoice, outputs: Outputs) -> Metric:
     def correct(output: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
         return _ones_where(tf.equal(_above_threshold(choice, outputs, output), outputs.targets(label)))
 
-    return _average(choice, correct)
+    return _average(choice, outputs, correct)
 
 
 def categorical_accuracy(choice: MetricChoice, outputs: Outputs) -> Metric:
@@ -85,7 +91,7 @@ def mean(choice: MetricChoice, outputs: Outputs) -> Metric:
         )
     bounded = Average(None, None) if outputs.logits is None else _SHARE
     return _average(
-        choice, lambda output, label: _chosen_column(choice, outputs.probabilities(output)), bounded
+        choice, outputs, lambda output, label: _chosen_column(choice, outputs.probabilities(output)), bounded
     )
 
 
@@ -116,7 +122,7 @@ def mean_squared_logarithmic_error(choice: MetricChoice, outputs: Outputs) -> Me
 def root_mean_squared_error(choice: MetricChoice, outputs: Outputs) -> Metric:
     squared = mean_squared_error(choice, outputs)
     return Metric(
-        choice.key,
+        choice,
         squared.size,
         squared.statistics,
         lambda sums: tf.sqrt(squared.finalize(sums)),
@@ -135,7 +141,7 @@ def binary_crossentropy(choice: MetricChoice, outputs: Outputs) -> Metric:
         yes = _clipped(scores)
         return -targets * tf.math.log(yes + _EPSILON) - (1 - targets) * tf.math.log(1 - yes + _EPSILON)
 
-    return _average(choice, entropy, _UNBOUNDED)
+    return _average(choice, outputs, entropy, _UNBOUNDED)
 
 
 def categorical_crossentropy(choice: MetricChoice, outputs: Outputs) -> Metric:
@@ -148,16 +154,45 @@ def sparse_categorical_crossentropy(choice: MetricChoice, outputs: Outputs) -> M
     return _class_entropy(choice, outputs, lambda scores: _normalized(_clipped(scores)))  # Keras's order.
 
 
+def perplexity(choice: MetricChoice, outputs: Outputs) -> Metric:
+    if not outputs.one_class_per_row or outputs.logits is None:
+        raise outputs.misfit("logits or probabilities of rival classes, and a class for each position")
+    name = "crossentropy_from_logits" if outputs.logits else "crossentropy"
+    entropy = _class_entropy(
+        dataclasses.replace(choice, name=name), outputs, lambda p: _clipped(_normalized(p))
+    )
+    return Metric(
+        choice,
+        entropy.size,
+        entropy.statistics,
+        lambda sums: tf.where(sums[1] > 0, tf.exp(entropy.finalize(sums)), 0.0),
+        Average(0.0, None, exponential=True),
+    )
+
+
+def loss(choice: MetricChoice, output: Output) -> Metric:
+    return Metric(
+        choice,
+        2,
+        lambda scored: tf.stack([scored.loss * scored.count, scored.count]),
+        _quotient,
+        bounded_loss([output]),
+    )
+
+
 def _quotient(sums: tf.Tensor) -> tf.Tensor:
     return tf.math.divide_no_nan(sums[0], sums[1])
 
 
-def _average(choice: MetricChoice, values_of: _Binary, bounded: Average = _SHARE) -> Metric:
-    def statistics(output: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
-        values = values_of(output, label)
-        return tf.stack([tf.reduce_sum(values), tf.cast(tf.reduce_prod(tf.shape(values)), tf.float32)])
+def _average(choice: MetricChoice, outputs: Outputs, values_of: _Binary, bounded: Average = _SHARE) -> Metric:
+    def statistics(scored: Scored) -> tf.Tensor:
+        values = values_of(scored.values, scored.label)
+        rows = batch_size(values) if scored.real is None else tf.reduce_sum(scored.real)
+        return tf.stack(
+            [tf.reduce_sum(outputs.real_only(values, scored)), rows * values.shape[1:].num_elements()]
+        )
 
-    return Metric(choice.key, 2, statistics, _quotient, bounded)
+    return Metric(choice, 2, statistics, _quotient, bounded)
 
 
 def _error(
@@ -167,7 +202,10 @@ def _error(
     if outputs.logits:
         raise MisfitError("it compares the output with the label, but the model's output is logits")
     return _average(
-        choice, lambda output, label: error_of(outputs.scores(output), outputs.targets(label)), bounded
+        choice,
+        outputs,
+        lambda output, label: error_of(outputs.scores(output), outputs.targets(label)),
+        bounded,
     )
 
 
@@ -183,7 +221,7 @@ def _class_accuracy(choice: MetricChoice, outputs: Outputs) -> Metric:
         # The last factor is 0 for a class index that is out of range.
         return _ones_where(better < choice.top_k) * tf.reduce_sum(truth, axis=1)
 
-    return _average(choice, correct)
+    return _average(choice, outputs, correct)
 
 
 def _class_entropy(choice: MetricChoice, outputs: Outputs, tidy: Callable[[tf.Tensor], tf.Tensor]) -> Metric:
@@ -194,14 +232,15 @@ def _class_entropy(choice: MetricChoice, outputs: Outputs, tidy: Callable[[tf.Te
         logs = tf.nn.log_softmax(scores) if from_logits else tf.math.log(tidy(scores))
         return -tf.reduce_sum(outputs.targets(label) * logs, axis=1)
 
-    return _average(choice, entropy, _UNBOUNDED)
+    return _average(choice, outputs, entropy, _UNBOUNDED)
 
 
 def _hit_rate(choice: MetricChoice, outputs: Outputs, out_of: _Binary) -> Metric:
     if not outputs.indexed or (choice.class_id is None and choice.top_k is None):
         _require_elementwise(outputs, 'choose one class with parameter: "class_id=0"')
 
-    def statistics(output: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
+    def statistics(scored: Scored) -> tf.Tensor:
+        output = scored.values
         if choice.top_k is None:
             flagged = _above_threshold(choice, outputs, output)
         else:
@@ -209,10 +248,11 @@ def _hit_rate(choice: MetricChoice, outputs: Outputs, out_of: _Binary) -> Metric
             flagged = tf.reduce_sum(tf.one_hot(best, outputs.width), axis=1)
             if choice.threshold is not None:
                 flagged *= _above_threshold(choice, outputs, output)
-        flagged, positive = _chosen_column(choice, flagged), _positives(choice, outputs, label)
+        flagged = outputs.real_only(_chosen_column(choice, flagged), scored)
+        positive = outputs.real_only(_positives(choice, outputs, scored.label), scored)
         return tf.stack([tf.reduce_sum(flagged * positive), tf.reduce_sum(out_of(flagged, positive))])
 
-    return Metric(choice.key, 2, statistics, _quotient, Ratio())
+    return Metric(choice, 2, statistics, _quotient, Ratio())
 
 
 def _area(choice: MetricChoice, outputs: Outputs, area_of: _Binary, *, needs_order: bool) -> Metric:
@@ -228,16 +268,21 @@ def _area(choice: MetricChoice, outputs: Outputs, area_of: _Binary, *, needs_ord
             f"devices would send {size:,} counts, over {MAX_STATISTICS:,}; lower num_thresholds"
         )
 
-    def statistics(output: tf.Tensor, label: tf.Tensor) -> tf.Tensor:
-        probabilities = tf.reshape(_chosen_column(choice, outputs.probabilities(output)), [-1, labels])
-        positive = tf.reshape(_positives(choice, outputs, label), [-1, labels])
-        return tf.reshape(curves.counts_above(probabilities, positive, thresholds), [size])
+    def statistics(scored: Scored) -> tf.Tensor:
+        positive = _positives(choice, outputs, scored.label)
+        tables = (
+            _chosen_column(choice, outputs.probabilities(scored.values)),
+            outputs.real_only(positive, scored),
+            outputs.real_only(1 - positive, scored),
+        )
+        probabilities, positive, negative = (tf.reshape(table, [-1, labels]) for table in tables)
+        return tf.reshape(curves.counts_above(probabilities, positive, negative, thresholds), [size])
 
     def finalize(sums: tf.Tensor) -> tf.Tensor:
         counts = tf.reshape(sums, [2, thresholds, labels])
         return tf.reduce_mean(area_of(counts[0], counts[1]))
 
-    return Metric(choice.key, size, statistics, finalize, Curve(area_of, thresholds, labels, needs_order))
+    return Metric(choice, size, statistics, finalize, Curve(area_of, thresholds, labels, needs_order))
 
 
 def _ones_where(condition: tf.Tensor) -> tf.Tensor:

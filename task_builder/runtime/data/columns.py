@@ -31,7 +31,8 @@ class Wanted:
 
     @property
     def names(self) -> list[str]:
-        stated = [self.client_column, self.settings.label_column, *self.settings.input_columns]
+        labels = (self.settings.of_label(label.name).name for label in self.schema.labels)
+        stated = [self.client_column, *labels, *self.settings.input_columns]
         return [*filter(None, stated), *(feature.name for feature in self.schema.features)]
 
 
@@ -108,8 +109,8 @@ def find_columns(header: Names, wanted: Wanted) -> Columns:
     unused = filter(None, [settings.client_column, *settings.ignore_columns])
     ignored = {client, *(i for name in unused for i in header.matches(name))}
     by_position = False
-    # The label first, so that the columns left for x are known.
-    for feature in (schema.label, *schema.inputs):
+    # The inputs last, so that the columns left for x are known.
+    for feature in (*schema.features[len(schema.inputs) :], *schema.inputs):
         if feature not in found:
             taken = ignored.union(*found.values())
             free = [i for i in range(len(header.names)) if i not in taken]
@@ -129,29 +130,31 @@ def find_columns(header: Names, wanted: Wanted) -> Columns:
 
 def _named_columns(header: Names, feature: Feature, wanted: Wanted) -> list[int]:
     """The columns that the spec names for the feature, or else the one that has the feature's own name."""
-    is_label, settings = feature == wanted.schema.label, wanted.settings
-    field, stated = "input_columns", settings.input_columns
+    if feature == wanted.schema.weight:
+        return [header.require(feature.name, "correct data.weight_column in the spec")]
+    is_label, label = feature in wanted.schema.labels, wanted.settings.of_label(feature.name)
+    field, stated = "data.input_columns", wanted.settings.input_columns
     if is_label:
-        field, stated = "label_column", (settings.label_column,) if settings.label_column else ()
+        field, stated = label.field, (label.name,) if label.name else ()
     own = [i for i in header.matches(feature.name) if size_of(feature) == 1 or i in header.lists]
     if stated:
         is_prepared = own and (header.of_arrays or (own[0] in header.lists and not is_label))
         if any(map(header.matches, stated)) or not is_prepared:
-            columns = [header.require(name, f"correct data.{field} in the spec") for name in stated]
+            columns = [header.require(name, f"correct {field} in the spec") for name in stated]
             is_one_list = len(columns) == 1 and columns[0] in header.lists
             if not (is_label or is_one_list or len(columns) == size_of(feature)):
                 raise DataError(
-                    f"the model's input takes {size_of(feature)} values, but data.{field} names {len(columns)}"
+                    f"the model's input takes {size_of(feature)} values, but {field} names {len(columns)}"
                 )
             return columns
     if own:
         return [header.require(feature.name, "")]
     if is_label and feature.name == "y":
         usual = [i for name in USUAL_LABEL_NAMES for i in header.matches(name)]
-        if len(usual) == 1 and (size_of(feature) == 1 or usual[0] in header.lists or settings.class_names):
+        if len(usual) == 1 and (size_of(feature) == 1 or usual[0] in header.lists or label.class_names):
             return usual
     # One column of class names stands for a whole one-hot label.
-    return header.matches(feature.name)[:1] if is_label and settings.class_names else []
+    return header.matches(feature.name)[:1] if is_label and label.class_names else []
 
 
 def _numbered_columns(header: Names, feature: Feature, free: list[int]) -> list[int]:
@@ -208,7 +211,10 @@ def _absent(header: Names, feature: Feature, free: list[int], schema: ExampleSch
     size, name = size_of(feature), feature.name
     if size == 1 or header.of_arrays:
         way_out = f"add it, or rename the {header.noun} that holds it"
-        if feature == schema.label:
+        if feature in schema.labels and schema.more_labels:
+            line = f'model {{ outputs {{ name: {spec_string(name)} label_column: "NAME" }} }}'
+            way_out = f"name that label's {header.noun} in the spec, with {line}"
+        elif feature == schema.label:
             way_out = f'name the label\'s {header.noun} in the spec, with data {{ label_column: "NAME" }}'
         return DataError(f"{header.lacks(name)}; {way_out}")
     one_hot = (
@@ -216,5 +222,5 @@ def _absent(header: Names, feature: Feature, free: list[int], schema: ExampleSch
     )
     return DataError(
         f"{quoted(name)} takes {size} values, so it needs the columns {name}_0 to {name}_{size - 1}, "
-        f"each once; the unused columns are {header.listed(free)}{one_hot * (feature == schema.label)}"
+        f"each once; the unused columns are {header.listed(free)}{one_hot * (schema.labels == (feature,))}"
     )

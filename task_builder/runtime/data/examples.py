@@ -34,11 +34,18 @@ def limits(dtype: str) -> tuple[float, float]:
     return int(np.iinfo(dtype).min), min(int(np.iinfo(dtype).max), 2**63 - 1)
 
 
+def range_of(feature: Feature) -> tuple[float, float]:
+    low, high = limits(feature.dtype)
+    return low if feature.minimum is None else feature.minimum, high
+
+
 def why_unfit(feature: Feature, value: float) -> str:
     """Completes "the value ...", or is empty if the number fits."""
     low, high = limits(feature.dtype)
     if value != value:
         return "is missing (NaN); fill it in or drop the example"
+    if feature.minimum is not None and value < feature.minimum:
+        return f"is below {feature.minimum:g}, the least that {feature.name!r} may be; correct it"
     if not low <= value <= high:
         return f"is outside the range of the model's {feature.dtype}, {low:.10g} to {high:.10g}; correct it"
     if feature.stored_as == "int64_list" and value != int(value):
@@ -112,7 +119,7 @@ def _text_table(feature: Feature, table: np.ndarray, first_row: int) -> np.ndarr
 def first_unfit(feature: Feature, table: np.ndarray) -> tuple[int, int, str] | None:
     if not table.size:
         return None
-    low, high = limits(feature.dtype)
+    low, high = range_of(feature)
     # Python's numbers compare exactly, where NumPy would round an int64. A NaN fails both comparisons.
     in_range = low <= table.min().item() and table.max().item() <= high
     may_have_fractions = feature.stored_as == "int64_list" and table.dtype.kind == "f"

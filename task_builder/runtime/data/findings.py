@@ -45,10 +45,11 @@ class Findings:
     inputs: Sequence[str] = ()  # Names of columns. There are none in TFRecord files.
     by_position: bool = False  # Nothing but their order says which input is which.
     label: Sequence[str] = ()
+    weight: str = ""
     client: str = ""
     ignored: dict[str, None] = dataclasses.field(default_factory=dict)  # An ordered set.
     filled: collections.Counter = dataclasses.field(default_factory=collections.Counter)  # By column.
-    labels: LabelTally = dataclasses.field(default_factory=LabelTally)
+    labels: LabelTally = dataclasses.field(default_factory=LabelTally)  # Of the first label.
     warnings: dict[str, str] = dataclasses.field(default_factory=dict)  # The first of each kind.
 
     def warn(self, kind: str, message: str) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from .serializing import serialize
 from .table import Chunk, Table
 
 _TOTALS = {"total", "totals", "grand total", "subtotal"}
+_USUAL_WEIGHT_NAMES = ("sample_weight", "sample_weights", "example_weight", "instance_weight")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,11 +42,13 @@ class RowReader:
         except DataError as problem:
             raise DataError(f"{table.path}: {problem}") from None
         self._features = dict(zip(self._schema.features, columns.features, strict=True))
-        self._classes = cells.Classes(settings.class_names) if settings.class_names else None
+        names = {label: settings.of_label(label.name).class_names for label in self._schema.labels}
+        self._classes = {label: cells.Classes(each) for label, each in names.items() if each}
         self._client = columns.client if read_clients and not table.groups_clients else None
-        inputs, label = [i for each in columns.features[:-1] for i in each], columns.features[-1]
+        inputs, label = self._columns_of(self._schema.inputs), self._columns_of(self._schema.labels)
+        weight = self._columns_of(filter(None, [self._schema.weight]))
         fills = {i: value for name, value in settings.fill_missing.items() for i in header.matches(name)}
-        roles = {self._client: False} | dict.fromkeys(label, False) | dict.fromkeys(inputs, True)
+        roles = {self._client: False} | dict.fromkeys(label + weight, False) | dict.fromkeys(inputs, True)
         self._readers = {
             i: ColumnReader(table, i, findings, fills.get(i), is_input)
             for i, is_input in roles.items()
@@ -53,16 +56,29 @@ class RowReader:
         }
         # A spreadsheet names a row of totals in the column that it groups by, or in the first.
         texts = {i for feature, each in self._features.items() if feature.dtype == "string" for i in each}
-        row_names = {0, columns.client or 0} - texts - set(label if self._classes else ())
+        row_names = {0, columns.client or 0} - texts - set(self._columns_of(self._classes))
         self._row_names = sorted(row_names) if table.untyped else []
 
         findings.inputs, findings.label = ([table.names[i] for i in each] for each in (inputs, label))
+        findings.weight = "".join(table.names[i] for i in weight)
         findings.by_position |= columns.by_position
         findings.client = "" if self._client is None else table.names[self._client]
         findings.ignored |= dict.fromkeys(
             name for i, name in enumerate(table.names) if i not in self._readers
         )
         self._doubt_the_columns([name for name in settings.ignore_columns if not header.matches(name)])
+        stated = {i for name in settings.ignore_columns for i in header.matches(name)}
+        usual = (i for name in _USUAL_WEIGHT_NAMES for i in header.matches(name))
+        if not weight and (unused := [i for i in usual if i not in stated]):
+            name = spec_string(table.names[unused[0]])
+            self._warn(
+                "weights",
+                f"the {table.noun} {name} is not used as the examples' weights; add data {{ weight_column: {name} }} "
+                "to the spec and build again, or name it in data.ignore_columns",
+            )
+
+    def _columns_of(self, features: Iterable[Feature]) -> list[int]:
+        return [i for feature in features for i in self._features[feature]]
 
     def batches(self) -> Iterator[Batch]:
         chunks = self._table.chunks(sorted({*self._readers, *self._row_names}), chunk_rows(self._schema))
@@ -72,7 +88,7 @@ class RowReader:
             tables = [self._values(chunk, feature) for feature in self._features]
             if number == 0 and self._findings.by_position:
                 self._look_for_an_index(tables[0])
-            self._findings.labels.add(tables[-1])
+            self._findings.labels.add(tables[len(self._schema.inputs)])
             yield Batch(serialize(self._schema.features, tables), clients)
 
     def _clients(self, chunk: Chunk) -> Sequence[str] | None:
@@ -86,7 +102,7 @@ class RowReader:
         """The feature's values as they are stored, in the shape [examples, values]."""
         columns, size = self._features[feature], size_of(feature)
         shape = feature.shape if len(columns) == 1 else ()
-        classes = self._classes if feature == self._schema.label else None
+        classes = self._classes.get(feature)
         makes_one_hot = False
         if classes and size > 1:
             first = chunk.cells[columns[0]][0]

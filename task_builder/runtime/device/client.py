@@ -156,6 +156,8 @@ def _column(feature: Feature, examples: Mapping[str, ArrayLike]) -> np.ndarray:
     )
     if whole := feature.dtype == "int32":
         fits &= array == np.trunc(array) if array.dtype.kind == "f" else True
+    if feature.ignored is not None:
+        fits |= array == feature.ignored
     if not fits.all():
         place = tuple(np.argwhere(~fits)[0])
         raise DeviceError(

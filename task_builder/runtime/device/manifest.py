@@ -58,6 +58,7 @@ class Feature:
     minimum: float
     maximum: float
     is_label: bool
+    ignored: int | None = None  # The label that marks padding. It may lie outside the range.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +84,9 @@ class Manifest:
     def from_json(cls, data: bytes) -> "Manifest":
         def known(kind: type, fields: dict) -> dict:
             """A later release may add fields."""
-            values = {field.name: fields[field.name] for field in dataclasses.fields(kind)}
+            values = {
+                field.name: fields[field.name] for field in dataclasses.fields(kind) if field.name in fields
+            }
             return {
                 name: tuple(value) if isinstance(value, list) else value for name, value in values.items()
             }

@@ -95,4 +95,11 @@ def identity(task: Task, weights: Mapping[str, np.ndarray], loss: str | None) ->
                 [request.target_epsilon, request.delta, request.participations, request.clipped_count_stddev],
                 request.sampling_probability if request.sampling is Sampling.POISSON else None,
             ]
+        labels = {"": task.model.label} | {output.name: output.label for output in task.model.outputs}
+        meaning += [
+            [name, label.ignore_class, label.class_weights]
+            for name, label in sorted(labels.items())
+            if label.ignore_class is not None or label.class_weights
+        ]
+        meaning += ["weighted examples"] * bool(task.model.weight_name)
     return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()[:16]

@@ -14,7 +14,7 @@ from task_builder.targets.odp.phone import DeviceRunner
 def try_on_device(flatbuffer: bytes, runner: Runner, state: Values, batch_size: int) -> list[Diagnostic]:
     """Raises InputError if it cannot run, and returns a warning if its numbers are not TensorFlow's."""
     round_, broadcast = runner.round, runner.broadcast(state)
-    examples = encode_examples(round_.schema, made_up_examples(round_.schema, batch_size))
+    examples = encode_examples(round_.schema, made_up_examples(runner, broadcast, batch_size))
     try:
         uploads = DeviceRunner(flatbuffer).run_on(broadcast, examples)
     except InputError as failure:

@@ -38,8 +38,10 @@ def loaded(name):
     model = load(FIXTURES / f"{name}.keras", label_name="y")
 
     def compute():
-        output, regularization = model.forward(model.trainable, model.non_trainable, inputs(name), False)
-        return output, regularization, model.loss(output, tf.zeros_like(output))
+        predicted = model.forward(model.trainable, model.non_trainable, inputs(name), False)
+        (output,), (scoring,) = predicted.outputs, model.outputs
+        loss = scoring.loss_weight * tf.reduce_mean(scoring.losses(output, tf.zeros_like(output)))
+        return output, predicted.regularization, loss
 
     return model, *evaluate(compute)
 

@@ -16,9 +16,8 @@ from task_builder.frontend.metrics import (
 )
 
 
-def test_the_twenty_names_are_their_own_keys_and_are_documented():
+def test_the_names_are_their_own_keys_and_are_documented():
     manual = (pathlib.Path(__file__).parents[3] / "docs" / "metrics.md").read_text()
-    assert len(METRICS) == 20
     for name in METRICS:
         assert choose_metric(name).key == name
         assert f"`{name}`" in manual

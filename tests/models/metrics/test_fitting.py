@@ -9,6 +9,7 @@ import tensorflow as tf
 from task_builder.frontend.metrics import METRICS, choose_metric
 from task_builder.models.metrics.fitting import fit_metrics
 from task_builder.models.model import Model
+from task_builder.models.scoring import Output, Scored
 from task_builder.runtime.schema import ExampleSchema, Feature
 
 keras = tf.keras.metrics
@@ -31,7 +32,12 @@ class Case:
         )
         spec = tf.TensorSpec([None, *self.output.shape[1:]])
         schema = ExampleSchema((), label)
-        return Model("test", (), (), None, schema, spec, self.logits, None, lambda o, y: self.loss(y, o), {})
+        output = Output("", spec, label, self.logits, lambda o, y: self.loss(y, o))
+        return Model("test", (), (), None, schema, (output,), None, {})
+
+
+def scored(output, label, real=None):
+    return Scored(tf.convert_to_tensor(output), tf.convert_to_tensor(label), real, None, None)
 
 
 CLASSES = RNG.integers(0, 4, 60)
@@ -55,6 +61,13 @@ CASES = {
 }
 BINARY, TAGGED = ["binary", "binary_logits"], ["tags", "tags_logits"]
 SPARSE, HOT = ["sparse", "sparse_logits"], ["one_hot", "one_hot_logits"]
+
+
+class Perplexity(keras.CategoricalCrossentropy):
+    def result(self):
+        return tf.exp(super().result())
+
+
 # The name, the parameter, Keras's metric, and the cases it is compared on.
 EXPECTED = [
     ("auc-roc", "", keras.AUC(), BINARY + TAGGED + HOT),
@@ -94,6 +107,7 @@ EXPECTED = [
         keras.SparseCategoricalCrossentropy(from_logits=True),
         ["sparse_logits", "sequence"],
     ),
+    ("perplexity", "", Perplexity(), [*HOT, *SPARSE]),
 ]
 COMPARISONS = [(case, name, text, reference) for name, text, reference, cases in EXPECTED for case in cases]
 
@@ -111,7 +125,8 @@ def test_every_metric_is_compared():
 def test_unequal_clients_match_keras_on_the_pooled_data(case, name, text, reference):
     metric, data = fitted(case, name, text), CASES[case]
     sums = sum(
-        metric.statistics(data.output[a:b], data.label[a:b]) for a, b in itertools.pairwise(BATCH_ENDS)
+        metric.statistics(scored(data.output[a:b], data.label[a:b]))
+        for a, b in itertools.pairwise(BATCH_ENDS)
     )
     output = data.output if data.probabilities is None or "from_logits" in name else data.probabilities
     label = ONE_HOT if case in SPARSE and "Sparse" not in type(reference).__name__ else data.label
@@ -123,6 +138,17 @@ def test_unequal_clients_match_keras_on_the_pooled_data(case, name, text, refere
     assert metric.finalize(tf.zeros(metric.size)).numpy() == 0
 
 
+@pytest.mark.parametrize(("case", "name", "text", "reference"), COMPARISONS)
+def test_padding_counts_as_if_it_were_not_there(case, name, text, reference):
+    metric, data = fitted(case, name, text), CASES[case]
+    real = np.arange(len(data.output)) % 3 > 0
+    by_position = np.float32(real)[:, None] * np.ones(data.output.shape[1:-1] or 1, np.float32)
+    padded = metric.statistics(scored(data.output, data.label, by_position))
+    np.testing.assert_allclose(
+        padded, metric.statistics(scored(data.output[real], data.label[real])), rtol=1e-5
+    )
+
+
 def test_statistics_run_on_tflite_built_ins_with_any_batch_size():
     metrics = [(case, fitted(case, name, text)) for case, name, text, _ in COMPARISONS]
     arrays = [
@@ -131,7 +157,7 @@ def test_statistics_run_on_tflite_built_ins_with_any_batch_size():
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
         inputs = [tf.compat.v1.placeholder(array.dtype, [None, *array.shape[1:]]) for array in arrays]
         pairs = dict(zip(CASES, zip(inputs[::2], inputs[1::2], strict=False), strict=False))
-        vectors = [metric.statistics(*pairs[case]) for case, metric in metrics]
+        vectors = [metric.statistics(scored(*pairs[case])) for case, metric in metrics]
         assert [(v.shape, v.dtype) for v in vectors] == [([metric.size], tf.float32) for _, metric in metrics]
         flatbuffer = tf.compat.v1.lite.TFLiteConverter.from_session(session, inputs, [tf.concat(vectors, 0)])
         interpreter = tf.lite.Interpreter(model_content=flatbuffer.convert())
@@ -143,7 +169,9 @@ def test_statistics_run_on_tflite_built_ins_with_any_batch_size():
         for slot, array in zip(slots, arrays, strict=True):
             interpreter.set_tensor(slot, np.ascontiguousarray(array[:rows]))
         interpreter.invoke()
-        expected = [m.statistics(CASES[case].output[:rows], CASES[case].label[:rows]) for case, m in metrics]
+        expected = [
+            m.statistics(scored(CASES[case].output[:rows], CASES[case].label[:rows])) for case, m in metrics
+        ]
         found = interpreter.get_tensor(interpreter.get_output_details()[0]["index"])
         np.testing.assert_allclose(found, np.concatenate(expected), rtol=1e-5, atol=1e-6)
 
@@ -183,6 +211,9 @@ def test_a_duplicate_counts_once():
 
 
 def test_an_output_of_unknown_shape_fits_nothing():
-    model = dataclasses.replace(CASES["binary"].model(), output_spec=tf.TensorSpec([None, None]))
+    model = CASES["binary"].model()
+    model = dataclasses.replace(
+        model, outputs=(dataclasses.replace(model.outputs[0], spec=tf.TensorSpec([None, None])),)
+    )
     (reason,) = fit_metrics([choose_metric("mean")], model)[1].values()
     assert "not a fixed set of numbers" in reason

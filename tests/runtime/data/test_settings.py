@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import tensorflow as tf
 from google.protobuf import text_format
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -236,3 +237,46 @@ def test_unicode_is_never_taken_for_a_code_page_and_any_bytes_get_a_guess(text, 
     text = text.replace("\0", "").lstrip("\ufeff")
     assert text.encode(encoding).decode(guess_encoding(text.encode(encoding))).lstrip("\ufeff") == text
     assert isinstance(junk.decode(guess_encoding(junk)), str)
+
+
+HEADS = ExampleSchema(
+    SCHEMA.inputs,
+    Feature("kind", "int64", ()),
+    (Feature("price", "float32", ()),),
+    Feature("w", "float32", (), 0),
+)
+ANIMALS = 'model { outputs { name: "kind"  label_column: "animal"  class_names: ["cat", "dog"] } }'
+
+
+def test_each_output_has_its_column_and_classes_and_the_weight_is_no_input(saved, tmp_path):
+    stated(ANIMALS).save(tmp_path)
+    path = saved("Price,a,w,b,Animal\n9.5,1,0.5,2,dog")
+    (example,) = read_examples(path, HEADS, settings=DataSettings.load(tmp_path))
+    found = tf.train.Example.FromString(example).features.feature
+    values = {each.name: list(getattr(found[each.name], each.stored_as).value) for each in HEADS.features}
+    assert values == {"x": [1, 2], "kind": [1], "price": [9.5], "w": [0.5]}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("price,a,w,b,animal\n9,1,-1,2,dog", "is below 0, the least that 'w' may be"),
+        ("price,a,b,animal\n9,1,2,dog", "correct data.weight_column"),
+        ("cost,a,w,b,animal\n9,1,1,2,dog", 'outputs { name: "price" label_column: "NAME" }'),
+        ("price,a,w,b,pet\n9,1,1,2,dog", "correct model.outputs[0].label_column"),
+    ],
+)
+def test_a_label_or_weight_that_is_amiss_is_named(saved, content, message):
+    with pytest.raises(DataError, match=re.escape(message)):
+        read_examples(saved(content), HEADS, settings=stated(ANIMALS))
+
+
+@pytest.mark.parametrize(("spec", "count"), [("", 1), ('data { ignore_columns: "sample_weight" }', 0)])
+def test_weights_that_the_spec_does_not_name_are_warned_of(saved, spec, count):
+    warnings = []
+    read_examples(
+        saved("x0,x1,y,Sample Weight\n1,2,0,3"), SCHEMA, settings=stated(spec), warn=warnings.append
+    )
+    assert (
+        sum('data { weight_column: "Sample Weight" }' in each for each in warnings) == len(warnings) == count
+    )

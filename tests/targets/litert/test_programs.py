@@ -9,7 +9,7 @@ import tensorflow as tf
 from task_builder import DeviceError
 from task_builder.frontend.catalog import LOSS_NAMES, OPTIMIZERS
 from task_builder.litert import tflite
-from tests import builds
+from tests import builds, padded
 from tests.litert.test_models import MODELS, layers, stack
 from tests.targets.litert.programs import Case
 
@@ -62,11 +62,13 @@ def build(tmp_path_factory):
     def build(model="linear", loss=None, **settings):
         tf.keras.utils.set_random_seed(0)
         spec = builds.make_spec(**settings)
-        source = (
-            stack([4], activation="softmax" if "categorical" in loss else "sigmoid")
-            if loss
-            else (FAMILIES | OTHERS)[model]()
-        )
+        if loss == "ctc":
+            source = tf.keras.Sequential([layers.Input([5, 4]), layers.Dense(3)])
+            spec.model.label_shape.append(2)
+        elif loss:
+            source = stack([4], activation="softmax" if "categorical" in loss else "sigmoid")
+        else:
+            source = (FAMILIES | OTHERS)[model]()
         tf.random.set_seed(None)
         if loss:
             spec.model.loss = loss
@@ -105,6 +107,19 @@ def test_every_algorithm_optimizer_and_mechanism(build, runtime, recipe):
 def test_every_loss(build, runtime, loss):
     case = Case(build(loss=loss, privacy=LOOSE, more=TRAINING))
     assert case.update(case.assert_agrees(runtime, 7)).any()
+
+
+def test_padding_weights_and_several_outputs(runtime):
+    for case in cases(padded.bundle("two outputs")):
+        examples = padded.examples(9)
+        upload = runtime.run(case.folder, case.broadcast, examples)
+        np.testing.assert_allclose(upload, case.expected(examples), rtol=1e-5, atol=1e-5)
+        with pytest.raises(
+            DeviceError, match=r"has -99 in the feature .next., which takes whole numbers from 0 to 5"
+        ):
+            runtime.run(case.folder, case.broadcast, examples | {"next": 0 * examples["next"] - 99})
+        with pytest.raises(DeviceError, match=r"has -1(.0)? in the feature .w."):
+            runtime.run(case.folder, case.broadcast, examples | {"w": np.full(9, -1.0)})
 
 
 def test_a_zero_update_is_sent_as_zeros(build, runtime):

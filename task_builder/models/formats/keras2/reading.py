@@ -72,7 +72,7 @@ def _with_weights(architecture: Any, path: pathlib.Path, file_format: Format) ->
 
 def from_object(model: tf.keras.Model) -> KerasSource:
     compiled = model.compiled_loss
-    loss = losses.compiled_loss(*losses_as_given(compiled)) if compiled else None
+    loss = losses.compiled_loss(*losses_as_given(compiled)) if compiled else losses.CompiledLoss()
     architecture = _architecture_of(model)
     if architecture is None:
         return KerasSource(model, loss, Origin(Format.KERAS2_CUSTOM_OBJECT))
@@ -89,9 +89,7 @@ def _architecture_of(model: tf.keras.Model) -> Any | None:
         return None
 
 
-def _origin(file_format: Format, architecture: Any, loss: losses.Loss | None) -> Origin:
-    stored = {"architecture": architecture, "loss": None}
-    if loss is not None and loss.is_standard:
-        stored["loss"] = {"name": loss.name, "options": loss.options, "weight": loss.weight}
+def _origin(file_format: Format, architecture: Any, loss: losses.CompiledLoss) -> Origin:
+    stored = {"architecture": architecture, "compile": loss.stored()}
     content = json.dumps(stored, default=lambda value: tf.constant(value).numpy().tolist())
     return Origin(file_format, {ARCHITECTURE_FILE: content.encode()})

@@ -3,15 +3,17 @@
 import json
 import pathlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from task_builder.diagnostics import InputError, error
 from task_builder.models.formats.keras2.architecture import build_model, standard_architecture
 from task_builder.models.formats.keras2.reading import ARCHITECTURE_FILE
 from task_builder.models.keras_model import finalize_layers
-from task_builder.models.losses import Loss
+from task_builder.models.losses import CompiledLoss, Loss, compiled_loss
 
 
 def write_keras2(
@@ -37,9 +39,17 @@ def write_keras2(
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
     finalize_layers(model)
-    if stored["loss"]:
-        loss = Loss(**stored["loss"])
-        model.compile(loss=loss.to_keras(), loss_weights=None if loss.weight == 1 else [loss.weight])
+    if compiled := _compiled_loss(stored):
+        losses = tf.nest.map_structure(lambda loss: loss and loss.to_keras(), compiled.losses)
+        model.compile(loss=losses, loss_weights=compiled.weights)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Keras advises against .h5, which is the user's own choice.
         model.save(str(output))
+
+
+def _compiled_loss(stored: Mapping[str, Any]) -> CompiledLoss | None:
+    if single := stored.get("loss"):  # As bundles of the first release hold it.
+        weights = None if single["weight"] == 1 else [single["weight"]]
+        return CompiledLoss(Loss(single["name"], single["options"]), weights)
+    arguments = stored.get("compile")
+    return arguments and compiled_loss(arguments["loss"], arguments["loss_weights"])
