@@ -15,6 +15,7 @@ SLOW = """
     edge/test_joining_in_chromium test_anywhere test_browser_client
     litert/test_programs litert/test_emitting processes/test_noised_metrics simulation/test_data
     test_padded_tasks test_shared_models
+    litert/test_vocabularies test_target_limits
 """.split()  # noqa: SIM905
 EXPECTED_SKIPS = re.compile(r"root can write anywhere|beside (the|this) checkout")
 

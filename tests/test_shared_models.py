@@ -8,7 +8,7 @@ from tests.outside import SHARED, needs_shared
 
 CASES = SHARED / "cases" / "models"
 NAMES = """all_ignored_batch categorical_focal keras3_dice masked_accuracy masked_loss sample_weight soft_labels
-    two_heads""".split()  # noqa: SIM905
+    string_lookup two_heads""".split()  # noqa: SIM905
 SETTINGS = {"soft_labels": 'label_dtype: "float32"'}
 
 

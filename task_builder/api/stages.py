@@ -12,7 +12,7 @@ from task_builder.api.check import Checked, Options
 from task_builder.bundle import layout
 from task_builder.bundle.manifest import FORMAT_VERSION, FileRecord, Manifest, content_hash, record_files
 from task_builder.compiler.phases import Compiled, compile_phases
-from task_builder.diagnostics import warning
+from task_builder.diagnostics import InputError, warning
 from task_builder.frontend.spec.spec import format_spec
 from task_builder.models.data_fit import check_data_fit
 from task_builder.models.loading import load_model
@@ -34,7 +34,10 @@ def fill_bundle(
 ) -> tuple[Manifest, TaskReport]:
     task = checked.resolution.task
     progress("Loading the model")
-    model = load_model(source, task.model)
+    targets = records(checked.targets)
+    model = load_model(source, task.model, unroll=not all(target.runs_loops for target in targets))
+    if refusals := [found for target in targets for found in target.refusals(model)]:
+        raise InputError(*refusals)
     metrics, misfits = fit_metrics(task.metrics, model)
     rejections = [
         warning(
@@ -75,6 +78,8 @@ def _report(
     unnoised = assembling.unnoised_values(training.traffic) if training else []
     fitting = [metric.choice for metric in metrics]
     privacy = privacy_report(compiled.task, targets=records(targets), unnoised=unnoised, metrics=fitting)
+    if parts := compiled.model.fitted_parts:
+        privacy.not_covered.append(assembling.fitted_to_data(parts))
     report = assembling.base_report(compiled.task, targets, privacy)
     report.MergeFrom(
         TaskReport(

@@ -1,8 +1,14 @@
 /** Checks an app's examples against a manifest, and flattens them into the arrays that a program takes. */
 
 import { DeviceError } from "./errors.js";
+import { applyVocabulary, UnknownToken } from "./vocabulary.js";
 
 /** @import { Feature, Manifest } from "./manifest.js" */
+/** @import { Vocabulary } from "./vocabulary.js" */
+
+const TEXT = "text in UTF-8";
+const WHOLE = "whole numbers that fit in int64, as BigInts from 2 ** 53 on";
+const LONE_SURROGATE = /\p{Surrogate}/u;
 
 /**
  * @typedef {Record<string, ArrayLike<unknown>>} Examples For each feature, the label included: an array with
@@ -57,13 +63,12 @@ function readColumn(feature, examples) {
     throw new DeviceError(`the examples lack ${title}; they have ${names.join(", ") || "nothing"}`);
   }
   const given = examples[feature.name];
-  const { shape, numbers } = flattened(title, given);
   const rowSize = sizeOf(feature.shape);
-  if (ArrayBuffer.isView(given) ? numbers.length % rowSize : !hasRowsOf(shape, feature.shape)) {
-    throw new DeviceError(
-      `${title} has shape [${shape}], but each example must have shape [${feature.shape}]`,
-    );
+  if (feature.vocabulary) {
+    return { feature, rowSize, values: lookedUp(title, feature, feature.vocabulary, given) };
   }
+  const { numbers } = flattened(title, given);
+  requireRows(title, given, feature.shape);
   const { minimum, maximum, ignored } = feature;
   const whole = feature.dtype === "int32";
   const place = numbers.findIndex(
@@ -81,6 +86,68 @@ function readColumn(feature, examples) {
 }
 
 /**
+ * @param {string} title
+ * @param {Feature} feature
+ * @param {Vocabulary} vocabulary
+ * @param {unknown} given
+ */
+function lookedUp(title, feature, vocabulary, given) {
+  /** @type {unknown[]} */
+  const values = [];
+  forEachValue(title, given, (value) => values.push(value));
+  requireRows(title, given, vocabulary.shape);
+  const [width, rowSize] = [vocabulary.shape, feature.shape].map(sizeOf);
+  const count = values.length / width;
+  const column = new (feature.dtype === "int32" ? Int32Array : Float32Array)(count * rowSize);
+  for (let number = 0; number < count; number++) {
+    /** @type {(value: unknown, why: string) => DeviceError} */
+    const refusal = (value, why) => {
+      const shown = typeof value === "string" ? JSON.stringify(value) : String(value);
+      return new DeviceError(`example ${number} has ${shown.slice(0, 100)} in ${title}, ${why}`);
+    };
+    const texts = values.slice(number * width, (number + 1) * width).map((value) => {
+      const text = asText(value, vocabulary.takes);
+      if (text === null) throw refusal(value, `which takes ${vocabulary.takes === "string" ? TEXT : WHOLE}`);
+      return text;
+    });
+    try {
+      applyVocabulary(vocabulary, texts, column.subarray(number * rowSize, (number + 1) * rowSize));
+    } catch (failure) {
+      if (!(failure instanceof UnknownToken)) throw failure;
+      throw refusal(failure.message, "whose vocabulary lacks it and has no bucket for unknown tokens");
+    }
+  }
+  return column;
+}
+
+/**
+ * Null if a vocabulary cannot take the value. A float32 input is rounded and then cut, as in Keras.
+ * @param {unknown} value
+ * @param {Vocabulary["takes"]} takes
+ */
+function asText(value, takes) {
+  if (takes === "string") return typeof value === "string" && !LONE_SURROGATE.test(value) ? value : null;
+  if (!isNumber(value)) return null;
+  if (takes === "float32") value = Math.trunc(Math.fround(Number(value)));
+  const isExact = takes === "float32" ? Number.isFinite : Number.isSafeInteger;
+  if (typeof value === "number" && !isExact(value)) return null;
+  const whole = BigInt(/** @type {number | boolean | bigint} */ (value));
+  return BigInt.asIntN(64, whole) === whole ? String(whole) : null;
+}
+
+/**
+ * @param {string} title
+ * @param {unknown} given
+ * @param {number[]} rowShape
+ */
+function requireRows(title, given, rowShape) {
+  const shape = shapeOf(given);
+  if (ArrayBuffer.isView(given) ? shape[0] % sizeOf(rowShape) : !hasRowsOf(shape, rowShape)) {
+    throw new DeviceError(`${title} has shape [${shape}], but each example must have shape [${rowShape}]`);
+  }
+}
+
+/**
  * Axes of size 1 may come and go. Any other reshaping could scramble an image.
  * @param {number[]} shape
  * @param {number[]} rowShape
@@ -95,11 +162,32 @@ function hasRowsOf([count, ...rest], rowShape) {
  * @param {unknown} nested
  */
 function flattened(title, nested) {
-  /** @type {number[]} */
-  const shape = [];
-  for (let first = nested; isList(first); first = first[0]) shape.push(first.length);
+  const shape = shapeOf(nested);
   const numbers = new Float64Array(sizeOf(shape));
   let filled = 0;
+  forEachValue(title, nested, (value) => {
+    if (!isNumber(value)) {
+      throw new DeviceError(`${title} holds ${value === null ? "null" : typeof value} values, not numbers`);
+    }
+    numbers[filled++] = Number(value);
+  });
+  return { shape, numbers };
+}
+
+/** @param {unknown} nested */
+function shapeOf(nested) {
+  const shape = [];
+  for (let first = nested; isList(first); first = first[0]) shape.push(first.length);
+  return shape;
+}
+
+/**
+ * @param {string} title
+ * @param {unknown} nested
+ * @param {(value: unknown) => void} take
+ */
+function forEachValue(title, nested, take) {
+  const shape = shapeOf(nested);
 
   /**
    * @param {unknown} value
@@ -110,15 +198,17 @@ function flattened(title, nested) {
       throw new DeviceError(`${title} has rows of different lengths`);
     } else if (isList(value)) {
       for (let index = 0; index < value.length; index++) visit(value[index], depth + 1);
-    } else if (typeof value === "number" || typeof value === "boolean" || typeof value === "bigint") {
-      numbers[filled++] = Number(value);
     } else {
-      throw new DeviceError(`${title} holds ${value === null ? "null" : typeof value} values, not numbers`);
+      take(value);
     }
   }
 
   visit(nested, 0);
-  return { shape, numbers };
+}
+
+/** @param {unknown} value */
+function isNumber(value) {
+  return typeof value === "number" || typeof value === "boolean" || typeof value === "bigint";
 }
 
 /**

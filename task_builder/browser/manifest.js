@@ -2,12 +2,18 @@
 
 import { DeviceError } from "./errors.js";
 
-const FORMAT_VERSION = 1;
+/** @import { Vocabulary } from "./vocabulary.js" */
+
+const FORMAT_VERSION = 2;
 const FIELDS = [
   ...["format_version", "population_name", "phase", "program_sha256", "batch_size", "epochs", "max_batches"],
   ...["min_example_count", "features", "class_names", "state_size", "draws_size", "broadcast", "upload"],
 ];
 const FEATURE_FIELDS = ["name", "input", "dtype", "shape", "minimum", "maximum", "is_label"];
+const VOCABULARY_FIELDS = [
+  ...["takes", "shape", "lower", "strip_punctuation", "split", "ngrams"],
+  ...["mask_token", "oov_buckets", "output", "idf_weights", "tokens"],
+];
 
 /**
  * @typedef {object} Feature
@@ -19,6 +25,7 @@ const FEATURE_FIELDS = ["name", "input", "dtype", "shape", "minimum", "maximum",
  * @property {number} maximum
  * @property {boolean} is_label
  * @property {number | null} [ignored] The label that marks padding. It may lie outside the range.
+ * @property {Vocabulary} [vocabulary] Makes the values above of what the app holds.
  */
 
 /**
@@ -59,7 +66,10 @@ export function readManifest(bytes) {
       );
     }
     requireFields(fields, FIELDS);
-    for (const feature of fields.features) requireFields(feature, FEATURE_FIELDS);
+    for (const feature of fields.features) {
+      requireFields(feature, FEATURE_FIELDS);
+      if (feature.vocabulary) requireFields(feature.vocabulary, VOCABULARY_FIELDS);
+    }
     for (const layout of [fields.broadcast, fields.upload]) requireFields(layout, ["size", "parts"]);
     return fields;
   } catch (cause) {

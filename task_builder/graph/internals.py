@@ -78,6 +78,22 @@ def takes_training_argument(layer: Any) -> bool:
     return layer._expects_training_arg
 
 
+def inner_lookup(layer: Any) -> Any:
+    """The StringLookup of a TextVectorization."""
+    return layer._lookup_layer
+
+
+def text_settings(layer: Any) -> dict[str, Any]:
+    """Of a TextVectorization. Its get_config() would run ops in the graph that is being traced."""
+    names = ("standardize", "split", "ngrams", "output_mode", "output_sequence_length")
+    return {name: getattr(layer, f"_{name}") for name in names}
+
+
+def keep_tensor_lists(converter: Any) -> None:
+    """Otherwise a loop over a batch of any size fails to convert."""
+    converter._experimental_lower_tensor_list_ops = False
+
+
 def clear_losses(model: Any) -> None:
     model._clear_losses()
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -10,7 +11,7 @@ import tensorflow as tf
 from task_builder.graph import bodies
 from task_builder.graph.bodies import Body
 from task_builder.graph.internals import GraphDef, NodeDef
-from task_builder.graph.nodes import constant, library_of, make_node, node_name
+from task_builder.graph.nodes import constant, library_of, make_node, node_name, placeholder
 from task_builder.graph.pool import NodePool
 from task_builder.litert.probing import with_batch_size
 from task_builder.litert.rewrite import prepare
@@ -26,7 +27,7 @@ class Pieces:
 
     broadcast: tuple[Port, ...]  # Less the frozen weights, which are constants now.
     state: tuple[Port, ...]
-    batch: tuple[Port, ...]  # In the order of the schema's features.
+    batch: tuple[Port, ...]  # The schema's features, in order, and then what the host computes of them.
     # In place of the step's random ops, such as Dropout's: vectors that are long enough for a full batch.
     uniform: tuple[Port, ...]
     normal: tuple[Port, ...]
@@ -36,8 +37,14 @@ class Pieces:
     finish: Graph  # From the broadcast and the state to the uploads.
 
 
-def cut_client(client: Graph, frozen: Mapping[str, np.ndarray], batch_size: int) -> Pieces:
-    """`frozen` has the value of each port of frozen weights. The graphs that come out are rewritten for LiteRT."""
+def cut_client(
+    client: Graph, frozen: Mapping[str, np.ndarray], batch_size: int, from_host: Mapping[str, tuple[int, ...]]
+) -> Pieces:
+    """The graphs that come out are rewritten for LiteRT.
+
+    `frozen` has the value of each port of frozen weights. `from_host` has the model's nodes whose values the step
+    is to be given, each with the shape of one example's.
+    """
     graph, results = prepare(
         GraphDef.FromString(client.graph_def), [p.tensor for p in client.outputs], rewrite=True
     )
@@ -53,9 +60,11 @@ def cut_client(client: Graph, frozen: Mapping[str, np.ndarray], batch_size: int)
     step = bodies.from_function(pool.library[loops[0].attr["f"].func.name], pool.library)
     carried, starts = len(step.results), loops[0].input[1:]
     _require_one_chain(loops, carried)
+    own = len(step.arguments)
+    step = _given_by_host(step, from_host)
     sized = with_batch_size(step, batch_size)
     arguments = _add_step(pool, step)
-    batch = arguments[carried : carried + len(arguments) - len(starts)]
+    batch = arguments[carried : carried + own - len(starts)] + arguments[own:]
     values = [port for port in arguments if port not in batch]
     first = dict(zip(values, starts, strict=True))
     following = {port: port.tensor for port in values}
@@ -116,6 +125,19 @@ def _add_step(pool: NodePool, step: Body) -> list[Port]:
         )
         for node in step.arguments
     ]
+
+
+def _given_by_host(step: Body, shapes: Mapping[str, tuple[int, ...]]) -> Body:
+    """Adds an argument for each node. Copies of a node have a number after its name, and an unused one is gone."""
+    nodes, arguments = dict(step.nodes), list(step.arguments)
+    aliases: dict[str, str] = {}
+    for name, shape in shapes.items():
+        copies = [node for node in step.nodes.values() if re.fullmatch(rf"(.*/)?{name}(_\d+)*", node.name)]
+        dtype = copies[0].attr["T"].type if copies else tf.float32
+        arguments.append(argument := placeholder(f"{name}.given", dtype, (None, *shape)))
+        nodes[argument.name] = argument
+        aliases |= {f"{node.name}:0": f"{argument.name}:0" for node in copies}
+    return dataclasses.replace(step.reconnected(nodes, aliases), arguments=tuple(arguments))
 
 
 def _live(pool: NodePool, following: Mapping[Port, str], uploads: Sequence[Port]) -> tuple[Port, ...]:

@@ -1,16 +1,19 @@
 """Writes trained weights as a model of the kind that the user brought, as .npz, or as a TFLite model."""
 
 import pathlib
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from task_builder.diagnostics import InputError, Location, TaskBuilderError, error
 from task_builder.models import failures, saving
-from task_builder.models.formats import containers, inference
+from task_builder.models.formats import containers, inference, sources
 from task_builder.models.formats.functional_model import write_functional_model
 from task_builder.models.formats.keras2.writing import write_keras2
 from task_builder.models.formats.keras3.archive import write_keras3
+from task_builder.models.keras_model import unrolled_inference
+from task_builder.models.loading import read_keras
 from task_builder.models.saving import Format
 from task_builder.privacy import model_record
 from task_builder.proto.privacy_report_pb2 import TaskRecord
@@ -20,11 +23,27 @@ Arrays = Sequence[np.ndarray]
 Writer = Callable[[pathlib.Path, Arrays, Arrays, pathlib.Path], None]
 
 _FOLDER = ""
+
+
+def _write_tflite(
+    folder: pathlib.Path, trainable: Arrays, non_trainable: Arrays, output: pathlib.Path
+) -> None:
+    """A loop would need TensorFlow's ops, so a Keras model that was traced with one is traced again."""
+    graph, file_format = saving.read_graph(folder / saving.INFERENCE_FILE), saving.read_description(folder)[0]
+    if inference.has_recurrent_loop(graph) and file_format not in _ONLY_A_GRAPH:
+        extension, write = next(iter(_WRITERS[file_format].items()))
+        with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
+            write(folder, trainable, non_trainable, path := pathlib.Path(scratch, f"model{extension}"))
+            graph = unrolled_inference(read_keras(path, sources.identify(path)).model)
+    inference.write_tflite(folder, graph, [*trainable, *non_trainable], output)
+
+
+_ONLY_A_GRAPH = (Format.FUNCTIONAL, Format.KERAS2_CUSTOM_OBJECT)
 _FOR_EVERY_MODEL: Mapping[str, Writer] = {
     ".npz": lambda _, trainable, non_trainable, output: saving.write_weights(
         output, trainable, non_trainable
     ),
-    ".tflite": inference.write_tflite,
+    ".tflite": _write_tflite,
 }
 # By the output's extension.
 _WRITERS: Mapping[Format, Mapping[str, Writer]] = {

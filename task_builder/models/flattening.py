@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from task_builder.diagnostics import InputError, error
 from task_builder.graph import bodies
+from task_builder.graph.canonical import canonical_graph
 from task_builder.graph.internals import FuncGraph, GraphDef, NodeDef
 from task_builder.graph.nodes import (
     Library,
@@ -86,6 +87,8 @@ def flatten(
     for node in all_nodes(graph):
         _refuse_weight_read(node)
         unseed(node)
+    if graph.library.function:
+        canonical_graph(graph)
     return PureGraph(graph)
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from task_builder.diagnostics import Diagnostic, InputError, error, warning
 from task_builder.frontend.task import ModelSettings
 from task_builder.graph.internals import all_layers, clear_losses, takes_training_argument
 from task_builder.graph.pure_graph import PureGraph
-from task_builder.models import features, flattening, losses, op_rules, weights
+from task_builder.models import features, flattening, losses, op_rules, vocabularies, weights
 from task_builder.models.keras_outputs import TracedOutput, describe_outputs
 from task_builder.models.model import Model, Prediction, Weights
 from task_builder.models.plain_forms import plain_forms
@@ -42,14 +43,15 @@ class _Trace:
         return len(self.outputs) + 1 + sum(each.mask is not None for each in self.outputs[:output])
 
 
-def from_keras(source: KerasSource, settings: ModelSettings) -> Model:
+def from_keras(source: KerasSource, settings: ModelSettings, *, unroll: bool = True) -> Model:
     model, origin = source.model, source.origin
     x_spec = _input_spec(model)
-    _refuse_unsupported_layers(model)
-    trainable, non_trainable = model.trainable_weights, model.non_trainable_weights
+    trainable, non_trainable = vocabularies.task_weights(model)
     weights.check_weights([(w.name, w) for w in trainable], [(w.name, w) for w in non_trainable])
-    inference = _trace(model, x_spec, training=False)
-    training_trace = _trace(model, x_spec, training=True) if _may_differ_in_training(model) else inference
+    lookups = vocabularies.Lookups(model)
+    traced = functools.partial(_trace, model, x_spec, lookups, unroll=unroll)
+    inference = traced(training=False)
+    training_trace = traced(training=True) if _may_differ_in_training(model) else inference
     label_name, name_warnings = features.label_name_for(x_spec, settings.label_name, len(inference.outputs))
     outputs, warnings = describe_outputs(inference.outputs, source.compiled_loss, settings, label_name)
     schema = features.example_schema(x_spec, [each.label for each in outputs.values()], settings.weight_name)
@@ -79,7 +81,13 @@ def from_keras(source: KerasSource, settings: ModelSettings) -> Model:
         forward=forward,
         source_files=source_files(origin, inference.graph, batch_spec[:2], names),
         warnings=(*origin.warnings, *warnings, *name_warnings, *_lost_behaviour(model)),
+        lookups=lookups.found,
+        fitted_parts=vocabularies.fitted_parts(model),
     )
+
+
+def unrolled_inference(model: tf.keras.Model) -> PureGraph:
+    return _trace(model, _input_spec(model), vocabularies.Lookups(model), unroll=True, training=False).graph
 
 
 def _may_differ_in_training(model: tf.keras.Model) -> bool:
@@ -119,14 +127,9 @@ def _input_spec(model: tf.keras.Model) -> Any:
     return spec_of("x", declared)
 
 
-def _refuse_unsupported_layers(model: tf.keras.Model) -> None:
-    lookups = tf.keras.layers.StringLookup, tf.keras.layers.IntegerLookup, tf.keras.layers.TextVectorization
-    for layer in all_layers(model):
-        if isinstance(layer, lookups):
-            raise op_rules.lookup_table_refusal(f"the layer {layer.name!r} is a {type(layer).__name__}")
-
-
-def _trace(model: tf.keras.Model, x_spec: Any, *, training: bool) -> _Trace:
+def _trace(
+    model: tf.keras.Model, x_spec: Any, lookups: vocabularies.Lookups, *, unroll: bool, training: bool
+) -> _Trace:
     declared = _declared_inputs(model)
     names: list[Sequence[str]] = []
     is_masked: list[bool] = []
@@ -135,7 +138,8 @@ def _trace(model: tf.keras.Model, x_spec: Any, *, training: bool) -> _Trace:
         x = tf.nest.pack_sequence_as(x_spec, inputs)
         if not isinstance(declared, Mapping):
             x = tf.nest.pack_sequence_as(declared, list(x.values()) if isinstance(x, Mapping) else [x])
-        returned = model(x, training=training)
+        with lookups.stateless(inputs):
+            returned = model(x, training=training)
         outputs = tf.nest.flatten(returned)
         masks = [getattr(output, "_keras_mask", None) for output in outputs]
         names.extend(_output_names(model, returned))
@@ -148,9 +152,9 @@ def _trace(model: tf.keras.Model, x_spec: Any, *, training: bool) -> _Trace:
         results = [*outputs, regularization, *(mask for mask in masks if mask is not None)]
         return [tf.cast(result, tf.float32) for result in results]
 
-    variables = [*model.trainable_weights, *model.non_trainable_weights]
+    variables = [weight for group in vocabularies.task_weights(model) for weight in group]
     try:
-        with plain_forms(all_layers(model)):
+        with plain_forms(all_layers(model), unroll=unroll):
             graph, specs = flattening.trace(call, tf.nest.flatten(x_spec), variables, model.name)
     except op_rules.StateError:
         _refuse_batch_normalization(model)

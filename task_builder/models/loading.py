@@ -15,39 +15,42 @@ from task_builder.models.formats.functional_model import from_functional, trace_
 from task_builder.models.formats.keras2.reading import from_object, read_keras2
 from task_builder.models.formats.keras3.archive import read_keras3
 from task_builder.models.formats.saved_functional_model import read_functional_model
-from task_builder.models.keras_model import from_keras
+from task_builder.models.keras_model import KerasSource, from_keras
 from task_builder.models.model import Model
 from task_builder.models.saving import Format
 
 
-def load_model(source: Any, settings: ModelSettings) -> Model:
-    """Takes a path, a tf.keras.Model or a TFF FunctionalModel. Runs no code from a file, and changes no object."""
+def load_model(source: Any, settings: ModelSettings, *, unroll: bool = True) -> Model:
+    """Takes a path, a tf.keras.Model or a TFF FunctionalModel. Runs no code from a file, and changes no object.
+
+    `unroll` says whether Keras's recurrent layers are traced step by step, or as loops.
+    """
     if not isinstance(source, str | os.PathLike):
         with failures.explained(
             None, "the model cannot be traced", "check that it runs inside a tf.function"
         ):
-            return _load_object(source, settings)
+            return _load_object(source, settings, unroll)
     path = pathlib.Path(source)
     with failures.reading(path):
-        model = _load_file(path, settings)
+        model = _load_file(path, settings, unroll)
     return dataclasses.replace(
         model, warnings=tuple(failures.located(found, path) for found in model.warnings)
     )
 
 
-def _load_file(path: pathlib.Path, settings: ModelSettings) -> Model:
-    match file_format := sources.identify(path):
-        case Format.FUNCTIONAL:
-            return from_functional(read_functional_model(path), settings)
-        case Format.KERAS3_ARCHIVE:
-            return from_keras(read_keras3(path), settings)
-        case _:
-            return from_keras(read_keras2(path, file_format), settings)
+def _load_file(path: pathlib.Path, settings: ModelSettings, unroll: bool) -> Model:
+    if (file_format := sources.identify(path)) is Format.FUNCTIONAL:
+        return from_functional(read_functional_model(path), settings)
+    return from_keras(read_keras(path, file_format), settings, unroll=unroll)
 
 
-def _load_object(source: Any, settings: ModelSettings) -> Model:
+def read_keras(path: pathlib.Path, file_format: Format) -> KerasSource:
+    return read_keras3(path) if file_format is Format.KERAS3_ARCHIVE else read_keras2(path, file_format)
+
+
+def _load_object(source: Any, settings: ModelSettings, unroll: bool) -> Model:
     if isinstance(source, tf.keras.Model):
-        return from_keras(from_object(source), settings)
+        return from_keras(from_object(source), settings, unroll=unroll)
     if all(hasattr(source, name) for name in ("initial_weights", "input_spec", "predict_on_batch", "loss")):
         return from_functional(trace_functional_model(source), settings)
     raise InputError(

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from task_builder.diagnostics import Diagnostic
 from task_builder.models.scoring import Output, Scored, batch_size
+from task_builder.models.vocabularies import Lookup
 from task_builder.runtime.schema import ExampleSchema
 
 Weights = Sequence[tf.Tensor]
@@ -49,6 +50,8 @@ class Model:
     # What export needs to give the user's kind of model back, by path under the bundle's model/ folder.
     source_files: Mapping[str, bytes]
     warnings: tuple[Diagnostic, ...] = ()
+    lookups: tuple[Lookup, ...] = ()
+    fitted_parts: tuple[str, ...] = ()  # In words: the constants that may have been computed from data.
 
     @property
     def loss_name(self) -> str | None:

@@ -85,7 +85,7 @@ def refusal_of(op: str, node_name: str) -> InputError:
 def lookup_table_refusal(found: str) -> InputError:
     return InputError(
         error(
-            f"{found}: a lookup table cannot be sent to a device",
-            "use a Hashing layer before the Embedding, or store the looked-up ids in the examples",
+            f"{found}: a lookup table is state, which a task cannot hold",
+            "give a Keras model with a StringLookup, IntegerLookup or TextVectorization layer in the table's place",
         )
     )

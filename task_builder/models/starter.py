@@ -17,6 +17,7 @@ from task_builder.models.losses import LOSSES, PROBABILITY_OPS
 from task_builder.models.model import Model
 from task_builder.models.scoring import Output
 from task_builder.models.starter_data import DataLines, DataRequest, data_lines, try_reading
+from task_builder.models.vocabularies import Obstacle
 from task_builder.runtime.schema import Feature
 
 _TEMPLATE = string.Template("""\
@@ -63,9 +64,8 @@ differential_privacy {
 }
 """)
 _FOR_NUMBERS = 'targets: ["tff", "edge"]  # edge trains in apps and browsers, and "nvflare" across sites.'
-_FOR_TEXT = (
-    'targets: ["tff", "odp"]  # "edge", for apps and browsers, takes no text. "nvflare" trains across sites.'
-)
+_FOR_SITES = 'targets: ["tff", "nvflare"]  # No device program can read its inputs as this model does.'
+_FOR_TEXT = 'targets: ["tff", "odp"]  # "edge", for apps and browsers, cannot hash text. "nvflare" trains across sites.'
 _FEATURES_SHOWN = 6
 _GUESS = "  # A guess from the model's output: check it."
 _WITH_LOGITS = {name for name, kind in LOSSES.items() if kind.takes_probabilities}
@@ -105,7 +105,7 @@ def starter_spec(
     text = _TEMPLATE.substitute(
         examples=_examples_comment(model),
         population_name=_quoted(population_name),
-        targets=_FOR_TEXT if any(each.dtype == "string" for each in model.schema.features) else _FOR_NUMBERS,
+        targets=_targets(model),
         label_name=label_name if isinstance(model.batch_spec[0], Mapping) and not settings.outputs else "",
         model=textwrap.indent("\n".join([*lines, *table.in_model]), "  "),
         data=table.block,
@@ -116,12 +116,21 @@ def starter_spec(
     return text
 
 
+def _targets(model: Model) -> str:
+    """Those that can run the model's text and vocabularies."""
+    looked_up = {model.schema.inputs[each.input] for each in model.lookups}
+    takes_other_text = any(each.dtype == "string" for each in set(model.schema.features) - looked_up)
+    if takes_other_text or any(isinstance(each.on_device, Obstacle) for each in model.lookups):
+        return _FOR_SITES if model.lookups else _FOR_TEXT
+    return _FOR_NUMBERS
+
+
 def _fitting_settings(path: pathlib.Path, loss: str | None) -> tuple[Model, ModelSettings]:
     """Loads the model, and corrects each setting that loading objects to."""
     settings = ModelSettings(path, loss, None, "label")
     while True:
         try:
-            model = load_model(path, settings)
+            model = load_model(path, settings, unroll=False)
         except InputError as refusal:
             field = refusal.diagnostics[0].field
             if field == "label_name":
@@ -148,7 +157,7 @@ def _fitting_settings(path: pathlib.Path, loss: str | None) -> tuple[Model, Mode
         outputs = tuple(OutputSettings(name=name, loss=each) for name, each in chosen.items())
         settings = dataclasses.replace(settings, loss=None, outputs=outputs)
     if set(chosen.values()) != {loss}:
-        model = load_model(path, settings)
+        model = load_model(path, settings, unroll=False)
     is_doubted = any(found.field.endswith("from_logits") for found in model.warnings)
     logits = {each.name: _stated_logits(each, is_doubted) for each in model.outputs}
     outputs = tuple(dataclasses.replace(each, from_logits=logits[each.name]) for each in settings.outputs)

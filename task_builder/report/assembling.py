@@ -93,6 +93,7 @@ if TYPE_CHECKING:
     from task_builder.compiler.audit.traffic import Traffic
     from task_builder.models.model import Model
 
+_PARTS_SHOWN = 10
 _UNNOISED = {
     Role.STATISTIC: "Training metrics (the loss, the number of examples and of devices with non-finite results, "
     "and each requested metric) leave devices without noise.",
@@ -107,6 +108,16 @@ def unnoised_values(traffic: "Traffic") -> list[str]:
     exact = (value for value in traffic.aggregations if not value.noised)
     words = (_UNNOISED.get(value.role, f"{value.name} leaves devices without noise.") for value in exact)
     return list(dict.fromkeys(words))
+
+
+def fitted_to_data(parts: Sequence[str]) -> str:
+    """`parts` are a model's, such as "the vocabulary of the layer 'words'"."""
+    rest = len(parts) - _PARTS_SHOWN
+    listed = "; ".join(parts[:_PARTS_SHOWN]) + (f"; and {rest:,} more" if rest > 0 else "")
+    return (
+        f"Whatever was made from private data, as by adapt(), of these: {listed}. "
+        "Every participant and the exported model get them as they are, so make them from public data."
+    )
 
 
 def expected_unnoised_values(training: Training) -> list[str]:

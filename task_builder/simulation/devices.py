@@ -15,7 +15,7 @@ from task_builder.runtime.schema import ExampleSchema
 from task_builder.runtime.seeding import Seed
 from task_builder.simulation.loops import with_plain_loops
 
-_STORED_TYPES = {"float_list": tf.float32, "int64_list": tf.int64}
+_STORED_TYPES = {"bytes_list": tf.string, "float_list": tf.float32, "int64_list": tf.int64}
 
 
 def as_arrays(examples: Sequence[bytes], schema: ExampleSchema) -> dict[str, np.ndarray]:

@@ -18,10 +18,11 @@ from task_builder.bundle.contents import read_round
 from task_builder.bundle.reading import Bundle
 from task_builder.diagnostics import InputError, error
 from task_builder.diagnostics.wording import printable, quoted
+from task_builder.models.vocabularies import UNKNOWN_TOKEN
 from task_builder.proto import plan_pb2
 from task_builder.runtime import graphs
 from task_builder.runtime.data import Clients
-from task_builder.runtime.device.manifest import DeviceError
+from task_builder.runtime.device.manifest import DeviceError, VocabularyError
 from task_builder.runtime.graphs import Role, with_role
 from task_builder.runtime.runner import Runner, Values
 from task_builder.simulation.devices import GraphDevice, LiteRtDevice
@@ -57,6 +58,7 @@ class Seeds:
 
 _ROUNDING = 1e-4  # How far below the clip norm float32 may leave a clipped update.
 # In the runtimes' messages: node names, a batch's other labels, and places in their own source.
+_STRICT_LOOKUP = re.compile(rf"([\w.-]+)/{UNKNOWN_TOKEN}")
 _NOISE = re.compile(r"\{\{.*?\}\}|\[\[.*?\]\]|Label values:.*|Node number .*|\S+\.cc:\d+ .*? was not true\.")
 
 
@@ -160,13 +162,15 @@ class RoundPlayer:
 
 def _misfit(client: str, prefix: str, failure: Exception) -> InputError:
     # A session wraps the kernel's own message in a Python traceback, and keeps the original as the context.
-    text = str(failure.__context__ or failure)
+    text = str(failure if isinstance(failure, VocabularyError) else failure.__context__ or failure)
     lines = (_NOISE.sub("", line).strip() for line in text.split("\n"))
     cause = next(filter(None, lines), "")[:300]
     doing = "train on" if prefix == TRAIN else "be evaluated on"
+    help = "look for a label or an id out of range: n classes, or an Embedding of n rows, take 0 to n - 1"
+    if strict := _STRICT_LOOKUP.search(text):
+        cause = f"one has a token that the vocabulary of the layer {strict[1]!r} lacks"
+    if strict or isinstance(failure, VocabularyError):
+        help = "correct the data or the vocabulary; a layer with num_oov_indices=0 takes no unknown token"
     return InputError(
-        error(
-            f"the model cannot {doing} the examples of client {quoted(client)}: {printable(cause)}",
-            "look for a label or an id out of range: n classes, or an Embedding of n rows, take 0 to n - 1",
-        )
+        error(f"the model cannot {doing} the examples of client {quoted(client)}: {printable(cause)}", help)
     )

@@ -11,6 +11,8 @@ _LITERT = Target(
     server="",
     noise=NoiseSource.NONE,
     keeps_frozen_weights=True,
+    runs_loops=False,
+    refusals=deferred(f"{__name__}.litert:refusals"),
     emit=deferred(f"{__name__}.litert:emit"),
 )
 _ODP = Target(
@@ -21,6 +23,8 @@ _ODP = Target(
     remarks={
         Condition.SEPARATION: "On ODP only the device enforces this, and by default it forgets after 7 days."
     },
+    runs_loops=False,
+    refusals=deferred(f"{__name__}.odp.android:refusals"),
     limits=deferred(f"{__name__}.odp.limits:check"),
     emit=deferred(f"{__name__}.odp.emitter:emit"),
 )

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -12,19 +12,34 @@ from task_builder.compiler.phases import Compiled, Emitted
 from task_builder.diagnostics import Diagnostic, InputError, error
 from task_builder.graph.internals import quietly
 from task_builder.litert import signatures
-from task_builder.litert.cutting import cut_client
+from task_builder.litert.cutting import Pieces, cut_client
 from task_builder.litert.program import convert_program
 from task_builder.litert.trial import disagreements, made_up_examples
 from task_builder.models.losses import LOSSES, Label
 from task_builder.models.model import Model
+from task_builder.models.vocabularies import Lookup, Obstacle
 from task_builder.proto.report_pb2 import TaskReport
+from task_builder.runtime import schema as examples_schema
 from task_builder.runtime.data import encode_examples
 from task_builder.runtime.data.examples import limits, range_of
 from task_builder.runtime.device import manifest as names
 from task_builder.runtime.device.client import Arrays, in_litert, play
 from task_builder.runtime.device.manifest import DeviceError, Feature, Layout, Manifest
+from task_builder.runtime.device.vocabulary import IDS, TEXT, Vocabulary
 from task_builder.runtime.graphs import TRAINING, Graph
 from task_builder.runtime.runner import Program, Runner, Values
+
+
+def refusals(model: Model) -> Iterator[Diagnostic]:
+    obstacles = (
+        (each.layer, each.on_device) for each in model.lookups if isinstance(each.on_device, Obstacle)
+    )
+    for layer, obstacle in dict.fromkeys(obstacles):
+        yield error(
+            f"a device client cannot apply the vocabulary of the layer {layer!r}, which {obstacle.found}",
+            f"{obstacle.way_out}; or leave litert and edge out of the targets",
+            field="model",
+        )
 
 
 def emit(compiled: Compiled, folder: pathlib.Path) -> Emitted:
@@ -40,7 +55,9 @@ def _emit_phase(
     task, round_ = compiled.task, compiled.phases[phase].round
     with Runner(round_) as runner:
         broadcast = runner.broadcast(runner.initialize(compiled.weights))
-        pieces, features = cut_client(round_.client, broadcast, task.batch_size), _features(compiled.model)
+        looked_up = {each.node: each.shape for each in compiled.model.lookups}
+        pieces = cut_client(round_.client, broadcast, task.batch_size, looked_up)
+        pieces, features = _with_features(pieces, compiled.model)
         calls = signatures.signature_graphs(pieces, features, task.batch_size)
         program = convert_program(calls)
         manifest = Manifest(
@@ -62,40 +79,77 @@ def _emit_phase(
 
     folder.mkdir(parents=True)
     (folder / names.PROGRAM).write_bytes(program)
-    (folder / names.MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
+    (folder / names.MANIFEST).write_bytes(listing := manifest.to_json().encode())
     (folder / names.FIRST_BROADCAST).write_bytes(manifest.broadcast.pack(broadcast).astype("<f4").tobytes())
     entry.bytes_once, entry.bytes_down, entry.bytes_up = (
-        len(program),
+        len(program) + (len(listing) if looked_up else 0),  # Without a vocabulary it is a few lines.
         4 * manifest.broadcast.size,
         4 * manifest.upload.size,
     )
     return warnings
 
 
-def _features(model: Model) -> tuple[Feature, ...]:
-    found = []
-    for index, feature in enumerate(model.schema.features):
-        if feature.dtype == "string":
-            message = f"the model takes {feature.name!r} as text, and a LiteRT program takes only numbers"
-            help = "turn the text into a number in the app, or leave litert out of the targets"
-            raise InputError(error(message, help, field="model"))
-        dtype = "float32" if feature.stored_as == "float_list" else "int32"
-        ranges = [range_of(feature), limits(dtype)]
-        output = next((each for each in model.outputs if each.label == feature), None)
-        # A kernel fails on some labels that are no class, but on others it gives a plausible update.
-        kind = LOSSES.get(output.loss_name or "") if output else None
-        if output and kind and kind.label in (Label.INDEX, Label.SYMBOLS):
-            ranges.append((0, output.class_count - 1))
-        elif kind and kind.takes_probabilities:
-            ranges.append((0, 1))
-        elif output and output.class_weights:
-            ranges.append((0, output.class_count - 1))
-        lows, highs = zip(*ranges, strict=True)
-        entry = Feature(
-            feature.name, f"feature_{index}", dtype, feature.shape, max(lows), min(highs), bool(output)
+def _with_features(pieces: Pieces, model: Model) -> tuple[Pieces, tuple[Feature, ...]]:
+    """The step takes what vocabularies give. It takes their inputs too only if it has another use for them."""
+    is_read = [port in pieces.step.inputs for port in pieces.batch]
+    features, looked_up = model.schema.features, {each.input for each in model.lookups}
+    kept = {
+        index: _plain_feature(model, feature, index)
+        for index, feature in enumerate(features)
+        if is_read[index] or index not in looked_up
+    }
+    for index, lookup in enumerate(model.lookups, len(features)):
+        if is_read[index]:
+            kept[index] = _looked_up_feature(lookup, features[lookup.input].name, index)
+    batch = tuple(pieces.batch[index] for index in kept)
+    return dataclasses.replace(pieces, batch=batch), tuple(kept.values())
+
+
+def _looked_up_feature(lookup: Lookup, name: str, index: int) -> Feature:
+    vocabulary = lookup.on_device
+    assert isinstance(vocabulary, Vocabulary)  # `refusals` has seen to it.
+    dtype = "int32" if vocabulary.output == IDS else "float32"
+    return Feature(
+        name, f"feature_{index}", dtype, lookup.shape, *limits(dtype), False, vocabulary=vocabulary
+    )
+
+
+def _plain_feature(model: Model, feature: examples_schema.Feature, index: int) -> Feature:
+    if feature.dtype == "string":
+        message = f"the model takes {feature.name!r} as text, and a LiteRT program takes only numbers"
+        help = (
+            "give that input only to StringLookup or TextVectorization layers, turn the text into a number "
+            "in the app, or leave litert out of the targets"
         )
-        found.append(dataclasses.replace(entry, ignored=output.ignore_class if output else None))
-    return tuple(found)
+        raise InputError(error(message, help, field="model"))
+    dtype = "float32" if feature.stored_as == "float_list" else "int32"
+    ranges = [range_of(feature), limits(dtype)]
+    output = next((each for each in model.outputs if each.label == feature), None)
+    # A kernel fails on some labels that are no class, but on others it gives a plausible update.
+    kind = LOSSES.get(output.loss_name or "") if output else None
+    if output and kind and kind.label in (Label.INDEX, Label.SYMBOLS):
+        ranges.append((0, output.class_count - 1))
+    elif kind and kind.takes_probabilities:
+        ranges.append((0, 1))
+    elif output and output.class_weights:
+        ranges.append((0, output.class_count - 1))
+    lows, highs = zip(*ranges, strict=True)
+    entry = Feature(
+        feature.name, f"feature_{index}", dtype, feature.shape, max(lows), min(highs), bool(output)
+    )
+    return dataclasses.replace(entry, ignored=output.ignore_class if output else None)
+
+
+def _with_known_tokens(examples: Arrays, manifest: Manifest) -> Arrays:
+    """A vocabulary with no bucket for unknown tokens would refuse made-up ones."""
+    known: dict[str, set[str]] = {}
+    for feature in manifest.features:
+        if (vocabulary := feature.vocabulary) and not vocabulary.oov_buckets:
+            tokens = {*vocabulary.tokens, *filter(None, [vocabulary.mask_token])}
+            known[feature.name] = tokens = tokens & known.get(feature.name, tokens) or tokens
+            token = min(tokens, key=lambda each: (len(each), each))
+            examples[feature.name][...] = token.encode() if vocabulary.takes == TEXT else int(token)
+    return examples
 
 
 def _try(
@@ -103,7 +157,7 @@ def _try(
 ) -> list[Diagnostic]:
     """Raises InputError if the program cannot run, and returns a warning if its numbers are not TensorFlow's."""
     schema, vector = runner.round.schema, manifest.broadcast.pack(broadcast)
-    examples = made_up_examples(runner, broadcast, manifest.batch_size)
+    examples = _with_known_tokens(made_up_examples(runner, broadcast, manifest.batch_size), manifest)
     try:
         with quietly():  # LiteRT announces its delegate.
             upload = play(manifest, in_litert(program), vector, examples, np.random.default_rng(0))

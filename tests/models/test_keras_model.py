@@ -128,6 +128,11 @@ def test_a_subclassed_model_with_a_loss_of_its_own_works_from_memory():
     assert_trains_like_keras(load(keras_model), keras_model, floats(3, 4), floats(3, 2))
 
 
+def _own_table():
+    table = tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer([1], [2.0], tf.int64), 0)
+    return lambda keys: table.lookup(keys)
+
+
 def _nested_outputs():
     x = layers.Input((2,))
     return tf.keras.Model(x, [layers.Dense(1)(x), [layers.Dense(1)(x)]])
@@ -152,10 +157,7 @@ def _python_call(x):
         (_nested_outputs, "outputs are nested"),
         (lambda: sequential(layers.Dense(1, dtype="float64")), "is float64"),
         (lambda: sequential(layers.Dense(1, trainable=False)), "no trainable weights"),
-        (
-            lambda: sequential(layers.IntegerLookup(vocabulary=[1]), layers.Dense(1), dtype="int64"),
-            "lookup table",
-        ),
+        (lambda: sequential(layers.Lambda(_own_table()), layers.Dense(1), dtype="int64"), "lookup table"),
         (lambda: sequential(_Counter(), layers.Dense(1)), "keeps state"),
         (lambda: sequential(layers.Lambda(_python_call), layers.Dense(1)), "PyFuncStateless"),
         (lambda: sequential(layers.Dense(1), shape=(None, 2)), "fixed sizes"),

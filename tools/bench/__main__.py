@@ -40,6 +40,7 @@ GROUPS: dict[str, Callable[[pathlib.Path, int], Iterator[Row]]] = {
     "device_client": functools.partial(_in_own_process, "device_client"),
     "noise": functools.partial(_in_own_process, "noise"),
     "largest": commands.largest,
+    "recurrent": commands.recurrent,
     "scaling": commands.scaling,
 }
 

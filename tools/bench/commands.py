@@ -11,8 +11,12 @@ from tools.bench.timing import Figure, Row, and_also, at_most, call, command, in
 BUILD_TASK = pathlib.Path(sys.executable).with_name("build_task")
 
 
-def _build(folder: pathlib.Path, spec: pathlib.Path, model: pathlib.Path) -> Callable[[], Figure]:
-    return command(BUILD_TASK, "--config", spec, "--saved_model", model, "--output_dir", folder / "bundle")
+def _build(
+    folder: pathlib.Path, spec: pathlib.Path, model: pathlib.Path, *flags: str
+) -> Callable[[], Figure]:
+    return command(
+        BUILD_TASK, "--config", spec, "--saved_model", model, "--output_dir", folder / "bundle", *flags
+    )
 
 
 def start_up(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
@@ -50,6 +54,13 @@ def largest(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     figure = _build(folder, spec, folder / "25M.keras")()
     name = "Build of 25M parameters with BLT"
     yield Row(name, f"{figure.seconds:.3g} s", "", "", "< 5 GiB", figure.peak_mib < 5120, figure.peak_mib)
+
+
+def recurrent(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
+    spec = inputs.write_spec(folder / "recurrent.textproto")
+    builds = [_build(folder, spec, folder / f"{n}_steps.keras", "--targets=tff,nvflare") for n in (20, 200)]
+    short, long = in_turns(builds, repeats)
+    yield at_most("Build for `tff,nvflare`, from an LSTM of 20 steps to 200", long, short, 2)
 
 
 def scaling(folder: pathlib.Path, repeats: int) -> Iterator[Row]:

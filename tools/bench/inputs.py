@@ -49,6 +49,10 @@ def write_models(folder: pathlib.Path) -> None:
             layers.Dense(10),
         ]
 
+    def recurrent(steps: int) -> list[Any]:
+        ids = tf.keras.Input([steps], dtype="int32")
+        return [ids, layers.Embedding(100, 16, mask_zero=True), layers.LSTM(64), layers.Dense(10)]
+
     convolutions = [
         [layers.Conv2D(filters, 3, activation="relu"), layers.MaxPooling2D()] for filters in (8, 16)
     ]
@@ -66,6 +70,8 @@ def write_models(folder: pathlib.Path) -> None:
         "2.5M": dense(2500, 1000),
         "5M": dense(2500, 2000),
         "25M": dense(2500, 10_000),
+        "20_steps": recurrent(20),
+        "200_steps": recurrent(200),
     }
     for name, stack in models.items():
         model = tf.keras.Sequential(stack)

@@ -1,6 +1,7 @@
 """Writes a bundle's model for prediction only, from its traced graph."""
 
 import pathlib
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,15 +9,16 @@ import numpy as np
 import tensorflow as tf
 
 from task_builder.diagnostics import TaskBuilderError, error
+from task_builder.graph.internals import keep_tensor_lists
+from task_builder.graph.pure_graph import PureGraph
 from task_builder.models import saving
 from task_builder.models.failures import summary_of
 
 Arrays = Sequence[np.ndarray]
 
 
-def _predictor(folder: pathlib.Path, weights: Sequence[Any]) -> Any:
+def _predictor(folder: pathlib.Path, graph: PureGraph, weights: Sequence[Any]) -> Any:
     """Returns a tf.function that takes the features, each under its own name. It names several outputs."""
-    graph = saving.read_graph(folder / saving.INFERENCE_FILE)
     x_spec, _ = saving.read_description(folder)[1]
     named = x_spec if isinstance(x_spec, Mapping) else {"x": tf.nest.flatten(x_spec)[0]}
     signature = [tf.TensorSpec(named[name].shape, named[name].dtype, name) for name in sorted(named)]
@@ -29,20 +31,26 @@ def _predictor(folder: pathlib.Path, weights: Sequence[Any]) -> Any:
     return tf.function(predict, input_signature=signature, autograph=False)
 
 
-def write_tflite(
-    folder: pathlib.Path, trainable: Arrays, non_trainable: Arrays, output: pathlib.Path
-) -> None:
-    predict = _predictor(folder, [*trainable, *non_trainable])
+def has_recurrent_loop(graph: PureGraph) -> bool:
+    return any(node.op.startswith("TensorList") for node in graph.graph_def.node)
+
+
+def write_tflite(folder: pathlib.Path, graph: PureGraph, weights: Arrays, output: pathlib.Path) -> None:
+    predict = _predictor(folder, graph, weights)
     converter = tf.lite.TFLiteConverter.from_concrete_functions(
         [predict.get_concrete_function()], tf.Module()
     )
     # TensorFlow's ops are used only where TFLite has none of its own, as for hashing strings.
     converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS, tf.lite.OpsSet.SELECT_TF_OPS]
+    if has_recurrent_loop(graph):
+        keep_tensor_lists(converter)
     try:
         flatbuffer = converter.convert()
     except Exception as cause:  # The converter's error has no public class.
+        missing = re.search(r"^Custom ops: (.*)", str(cause), re.MULTILINE)
+        reason = f"it has no op for {missing[1]}" if missing else summary_of(cause)
         raise TaskBuilderError(
-            error(f"TFLite cannot convert the model: {summary_of(cause)}", "export it in another form")
+            error(f"TFLite cannot convert the model: {reason}", "export it in another form")
         ) from cause
     output.write_bytes(flatbuffer)
 
@@ -53,5 +61,5 @@ def write_saved_model(
     """For a model with Python code of its own, which cannot be built again as a Keras model."""
     module = tf.Module()
     module.weights = [tf.Variable(value) for value in (*trainable, *non_trainable)]
-    module.__call__ = _predictor(folder, module.weights)
+    module.__call__ = _predictor(folder, saving.read_graph(folder / saving.INFERENCE_FILE), module.weights)
     tf.saved_model.save(module, str(output), signatures=module.__call__)

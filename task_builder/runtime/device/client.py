@@ -2,15 +2,18 @@
 
 import hashlib
 import itertools
+import math
 import os
 import pathlib
 from collections.abc import Callable, Mapping
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from . import manifest as names
-from .manifest import DeviceError, Feature, Manifest
+from .manifest import DeviceError, Feature, Manifest, VocabularyError
+from .vocabulary import FLOAT, TEXT, UnknownToken, Vocabulary
 
 Arrays = dict[str, np.ndarray]
 Call = Callable[[str, Arrays], Arrays]  # Runs a signature.
@@ -143,14 +146,9 @@ def _column(feature: Feature, examples: Mapping[str, ArrayLike]) -> np.ndarray:
         raise DeviceError(
             f"the examples lack {title}; they have {', '.join(map(repr, examples)) or 'nothing'}"
         )
-    array = _numbers(title, examples[feature.name])
-    # Axes of size 1 may come and go. Any other reshaping could scramble an image.
-    given, wanted = ([size for size in shape if size != 1] for shape in (array.shape[1:], feature.shape))
-    if not array.ndim or (len(array) and given != wanted):
-        raise DeviceError(
-            f"{title} has shape {array.shape}, but each example must have shape {feature.shape}"
-        )
-    array = array.reshape(len(array), *feature.shape)
+    if feature.vocabulary:
+        return _looked_up(title, feature, feature.vocabulary, examples[feature.name])
+    array = _rows(title, _numbers(title, examples[feature.name]), feature.shape)
     fits = (
         (array >= np.float64(feature.minimum)) & (array <= np.float64(feature.maximum)) & np.isfinite(array)
     )
@@ -165,6 +163,48 @@ def _column(feature: Feature, examples: Mapping[str, ArrayLike]) -> np.ndarray:
             f"from {feature.minimum:.10g} to {feature.maximum:.10g}"
         )
     return array.astype(feature.dtype, copy=False)
+
+
+def _rows(title: str, array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Axes of size 1 may come and go. Any other reshaping could scramble an image."""
+    given, wanted = ([size for size in sizes if size != 1] for sizes in (array.shape[1:], shape))
+    if not array.ndim or (len(array) and given != wanted):
+        raise DeviceError(f"{title} has shape {array.shape}, but each example must have shape {shape}")
+    return array.reshape(len(array), *shape)
+
+
+def _looked_up(title: str, feature: Feature, vocabulary: Vocabulary, values: ArrayLike) -> np.ndarray:
+    rows = _rows(title, np.asarray(values, object), vocabulary.shape)
+    column = np.empty((len(rows), math.prod(feature.shape)), feature.dtype)
+    for number, row in enumerate(rows.reshape(len(rows), math.prod(vocabulary.shape))):
+        texts = [_as_text(value, vocabulary.takes) for value in row]
+        if None in texts:
+            wanted = "text in UTF-8" if vocabulary.takes == TEXT else "whole numbers that fit in int64"
+            raise VocabularyError(
+                f"example {number} has {row[texts.index(None)]!r:.100} in {title}, which takes {wanted}"
+            )
+        try:
+            column[number] = vocabulary.apply(cast(list[str], texts), column.shape[1])
+        except UnknownToken as unknown:
+            raise VocabularyError(
+                f"example {number} has {unknown.args[0]!r:.100} in {title}, whose vocabulary lacks it "
+                "and has no bucket for unknown tokens"
+            ) from None
+    return column.reshape(len(rows), *feature.shape)
+
+
+def _as_text(value: object, takes: str) -> str | None:
+    """None if a vocabulary cannot take the value. A float32 input is rounded and then cut, as in Keras."""
+    try:
+        if takes == TEXT:
+            data = value.encode() if isinstance(value, str) else value
+            return data.decode() if isinstance(data, bytes) else None
+        if not isinstance(value, int | float | np.integer | np.floating | np.bool_):
+            return None
+        whole = int(np.float32(value) if takes == FLOAT else value)
+    except (ValueError, OverflowError):
+        return None
+    return str(whole) if (takes == FLOAT or whole == value) and -(2**63) <= whole < 2**63 else None
 
 
 def checked_columns(manifest: Manifest, examples: Mapping[str, ArrayLike]) -> tuple[Arrays, int]:

@@ -69,12 +69,18 @@ class Programs:
 
     def __init__(self) -> None:
         self._files: dict[str, bytes] = {}
+        self._manifests: dict[str, Manifest] = {}
         self._threads = threading.local()
 
     def file(self, address: str, fetch: Callable[[str], bytes]) -> bytes:
         if address not in self._files:
             self._files[address] = fetch(address)
         return self._files[address]
+
+    def manifest(self, address: str, fetch: Callable[[str], bytes]) -> Manifest:
+        if address not in self._manifests:
+            self._manifests[address] = Manifest.from_json(fetch(address))
+        return self._manifests[address]
 
     def interpreter(self, address: str, fetch: Callable[[str], bytes]) -> Call:
         calls = vars(self._threads)
@@ -153,7 +159,7 @@ class EdgeDevice:
         self._able = {}
         for phase, files in job["job_data"].items():
             if phase in self._phases:
-                manifest = Manifest.from_json(self._programs.file(files["manifest"], self._fetch))
+                manifest = self._programs.manifest(files["manifest"], self._fetch)
                 if checked_columns(manifest, self._examples)[1] >= max(manifest.min_example_count, 1):
                     self._able[phase] = manifest, files["program"]
         self._job_id = job["job_id"]

@@ -7,7 +7,10 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-FORMAT_VERSION = 1
+from .vocabulary import Vocabulary
+
+# A manifest has the lowest version that can say it, so that older clients read all that they can follow.
+_FIRST_VERSION, FORMAT_VERSION = 1, 2  # 2 has vocabularies.
 PROGRAM, MANIFEST, FIRST_BROADCAST = "program.tflite", "program.json", "first_broadcast.bin"
 
 # The signatures, their inputs beside the features, and their outputs.
@@ -18,6 +21,10 @@ NEXT_STATE, UPLOAD, ECHO = "next_state", "upload", "echo"
 
 class DeviceError(Exception):
     """The program, the broadcast or the examples are at fault, so there is nothing to upload."""
+
+
+class VocabularyError(DeviceError):
+    """An example has a value that a vocabulary cannot take."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +66,8 @@ class Feature:
     maximum: float
     is_label: bool
     ignored: int | None = None  # The label that marks padding. It may lie outside the range.
+    # Makes the values above of what the app holds. Several features may then have one name.
+    vocabulary: Vocabulary | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,7 +87,13 @@ class Manifest:
     upload: Layout
 
     def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}, indent=2) + "\n"
+        fields = dataclasses.asdict(self)
+        for feature in fields["features"]:
+            if feature["vocabulary"] is None:
+                del feature["vocabulary"]
+        if not any(feature.vocabulary for feature in self.features):
+            return json.dumps({"format_version": _FIRST_VERSION, **fields}, indent=2) + "\n"
+        return json.dumps({"format_version": FORMAT_VERSION, **fields}) + "\n"  # Indented, it would double.
 
     @classmethod
     def from_json(cls, data: bytes) -> "Manifest":
@@ -94,13 +109,18 @@ class Manifest:
         def layout(fields: dict) -> Layout:
             return Layout(fields["size"], tuple(Part(**known(Part, part)) for part in fields["parts"]))
 
+        def feature(fields: dict) -> Feature:
+            listed = fields.get("vocabulary")
+            vocabulary = listed and Vocabulary(**known(Vocabulary, listed))
+            return Feature(**known(Feature, fields | {"vocabulary": vocabulary}))
+
         try:
             fields = json.loads(data)
             if (version := fields["format_version"]) > FORMAT_VERSION:
                 raise DeviceError(
                     f"{MANIFEST} has format version {version}, and this client reads up to {FORMAT_VERSION}; upgrade it"
                 )
-            fields["features"] = [Feature(**known(Feature, each)) for each in fields["features"]]
+            fields["features"] = [feature(each) for each in fields["features"]]
             return cls(
                 **known(cls, fields | {side: layout(fields[side]) for side in ("broadcast", "upload")})
             )

@@ -30,6 +30,13 @@ class Seat:
     examples: Mapping[str, np.ndarray] = dataclasses.field(repr=False)
 
 
+def _as_json(values: np.ndarray) -> object:
+    """Text is stored as bytes. What is not UTF-8 keeps lone surrogates, which the tab's client refuses."""
+    if values.dtype != object:
+        return values.tolist()
+    return np.frompyfunc(lambda text: text.decode(errors="surrogateescape"), 1, 1)(values).tolist()
+
+
 class _Unlogged(WSGIRequestHandler):
     def log_request(self, *_: object) -> None:
         pass
@@ -89,7 +96,7 @@ class DevicePage:
                 "populationName": self._population,
                 "token": seat.token,
                 "phases": seat.device.phases,
-                "examples": {name: values.tolist() for name, values in seat.examples.items()},
+                "examples": {name: _as_json(values) for name, values in seat.examples.items()},
             }
 
         @app.get(f"/{secret}/progress")

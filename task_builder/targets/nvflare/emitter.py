@@ -43,7 +43,10 @@ def emit_edge(compiled: Compiled, folder: pathlib.Path) -> Emitted:
 
 def _write_job(compiled: Compiled, folder: pathlib.Path) -> Rules:
     task, loss = compiled.task, compiled.model.loss_name
-    rules = dataclasses.replace(job_rules(task), identity=identity(task, compiled.weights, loss))
+    vocabularies = [lookup.digest for lookup in compiled.model.lookups]
+    rules = dataclasses.replace(
+        job_rules(task), identity=identity(task, compiled.weights, loss, vocabularies)
+    )
     assets = folder / "app" / ASSETS
     for name, phase in compiled.phases.items():
         save_round(phase.round, assets / name)

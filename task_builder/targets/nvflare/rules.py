@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,7 +69,9 @@ def _noise(task: Task) -> dict[str, Any]:
     return noise
 
 
-def identity(task: Task, weights: Mapping[str, np.ndarray], loss: str | None) -> str:
+def identity(
+    task: Task, weights: Mapping[str, np.ndarray], loss: str | None, vocabularies: Sequence[str] = ()
+) -> str:
     """A hash of what the training means: another release, processor, metric or evaluation leaves it as it is.
 
     A task whose identity changes gets its privacy budget again. So each value is listed here by hand, and a new
@@ -78,6 +80,8 @@ def identity(task: Task, weights: Mapping[str, np.ndarray], loss: str | None) ->
     meaning: list[Any] = [loss]
     for name, weight in weights.items():
         meaning.append([name, weight.shape, hashlib.sha256(weight.tobytes()).hexdigest()])
+    if vocabularies:
+        meaning.append(["vocabularies", *sorted(set(vocabularies))])
     if training := task.built_training:
         rate = training.schedule
         meaning += [

@@ -1,9 +1,11 @@
 """Checks a device program against the TensorFlow ops that Android ships."""
 
 import dataclasses
+from collections.abc import Iterator
 
 from task_builder.diagnostics import Diagnostic, error
 from task_builder.litert.blame import places
+from task_builder.models.model import Model
 from task_builder.targets.odp.flatbuffer import DeviceProgram
 
 _OPS_BY_MODULE_VERSION = {
@@ -44,6 +46,15 @@ class AndroidCheck:
     ops: tuple[str, ...]  # All that the program needs beyond TFLite's built-ins, sorted.
     unsupported: tuple[str, ...]
     diagnostics: tuple[Diagnostic, ...]  # One error for each unsupported op.
+
+
+def refusals(model: Model) -> Iterator[Diagnostic]:
+    for layer in dict.fromkeys(lookup.layer for lookup in model.lookups):
+        yield error(
+            f"the odp target cannot run a vocabulary, and the layer {layer!r} has one",
+            "leave odp out, as with --targets=tff,edge; or use Hashing, or store the ids in the examples",
+            field="model",
+        )
 
 
 def check_android(program: DeviceProgram) -> AndroidCheck:

@@ -10,8 +10,9 @@ from typing import Any
 import tensorflow as tf
 
 from task_builder.diagnostics import InputError, error
-from task_builder.models import op_rules, weights
+from task_builder.models import weights
 from task_builder.models.failures import custom_code_refusal
+from task_builder.models.formats.keras2.lookups import vocabulary_refusal
 from task_builder.models.formats.keras2.sharing import TIE, deserialize_with_ties
 
 
@@ -19,7 +20,6 @@ def _public_names(*modules: Any) -> set[str]:
     return {name for module in modules for name in dir(module) if not name.startswith("_")}
 
 
-_LOOKUPS = {"IntegerLookup", "StringLookup", "TextVectorization"}
 _OP_LAYERS = {"SlicingOpLambda", "TFOpLambda"}
 _CLASSES = {
     name
@@ -78,8 +78,6 @@ def standard_architecture(item: Any, layer: str = "") -> Any:
 
 def _standard_object(item: dict[str, Any], layer: str) -> dict[str, Any]:
     kind, config = item["class_name"], item["config"]
-    if kind in _LOOKUPS:
-        raise op_rules.lookup_table_refusal(f"the layer {layer!r} is a {kind}")
     if kind in _OP_LAYERS and not _TENSOR_FUNCTIONS.fullmatch(config["function"]):
         raise custom_code_refusal(
             layer, f"calls {'tf.' + config['function']!r}, which is not a plain tensor operation"
@@ -102,6 +100,8 @@ def _standard_setting(key: str, value: Any, layer: str) -> Any:
     value = standard_architecture(value, layer)
     if key in ("activation", "recurrent_activation") and isinstance(value, str) and value not in _ACTIVATIONS:
         raise custom_code_refusal(layer, f"uses the function {value!r}")
+    if key == "vocabulary" and isinstance(value, str):
+        raise vocabulary_refusal(layer, f"is in the file {value!r}, outside the model")
     if key in ("batch_input_shape", "build_input_shape") and isinstance(value, list) and value:
         return [None, *value[1:]]  # The batch size is the spec's to choose.
     return value
@@ -114,11 +114,16 @@ def _standard_initializer(value: Any, layer: str) -> Any:
         return "zeros"  # The weights come from the file, so a custom initializer has no work left.
 
 
+def _with_python_values(item: dict[str, Any]) -> Any:
+    if isinstance(widths := item.get("ngrams"), list):
+        # Keras cannot read back a file in which this is a tuple, so a number stands for one where it can.
+        item["ngrams"] = len(widths) if widths == list(range(1, len(widths) + 1)) else tuple(widths)
+    return ... if item == _ELLIPSIS else item
+
+
 def build_model(architecture: Any) -> tf.keras.Model:
     """Builds a standard architecture, with weights that are yet to be set."""
-    decoded = json.loads(
-        json.dumps(architecture), object_hook=lambda item: ... if item == _ELLIPSIS else item
-    )
+    decoded = json.loads(json.dumps(architecture), object_hook=_with_python_values)
     with weights.blank_variables():
         model = deserialize_with_ties(decoded)
     if not isinstance(model, tf.keras.Model):

@@ -10,6 +10,7 @@ from task_builder.diagnostics import InputError
 from task_builder.graph.internals import losses_as_given
 from task_builder.models import features, losses
 from task_builder.models.formats import containers
+from task_builder.models.formats.keras2 import lookups
 from task_builder.models.formats.keras2.architecture import build_model, standard_architecture
 from task_builder.models.formats.keras2.sharing import with_ties
 from task_builder.models.formats.sources import KERAS_METADATA
@@ -29,13 +30,16 @@ def read_configuration(path: pathlib.Path, file_format: Format) -> tuple[Any, An
             config = json.loads(file.attrs["model_config"])
             training = json.loads(file.attrs.get("training_config", "null"))
     else:
-        from keras.protobuf import saved_metadata_pb2
-
-        nodes = saved_metadata_pb2.SavedMetadata.FromString((path / KERAS_METADATA).read_bytes()).nodes
-        root = json.loads({node.node_path: node.metadata for node in nodes}["root"])
+        root = json.loads({node.node_path: node.metadata for node in _saved_metadata(path)}["root"])
         config = {"class_name": root["class_name"], "config": root.get("config", {"name": root["name"]})}
         training = root.get("training_config")
     return standard_architecture(config), training or {}
+
+
+def _saved_metadata(folder: pathlib.Path) -> Any:
+    from keras.protobuf import saved_metadata_pb2
+
+    return saved_metadata_pb2.SavedMetadata.FromString((folder / KERAS_METADATA).read_bytes()).nodes
 
 
 def read_keras2(path: pathlib.Path, file_format: Format) -> KerasSource:
@@ -49,7 +53,9 @@ def read_keras2(path: pathlib.Path, file_format: Format) -> KerasSource:
         architecture = with_ties(architecture)
         model = _with_weights(architecture, path, file_format)
     loss = losses.compiled_loss(training.get("loss"), training.get("loss_weights"))
-    return KerasSource(model, loss, _origin(file_format, architecture, loss))
+    return KerasSource(
+        model, loss, _origin(file_format, lookups.with_vocabularies(architecture, model), loss)
+    )
 
 
 def _with_weights(architecture: Any, path: pathlib.Path, file_format: Format) -> tf.keras.Model:
@@ -57,13 +63,14 @@ def _with_weights(architecture: Any, path: pathlib.Path, file_format: Format) ->
     if not model.built:
         raise features.unknown_inputs_refusal()
     if file_format is Format.KERAS2_ARCHIVE:
-        with containers.archived_weights(path) as weights_file:
+        with containers.archived_weights(path) as weights_file, lookups.reading_assets(model, path):
             model.load_weights(str(weights_file))
     elif file_format is Format.KERAS2_H5:
         containers.check_hdf5(path)
         with containers.aliased(path, "model.h5") as link:
             model.load_weights(str(link))
     else:
+        lookups.read_saved_tables(model, path, _saved_metadata(path))
         with containers.saved_variables(path) as prefix:
             model.load_weights(prefix).expect_partial().assert_existing_objects_matched()
     finalize_layers(model)
@@ -84,7 +91,7 @@ def _architecture_of(model: tf.keras.Model) -> Any | None:
     if not all(type(layer).__module__.startswith("keras.") for layer in all_layers(model)):
         return None
     try:
-        return with_ties(standard_architecture(json.loads(model.to_json())))
+        return with_ties(standard_architecture(lookups.with_vocabularies(json.loads(model.to_json()), model)))
     except (InputError, NotImplementedError, TypeError, ValueError):
         return None
 

@@ -14,6 +14,7 @@ from task_builder.models.formats.keras2.architecture import build_model, standar
 from task_builder.models.formats.keras2.reading import ARCHITECTURE_FILE
 from task_builder.models.keras_model import finalize_layers
 from task_builder.models.losses import CompiledLoss, Loss, compiled_loss
+from task_builder.models.vocabularies import task_weights
 
 
 def write_keras2(
@@ -25,10 +26,7 @@ def write_keras2(
     """Keras chooses the format by the output's extension."""
     stored = json.loads((folder / ARCHITECTURE_FILE).read_bytes())
     model = build_model(standard_architecture(stored["architecture"]))
-    for variables, values in (
-        (model.trainable_weights, trainable),
-        (model.non_trainable_weights, non_trainable),
-    ):
+    for variables, values in zip(task_weights(model), (trainable, non_trainable), strict=True):
         if [tuple(variable.shape) for variable in variables] != [value.shape for value in values]:
             raise InputError(
                 error(

@@ -1,6 +1,7 @@
 """Reads a Keras 3 .keras file, and writes it again with other weights."""
 
 import functools
+import itertools
 import json
 import pathlib
 import shutil
@@ -21,6 +22,7 @@ from task_builder.models.formats.keras3.layers import MIXED_POLICIES
 from task_builder.models.formats.keras3.lookups import IDF_WEIGHTS
 from task_builder.models.keras_model import KerasSource, finalize_layers
 from task_builder.models.saving import Format, Origin
+from task_builder.models.vocabularies import task_weights
 
 _KEPT_MEMBERS = (containers.METADATA_MEMBER, containers.CONFIG_MEMBER)
 _LAYOUT_FILE = "keras3/layout.json"
@@ -87,10 +89,7 @@ def _layout(
     model: tf.keras.Model, variables: Mapping[str, tf.Variable], entries: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Describes the weights file without its arrays, so that a bundle holds the weights only once."""
-    positions = {
-        id(weight): index
-        for index, weight in enumerate([*model.trainable_weights, *model.non_trainable_weights])
-    }
+    positions = {id(weight): index for index, weight in enumerate(itertools.chain(*task_weights(model)))}
     layout: dict[str, Any] = {}
     for name, entry in entries.items():
         if isinstance(entry, h5py.Group):

@@ -61,7 +61,12 @@ async function followProgress(onOpen) {
   }
 }
 
-const { client, ...options } = await (await fetch("take", { method: "POST" })).json();
+/** An id of an IntegerLookup may have more digits than a number keeps. */
+function exactly(_, value, context) {
+  return Number.isSafeInteger(value) || !/^-?\d+$/.test(context?.source) ? value : BigInt(context.source);
+}
+
+const { client, ...options } = JSON.parse(await (await fetch("take", { method: "POST" })).text(), exactly);
 const examples = counted(Object.values(options.examples)[0].length, "example");
 element("holding").textContent = `This tab is a device with the ${examples} of the client “${client}”.`;
 showStatus("waiting", "Waiting for the job to start");
