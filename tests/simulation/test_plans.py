@@ -4,11 +4,13 @@ import pathlib
 import runpy
 import shutil
 
+import numpy as np
 import pytest
 
 import task_builder
 from task_builder.simulation.options import SimulationOptions
 from task_builder.simulation.simulate import simulate
+from tools import measure_keyboard
 
 PLANS = pathlib.Path(__file__).parents[2] / "plans"
 
@@ -32,3 +34,13 @@ def test_it_reaches_ninety_percent_on_held_out_data_with_its_real_noise(name, tm
             assert 0 < abs(noised - exact) < 3 * error < 0.08
         accuracy += "_exact"
     assert metrics[accuracy][-1][1] >= 0.9
+
+
+@pytest.mark.parametrize("model", measure_keyboard.MODELS.values())
+def test_the_keyboard_learns_and_reports_what_its_export_scores_in_keras(model, tmp_path):
+    random, words = np.random.default_rng(0), ["king", "queen", "horse", "kingdom", "café"]
+    speeches = (f"Speaker {n % 97}:\r\n{' '.join(random.choice(words, 1 + n % 10))}\r\n" for n in range(1000))
+    play = "\r\n".join(["[Enter a horse]\r\n", *speeches])
+    runpy.run_path(str(PLANS / "keyboard" / "make_inputs.py"))["make_inputs"](tmp_path, play)
+    accuracy, perplexity = measure_keyboard.federated(tmp_path / model, rounds=8)
+    assert accuracy > 0.5 and perplexity < 5
