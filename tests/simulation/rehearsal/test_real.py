@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import task_builder
 from task_builder.toolchain.browser import browser_files
@@ -24,14 +25,30 @@ def namespace():
         pytest.skip("NVFlare needs a network namespace with only loopback, and this user cannot make one")
 
 
+def model_and_columns(rows):
+    """Beside its numbers, it reads text with a recurrent layer, and ids that a JSON number would round."""
+    layers, big = tf.keras.layers, 2**60
+    x, text = layers.Input([builds.FEATURES], name="x"), layers.Input([], dtype="string", name="text")
+    item = layers.Input([1], dtype="int64", name="item")
+    ids = layers.TextVectorization(vocabulary=["zürich", "😀"], output_sequence_length=3)(text)
+    words = layers.GRU(2)(layers.Embedding(4, 2, mask_zero=True)(ids))
+    items = layers.IntegerLookup(vocabulary=[big, big + 1], output_mode="one_hot")(item)
+    output = layers.Dense(builds.CLASSES)(layers.Concatenate()([x, words, items]))
+    columns = {"text": np.resize(["Zürich! 😀", "", "</script> 😀"], rows), "item": big + np.arange(rows) % 3}
+    return tf.keras.Model([x, text, item], output), columns
+
+
 def compare(scene, target, folder, rounds, process=""):
     """Every round has all three clients, so both commands have the same cohorts."""
-    more = f"policies {{ model_release_policy {{ num_max_training_rounds: {rounds} }} }}"
-    bundle = builds.build(folder / "bundle", builds.make_spec(process=process, more=more), targets=[target])
+    model, columns = model_and_columns(30)
+    more = f"label_name: 'y' policies {{ model_release_policy {{ num_max_training_rounds: {rounds} }} }}"
+    bundle = builds.build(
+        folder / "bundle", builds.make_spec(process=process, more=more), model, targets=[target]
+    )
     x, y = (np.concatenate(part) for part in zip(*builds.make_clients(), strict=True))
     data, held_out = folder / "data.npz", folder / "held_out.npz"
-    np.savez(data, x=x, y=y, client=np.repeat([HOSTILE, "b", "c"], [3, 10, 17]))
-    np.savez(held_out, x=-x[:20], y=y[:20])
+    np.savez(data, x=x, y=y, client=np.repeat([HOSTILE, "b", "c"], [3, 10, 17]), **columns)
+    np.savez(held_out, x=-x[:20], y=y[:20], **{name: values[:20] for name, values in columns.items()})
 
     flags = [bundle.path, "--data", data, "--eval_data", held_out, "--run_dir", "run"]
     command = [sys.executable, "-m", "tests.simulation.rehearsal.scenes", scene, *flags]
