@@ -30,14 +30,14 @@ def scores_in_keras(model: tf.keras.Model, held_out: pathlib.Path) -> tuple[floa
     return float(np.mean(logits.argmax(-1) == labels)), float(np.exp(-logs.mean()))
 
 
-def federated(model: pathlib.Path, changes: str = "", rounds: int | None = None) -> tuple[float, float]:
+def federated(model: pathlib.Path, changes: str = "") -> tuple[float, float]:
     """What `simulate` reports after the last round. Fails unless the exported model scores the same in Keras."""
     data, folder = model.parent / "data", pathlib.Path(tempfile.mkdtemp(dir=model.parent))
     spec = text_format.Merge(changes, read_spec(PLAN / "spec.textproto").config)
     options = task_builder.Options(targets=["tff"], skip_dp_check=changes == NO_NOISE, strict=not changes)
     bundle = task_builder.build(spec, options, model=model, output_dir=folder / "bundle")
     settings = task_builder.SimulationOptions(
-        seed=1, cohort=COHORT, rounds=rounds, eval_data=data / "held_out.npz", run_dir=folder / "run"
+        seed=1, cohort=COHORT, eval_data=data / "held_out.npz", run_dir=folder / "run"
     )
     run = task_builder.simulate(bundle, data / "training.npz", settings)
     accuracy, perplexity = (run.metrics[f"eval/{name}"][-1][1] for name in ("accuracy", "perplexity"))

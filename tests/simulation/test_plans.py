@@ -42,5 +42,7 @@ def test_the_keyboard_learns_and_reports_what_its_export_scores_in_keras(model, 
     speeches = (f"Speaker {n % 97}:\r\n{' '.join(random.choice(words, 1 + n % 10))}\r\n" for n in range(1000))
     play = "\r\n".join(["[Enter a horse]\r\n", *speeches])
     runpy.run_path(str(PLANS / "keyboard" / "make_inputs.py"))["make_inputs"](tmp_path, play)
-    accuracy, perplexity = measure_keyboard.federated(tmp_path / model, rounds=8)
+    short = """policies { model_release_policy { num_max_training_rounds: 8 } }
+        federated_learning { evaluation { checkpoint_selector: "every_8_round" } }"""
+    accuracy, perplexity = measure_keyboard.federated(tmp_path / model, short)
     assert accuracy > 0.5 and perplexity < 5
