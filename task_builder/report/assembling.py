@@ -115,8 +115,8 @@ def fitted_to_data(parts: Sequence[str]) -> str:
     rest = len(parts) - _PARTS_SHOWN
     listed = "; ".join(parts[:_PARTS_SHOWN]) + (f"; and {rest:,} more" if rest > 0 else "")
     return (
-        f"Whatever was made from private data, as by adapt(), of these: {listed}. "
-        "Every participant and the exported model get them as they are, so make them from public data."
+        f"Anything that the model holds from private data, as after adapt(). Check {listed}. "
+        "Every participant can read such values, so make them from public data."
     )
 
 
