@@ -3,7 +3,7 @@
 Keras 3 cannot be installed beside TensorFlow 2.14, so this runs in an environment of its own:
 
     python -m venv /tmp/keras3 && /tmp/keras3/bin/pip install keras tensorflow-cpu
-    /tmp/keras3/bin/python tools/make_keras3_fixtures.py
+    /tmp/keras3/bin/python -m tools.make_keras3_fixtures
 
 With `--check FOLDER` it opens each NAME.keras there, exported from the fixture NAME with its initial weights,
 and checks that Keras 3 predicts with it as with the fixture.
@@ -12,9 +12,7 @@ and checks that Keras 3 predicts with it as with the fixture.
 import argparse
 import os
 import pathlib
-import tempfile
 import warnings
-import zipfile
 from collections.abc import Callable
 from typing import Any
 
@@ -25,10 +23,13 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
+from tools.random_keras3.generate import save_compressed
+
 FIXTURES = pathlib.Path(__file__).resolve().parents[1] / "tests" / "models" / "keras3" / "fixtures"
 ACTIVATIONS = (
     "celu elu exponential gelu hard_sigmoid hard_silu hard_swish hard_tanh leaky_relu linear log_sigmoid "
-    "log_softmax mish relu relu6 selu sigmoid silu softmax softplus softsign squareplus swish tanh tanh_shrink"
+    "log_softmax mish relu relu6 selu sigmoid silu softmax softplus softsign squareplus swish tanh tanh_shrink "
+    "hard_shrink soft_shrink sparse_plus sparse_sigmoid"
 )
 BATCH = 3
 TOKENS = {
@@ -117,9 +118,26 @@ def operations() -> Branches:
     ]
     results += [ops.squeeze(ops.expand_dims(y, 1), 1), ops.reshape(y, (-1, 4)), ops.transpose(y, (0, 2, 1))]
     results += [ops.concatenate([x, y], axis=2), ops.stack([x, y], axis=-1)]
+    functions = keras.activations
+    results += [
+        getattr(functions, name)(y * 2)
+        for name in ACTIVATIONS.split()
+        if name not in ("linear", "mish", "hard_silu", "hard_swish")
+    ]
+    results.append(ops.hard_silu(y * 2))
+    results += [
+        functions.relu(y, 0.1, 1.0, 0.2),
+        functions.leaky_relu(y, 0.4),
+        functions.elu(y, 0.5),
+        ops.gelu(y),
+    ]
+    results += [functions.celu(y, 2.0), functions.threshold(y, 0.1, -3), functions.log_softmax(y, 1)]
+    results += [functions.soft_shrink(y, 0.2), functions.squareplus(y, 2)]
+    results += [ops.cumsum(y, axis=1), ops.ones_like(y), ops.zeros_like(y), ops.where(x > 0, y, 2.0)]
     above, below = x > 0, y < 0
     tests = [ops.equal(above, below), ops.not_equal(above, below), ops.logical_and(above, below)]
     tests += [ops.logical_or(above, below), ops.any(above, axis=1), ops.all(above, axis=1)]
+    tests += [ops.logical_not(above), x >= y, x <= y]
     results += [ops.cast(test, "float32") for test in tests]
     return x, {f"{type(y._keras_history.operation).__name__}:{index}": y for index, y in enumerate(results)}
 
@@ -148,6 +166,9 @@ def grids() -> Branches:
         layers.Permute((3, 1, 2)),
         layers.PReLU(shared_axes=[1, 2]),
         layers.Flatten(),
+        layers.RandomFlip(),
+        *(kind(0.2) for kind in (layers.RandomBrightness, layers.RandomContrast, layers.RandomRotation)),
+        *(kind(0.2, 0.2) for kind in (layers.RandomTranslation, layers.RandomZoom)),
     )
     branches |= _applied(
         layers.Reshape((10, 4))(image),
@@ -174,6 +195,7 @@ def sequences() -> Branches:
     plain, masked = layers.Embedding(4, 2)(ids), layers.Embedding(4, 2, mask_zero=True)(ids)
     _, *state = layers.LSTM(2, return_state=True)(plain)
     attention = layers.MultiHeadAttention(2, 3)
+    grid = layers.Reshape((3, 2, 2))(layers.Embedding(4, 4)(ids))
     return ids, {
         "Embedding": plain,
         "Hashing": layers.Embedding(5, 1)(layers.Hashing(5, mask_value=0, salt=7)(ids)),
@@ -189,6 +211,10 @@ def sequences() -> Branches:
         "TimeDistributed": layers.TimeDistributed(layers.Dense(2))(plain),
         "MultiHeadAttention": attention(plain, plain),
         "MultiHeadAttention:causal": attention(query=plain, value=plain, use_causal_mask=True),
+        "MultiHeadAttention:over a grid": layers.MultiHeadAttention(
+            2, 1, 3, output_shape=(1, 2), attention_axes=2
+        )(grid, grid * 2, key=grid + 1),
+        "MultiHeadAttention:over two axes": layers.MultiHeadAttention(1, 2, use_bias=False)(grid, grid),
         "Sequential:masked": keras.Sequential([layers.Embedding(4, 2, mask_zero=True), layers.GRU(1)])(ids),
     }
 
@@ -276,18 +302,6 @@ def _joined(make: Callable[[], Branches], rng: np.random.Generator) -> tuple[Any
     return model, {"branches": list(branches), "widths": [tensor.shape[1] for tensor in flat]}
 
 
-def _save(model: Any, name: str) -> None:
-    """Saves the model compressed, as most of a small HDF5 file is padding."""
-    with tempfile.TemporaryDirectory() as scratch:
-        model.save(f"{scratch}/model.keras")
-        with (
-            zipfile.ZipFile(f"{scratch}/model.keras") as saved,
-            zipfile.ZipFile(FIXTURES / f"{name}.keras", "w", zipfile.ZIP_DEFLATED) as compressed,
-        ):
-            for member in saved.namelist():
-                compressed.writestr(member, saved.read(member))
-
-
 def _predict(model: Any, x: Any) -> np.ndarray:
     return np.asarray(model(keras.tree.map_structure(tf.constant, x), training=False))
 
@@ -297,7 +311,7 @@ def make_fixtures() -> None:
     values: dict[str, Any] = {}
     for make in (vectors, operations, grids, sequences, nested, shared, lookups):
         model, found = _joined(make, rng)
-        _save(model, make.__name__)
+        save_compressed(model, FIXTURES / f"{make.__name__}.keras")
         x = keras.tree.map_structure(
             lambda t: rng.normal(0, 2, (BATCH, *t.shape[1:])).astype("float32"), model.input
         )

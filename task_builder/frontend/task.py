@@ -138,6 +138,7 @@ class ModelSettings:
     label: LabelSettings = LabelSettings()
     outputs: tuple[OutputSettings, ...] = ()
     weight_name: str = ""  # The feature that holds each example's weight.
+    initialize_adapters: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

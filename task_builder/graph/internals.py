@@ -108,6 +108,13 @@ UNFUSED_NORMALIZATION = {"_fused": False}
 UNFUSED_RECURRENCE = {"_could_use_gpu_kernel": False}
 
 
+def without_generator(layer: Any) -> dict[str, Any]:
+    """The attributes that make a Keras layer draw with plain random ops, not from a variable of its own."""
+    if not isinstance(layer, tf.keras.__internal__.layers.BaseRandomLayer):
+        return {}
+    return {"_random_generator": type(layer._random_generator)(rng_type="legacy_stateful")}
+
+
 @runtime_checkable
 class _SupportsTracing(Protocol):
     def __tf_tracing_type__(self, context: Any) -> Any: ...

@@ -3,7 +3,8 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -17,6 +18,7 @@ from task_builder.models.keras_outputs import TracedOutput, describe_outputs
 from task_builder.models.model import Model, Prediction, Weights
 from task_builder.models.plain_forms import plain_forms
 from task_builder.models.saving import Origin, source_files
+from task_builder.models.scoring import Output
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,10 +82,22 @@ def from_keras(source: KerasSource, settings: ModelSettings, *, unroll: bool = T
         outputs=tuple(outputs.values()),
         forward=forward,
         source_files=source_files(origin, inference.graph, batch_spec[:2], names),
-        warnings=(*origin.warnings, *warnings, *name_warnings, *_lost_behaviour(model)),
+        warnings=(
+            *_unanswered(origin.warnings, outputs.values()),
+            *warnings,
+            *name_warnings,
+            *_lost_behaviour(model),
+            *_constant_normalizations(model),
+        ),
         lookups=lookups.found,
         fitted_parts=vocabularies.fitted_parts(model),
     )
+
+
+def _unanswered(warnings: Sequence[Diagnostic], outputs: Iterable[Output]) -> list[Diagnostic]:
+    """A reader warns of a mask that is lost on the way to an output. That does no harm if labels mark the padding."""
+    counts_padding = any(output.positions and not output.has_padding for output in outputs)
+    return [found for found in warnings if counts_padding or found.field != "model.ignore_class"]
 
 
 def unrolled_inference(model: tf.keras.Model) -> PureGraph:
@@ -93,7 +107,7 @@ def unrolled_inference(model: tf.keras.Model) -> PureGraph:
 def _may_differ_in_training(model: tf.keras.Model) -> bool:
     """A standard layer can only if it takes the `training` argument; a standard model just passes that on."""
     return any(
-        not type(layer).__module__.startswith("keras.")
+        not type(layer).__module__.startswith(("keras.", "task_builder."))
         or (takes_training_argument(layer) and not isinstance(layer, tf.keras.Model))
         for layer in all_layers(model)
     )
@@ -195,7 +209,8 @@ def _refuse_batch_normalization(model: tf.keras.Model) -> None:
             error(
                 f"BatchNormalization is trainable in {listed}: its moving mean and variance are statistics of "
                 "a device's data that no gradient carries, so they would be neither trained nor protected",
-                "use GroupNormalization or LayerNormalization, or freeze the layer with trainable = False",
+                "use LayerNormalization after a Dense layer; after a convolution, GroupNormalization with several "
+                "channels in each group, such as groups=channels // 8; or freeze the layer with trainable = False",
             )
         )
 
@@ -209,3 +224,24 @@ def _lost_behaviour(model: tf.keras.Model) -> Iterator[Diagnostic]:
         )
     if type(model).train_step is not tf.keras.Model.train_step:
         yield warning("the model's own train_step is not used", "put extra terms of the loss in add_loss()")
+
+
+def _constant_normalizations(model: tf.keras.Model) -> Iterator[Diagnostic]:
+    """One value less its own mean is 0, so nothing before such a layer reaches the output or is trained."""
+    for layer in all_layers(model):
+        if not isinstance(layer, tf.keras.layers.GroupNormalization | tf.keras.layers.LayerNormalization):
+            continue
+        shape = (layer.get_build_config() or {}).get("input_shape")
+        if shape is None or None in shape[1:]:
+            continue
+        if isinstance(layer, tf.keras.layers.GroupNormalization):
+            count = math.prod(shape[1:]) // layer.groups
+            found = f"has {layer.groups} groups of one value each"
+            way_out = "use LayerNormalization, or fewer groups" if layer.groups > 1 else "remove it"
+        else:
+            count = math.prod(shape[axis] or 0 for axis in layer.axis)
+            found, way_out = "normalizes one value at a time", "remove it, or give it a longer axis"
+        if count == 1:
+            yield warning(
+                f"the layer {layer.name!r} {found}, so its output is the same for every input", way_out
+            )

@@ -13,6 +13,7 @@ from task_builder.models import failures
 from task_builder.models.formats import sources
 from task_builder.models.formats.functional_model import from_functional, trace_functional_model
 from task_builder.models.formats.keras2.reading import from_object, read_keras2
+from task_builder.models.formats.keras3.adapters import prepare_adapters
 from task_builder.models.formats.keras3.archive import read_keras3
 from task_builder.models.formats.saved_functional_model import read_functional_model
 from task_builder.models.keras_model import KerasSource, from_keras
@@ -41,7 +42,13 @@ def load_model(source: Any, settings: ModelSettings, *, unroll: bool = True) -> 
 def _load_file(path: pathlib.Path, settings: ModelSettings, unroll: bool) -> Model:
     if (file_format := sources.identify(path)) is Format.FUNCTIONAL:
         return from_functional(read_functional_model(path), settings)
-    return from_keras(read_keras(path, file_format), settings, unroll=unroll)
+    return _from_keras(read_keras(path, file_format), settings, unroll)
+
+
+def _from_keras(source: KerasSource, settings: ModelSettings, unroll: bool) -> Model:
+    warnings = prepare_adapters(source.model, initialize=settings.initialize_adapters)
+    model = from_keras(source, settings, unroll=unroll)
+    return dataclasses.replace(model, warnings=(*model.warnings, *warnings))
 
 
 def read_keras(path: pathlib.Path, file_format: Format) -> KerasSource:
@@ -50,7 +57,7 @@ def read_keras(path: pathlib.Path, file_format: Format) -> KerasSource:
 
 def _load_object(source: Any, settings: ModelSettings, unroll: bool) -> Model:
     if isinstance(source, tf.keras.Model):
-        return from_keras(from_object(source), settings, unroll=unroll)
+        return _from_keras(from_object(source), settings, unroll)
     if all(hasattr(source, name) for name in ("initial_weights", "input_spec", "predict_on_batch", "loss")):
         return from_functional(trace_functional_model(source), settings)
     raise InputError(

@@ -1,6 +1,6 @@
 """Has Keras layers compute the same values with simpler ops while they are traced.
 
-A device has no ops for the gradient of a loop or of a fused normalization.
+A device has no ops for the gradient of a loop or of a fused normalization, and keeps no random generator.
 """
 
 import contextlib
@@ -35,7 +35,9 @@ def overridden(attributes_by_layer: Iterable[tuple[Any, Mapping[str, Any]]]) -> 
 
 def plain_forms(layers: Iterable[Any], *, unroll: bool) -> contextlib.AbstractContextManager[None]:
     """Without `unroll`, Keras's own recurrent layers stay loops, whose size does not grow with their steps."""
-    return overridden((layer, _attributes(layer, unroll)) for layer in layers)
+    return overridden(
+        (layer, {**internals.without_generator(layer), **_attributes(layer, unroll)}) for layer in layers
+    )
 
 
 def _attributes(layer: Any, unroll: bool) -> Mapping[str, Any]:

@@ -12,6 +12,7 @@ from google.protobuf import text_encoding
 
 from task_builder.diagnostics import Diagnostic, InputError
 from task_builder.frontend.task import LabelSettings, ModelSettings, OutputSettings
+from task_builder.models.formats.keras3 import adapters
 from task_builder.models.loading import load_model
 from task_builder.models.losses import LOSSES, PROBABILITY_OPS
 from task_builder.models.model import Model
@@ -99,6 +100,8 @@ def starter_spec(
         if output.name:
             block = ["outputs {", *(f"  {line}" for line in (f"name: {_quoted(output.name)}", *block)), "}"]
         lines += block
+    if any(found.field == adapters.FIELD for found in model.warnings):
+        lines.append("initialize_adapters: true  # A file holds no LoRA adapters, and zeros would not train.")
     label_name = (
         f"label_name: {_quoted(settings.label_name)}  # Set this to the label's name in your examples.\n"
     )

@@ -45,7 +45,7 @@ class TaskMode(_message.Message):
     def __init__(self) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("path", "loss", "from_logits", "class_names", "ignore_class", "class_weights", "label_dtype", "label_shape", "outputs")
+    __slots__ = ("path", "loss", "from_logits", "class_names", "ignore_class", "class_weights", "label_dtype", "label_shape", "outputs", "initialize_adapters")
     PATH_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     FROM_LOGITS_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +55,7 @@ class Model(_message.Message):
     LABEL_DTYPE_FIELD_NUMBER: _ClassVar[int]
     LABEL_SHAPE_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    INITIALIZE_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     path: str
     loss: str
     from_logits: bool
@@ -64,7 +65,8 @@ class Model(_message.Message):
     label_dtype: str
     label_shape: _containers.RepeatedScalarFieldContainer[int]
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
-    def __init__(self, path: _Optional[str] = ..., loss: _Optional[str] = ..., from_logits: bool = ..., class_names: _Optional[_Iterable[str]] = ..., ignore_class: _Optional[int] = ..., class_weights: _Optional[_Iterable[float]] = ..., label_dtype: _Optional[str] = ..., label_shape: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ...) -> None: ...
+    initialize_adapters: bool
+    def __init__(self, path: _Optional[str] = ..., loss: _Optional[str] = ..., from_logits: bool = ..., class_names: _Optional[_Iterable[str]] = ..., ignore_class: _Optional[int] = ..., class_weights: _Optional[_Iterable[float]] = ..., label_dtype: _Optional[str] = ..., label_shape: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., initialize_adapters: bool = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("name", "loss", "from_logits", "class_names", "ignore_class", "class_weights", "label_dtype", "label_shape", "loss_weight", "label_column")

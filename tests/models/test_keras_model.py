@@ -173,3 +173,21 @@ def test_what_training_leaves_out_is_warned_of():
     members = layers.Embedding(3, 2, mask_zero=True), layers.Dense(2, kernel_constraint="non_neg")
     mask, constraints = load(sequential(*members), "dice").warnings
     assert "constraints" in constraints.message and "count the padding too" in mask.message
+
+
+@pytest.mark.parametrize(
+    ("kind", "argument", "shape", "is_constant"),
+    [
+        ("GroupNormalization", 4, (4,), True),
+        ("GroupNormalization", -1, (1, 4), True),
+        ("GroupNormalization", 2, (4,), False),
+        ("GroupNormalization", 4, (3, 4), False),
+        ("LayerNormalization", -1, (3, 1), True),
+        ("LayerNormalization", 1, (3, 1), False),
+    ],
+)
+def test_a_normalization_of_single_values_is_warned_of(kind, argument, shape, is_constant):
+    members = getattr(layers, kind)(argument, name="norm"), layers.Flatten(), layers.Dense(1)
+    model = load(sequential(*members, shape=shape, loss="mse"))
+    assert (np.ptp(predict(model, floats(5, *shape))) < 1e-4) == is_constant
+    assert ["'norm'" in found.message for found in model.warnings] == [True] * is_constant

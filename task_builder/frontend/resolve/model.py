@@ -45,6 +45,7 @@ def resolve_model(root: Section, options: ResolveOptions) -> ModelSettings:
         _label(model),
         _outputs(model),
         root.message.data.weight_column,
+        model.message.initialize_adapters,
     )
 
 

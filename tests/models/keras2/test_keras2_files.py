@@ -177,3 +177,50 @@ def test_a_custom_loss_in_a_file_can_be_replaced_by_the_spec(tmp_path):
     path = save(sequential(layers.Dense(1), loss=lambda y, output: y - output), tmp_path / "m.h5")
     assert refusal(path).field == "model.loss"
     assert load(path, "huber").loss_name == "huber"
+
+
+@pytest.mark.parametrize("name", [*NAMES, None])
+def test_mixed_precision_is_computed_in_float32_and_exported_as_it_came(name, tmp_path):
+    def made():
+        norm = layers.Normalization()
+        norm.adapt(floats(9, 4))  # It keeps its statistics in the type that it computes in.
+        inner = tf.keras.Sequential([layers.Dense(3, "tanh")])
+        return sequential(
+            norm, inner, layers.Dense(2), layers.Activation("linear", dtype="float32"), loss="mse"
+        )
+
+    plain, x = made(), floats(5, 4)
+    tf.keras.mixed_precision.set_global_policy("mixed_float16")
+    try:
+        mixed = made()
+        model = load(save(mixed, tmp_path / name) if name else mixed)
+    finally:
+        tf.keras.mixed_precision.set_global_policy("float32")
+    plain.set_weights(mixed.get_weights())
+    assert ["mixed_float16 policy is ignored" in found.message for found in model.warnings] == [True]
+    assert_trains_like_keras(model, plain, x, floats(5, 2))
+    save_model(model, tmp_path / "model")
+    export_model(
+        tmp_path / "model", model.trainable, model.non_trainable, out := tmp_path / f"out_{name or '.keras'}"
+    )
+    assert tf.keras.models.load_model(out).layers[2].compute_dtype == "float16"
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments"),
+    [
+        ("RandomBrightness", [0.2]),
+        ("RandomContrast", [0.5]),
+        ("RandomCrop", [3, 3]),
+        ("RandomFlip", []),
+        ("RandomRotation", [0.2]),
+        ("RandomTranslation", [0.2, 0.2]),
+        ("RandomZoom", [0.3]),
+    ],
+)
+def test_random_image_layers_draw_anew_in_training_whatever_their_seed(kind, arguments, tmp_path):
+    members = getattr(layers, kind)(*arguments, seed=1), layers.Flatten(), layers.Dense(2)
+    keras_model, x = sequential(*members, shape=(9, 9, 1), loss="mse"), np.abs(floats(30, 9, 9, 1))
+    model = load(save(keras_model, tmp_path / "model.keras"))
+    np.testing.assert_allclose(predict(model, x), keras_model(x, training=False), atol=1e-5)
+    assert len({predict(model, x, training=True).tobytes() for _ in range(6)}) > 1

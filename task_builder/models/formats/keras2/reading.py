@@ -10,7 +10,7 @@ from task_builder.diagnostics import InputError
 from task_builder.graph.internals import losses_as_given
 from task_builder.models import features, losses
 from task_builder.models.formats import containers
-from task_builder.models.formats.keras2 import lookups
+from task_builder.models.formats.keras2 import lookups, precision
 from task_builder.models.formats.keras2.architecture import build_model, standard_architecture
 from task_builder.models.formats.keras2.sharing import with_ties
 from task_builder.models.formats.sources import KERAS_METADATA
@@ -53,8 +53,9 @@ def read_keras2(path: pathlib.Path, file_format: Format) -> KerasSource:
         architecture = with_ties(architecture)
         model = _with_weights(architecture, path, file_format)
     loss = losses.compiled_loss(training.get("loss"), training.get("loss_weights"))
+    architecture = lookups.with_vocabularies(architecture, model)
     return KerasSource(
-        model, loss, _origin(file_format, lookups.with_vocabularies(architecture, model), loss)
+        precision.in_float32(model, architecture), loss, _origin(file_format, architecture, loss)
     )
 
 
@@ -83,6 +84,7 @@ def from_object(model: tf.keras.Model) -> KerasSource:
     architecture = _architecture_of(model)
     if architecture is None:
         return KerasSource(model, loss, Origin(Format.KERAS2_CUSTOM_OBJECT))
+    model = precision.in_float32(model, architecture)
     return KerasSource(model, loss, _origin(Format.KERAS2_OBJECT, architecture, loss))
 
 
@@ -99,4 +101,6 @@ def _architecture_of(model: tf.keras.Model) -> Any | None:
 def _origin(file_format: Format, architecture: Any, loss: losses.CompiledLoss) -> Origin:
     stored = {"architecture": architecture, "compile": loss.stored()}
     content = json.dumps(stored, default=lambda value: tf.constant(value).numpy().tolist())
-    return Origin(file_format, {ARCHITECTURE_FILE: content.encode()})
+    return Origin(
+        file_format, {ARCHITECTURE_FILE: content.encode()}, tuple(precision.policy_warnings(architecture))
+    )

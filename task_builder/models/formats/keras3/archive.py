@@ -14,11 +14,11 @@ import h5py
 import numpy as np
 import tensorflow as tf
 
-from task_builder.diagnostics import warning
 from task_builder.models import losses, weights
 from task_builder.models.formats import containers
+from task_builder.models.formats.keras2.precision import policy_warnings
+from task_builder.models.formats.keras3.adapters import adapted_layers
 from task_builder.models.formats.keras3.building import Builder
-from task_builder.models.formats.keras3.layers import MIXED_POLICIES
 from task_builder.models.formats.keras3.lookups import IDF_WEIGHTS
 from task_builder.models.keras_model import KerasSource, finalize_layers
 from task_builder.models.saving import Format, Origin
@@ -40,6 +40,7 @@ def read_keras3(path: pathlib.Path) -> KerasSource:
         builder = Builder(entries, functools.partial(_read_asset, path), release)
         with weights.blank_variables():
             model = builder.build(config)
+            warnings = model.make_weights()
         variables = builder.weight_paths()
         _assign(variables, entries)
         layout = _layout(model, variables, entries)
@@ -48,14 +49,7 @@ def read_keras3(path: pathlib.Path) -> KerasSource:
     files = {f"keras3/{name}": content for name, content in (members | builder.assets).items()} | {
         _LAYOUT_FILE: json.dumps(layout).encode()
     }
-    warnings = [
-        warning(
-            f"the model's {policy} policy is ignored: a task computes in float32",
-            "save it with a float32 policy",
-        )
-        for policy in MIXED_POLICIES
-        if f'"{policy}"'.encode() in members[containers.CONFIG_MEMBER]
-    ]
+    warnings += policy_warnings(config)
     loss = losses.compiled_loss(training.get("loss"), training.get("loss_weights"))
     return KerasSource(model, loss, Origin(Format.KERAS3_ARCHIVE, files, tuple(warnings)))
 
@@ -90,6 +84,7 @@ def _layout(
 ) -> dict[str, Any]:
     """Describes the weights file without its arrays, so that a bundle holds the weights only once."""
     positions = {id(weight): index for index, weight in enumerate(itertools.chain(*task_weights(model)))}
+    adapted = {id(layer.frozen_matrix): layer for layer in adapted_layers(model)}
     layout: dict[str, Any] = {}
     for name, entry in entries.items():
         if isinstance(entry, h5py.Group):
@@ -98,6 +93,9 @@ def _layout(
             }
         elif name in variables:
             layout[name] = {"dtype": entry.dtype.str, "weight": positions[id(variables[name])]}
+            if layer := adapted.get(id(variables[name])):
+                pair = [positions[id(layer.adapter_a)], positions[id(layer.adapter_b)]]
+                layout[name] |= {"adapters": pair, "scale": layer.lora_scale}
         elif name.endswith(IDF_WEIGHTS):
             layout[name] = {"dtype": entry.dtype.str, "shape": entry.shape, "fill": entry[()].tolist()}
         else:
@@ -123,6 +121,11 @@ def write_keras3(
             for name, entry in json.loads((folder / _LAYOUT_FILE).read_bytes()).items():
                 if "attributes" in entry:
                     file.require_group(name).attrs.update(entry["attributes"])
+                elif "adapters" in entry:
+                    first, second = (arrays[position] for position in entry["adapters"])
+                    file[name] = (arrays[entry["weight"]] + entry["scale"] * (first @ second)).astype(
+                        entry["dtype"]
+                    )
                 elif "weight" in entry:
                     file[name] = arrays[entry["weight"]].astype(entry["dtype"])
                 else:

@@ -1,6 +1,7 @@
 """Makes the Keras 2 layer that computes what a Keras 3 layer does."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import tensorflow as tf
 
 from task_builder.models.failures import custom_code_refusal
-from task_builder.models.formats.keras3 import values
+from task_builder.models.formats.keras2.precision import MIXED_POLICIES
+from task_builder.models.formats.keras3 import adapters, attention, images, releases, values
 from task_builder.models.formats.keras3.values import unsupported
 
 
@@ -22,8 +24,9 @@ class LayerRule:
         default_factory=dict
     )  # Settings with one supported value.
     ignored: str = ""  # Settings with no effect on what a task computes.
-    # Where sublayers keep their weights: the folder in the weights file -> the Keras 2 layer's attribute.
-    parts: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    parts: tuple[
+        str, ...
+    ] = ()  # The sublayers with weights: their attributes, and their folders in the file.
 
 
 def _each(names: str, rule: LayerRule) -> dict[str, LayerRule]:
@@ -38,9 +41,7 @@ _RECURRENT = (
 
 def _recurrent(same: str = "") -> LayerRule:
     ignored = "unroll use_cudnn unit_forget_bias implementation"
-    return LayerRule(
-        f"{_RECURRENT} {same}", required={"stateful": False}, ignored=ignored, parts={"cell": "cell"}
-    )
+    return LayerRule(f"{_RECURRENT} {same}", required={"stateful": False}, ignored=ignored, parts=("cell",))
 
 
 MERGES = _each("Add Average Maximum Minimum Multiply Subtract", LayerRule()) | {
@@ -65,9 +66,18 @@ LOOKUPS = {
         ignored=_VOCABULARY,
     ),
 }
+_RESAMPLING = "fill_mode fill_value interpolation"
+RANDOM_IMAGE_LAYERS = {
+    "RandomBrightness": LayerRule("factor value_range"),
+    "RandomContrast": LayerRule("factor value_range"),
+    "RandomFlip": LayerRule("mode"),
+    "RandomRotation": LayerRule(f"factor {_RESAMPLING}"),
+    **_each("RandomTranslation RandomZoom", LayerRule(f"height_factor width_factor {_RESAMPLING}")),
+}
 LAYERS: Mapping[str, LayerRule] = {
     **MERGES,
     **LOOKUPS,
+    **RANDOM_IMAGE_LAYERS,
     "Dense": LayerRule("units use_bias"),
     "EinsumDense": LayerRule("equation output_shape bias_axes"),
     "Embedding": LayerRule("input_dim output_dim mask_zero"),
@@ -120,17 +130,21 @@ LAYERS: Mapping[str, LayerRule] = {
     "Bidirectional": LayerRule(
         "merge_mode",
         ignored="layer backward_layer",
-        parts={name: name for name in ("forward_layer", "backward_layer")},
+        parts=("forward_layer", "backward_layer"),
     ),
-    "TimeDistributed": LayerRule(ignored="layer", parts={"layer": "layer"}),
+    "TimeDistributed": LayerRule(ignored="layer", parts=("layer",)),
     "MultiHeadAttention": LayerRule(
         "num_heads key_dim value_dim dropout use_bias output_shape attention_axes",
         required={"use_gate": False},
         ignored="flash_attention",
-        parts={f"{name}_dense": f"_{name}_dense" for name in ("query", "key", "value", "output")},
+        parts=attention.PROJECTIONS,
     ),
 }
-MIXED_POLICIES = ("mixed_bfloat16", "mixed_float16")
+# Keras 2's layers of these names compute something else.
+_OUR_OWN = {
+    each.__name__: each for each in (attention.MultiHeadAttention, images.RandomContrast, images.RandomFlip)
+}
+_ACTIVATION_LAYERS = ("ELU", "LeakyReLU", "ReLU", "Softmax")
 
 
 def scope_name(name: str) -> str:
@@ -138,40 +152,65 @@ def scope_name(name: str) -> str:
     return re.sub(r"^(?![A-Za-z0-9.])", "layer", re.sub(r"[^A-Za-z0-9_.\-]", "_", name))
 
 
-def make_layer(item: Mapping[str, Any], *, frozen: bool, **given: Any) -> Any:
-    """frozen says whether a model or layer around this one is frozen. given are further arguments of the layer."""
+def make_layer(item: Mapping[str, Any], release: releases.Release, **given: Any) -> Any:
+    """given are further arguments of the Keras 2 layer."""
     kind, config = item["class_name"], values.decode(item["config"])
     name = str(config.get("name", kind))
     if not values.is_from_keras(item) or kind == "Lambda":
         raise custom_code_refusal(
             name, "is a Lambda" if kind == "Lambda" else f"is of the custom class {kind!r}"
         )
-    if kind in LOOKUPS and not given:
+    if kind in (*LOOKUPS, "Functional", "Sequential") and not given:
         raise unsupported(name, f"is a {kind} inside another layer")
     if kind not in LAYERS:
         raise unsupported(name, f"is of the class {kind!r}")
-    frozen = frozen or not config.get("trainable", True)
-    options = {"name": scope_name(name), **_options(LAYERS[kind], config, name, frozen), **given}
-    if isinstance(options.get("ngrams"), list):
-        options["ngrams"] = tuple(options["ngrams"])
-    if kind == "TextVectorization" and options["output_mode"] == "one_hot":
-        raise unsupported(name, "has the setting 'output_mode' = 'one_hot'")
+    is_trainable = config.get("trainable", True)
+    if kind in adapters.KINDS:
+        lora = {key: config.pop(key, None) for key in ("lora_rank", "lora_alpha")}
+        given |= lora if lora["lora_rank"] and is_trainable else {}
+    options = {"name": scope_name(name), **_options(LAYERS[kind], config, name, release), **given}
+    # The weights of these two are their inner layers', and those have flags of their own.
     if kind == "Bidirectional":
-        layer = _bidirectional(config, options, frozen)
-    elif kind == "TimeDistributed":
-        layer = tf.keras.layers.TimeDistributed(make_layer(config["layer"], frozen=frozen), **options)
-    elif "cell" in LAYERS[kind].parts:
-        # Made this way, it does without the variant for GPUs, which is slow to trace.
-        layer = getattr(tf.keras.layers, kind)(unroll=True, **options)
-        layer.unroll = False
-    else:
-        layer = getattr(tf.keras.layers, kind)(**options)
-    if frozen:
-        layer.trainable = False
+        return _bidirectional(config, options, release)
+    if kind == "TimeDistributed":
+        inner = make_layer(config["layer"], release)
+        inner.activity_regularizer = None  # Keras 3 calls it in a way that skips this.
+        return tf.keras.layers.TimeDistributed(inner, **options)
+    layer = _single_layer(kind, name, options, release)
+    if kind != "MultiHeadAttention" and "activity_regularizer" in options:
+        layer.activity_regularizer = options[
+            "activity_regularizer"
+        ]  # Keras 2's EinsumDense drops the argument.
+    layer.trainable = is_trainable
     return layer
 
 
-def _options(rule: LayerRule, config: Mapping[str, Any], name: str, frozen: bool) -> dict[str, Any]:
+def _single_layer(kind: str, name: str, options: dict[str, Any], release: releases.Release) -> Any:
+    if kind in _OUR_OWN:
+        return _OUR_OWN[kind](release, **options)
+    if kind in RANDOM_IMAGE_LAYERS:
+        options |= {key: images.ordered(value) for key, value in options.items() if key.endswith("factor")}
+    if "lora_rank" in options:
+        return adapters.adapted_class(kind)(**options)
+    if kind == "TextVectorization":
+        if options["output_mode"] == "one_hot":
+            raise unsupported(name, "has the setting 'output_mode' = 'one_hot'")
+        if isinstance(options.get("ngrams"), list):
+            options["ngrams"] = tuple(options["ngrams"])
+    if "cell" in LAYERS[kind].parts:
+        # Made this way, it does without the variant for GPUs, which is slow to trace.
+        layer = getattr(tf.keras.layers, kind)(unroll=True, **options)
+        layer.unroll = False
+        return layer
+    layer = getattr(tf.keras.layers, kind)(**options)
+    if kind == "ActivityRegularization":
+        layer.activity_regularizer = _on_activity(layer.activity_regularizer, release)
+    return layer
+
+
+def _options(
+    rule: LayerRule, config: Mapping[str, Any], name: str, release: releases.Release
+) -> dict[str, Any]:
     required = {"data_format": "channels_last", "autocast": True, **rule.required}
     options = {}
     for key, value in config.items():
@@ -183,18 +222,15 @@ def _options(rule: LayerRule, config: Mapping[str, Any], name: str, frozen: bool
             if (policy := values.policy_name(value)) not in ("float32", *MIXED_POLICIES):
                 raise unsupported(name, f"has the dtype {policy!r} and not float32")
         elif key in ("activation", "recurrent_activation"):
-            is_layer = isinstance(value, dict) and value["class_name"] in (
-                "ELU",
-                "LeakyReLU",
-                "ReLU",
-                "Softmax",
-            )
-            options[key] = make_layer(value, frozen=frozen) if is_layer else values.activation(value, name)
+            is_layer = isinstance(value, dict) and value["class_name"] in _ACTIVATION_LAYERS
+            options[key] = make_layer(value, release) if is_layer else values.activation(value, name)
         elif value is None:
             continue
+        elif key == "activity_regularizer":
+            options[key] = _on_activity(values.regularizer(value, name), release)
         elif key.endswith("_regularizer"):
             # Unlike Keras 2, Keras 3 leaves frozen weights out of the loss.
-            if key == "activity_regularizer" or not frozen:
+            if config.get("trainable", True):
                 options[key] = values.regularizer(value, name)
         elif key.endswith("_constraint"):
             options[key] = tf.keras.constraints.Constraint()  # Never applied; it is there to be warned of.
@@ -203,8 +239,19 @@ def _options(rule: LayerRule, config: Mapping[str, Any], name: str, frozen: bool
     return options
 
 
-def _bidirectional(config: Mapping[str, Any], options: Mapping[str, Any], frozen: bool) -> Any:
-    forward, backward = (make_layer(config[key], frozen=frozen) for key in ("layer", "backward_layer"))
+def _on_activity(regularizer: Any, release: releases.Release) -> Any:
+    """Keras 2 divides an activity loss by the size of the batch."""
+    if release >= releases.ACTIVITY_LOSS_IS_A_MEAN:
+        return regularizer
+    return functools.partial(_times_batch_size, regularizer)
+
+
+def _times_batch_size(regularizer: Any, output: tf.Tensor) -> tf.Tensor:
+    return regularizer(output) * tf.cast(tf.shape(output)[0], tf.float32)
+
+
+def _bidirectional(config: Mapping[str, Any], options: Mapping[str, Any], release: releases.Release) -> Any:
+    forward, backward = (make_layer(config[key], release) for key in ("layer", "backward_layer"))
     forward.zero_output_for_mask = backward.zero_output_for_mask = forward.return_sequences
     # Keras 2 would copy the layer through its configuration, which cannot hold Keras 3's activations.
     stand_in = tf.keras.layers.SimpleRNN(

@@ -1,7 +1,7 @@
 """The values in a Keras 3 configuration: tuples, slices, arrays, dtype policies, activations and regularizers."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -24,25 +24,28 @@ def _hard_sigmoid(x: tf.Tensor) -> tf.Tensor:
     return tf.clip_by_value(x / 6 + 0.5, 0.0, 1.0)  # Keras 2's has the slope 1/5.
 
 
-def _hard_silu(x: tf.Tensor) -> tf.Tensor:
-    return x * _hard_sigmoid(x)
+def _sparse_plus(x: tf.Tensor) -> tf.Tensor:
+    return tf.square(tf.clip_by_value(x, -1.0, 1.0) + 1) / 4 + tf.nn.relu(x - 1)
 
 
-# A string is the name of a Keras 2 activation with the same definition.
-ACTIVATIONS: Mapping[str, str | Callable[[tf.Tensor], tf.Tensor]] = {
-    **{name: name for name in ("elu", "exponential", "gelu", "linear", "mish", "relu", "selu", "sigmoid")},
-    **{name: name for name in ("softmax", "softplus", "softsign", "swish", "tanh")},
-    "celu": "elu",
+_SAME_IN_KERAS_2 = "elu exponential gelu linear mish relu selu sigmoid softmax softplus softsign swish tanh"
+# Keras 3's activations, with its parameters and their defaults.
+ACTIVATIONS: Mapping[str, Any] = {
+    **{name: getattr(tf.keras.activations, name) for name in _SAME_IN_KERAS_2.split()},
+    "celu": lambda x, alpha=1.0: alpha * tf.nn.elu(x / alpha),
+    "hard_shrink": lambda x, threshold=0.5: x * tf.cast(tf.abs(x) > threshold, x.dtype),
     "hard_sigmoid": _hard_sigmoid,
-    "hard_silu": _hard_silu,
-    "hard_swish": _hard_silu,
+    **dict.fromkeys(("hard_silu", "hard_swish"), lambda x: x * _hard_sigmoid(x)),
     "hard_tanh": lambda x: tf.clip_by_value(x, -1.0, 1.0),
-    "leaky_relu": lambda x: tf.nn.leaky_relu(x, 0.2),
+    "leaky_relu": lambda x, negative_slope=0.2: tf.nn.leaky_relu(x, negative_slope),
     "log_sigmoid": tf.math.log_sigmoid,
     "log_softmax": tf.nn.log_softmax,
     "relu6": tf.nn.relu6,
-    "silu": "swish",
-    "squareplus": lambda x: (x + tf.sqrt(tf.square(x) + 4)) / 2,
+    "silu": tf.keras.activations.swish,
+    "soft_shrink": lambda x, threshold=0.5: tf.nn.relu(x - threshold) - tf.nn.relu(-x - threshold),
+    "sparse_plus": _sparse_plus,
+    "sparse_sigmoid": lambda x: tf.clip_by_value(x / 2 + 0.5, 0.0, 1.0),
+    "squareplus": lambda x, b=4: (x + tf.sqrt(tf.square(x) + b)) / 2,
     "tanh_shrink": lambda x: x - tf.tanh(x),
 }
 _REGULARIZERS = ("L1", "L1L2", "L2")
