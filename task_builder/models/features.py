@@ -59,8 +59,12 @@ def example_schema(x_spec: Any, labels: Sequence[Feature], weight_name: str = ""
     if weight_name in names:
         message = f"data.weight_column is {weight_name!r}, which is also one of the model's inputs or labels"
         raise InputError(error(message, "give the weights a name of their own", field="data.weight_column"))
-    weight = Feature(weight_name, "float32", (), minimum=0) if weight_name else None
+    weight = weight_feature(weight_name) if weight_name else None
     return ExampleSchema(inputs, labels[0], tuple(labels[1:]), weight)
+
+
+def weight_feature(name: str) -> Feature:
+    return Feature(name, "float32", (), minimum=0)
 
 
 def batch_spec(x_spec: Any, schema: ExampleSchema) -> tuple[Any, ...]:

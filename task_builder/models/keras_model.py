@@ -14,7 +14,7 @@ from task_builder.frontend.task import ModelSettings
 from task_builder.graph.internals import all_layers, clear_losses, takes_training_argument
 from task_builder.graph.pure_graph import PureGraph
 from task_builder.models import features, flattening, losses, op_rules, vocabularies, weights
-from task_builder.models.keras_outputs import TracedOutput, describe_outputs
+from task_builder.models.keras_outputs import TracedOutput, describe_outputs, lost_masks
 from task_builder.models.model import Model, Prediction, Weights
 from task_builder.models.plain_forms import plain_forms
 from task_builder.models.saving import Origin, source_files
@@ -57,6 +57,8 @@ def from_keras(source: KerasSource, settings: ModelSettings, *, unroll: bool = T
     label_name, name_warnings = features.label_name_for(x_spec, settings.label_name, len(inference.outputs))
     outputs, warnings = describe_outputs(inference.outputs, source.compiled_loss, settings, label_name)
     schema = features.example_schema(x_spec, [each.label for each in outputs.values()], settings.weight_name)
+    if not any(found.field.endswith("ignore_class") for found in (*origin.warnings, *warnings)):
+        warnings += lost_masks(all_layers(model), schema.inputs, outputs.values())
 
     def forward(trainable: Weights, non_trainable: Weights, x: Any, training: bool) -> Prediction:
         trace = training_trace if training else inference

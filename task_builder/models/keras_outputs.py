@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -50,6 +51,36 @@ def describe_outputs(
         message = f"the output {quoted(own.name)} has no loss, so it is not trained"
         warnings.append(warning(message, f"to train it, add {line} to the spec", field=own.field("loss")))
     return outputs, warnings
+
+
+def lost_masks(
+    layers: Iterable[Any], inputs: Sequence[Feature], outputs: Iterable[Output]
+) -> Iterator[Diagnostic]:
+    """Warns of a sequence whose padding the model masks, and the loss would count."""
+    masking = [
+        layer.name
+        for layer in layers
+        if getattr(layer, "mask_zero", False) or isinstance(layer, tf.keras.layers.Masking)
+    ]
+    lengths = {feature.shape[:1] for feature in inputs}
+    takes_text = any(feature.dtype == "string" for feature in inputs)  # Its length is the model's to choose.
+    for output in outputs:
+        is_sequence = output.positions and (output.positions[:1] in lengths or takes_text)
+        if masking and is_sequence and output.loss_name != "ctc" and not output.has_padding:
+            own = OutputSettings(name=output.name)
+            way_out = "carry the mask to the output"
+            if (
+                math.prod(output.label.shape)
+                == math.prod(output.positions)
+                < math.prod(output.spec.shape[1:])
+            ):
+                way_out = f"add {own.line('ignore_class: 0')} to the spec, with the label that pads; -1 if none does"
+            yield warning(
+                f"the layer {masking[0]!r} masks padding, but no mask reaches the output"
+                f"{f' {quoted(output.name)}' * bool(output.name)}, so the loss and the metrics count every step",
+                way_out,
+                field=own.field("ignore_class"),
+            )
 
 
 def _settings_by_output(names: Sequence[str], settings: ModelSettings) -> list[OutputSettings]:
@@ -132,6 +163,7 @@ def _output(
                 f"the mask on the output, of shape {traced.mask}, is not applied: the loss {loss.name} gives "
                 f"values of shape {shape}, so it and the metrics count the padding too",
                 "use a loss that gives a value for each masked position",
+                field=settings.field("ignore_class"),
             )
         )
     return output, warnings

@@ -97,6 +97,7 @@ def starter_spec(
             block.append(f"from_logits: {str(own.from_logits).lower()}")
         if output.loss_name == "ctc":
             block.append("label_shape: [1]  # Set this to the length that your labels are padded to, with 0.")
+        block += table.by_output.get(output.name, ())
         if output.name:
             block = ["outputs {", *(f"  {line}" for line in (f"name: {_quoted(output.name)}", *block)), "}"]
         lines += block
@@ -110,7 +111,7 @@ def starter_spec(
         population_name=_quoted(population_name),
         targets=_targets(model),
         label_name=label_name if isinstance(model.batch_spec[0], Mapping) and not settings.outputs else "",
-        model=textwrap.indent("\n".join([*lines, *table.in_model]), "  "),
+        model=textwrap.indent("\n".join(lines), "  "),
         data=table.block,
         metrics="\n".join(_metric_lines(model)),
     )

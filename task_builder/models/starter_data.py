@@ -4,15 +4,17 @@ import dataclasses
 import math
 import os
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from task_builder.diagnostics import Diagnostic, InputError, error, warning
 from task_builder.diagnostics.wording import printable
 from task_builder.frontend.resolve.data import data_settings
 from task_builder.frontend.spec.reading import parse_spec
+from task_builder.models.features import weight_feature
 from task_builder.models.model import Model
+from task_builder.models.scoring import Output
 from task_builder.runtime.data import DataError, Split, open_clients
-from task_builder.runtime.data.columns import USUAL_CLIENT_NAME, USUAL_LABEL_NAMES
+from task_builder.runtime.data.columns import USUAL_CLIENT_NAME, USUAL_LABEL_NAMES, USUAL_WEIGHT_NAMES
 from task_builder.runtime.data.errors import spec_string
 from task_builder.runtime.data.survey import Column, Survey, survey
 from task_builder.runtime.data_settings import folded
@@ -36,7 +38,9 @@ class DataRequest:
 
 @dataclasses.dataclass(frozen=True)
 class DataLines:
-    in_model: Sequence[str] = ()
+    by_output: Mapping[str, Sequence[str]] = dataclasses.field(
+        default_factory=dict
+    )  # For its block in `model`.
     block: str = ""
 
 
@@ -50,18 +54,28 @@ def data_lines(model: Model, request: DataRequest) -> DataLines:
     if table is None:
         return DataLines(block="\n# TFRecord files hold the features by name, so they need no data block.\n")
     guess = _Guess(model, request, table)
-    lines = [*guess.label_lines(), *guess.client_lines(), *guess.input_lines(), *guess.fill_lines()]
+    lines = [
+        *guess.label_lines(),
+        *guess.client_lines(),
+        *guess.weight_lines(),
+        *guess.input_lines(),
+        *guess.fill_lines(),
+    ]
     body = textwrap.indent("\n".join(lines), "  ")
-    return DataLines(list(guess.class_lines()), f"\n# How a table becomes examples.\ndata {{\n{body}\n}}\n")
+    classes = {output.name: list(guess.class_lines(output)) for output in model.outputs}
+    return DataLines(classes, f"\n# How a table becomes examples.\ndata {{\n{body}\n}}\n")
 
 
 def try_reading(model: Model, request: DataRequest, spec: str) -> list[Diagnostic]:
     """Reads the data as the spec says. A fault is only a warning, since the spec is there to be edited."""
-    settings = data_settings(parse_spec(spec.encode(), "spec.textproto", ".").config)
+    config = parse_spec(spec.encode(), "spec.textproto", ".").config
+    settings, schema = data_settings(config), model.schema
+    if config.data.weight_column:
+        schema = dataclasses.replace(schema, weight=weight_feature(config.data.weight_column))
     split = None if settings.client_column else Split(1)
     try:
         clients = open_clients(
-            request.path, model.schema, split=split, settings=settings, encoding=request.encoding
+            request.path, schema, split=split, settings=settings, encoding=request.encoding
         )
     except DataError as problem:
         return [warning(f"the spec does not fit the data yet: {printable(str(problem))}")]
@@ -82,7 +96,8 @@ class _Guess:
         usual = [USUAL_CLIENT_NAME] if table.has_own_clients else _CLIENT_NAMES
         self._client = self._stated("client_column") if request.client_column else self._first_of(usual)
         ids = [i for name in _CLIENT_NAMES if name.endswith("_id") for i in header.matches(name)]
-        taken = {self._client, *self._named, *header.indices, *ids}
+        self._weight = self._first_of(USUAL_WEIGHT_NAMES) if model.outputs[0].loss_name else None
+        taken = {self._client, self._weight, *self._named, *header.indices, *ids}
         self._free = [
             i for i, column in enumerate(self._columns) if i not in taken and not column.counts_rows
         ]
@@ -116,6 +131,10 @@ class _Guess:
             yield "# Name the column that says whose example a row is, or simulate with --split."
             yield f"# client_column: {self._name(likely[0]) if likely else spec_string('NAME')}"
 
+    def weight_lines(self) -> Iterator[str]:
+        if self._weight is not None:
+            yield f"weight_column: {self._name(self._weight)}{_GUESS}"
+
     def input_lines(self) -> Iterator[str]:
         if not self._named and len(inputs := self._model.schema.inputs) == 1:
             size, count = math.prod(inputs[0].shape), len(self._inputs)
@@ -123,7 +142,7 @@ class _Guess:
                 yield from _listing("input_columns", map(self._name, self._inputs))
             else:
                 yield f"# The model takes {size} values, and {count} columns are left. List them in input_columns."
-        used = {self._client, *self._label_columns, *self._inputs}
+        used = {self._client, self._weight, *self._label_columns, *self._inputs}
         ignored = [i for i, column in enumerate(self._columns) if i not in used and column.name.strip()]
         if ignored:
             yield from _listing("ignore_columns", dict.fromkeys(map(self._name, ignored)))
@@ -137,33 +156,24 @@ class _Guess:
                 found = f"{column.missing:,} of {column.rows:,} are missing. This is near the others' mean."
                 yield f'fill_missing {{ column: {self._name(index)} value: "{value}" }}  # {found}'
 
-    def class_lines(self) -> Iterator[str]:
-        if self._label is None or not self._is_classifier:
+    def class_lines(self, output: Output) -> Iterator[str]:
+        column = self._first_of([output.name]) if output.name else self._label
+        if column is None or not _is_classifier(output):
             return
-        label = self._columns[self._label]
+        label = self._columns[column]
         names = _distinct(label)
         if label.is_numeric:
             try:
                 values = sorted(set(map(float, names)))
             except ValueError:  # Such as true and false, which are read as 1 and 0.
                 return
-            if len(values) != self._model.outputs[0].class_count or all(
-                0 <= value <= len(values) - 1 for value in values
-            ):
+            if len(values) != output.class_count or all(0 <= value <= len(values) - 1 for value in values):
                 return
             names = [f"{value:.15g}" for value in values]
         # More names than classes mean a wrong column, whose values must not end up in the spec.
-        if 1 < len(names) <= self._model.outputs[0].class_count and not any(
-            name.startswith("[") for name in names
-        ):
+        if 1 < len(names) <= output.class_count and not any(name.startswith("[") for name in names):
             yield "# In the order of the model's outputs. They are from your data, and are published with the task."
             yield from _listing("class_names", map(spec_string, names))
-
-    @property
-    def _is_classifier(self) -> bool:
-        output = self._model.outputs[0]
-        is_regression = output.logits is None and "hinge" not in (output.loss_name or "")
-        return output.label.dtype != "string" and not is_regression
 
     @property
     def _usual_labels(self) -> list[str]:
@@ -184,7 +194,8 @@ class _Guess:
             return None
         if (named := self._first_of([*self._usual_labels, *_LABEL_NAMES])) is not None:
             return named
-        classes = self._model.outputs[0].class_count if self._is_classifier else None
+        (output,) = self._model.outputs
+        classes = output.class_count if _is_classifier(output) else None
         fitting = [i for i in self._free if len(_distinct(self._columns[i])) == classes]
         if fitting and self._free[-1] not in fitting:
             return min(fitting, key=lambda i: self._columns[i].is_numeric)
@@ -213,6 +224,11 @@ class _Guess:
 
     def _name(self, column: int) -> str:
         return spec_string(self._columns[column].name)
+
+
+def _is_classifier(output: Output) -> bool:
+    is_regression = output.logits is None and "hinge" not in (output.loss_name or "")
+    return output.label.dtype != "string" and not is_regression
 
 
 def _distinct(column: Column) -> list[str]:

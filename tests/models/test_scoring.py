@@ -238,3 +238,11 @@ def test_a_metric_goes_to_the_outputs_that_it_fits():
 def test_a_setting_that_cannot_apply_is_refused(make, stated, field, words):
     found = refusal(make(), **stated)
     assert (found.field, words in found.message) == (field, True), found.message
+
+
+def test_a_mask_that_ends_before_a_sequence_of_outputs_is_warned_of():
+    keras_model = masked(layers.Conv1D(4, 2, padding="causal", activation="softmax"), loss=SPARSE)
+    (lost,) = load(keras_model).warnings
+    assert "count every step" in lost.message and "model { ignore_class: 0 }" in lost.help
+    assert not load(keras_model, ignore_class=0).warnings
+    assert not load(masked(layers.GRU(4, "softmax"), loss=SPARSE)).warnings

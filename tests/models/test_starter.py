@@ -1,4 +1,5 @@
 import pytest
+import tensorflow as tf
 
 from task_builder.frontend.resolve.options import ResolveOptions
 from task_builder.frontend.resolve.resolver import resolve
@@ -6,6 +7,7 @@ from task_builder.frontend.spec.reading import parse_spec
 from task_builder.models.loading import load_model
 from task_builder.models.metrics.fitting import fit_metrics
 from task_builder.models.starter import starter_spec
+from task_builder.models.starter_data import DataRequest
 from tests.models.builders import SPARSE, layers, named_model, sequential
 
 BINARY = ["binary_accuracy", "auc-roc"]
@@ -50,3 +52,24 @@ def test_the_spec_fits_its_model_with_no_warning(make, given_loss, loss, logits,
     assert (
         task.training.privacy.mechanism.name == "BLT" and task.training.privacy.request.target_epsilon <= 10
     )
+
+
+def test_several_outputs_and_weights_are_described_from_a_table(tmp_path):
+    x = layers.Input((1,))
+    heads = [layers.Dense(2, name="kind")(x), layers.Dense(1, name="price")(x)]
+    tf.keras.Model(x, heads).save(tmp_path / "model.h5")
+    (tmp_path / "data.csv").write_text("user,size,Kind,price,sample_weight\na,1.5,dog,2,1\nb,0.5,cat,3,2\n")
+    found, data = [], DataRequest(tmp_path / "data.csv")
+    text = starter_spec(
+        tmp_path / "model.h5", spec_folder=tmp_path, population_name="t", data=data, warn=found.append
+    )
+
+    task = resolve(parse_spec(text.encode(), "spec.textproto", tmp_path), ResolveOptions()).task
+    model = load_model(task.model.path, task.model)
+    assert (found, model.warnings, fit_metrics(task.metrics, model)[1]) == ([], (), {})
+    assert [(each.loss_name, each.logits) for each in model.outputs] == [
+        (SPARSE, True),
+        ("mean_squared_error", None),
+    ]
+    assert task.data.of_label("kind").class_names == ("cat", "dog")
+    assert (task.data.input_columns, model.schema.weight.name) == (("size",), "sample_weight")

@@ -30,7 +30,7 @@ def proposed(fitted, path, **flags):
     """The settings, and the warnings."""
     request = DataRequest(path, **flags)
     lines = data_lines(fitted, request)
-    text = "\n".join(["model {", *lines.in_model, "}", lines.block])
+    text = "\n".join(["model {", *lines.by_output.get("", ()), "}", lines.block])
     spec = parse_spec(text.encode(), "spec.textproto", ".")
     assert not spec.problems
     return data_settings(spec.config), [each.message for each in try_reading(fitted, request, text)]

@@ -12,6 +12,7 @@ from .examples import size_of
 
 USUAL_CLIENT_NAME = "client"
 USUAL_LABEL_NAMES = ("label", "target")
+USUAL_WEIGHT_NAMES = ("sample_weight", "sample_weights", "example_weight", "instance_weight")
 # As pandas, R, Spark and spreadsheets name a column that only numbers the rows.
 _INDEX = re.compile(r"(unnamed:_?[0-9]+|index(_level_[0-9]+)?|level_0|idx|id|row_?(id|names?|num|number)|#)?")
 

@@ -9,7 +9,7 @@ import numpy as np
 from ..schema import Feature
 from . import cells, doubts
 from .column_reader import ColumnReader
-from .columns import Names, Wanted, find_columns
+from .columns import USUAL_WEIGHT_NAMES, Names, Wanted, find_columns
 from .errors import DataError, listed, quoted, spec_string
 from .examples import chunk_rows, size_of
 from .findings import Findings
@@ -17,7 +17,6 @@ from .serializing import serialize
 from .table import Chunk, Table
 
 _TOTALS = {"total", "totals", "grand total", "subtotal"}
-_USUAL_WEIGHT_NAMES = ("sample_weight", "sample_weights", "example_weight", "instance_weight")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +67,7 @@ class RowReader:
         )
         self._doubt_the_columns([name for name in settings.ignore_columns if not header.matches(name)])
         stated = {i for name in settings.ignore_columns for i in header.matches(name)}
-        usual = (i for name in _USUAL_WEIGHT_NAMES for i in header.matches(name))
+        usual = (i for name in USUAL_WEIGHT_NAMES for i in header.matches(name))
         if not weight and (unused := [i for i in usual if i not in stated]):
             name = spec_string(table.names[unused[0]])
             self._warn(
