@@ -126,6 +126,23 @@ def test_what_no_device_can_do_still_runs_in_tensorflow(make, expected):
     assert model.lookups[-1].layer == "odd" and isinstance(obstacle, Obstacle) and expected in obstacle.found
 
 
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda: [layers.Flatten(), layers.StringLookup(vocabulary=["b"])], None),
+        (lambda: [layers.TimeDistributed(layers.StringLookup(vocabulary=["b"]))], "does not read an input"),
+        (lambda: [vectorizing(output_sequence_length=3)], "takes a batch of shape (None, 2, 1)"),
+    ],
+)
+def test_a_device_applies_a_vocabulary_only_to_a_whole_example(make, expected):
+    members = *make(), layers.Embedding(4, 1), layers.Flatten()
+    original, x = sequential(*members, shape=(2, 1), dtype="string", loss="mse"), TEXT.reshape(2, 2, 1)
+    model = load(original)
+    np.testing.assert_allclose(predict(model, x), in_keras(original, x))
+    (lookup,) = model.lookups
+    assert expected in lookup.on_device.found if expected else lookup.on_device.shape == (2, 1)
+
+
 def test_an_unknown_token_fails_where_keras_fails():
     model = load(around(layers.StringLookup(vocabulary=["b"], num_oov_indices=0, output_mode="one_hot")))
     predict(model, TEXT[1:2])
