@@ -7,7 +7,7 @@ import numpy as np
 from task_builder.diagnostics import Diagnostic, warning
 from task_builder.simulation.datasets import Datasets
 from task_builder.simulation.options import SimulationOptions
-from task_builder.simulation.scenario import EvaluationSchedule, Scenario
+from task_builder.simulation.scenario import EvaluationSchedule, Participation, Scenario
 
 NO_CLAIM = "The report's ε is that of the real task. None is claimed for this run's checkpoints or metrics."
 FLATTERED = "Evaluation uses the training clients, which flatters the model. --eval_data gives held-out data."
@@ -28,6 +28,7 @@ def caveats(scenario: Scenario, options: SimulationOptions, datasets: Datasets) 
     yield from privacy_caveats(scenario, options)
     if rules := scenario.participation:
         yield NO_CLAIM
+        yield from _scaled_limits(rules, scenario.rounds)
         if rules.poisson:
             clients = len(datasets.training.ids)
             yield (
@@ -38,6 +39,19 @@ def caveats(scenario: Scenario, options: SimulationOptions, datasets: Datasets) 
         yield "The bundle trains nothing, so this run evaluates its initial model."
     if scenario.evaluation:
         yield from _evaluation_caveats(scenario, scenario.evaluation, datasets)
+
+
+def _scaled_limits(rules: Participation, rounds: int) -> Iterator[str]:
+    kept, changes = rules.until(rounds), []
+    if kept.gap < min(rules.gap, rounds):
+        changes.append(f"the minimum separation is {kept.gap:,} here, not {rules.gap:,}")
+    if kept.most_rounds != rules.most_rounds:
+        changes.append(f"a client joins up to {kept.most_rounds:,} rounds, not {rules.most_rounds:,}")
+    if changes:
+        yield (
+            f"With only {rules.few_clients:,} clients, {', and '.join(changes)}. "
+            "The noise is still the real task's."
+        )
 
 
 def _evaluation_caveats(

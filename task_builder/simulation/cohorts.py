@@ -11,6 +11,8 @@ from task_builder.diagnostics import InputError, error
 from task_builder.runtime.participation import Attendance
 from task_builder.simulation.scenario import Participation
 
+_HANDY_COHORT = 10
+
 
 @dataclasses.dataclass(frozen=True)
 class Selector:
@@ -23,7 +25,7 @@ class Selector:
     def choose(self, attendance: Attendance, round_number: int, random: np.random.Generator) -> list[int]:
         """Fills the cohort, given that `require_enough` passed. A Poisson cohort has any size."""
         rules = self.rules
-        order = random.permutation(rules.free(attendance, round_number))
+        order = random.permutation(rules.until(round_number).free(attendance, round_number))
         size = rules.cohort
         if rules.poisson:  # A binomial number of clients, drawn evenly, is a coin toss for each client.
             size = random.binomial(self.clients, rules.cohort / self.clients)
@@ -31,8 +33,19 @@ class Selector:
             order = attendance.in_turn(order)
         return sorted(self._eligible(map(int, order), size))
 
+    def fitted(self, rounds: int) -> Participation:
+        """The rules, scaled to the data if the cohort is a stand-in and the clients are too few to keep them."""
+        rules = self.rules
+        if not rules.stand_in:
+            return rules
+        needed = rules.fewest_participants(rules.cohort, rounds)
+        found = len(self._eligible(range(self.clients), min(needed, self.clients)))
+        return dataclasses.replace(rules, few_clients=found) if rules.cohort <= found < needed else rules
+
     def require_enough(self, rounds: int) -> None:
         rules = self.rules
+        if rules.stand_in:
+            rules = dataclasses.replace(rules, gap=1, most_rounds=None)
         by_gap = min(rules.gap, rounds)
         by_limit = rounds / rules.most_rounds if rules.most_rounds else 0
         needed = rules.fewest_participants(rules.cohort, rounds)
@@ -47,7 +60,7 @@ class Selector:
         if found < self.clients:
             has += f" with {rules.min_examples:,} or more examples, of {self.clients:,} in all"
         ways = []
-        if cohort := math.floor(found / max(by_gap, by_limit)):
+        if cohort := math.floor(found / max(by_gap, by_limit)) or min(found, rules.cohort - 1, _HANDY_COHORT):
             ways.append(f"pass --cohort {cohort} to let fewer clients stand in for the report goal")
         elif found:
             most = found * rules.most_rounds if rules.most_rounds and found >= rules.gap else found

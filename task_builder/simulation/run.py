@@ -42,6 +42,13 @@ class Course:
     def metric_names(self) -> list[str]:
         return [name for player in (self.trainer, self.evaluator) if player for name in player.metric_names]
 
+    def fitted(self) -> "Course":
+        """With a stand-in cohort's limits scaled to the data."""
+        if not (rules := self.scenario.participation):
+            return self
+        rules = self._training_selector(rules).fitted(self.scenario.rounds)
+        return dataclasses.replace(self, scenario=dataclasses.replace(self.scenario, participation=rules))
+
     def require_enough_clients(self) -> None:
         if rules := self.scenario.participation:
             self._training_selector(rules).require_enough(self.scenario.rounds)
@@ -143,11 +150,11 @@ class Run:
         players = [player for player in (trainer, evaluator) if player]
         schema = players[0].runner.round.schema
         datasets = stack.enter_context(open_datasets(data, schema, self.config, self.options))
-        return Course(self.scenario, datasets, Seeds(self.options.seed), trainer, evaluator)
+        return Course(self.scenario, datasets, Seeds(self.options.seed), trainer, evaluator).fitted()
 
     def _play_in(self, folder: pathlib.Path, course: Course, identity: run_folder.Identity) -> Simulation:
         rounds, seeded = self.scenario.rounds, self.options.seed is not None
-        notes = tuple(caveats.caveats(self.scenario, self.options, course.datasets))
+        notes = tuple(caveats.caveats(course.scenario, self.options, course.datasets))
         with run_folder.writing(folder):
             description = run_folder.describe(identity, seeded=seeded, caveats=notes)
             write_private(folder / run_folder.DESCRIPTION, description)

@@ -18,6 +18,17 @@ class Participation(Limits):
     cohort: int  # With Poisson sampling, the mean.
     min_examples: int = 1
     poisson: bool = False
+    stand_in: bool = False  # The cohort is below the report goal, so the limits give way to a small data set.
+    few_clients: int | None = None  # How many the data has, if a stand-in's limits have to give way.
+
+    def until(self, round_number: int) -> Limits:
+        """The limits that can be kept up to this round. They do not depend on where a run stops."""
+        if not self.few_clients:
+            return Limits(self.gap, self.most_rounds)
+        turns = math.ceil(self.cohort * round_number / self.few_clients)
+        return Limits(
+            min(self.gap, self.few_clients // self.cohort), self.most_rounds and max(self.most_rounds, turns)
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +103,7 @@ def _participation(bundle: Bundle, config: TaskConfig, cohort: int) -> Participa
         min_examples=max(config.policies.data_availability_policy.min_example_count, 1),
         # Sampling that is only assumed is not in the resolved spec, and ODP's server does none.
         poisson=bool(privacy.sampling) and bundle.report.privacy.participation.sampling == "POISSON",
+        stand_in=cohort < bundle.report.task.report_goal,
     )
 
 

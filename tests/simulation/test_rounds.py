@@ -95,6 +95,13 @@ def test_one_client_stands_in_for_three_like_it(name, tmp_path):
     assert not (real.path / "NOT_PRIVATE.txt").exists()
 
 
+def test_a_stand_in_scales_the_separation_to_the_data_and_says_so(tmp_path):
+    data = runs.write_clients(tmp_path / "data.npz", builds.make_clients())
+    run = runs.run("noisy", data, tmp_path / "run", rounds=3, cohort=2)
+    assert runs.values(run, "train/clients") == [2, 2, 2]
+    assert "With only 3 clients, the minimum separation is 1 here, not 2." in " ".join(run.caveats)
+
+
 def test_a_stand_in_gets_the_real_cohorts_noise(tmp_path):
     # Inputs of zero leave the first kernel with no gradient, so all that moves it is noise.
     data = runs.write_clients(tmp_path / "data.npz", [(0 * x, y) for x, y in CLIENTS])

@@ -47,6 +47,35 @@ def test_the_fewest_clients_that_pass_fill_every_round_within_the_rules(
     assert all((np.diff(np.flatnonzero(client)) >= gap).all() for client in joined.T)
 
 
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(
+    cohort=st.integers(1, 5),
+    gap=st.integers(1, 30),
+    most_rounds=st.none() | st.integers(1, 5),
+    rounds=st.integers(1, 25),
+    spare=st.integers(0, 25),
+)
+def test_a_stand_in_fills_every_round_and_gives_way_only_as_far_as_it_must(
+    cohort, gap, most_rounds, rounds, spare
+):
+    clients = cohort + spare
+    rules = Participation(cohort=cohort, gap=gap, most_rounds=most_rounds, stand_in=True)
+
+    def played(rounds):
+        selector = Selector(Selector(rules, clients, lambda _: 1).fitted(rounds), clients, lambda _: 1)
+        selector.require_enough(rounds)
+        return schedule(selector, rounds)
+
+    joined = played(rounds)
+    assert (joined.sum(axis=1) == cohort).all()
+    assert all((np.diff(np.flatnonzero(client)) >= min(gap, clients // cohort)).all() for client in joined.T)
+    assert joined.sum(axis=0).max() <= max(most_rounds or rounds, -(-cohort * rounds // clients))
+    # A run that is continued has the cohorts of one that never stopped, and so has one that needed no scaling.
+    assert (played(rounds + 20)[:rounds] == joined).all()
+    if clients >= rules.fewest_participants(cohort, rounds):
+        assert (schedule(Selector(rules, clients, lambda _: 1), rounds) == joined).all()
+
+
 def test_poisson_sampling_is_a_coin_toss_for_each_client():
     joined = schedule(Selector(Participation(cohort=10, poisson=True), 50, lambda _: 1), 2000)
     assert joined.sum(axis=1).mean() == pytest.approx(10, abs=0.25)
@@ -66,7 +95,19 @@ def test_it_counts_the_examples_of_no_more_clients_than_it_needs():
     ("rules", "way_out", "rules_after", "rounds_after"),
     [
         (Participation(cohort=100, gap=7), "--cohort 4 ", Participation(cohort=4, gap=7), 100),
-        (Participation(cohort=100, gap=50), "--cohort 1 --rounds 30;", Participation(cohort=1, gap=50), 30),
+        (Participation(cohort=1, gap=50), "--cohort 1 --rounds 30;", Participation(cohort=1, gap=50), 30),
+        (
+            Participation(cohort=100, gap=50),
+            "--cohort 10 ",
+            Participation(cohort=10, gap=50, stand_in=True),
+            100,
+        ),
+        (
+            Participation(cohort=31, gap=50, stand_in=True),
+            "--cohort 30 ",
+            Participation(cohort=30, gap=50, stand_in=True),
+            100,
+        ),
         (
             Participation(cohort=9, most_rounds=10),
             "--cohort 3 ",
@@ -74,7 +115,7 @@ def test_it_counts_the_examples_of_no_more_clients_than_it_needs():
             100,
         ),
         (
-            Participation(cohort=9, most_rounds=2),
+            Participation(cohort=1, most_rounds=2),
             "--cohort 1 --rounds 60;",
             Participation(cohort=1, most_rounds=2),
             60,
