@@ -13,6 +13,7 @@ import tensorflow as tf
 from task_builder.graph import internals
 
 _ABSENT = object()
+_RESAMPLING = (tf.keras.layers.RandomRotation, tf.keras.layers.RandomTranslation, tf.keras.layers.RandomZoom)
 _MASK_GETTERS = ("get_dropout_mask_for_cell", "get_recurrent_dropout_mask_for_cell")
 
 
@@ -45,6 +46,8 @@ def _attributes(layer: Any, unroll: bool) -> Mapping[str, Any]:
         return {"fused": False}
     if isinstance(layer, tf.keras.layers.LayerNormalization):
         return internals.UNFUSED_NORMALIZATION
+    if isinstance(layer, _RESAMPLING):
+        return {"call": functools.partial(_call_keeping_the_shape, layer.call)}
     if not isinstance(layer, tf.keras.layers.RNN) or layer.unroll:
         return {}
     if all(map(_is_standard, internals.all_layers(layer))):
@@ -52,6 +55,13 @@ def _attributes(layer: Any, unroll: bool) -> Mapping[str, Any]:
         return {**internals.UNFUSED_RECURRENCE, "call": call}
     # The user's own code may read its weights in any way, which a loop does not allow.
     return {**internals.UNFUSED_RECURRENCE, **_unrolled(layer, layer.call)}
+
+
+@tf.autograph.experimental.do_not_convert
+def _call_keeping_the_shape(call: Callable[..., Any], images: Any, *arguments: Any, **options: Any) -> Any:
+    """Keras only annotates the shape. Without it in the graph, a target would blame the layers that follow too."""
+    output = call(images, *arguments, **options)
+    return tf.reshape(output, [-1, *output.shape[1:]]) if output.shape[1:].is_fully_defined() else output
 
 
 def _is_standard(layer: Any) -> bool:

@@ -7,12 +7,13 @@ import pytest
 
 import task_builder
 from task_builder.bundle.contents import initial_weights, read_round
+from task_builder.diagnostics import TaskBuilderError
 from task_builder.frontend.task import ModelSettings
 from task_builder.models.loading import load_model
 from task_builder.models.starter import starter_spec
 from task_builder.runtime.data import encode_examples
 from task_builder.runtime.runner import Runner
-from tests.models.builders import load, predict
+from tests.models.builders import layers, load, predict, sequential
 from tests.models.keras3.test_keras3_files import entries_of, members_of
 from tests.models.keras3.test_keras3_steps import STEPS
 
@@ -54,6 +55,23 @@ def test_a_round_on_devices_gives_the_weights_of_keras_3s_step(fixture, tmp_path
             np.testing.assert_allclose(
                 exported[name.removeprefix("after/")], found[name], atol=1e-5, err_msg=name
             )
+
+
+def test_a_target_that_cannot_resample_images_names_that_layer_alone(tmp_path):
+    members = (
+        layers.RandomFlip(),
+        layers.RandomRotation(0.1, name="turn"),
+        layers.Conv2D(1, 2),
+        layers.Flatten(),
+    )
+    (spec := tmp_path / "spec.textproto").write_text(SPEC % "")
+    model = sequential(*members, shape=(3, 3, 1), loss="mse")
+    with pytest.raises(TaskBuilderError) as raised:
+        task_builder.build(
+            spec, task_builder.Options(skip_dp_check=True), model=model, output_dir=tmp_path / "out"
+        )
+    (found,) = [each for each in raised.value.diagnostics if each.severity == "error"]
+    assert "LiteRT" in found.message and "'turn" in found.message
 
 
 def test_labels_that_mark_padding_answer_the_warning_of_a_lost_mask():
