@@ -10,6 +10,7 @@ from task_builder.bundle.manifest import content_hash
 from task_builder.diagnostics import Diagnostic, InputError, Severity, error
 from task_builder.diagnostics.wording import choice_help, quoted
 from task_builder.frontend.resolve.options import ResolveOptions
+from task_builder.frontend.resolve.records import protects_records
 from task_builder.frontend.resolve.resolver import Resolution, draft_task, resolve
 from task_builder.frontend.spec.reading import read_spec, spec_from_message
 from task_builder.frontend.spec.spec import Spec
@@ -86,10 +87,13 @@ def run_front_end(
     model = _local_model(draft.task.model.path if at_hand is None else at_hand)
     history = History()
     if not spec.has_syntax_errors:
-        history = read_history(draft.earlier_paths, model, units_of(records(targets)))
+        history = read_history(
+            draft.earlier_paths, model, units_of(records(targets), by_record=protects_records(draft.root))
+        )
     if model is None and at_hand is None:
         history = dataclasses.replace(history, initial_weights=UNREAD_ORIGIN)
     resolution = resolve(spec, dataclasses.replace(overrides, history=history))
+    _refuse_unfit_targets(spec, resolution, targets)
     if resolution.config.targets:
         resolution.config.targets[:] = targets
     warnings = Warnings(spec, strict=options.strict)
@@ -99,6 +103,20 @@ def run_front_end(
             dict.fromkeys(found for name in targets for found in TARGETS[name].limits(resolution.task))
         )
     return Checked(spec, resolution, targets, warnings, history, _hash(model))
+
+
+def _refuse_unfit_targets(spec: Spec, resolution: Resolution, targets: Sequence[str]) -> None:
+    unfit = [name for name in targets if not TARGETS[name].protects_records]
+    if unfit and resolution.task.plan_for_records:
+        fit = ",".join(name for name, target in TARGETS.items() if target.protects_records)
+        message = (
+            f"unit: RECORD cannot be built for {', '.join(unfit)}: it needs participants that sample their own "
+            "records, draw cryptographic noise and keep a ledger"
+        )
+        help = (
+            f'write targets: ["{fit}"] in the spec, or pass --targets={fit}; `simulate` runs that bundle too'
+        )
+        raise InputError(spec.locate(error(message, help, field="differential_privacy.unit")))
 
 
 def _local_model(model: object) -> pathlib.Path | None:
@@ -169,12 +187,16 @@ def _targets(given: Sequence[str]) -> tuple[str, ...]:
     return tuple(name for name in TARGETS if name in names)
 
 
-def check(spec: SpecSource, options: Options | None = None) -> TaskReport:
+def check(
+    spec: SpecSource, options: Options | None = None, *, model: str | os.PathLike[str] | None = None
+) -> TaskReport:
     """Validates a spec and does its privacy accounting, without loading the model or TensorFlow.
+
+    `model` is used in place of the spec's model.path. Only its privacy record is read.
 
     Raises InputError with every problem found. Warnings are in the report's `diagnostics`.
     """
-    checked = run_front_end(spec, options or Options(), None)
+    checked = run_front_end(spec, options or Options(), model)
     # These import NumPy, which a spec with a syntax error should not have to wait for.
     from task_builder.report import assembling
     from task_builder.report.privacy import privacy_report

@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 
 from task_builder.compiler.audit.auditor import audit
-from task_builder.compiler.audit.claims import evaluation_claims, training_claims
+from task_builder.compiler.audit.claims import evaluation_claims, step_claims, training_claims
+from task_builder.compiler.audit.mixing import refuse_mixing
+from task_builder.compiler.audit.site_steps import audit_steps
 from task_builder.compiler.audit.traffic import Traffic
-from task_builder.compiler.lowering.examples import batching_graph
-from task_builder.compiler.lowering.rounds import lower
+from task_builder.compiler.lowering.examples import batching_graph, parsing_graph
+from task_builder.compiler.lowering.rounds import Sampled, lower
 from task_builder.compiler.lowering.walker import serialize
-from task_builder.compiler.processes import composing
+from task_builder.compiler.processes import composing, record_steps
 from task_builder.compiler.processes.measuring import Meter
 from task_builder.compiler.processes.noised_metrics import NoisedMeter
 from task_builder.diagnostics import Diagnostic
@@ -56,6 +58,8 @@ class Emitted:
 @unseeded_ops_allowed()
 def compile_phases(task: Task, model: Model, metrics: Sequence[Metric]) -> dict[str, Phase]:
     """Returns the phases that the task's mode asks for."""
+    if task.plan_for_records:
+        return _record_level_phases(task, model, metrics)
     phases = {}
     batching = batching_graph(model, task.batch_size)
     trainer, evaluator = _meters(task, model, metrics)
@@ -82,6 +86,31 @@ def compile_phases(task: Task, model: Model, metrics: Sequence[Metric]) -> dict[
         phases[graphs.EVALUATION] = Phase(
             computations, lowered.round, audit(lowered, evaluation_claims(task, bound))
         )
+    return phases
+
+
+def _record_level_phases(task: Task, model: Model, metrics: Sequence[Metric]) -> dict[str, Phase]:
+    plan, training = task.plan_for_records, task.built_training
+    assert plan and training and plan.request.records
+    records = plan.request.records
+    refuse_mixing(model)
+    trainer, evaluator = _meters(task, model, metrics)
+    process = record_steps.compose_training(model, trainer, training)
+    initialize, parsing = serialize(process.initialize), parsing_graph(model.schema)
+
+    def phase(computation: Any, sampled: Sampled, *, training: bool) -> Phase:
+        next_ = serialize(computation)
+        lowered = lower(initialize, next_, model.schema, parsing, sampled)
+        traffic = audit_steps(lowered, step_claims(plan, _vector_bound(metrics), training=training))
+        return Phase({"initialize": initialize, "next": next_}, lowered.round, traffic)
+
+    sampled = Sampled(records.steps, (records.batch_size, records.records_per_site))
+    phases = {graphs.TRAINING: phase(process.next, sampled, training=True)}
+    if task.evaluation:
+        goal = task.evaluation.cohort.report_goal
+        evaluation = record_steps.compose_evaluation(model, evaluator, goal, process.initialize)
+        # Every record: with a limit on batches, adding one would push another out.
+        phases[graphs.EVALUATION] = phase(evaluation.next, Sampled(1, (1, 1)), training=False)
     return phases
 
 

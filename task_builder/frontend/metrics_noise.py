@@ -34,10 +34,18 @@ def expected_errors(task: Task, choices: Sequence[MetricChoice]) -> list[Expecte
     if not (training := task.built_training) or not (noise := training.metrics_noise):
         return []
     bound = vector_bound(choices)
-    in_training = noise.training * bound / training.cohort.report_goal
+    records = training.privacy.request.records if training.privacy else None
+    goal = training.cohort.report_goal
+    # With record-level privacy, each site adds noise in each step, so it grows as the root of their number.
+    in_training = (
+        noise.training * bound / (records.batch_size * math.sqrt(records.steps * goal) if records else goal)
+    )
     in_evaluation = None
     if task.evaluation and noise.evaluation:
-        in_evaluation = noise.evaluation * bound / task.evaluation.cohort.report_goal
+        goal = task.evaluation.cohort.report_goal
+        in_evaluation = (
+            noise.evaluation * bound / (records.records_per_site * math.sqrt(goal) if records else goal)
+        )
     gains = {"loss": math.sqrt(2)} | {choice.key: _gain(choice) for choice in choices}
     return [
         ExpectedError(key, gain * in_training, in_evaluation and gain * in_evaluation)

@@ -166,6 +166,11 @@ class Task:
         return None if self.mode is Mode.EVAL_ONLY else self.training
 
     @property
+    def plan_for_records(self) -> PrivacyPlan | None:
+        plan = self.built_training.privacy if self.built_training else None
+        return plan if plan and plan.request.records else None
+
+    @property
     def plan_with_noised_metrics(self) -> PrivacyPlan | None:
         training = self.built_training
         return training.privacy if training and training.metrics_noise else None

@@ -52,7 +52,7 @@ class Accountant:
             return blt.sensitivity_squared(self.buffers, request.rounds, request.gap, request.participations)
         if lengths := self.mechanism.tree_lengths(request.rounds):
             return tree.sensitivity_squared(lengths, request.gap, request.participations)
-        return request.participations
+        return request.releases
 
     def metrics_noise(self, noise: float) -> MetricsNoise | None:
         """The share goes half to training and half to evaluation, if there is any."""
@@ -61,7 +61,7 @@ class Accountant:
             return self.metrics
         share = asked.share / 2 if asked.evaluations else asked.share
         mu = math.sqrt(self.sensitivity_squared() * share / (1 - asked.share)) / noise  # Of each phase.
-        training = math.sqrt(request.participations) / mu
+        training = math.sqrt(request.releases) / mu
         if self.sampling is Sampling.POISSON and noise > NOISE_OFF:
             # Sampled training has no one μ, so evaluation takes its share of the budget's.
             mu = math.sqrt(share) / (_noise_for_one_release(request) or calibration.MOST_NOISE)
@@ -71,7 +71,7 @@ class Accountant:
         """Of all that is noised, as one Gaussian mechanism. Every evaluation counts, however few the rounds."""
         parts = [math.sqrt(self.sensitivity_squared(rounds)) / noise]
         if metrics := self.metrics_noise(noise):
-            joined = dataclasses.replace(self.request, rounds=rounds or self.request.rounds).participations
+            joined = dataclasses.replace(self.request, rounds=rounds or self.request.rounds).releases
             parts += [math.sqrt(joined) / metrics.training, self._evaluation_mu(metrics)]
         return math.hypot(*parts)
 
@@ -81,7 +81,7 @@ class Accountant:
 
     def covers_tails(self, epsilon: float) -> bool:
         """Whether the share kept back is at least (1 + e^ε) times the chance that any draw loses precision."""
-        draws = _MOST_DRAWS_A_ROUND * self.request.rounds
+        draws = _MOST_DRAWS_A_ROUND * self.request.draws
         log_cost = epsilon + math.log1p(math.exp(-epsilon)) + math.log(draws) + _LOG_TAIL_CHANCE
         return log_cost <= math.log(self.request.delta) + math.log(_TAIL_SHARE)
 
@@ -106,12 +106,13 @@ class Accountant:
                 1 / math.hypot(1 / noise, 1 / metrics.training),
                 self._evaluation_mu(metrics),
             )
-        return Cost(unsampled_mu, (Sampled(noise, request.sampling_probability, rounds or request.rounds),))
+        draws = dataclasses.replace(request, rounds=rounds or request.rounds).draws
+        return Cost(unsampled_mu, (Sampled(noise, request.sampling_probability, draws),))
 
     @property
     def delta_excuses_everything(self) -> bool:
         """Whether a device is so seldom sampled that δ alone covers publishing its data."""
-        chance = poisson.chance_of_joining(self.request.sampling_probability, self.request.rounds)
+        chance = poisson.chance_of_joining(self.request.sampling_probability, self.request.draws)
         return self.sampling is Sampling.POISSON and chance <= self.request.delta * (1 + 1e-9)
 
     def calibrated_noise(self) -> float | None:
@@ -123,9 +124,7 @@ class Accountant:
         if self.sampling is Sampling.POISSON:
             # Many sampled rounds are close to one Gaussian with μ² = q²·T·(e^(1/z²) − 1).
             single = _noise_for_one_release(request)
-            spread = (
-                request.sampling_probability**2 * request.rounds * (single or calibration.MOST_NOISE) ** 2
-            )
+            spread = request.sampling_probability**2 * request.draws * (single or calibration.MOST_NOISE) ** 2
             guess = math.log1p(1 / spread) ** -0.5
         return _least_noise(request, self.cost, guess)
 

@@ -89,6 +89,15 @@ class MetricsNoise:
 
 
 @dataclasses.dataclass(frozen=True)
+class RecordSteps:
+    """DP-SGD at each site, which protects a record. All three are public, and none comes from the data."""
+
+    records_per_site: int
+    batch_size: int  # Each step draws each record with probability batch_size / records_per_site.
+    steps: int  # In a round.
+
+
+@dataclasses.dataclass(frozen=True)
 class PrivacyRequest:
     """Each value is in range. None means that the spec is silent."""
 
@@ -109,6 +118,7 @@ class PrivacyRequest:
     metrics: MetricsRequest | None = None  # None means that they are exact.
     earlier: Cost = dataclasses.field(default_factory=Cost)  # What earlier tasks have spent.
     total_target_epsilon: float | None = None  # For those and this one together.
+    records: RecordSteps | None = None  # None means that the unit is a whole participant.
 
     @property
     def gap(self) -> int:
@@ -118,6 +128,20 @@ class PrivacyRequest:
     def participations(self) -> int:
         room = -(-self.rounds // self.gap)
         return min(room, self.max_participations or room)
+
+    @property
+    def steps_in_a_round(self) -> int:
+        return self.records.steps if self.records else 1
+
+    @property
+    def releases(self) -> int:
+        """The most noised sums of updates or gradients that one unit's data can be in."""
+        return self.participations * self.steps_in_a_round
+
+    @property
+    def draws(self) -> int:
+        """How often a unit may be sampled. A server draws in every round, and a site only in those that it joins."""
+        return self.releases if self.records else self.rounds
 
     @property
     def limits_participation(self) -> bool:
@@ -130,6 +154,8 @@ class PrivacyRequest:
     @property
     def sampling_probability(self) -> float:
         """A device's chance of joining a round, if devices are sampled. Over-selected devices count."""
+        if self.records:
+            return self.records.batch_size / self.records.records_per_site
         return min(1.0, self.max_aggregation_size / self.population)
 
 
@@ -153,7 +179,7 @@ class PrivacyPlan:
 
     @property
     def samples_as_stated(self) -> bool:
-        """Whether ε counts on sampling because the spec says so, rather than by default."""
+        """Whether ε counts on the server's sampling because the spec says so, rather than by default."""
         return self.sampling is Sampling.POISSON and self.request.sampling is Sampling.POISSON
 
     @property

@@ -46,7 +46,7 @@ def plan_privacy(
         diagnostics.append(_over_total(accountant, noise, total_limit, allow_overspend=allow_overspend))
     if accountant.delta_excuses_everything:
         diagnostics.append(warning(*_excused(request), field=_DELTA))
-    if accountant.sampling is Sampling.POISSON and request.sampling is None:
+    if accountant.sampling is Sampling.POISSON and request.sampling is None and not request.records:
         diagnostics.append(_assumed_sampling(accountant, noise))
     plan = accountant.plan(noise)
     if plan is None:
@@ -165,6 +165,12 @@ def _count_is_costly(plan: PrivacyPlan) -> Diagnostic:
 
 
 def _excused(request: PrivacyRequest) -> tuple[str, str]:
+    if request.records:
+        fact = f"δ = {request.delta:g} is at least a record's chance of ever being drawn"
+        return (
+            f"{fact}, so the budget is met with no noise, which protects no record that is",
+            "lower dp_delta",
+        )
     return (
         f"δ = {request.delta:g} is at least a device's chance of ever being sampled from "
         f"{request.population:,}, so the budget is met with no noise, which protects nobody who takes part",

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class PrivacyReport(_message.Message):
-    __slots__ = ("verdict", "summary", "epsilon", "delta", "target_epsilon", "noise_multiplier", "epsilon_without_sampling", "rho", "sensitivity_squared", "max_loss", "assumptions", "not_covered", "enforced", "trust", "unit", "adjacency", "accountant", "mechanism", "participation", "noise", "epsilon_by_round", "comparison", "conditions", "unconditional_epsilon", "unconditional_delta", "metrics", "total_epsilon", "total_target_epsilon", "unconditional_total_epsilon", "tasks", "why_no_total", "initial_weights")
+    __slots__ = ("verdict", "summary", "epsilon", "delta", "target_epsilon", "noise_multiplier", "epsilon_without_sampling", "rho", "sensitivity_squared", "max_loss", "assumptions", "not_covered", "enforced", "trust", "unit", "adjacency", "accountant", "mechanism", "participation", "noise", "epsilon_by_round", "comparison", "conditions", "unconditional_epsilon", "unconditional_delta", "metrics", "total_epsilon", "total_target_epsilon", "unconditional_total_epsilon", "tasks", "why_no_total", "initial_weights", "records")
     class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         VERDICT_UNKNOWN: _ClassVar[PrivacyReport.Verdict]
@@ -98,20 +98,31 @@ class PrivacyReport(_message.Message):
         sampling_enforced: bool
         def __init__(self, rounds: _Optional[int] = ..., sampling: _Optional[str] = ..., population_size: _Optional[int] = ..., sampling_probability: _Optional[float] = ..., gap: _Optional[int] = ..., max_participations: _Optional[int] = ..., sampling_enforced: bool = ...) -> None: ...
     class Noise(_message.Message):
-        __slots__ = ("mean_update_stddev", "first_round_stddev", "largest_round_stddev", "largest_prefix_sum_stddev", "over_selection_scale", "explanation")
+        __slots__ = ("mean_update_stddev", "first_round_stddev", "largest_round_stddev", "largest_prefix_sum_stddev", "over_selection_scale", "explanation", "step_stddev")
         MEAN_UPDATE_STDDEV_FIELD_NUMBER: _ClassVar[int]
         FIRST_ROUND_STDDEV_FIELD_NUMBER: _ClassVar[int]
         LARGEST_ROUND_STDDEV_FIELD_NUMBER: _ClassVar[int]
         LARGEST_PREFIX_SUM_STDDEV_FIELD_NUMBER: _ClassVar[int]
         OVER_SELECTION_SCALE_FIELD_NUMBER: _ClassVar[int]
         EXPLANATION_FIELD_NUMBER: _ClassVar[int]
+        STEP_STDDEV_FIELD_NUMBER: _ClassVar[int]
         mean_update_stddev: float
         first_round_stddev: float
         largest_round_stddev: float
         largest_prefix_sum_stddev: float
         over_selection_scale: float
         explanation: str
-        def __init__(self, mean_update_stddev: _Optional[float] = ..., first_round_stddev: _Optional[float] = ..., largest_round_stddev: _Optional[float] = ..., largest_prefix_sum_stddev: _Optional[float] = ..., over_selection_scale: _Optional[float] = ..., explanation: _Optional[str] = ...) -> None: ...
+        step_stddev: float
+        def __init__(self, mean_update_stddev: _Optional[float] = ..., first_round_stddev: _Optional[float] = ..., largest_round_stddev: _Optional[float] = ..., largest_prefix_sum_stddev: _Optional[float] = ..., over_selection_scale: _Optional[float] = ..., explanation: _Optional[str] = ..., step_stddev: _Optional[float] = ...) -> None: ...
+    class Records(_message.Message):
+        __slots__ = ("records_per_site", "batch_size", "steps_in_a_round")
+        RECORDS_PER_SITE_FIELD_NUMBER: _ClassVar[int]
+        BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+        STEPS_IN_A_ROUND_FIELD_NUMBER: _ClassVar[int]
+        records_per_site: int
+        batch_size: int
+        steps_in_a_round: int
+        def __init__(self, records_per_site: _Optional[int] = ..., batch_size: _Optional[int] = ..., steps_in_a_round: _Optional[int] = ...) -> None: ...
     class Spend(_message.Message):
         __slots__ = ("rounds", "epsilon")
         ROUNDS_FIELD_NUMBER: _ClassVar[int]
@@ -166,6 +177,7 @@ class PrivacyReport(_message.Message):
     TASKS_FIELD_NUMBER: _ClassVar[int]
     WHY_NO_TOTAL_FIELD_NUMBER: _ClassVar[int]
     INITIAL_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
     verdict: PrivacyReport.Verdict
     summary: str
     epsilon: float
@@ -198,7 +210,8 @@ class PrivacyReport(_message.Message):
     tasks: _containers.RepeatedCompositeFieldContainer[TaskRecord]
     why_no_total: str
     initial_weights: str
-    def __init__(self, verdict: _Optional[_Union[PrivacyReport.Verdict, str]] = ..., summary: _Optional[str] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., target_epsilon: _Optional[float] = ..., noise_multiplier: _Optional[float] = ..., epsilon_without_sampling: _Optional[float] = ..., rho: _Optional[float] = ..., sensitivity_squared: _Optional[float] = ..., max_loss: _Optional[float] = ..., assumptions: _Optional[_Iterable[str]] = ..., not_covered: _Optional[_Iterable[str]] = ..., enforced: _Optional[_Iterable[str]] = ..., trust: _Optional[str] = ..., unit: _Optional[str] = ..., adjacency: _Optional[str] = ..., accountant: _Optional[str] = ..., mechanism: _Optional[_Union[PrivacyReport.Mechanism, _Mapping]] = ..., participation: _Optional[_Union[PrivacyReport.Participation, _Mapping]] = ..., noise: _Optional[_Union[PrivacyReport.Noise, _Mapping]] = ..., epsilon_by_round: _Optional[_Iterable[_Union[PrivacyReport.Spend, _Mapping]]] = ..., comparison: _Optional[_Iterable[_Union[PrivacyReport.Candidate, _Mapping]]] = ..., conditions: _Optional[_Iterable[_Union[PrivacyReport.Condition, _Mapping]]] = ..., unconditional_epsilon: _Optional[float] = ..., unconditional_delta: _Optional[float] = ..., metrics: _Optional[_Union[PrivacyReport.Metrics, _Mapping]] = ..., total_epsilon: _Optional[float] = ..., total_target_epsilon: _Optional[float] = ..., unconditional_total_epsilon: _Optional[float] = ..., tasks: _Optional[_Iterable[_Union[TaskRecord, _Mapping]]] = ..., why_no_total: _Optional[str] = ..., initial_weights: _Optional[str] = ...) -> None: ...
+    records: PrivacyReport.Records
+    def __init__(self, verdict: _Optional[_Union[PrivacyReport.Verdict, str]] = ..., summary: _Optional[str] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., target_epsilon: _Optional[float] = ..., noise_multiplier: _Optional[float] = ..., epsilon_without_sampling: _Optional[float] = ..., rho: _Optional[float] = ..., sensitivity_squared: _Optional[float] = ..., max_loss: _Optional[float] = ..., assumptions: _Optional[_Iterable[str]] = ..., not_covered: _Optional[_Iterable[str]] = ..., enforced: _Optional[_Iterable[str]] = ..., trust: _Optional[str] = ..., unit: _Optional[str] = ..., adjacency: _Optional[str] = ..., accountant: _Optional[str] = ..., mechanism: _Optional[_Union[PrivacyReport.Mechanism, _Mapping]] = ..., participation: _Optional[_Union[PrivacyReport.Participation, _Mapping]] = ..., noise: _Optional[_Union[PrivacyReport.Noise, _Mapping]] = ..., epsilon_by_round: _Optional[_Iterable[_Union[PrivacyReport.Spend, _Mapping]]] = ..., comparison: _Optional[_Iterable[_Union[PrivacyReport.Candidate, _Mapping]]] = ..., conditions: _Optional[_Iterable[_Union[PrivacyReport.Condition, _Mapping]]] = ..., unconditional_epsilon: _Optional[float] = ..., unconditional_delta: _Optional[float] = ..., metrics: _Optional[_Union[PrivacyReport.Metrics, _Mapping]] = ..., total_epsilon: _Optional[float] = ..., total_target_epsilon: _Optional[float] = ..., unconditional_total_epsilon: _Optional[float] = ..., tasks: _Optional[_Iterable[_Union[TaskRecord, _Mapping]]] = ..., why_no_total: _Optional[str] = ..., initial_weights: _Optional[str] = ..., records: _Optional[_Union[PrivacyReport.Records, _Mapping]] = ...) -> None: ...
 
 class TaskRecord(_message.Message):
     __slots__ = ("id", "name", "units", "epsilon", "delta", "cost", "conditions", "unconditional_cost", "no_guarantee", "simulated", "releases_exact_values", "total_so_far")

@@ -59,7 +59,8 @@ def render_page(
 def _spending_chart(report: TaskReport) -> charts.LineChart:
     privacy = report.privacy
     points = [(spend.rounds, spend.epsilon) for spend in privacy.epsilon_by_round]
-    label = "ε, only if rounds are sampled" if is_sampled(report) else "ε"
+    by_server = is_sampled(report) and not privacy.HasField("records")
+    label = "ε, only if rounds are sampled" if by_server else "ε"
     budget = (privacy.target_epsilon, f"Budget of {exactly(privacy.target_epsilon)}")
     return charts.line_chart("Privacy spent", "Epsilon (ε)", {label: points}, covering=[0], limit=budget)
 

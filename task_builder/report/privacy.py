@@ -10,7 +10,8 @@ from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.plan import PrivacyPlan, Sampling
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.report import privacy_conditions, privacy_wording
-from task_builder.report.served import as_served
+from task_builder.report.record_statement import record_statement
+from task_builder.report.served import Served, as_served
 from task_builder.targets.target import Condition, NoiseSource, Target
 
 _SPEND_POINTS = 10
@@ -30,7 +31,9 @@ def privacy_report(
     # A device program says nothing of how a task is served, so it is spoken of only when it stands alone.
     targets = [target for target in targets if target.noise is not NoiseSource.NONE] or targets
     training = task.built_training
-    not_covered = list(unnoised) if training else []
+    by_record = task.plan_for_records and task.plan_for_records.request.records
+    # There the audit lets only the count of sites leave without noise, which depends on no record.
+    not_covered = list(unnoised) if training and not by_record else []
     if task.evaluation and not task.plan_with_noised_metrics:
         not_covered.append(privacy_wording.EVALUATION_METRICS)
     if training is None or training.privacy is None:
@@ -44,19 +47,31 @@ def privacy_report(
     accountant = Accountant.for_plan(plan)
     served = as_served(plan, targets)
     mu = accountant.mu_without_sampling(plan.noise_multiplier)
-    assumptions, enforced = privacy_conditions.conditions(plan, targets)
     report = PrivacyReport(
         verdict=PrivacyReport.OVER_BUDGET if plan.over_budget else PrivacyReport.GUARANTEED,
-        summary=privacy_wording.summary(plan, targets, served),
         epsilon=plan.epsilon,
         delta=plan.request.delta,
         target_epsilon=plan.request.target_epsilon,
         noise_multiplier=plan.noise_multiplier,
         rho=mu * mu / 2,
         sensitivity_squared=accountant.sensitivity_squared(),
+        not_covered=not_covered,
+        epsilon_by_round=_epsilon_by_round(plan),
+        metrics=_metrics(task, plan, task.metrics if metrics is None else metrics),
+    )
+    report.MergeFrom(
+        record_statement(plan, by_record) if by_record else _participant_statement(plan, targets, served)
+    )
+    served.write_into(report)
+    return report
+
+
+def _participant_statement(plan: PrivacyPlan, targets: Sequence[Target], served: Served) -> PrivacyReport:
+    assumptions, enforced = privacy_conditions.conditions(plan, targets)
+    return PrivacyReport(
+        summary=privacy_wording.summary(plan, targets, served),
         max_loss=noise.max_loss(plan),
         assumptions=assumptions,
-        not_covered=not_covered,
         enforced=enforced,
         trust=privacy_wording.trust(targets),
         unit=privacy_wording.unit(targets),
@@ -65,12 +80,8 @@ def privacy_report(
         mechanism=_mechanism(plan),
         participation=_participation(plan, targets),
         noise=_noise(plan, targets),
-        epsilon_by_round=_epsilon_by_round(plan),
         comparison=_comparison(plan),
-        metrics=_metrics(task, plan, task.metrics if metrics is None else metrics),
     )
-    served.write_into(report)
-    return report
 
 
 def _metrics(task: Task, plan: PrivacyPlan, choices: Sequence[MetricChoice]) -> PrivacyReport.Metrics | None:

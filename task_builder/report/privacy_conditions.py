@@ -71,14 +71,18 @@ def _conditions(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[tuple[
     yield from ((None, text) for text in _noise_assumptions(plan, targets))
 
 
-def _noise_assumptions(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[str]:
+def ideal_noise(plan: PrivacyPlan) -> str:
     text = (
         "The guarantee is for ideal Gaussian noise. The real noise is added in float64 and the sum is rounded, "
         "which is no proof about floating point."
     )
     if not Accountant.for_plan(plan).covers_tails(plan.epsilon):
         text += " At this ε and δ, δ does not pay for draws beyond 13.5 standard deviations."
-    yield text
+    return text
+
+
+def _noise_assumptions(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[str]:
+    yield ideal_noise(plan)
 
     self_drawing = [target for target in targets if target.noise is NoiseSource.GRAPH]
     if self_drawing:

@@ -12,6 +12,7 @@ from task_builder.privacy.plan import (
     MetricsRequest,
     PrivacyPlan,
     PrivacyRequest,
+    RecordSteps,
     Sampling,
 )
 from task_builder.proto.report_pb2 import TaskReport
@@ -54,7 +55,7 @@ def current_report(bundle: Bundle) -> TaskReport:
 def stored_plan(bundle: Bundle) -> PrivacyPlan:
     """Of a bundle that has a guarantee."""
     task, privacy = bundle.report.task, bundle.report.privacy
-    mechanism, participation = privacy.mechanism, privacy.participation
+    mechanism, participation, steps = privacy.mechanism, privacy.participation, privacy.records
     sampling = Sampling[participation.sampling]
     is_stated = read_spec(bundle.path / layout.SPEC).config.differential_privacy.sampling
     asked = metrics_noise = None
@@ -81,6 +82,9 @@ def stored_plan(bundle: Bundle) -> PrivacyPlan:
         clip_norm=mechanism.clip_norm,
         clipped_count_stddev=mechanism.clipped_count_stddev or None,
         metrics=asked,
+        records=RecordSteps(steps.records_per_site, steps.batch_size, steps.steps_in_a_round)
+        if steps.batch_size
+        else None,
     )
     buffers = BltBuffers(tuple(mechanism.blt_decays), tuple(mechanism.blt_scales))
     return PrivacyPlan(

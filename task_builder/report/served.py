@@ -63,7 +63,10 @@ def as_served(plan: PrivacyPlan, targets: Sequence[Target]) -> Served:
         sampling = Sampling.NONE if "sampling" in changes else plan.sampling
         return dataclasses.replace(accountant, request=request, sampling=sampling)
 
-    sampling, limits = list(_unmet_sampling(plan, targets)), list(_unmet_limits(plan, targets))
+    servers = (
+        [] if plan.request.records else targets
+    )  # Sites sample their own records, and keep their own limits.
+    sampling, limits = list(_unmet_sampling(plan, targets)), list(_unmet_limits(plan, servers))
     unsampled = without(limits).epsilon_without_sampling(noise)
     unmet = [*sampling, *limits]
     if unmet and without(unmet).epsilon(noise) <= plan.epsilon:  # As when everyone is sampled.
@@ -79,7 +82,11 @@ def _lacking(targets: Sequence[Target], condition: Condition) -> Target | None:
 
 def _unmet_sampling(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[_Unmet]:
     target = _lacking(targets, Condition.SAMPLING)
-    if plan.sampling is Sampling.POISSON and (target or not plan.samples_as_stated):
+    if (
+        plan.sampling is Sampling.POISSON
+        and not plan.request.records
+        and (target or not plan.samples_as_stated)
+    ):
         fact = (
             f"{sentence(target.server)} does not sample"
             if target

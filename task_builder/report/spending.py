@@ -29,6 +29,10 @@ def spent_after(bundle: Bundle, target: str, rounds: int) -> Spent | None:
     if not (served := served_by(bundle, target)):
         return None
     plan = stored_plan(bundle)
+    if (
+        plan.request.records
+    ):  # Sites also pay for rounds that the server did not apply, and it has no count of those.
+        rounds = plan.request.rounds
     stated = _epsilon(Accountant.for_plan(plan), plan, rounds, plan.epsilon)
     if not served.unmet:
         return Spent(stated, plan.request.delta, None, ())

@@ -33,7 +33,7 @@ def mechanism_line(report: TaskReport) -> str:
     return (
         f"{mechanism.type}{' (chosen by AUTO)' if mechanism.chosen_automatically else ''}, "
         f"{'initial ' if mechanism.HasField('clipped_count_stddev') else ''}"
-        f"clip norm {exactly(mechanism.clip_norm)}"
+        f"clip norm {exactly(mechanism.clip_norm)}{' for each record' if report.privacy.HasField('records') else ''}"
     )
 
 
@@ -61,11 +61,19 @@ def statement(report: TaskReport) -> Section:
             f"At most {participation.max_participations:,} of {counted(participation.rounds, 'round')}"
             + (f", at least {participation.gap:,} apart." if participation.gap > 1 else "."),
         ),
+        ("Steps at a site", _steps(privacy.records) if privacy.HasField("records") else ""),
         ("Accountant", privacy.accountant),
         ("ρ (zCDP)", at_most(privacy.rho) + unsampled),
         ("Sensitivity²", at_most(privacy.sensitivity_squared) + unsampled),
     )
     return Section(title, [facts])
+
+
+def _steps(records: PrivacyReport.Records) -> str:
+    return (
+        f"{records.steps_in_a_round:,} in a round, each of which draws {records.batch_size:,} in "
+        f"{records.records_per_site:,} records on average."
+    )
 
 
 def all_tasks(report: TaskReport) -> Section:
@@ -93,8 +101,11 @@ def noised_metrics(report: TaskReport) -> Section:
     title, metrics = "Noised metrics", report.privacy.metrics
     if not metrics.standard_errors:
         return Section(title, [])
+    over = "participants"
+    if report.privacy.HasField("records"):
+        over = "records; the figures for evaluation take each site to hold records_per_site for it"
     text = (
-        f"{metrics.share * 100:g}% of the budget pays for noise on the metrics, which are means over participants. "
+        f"{metrics.share * 100:g}% of the budget pays for noise on the metrics, which are means over {over}. "
         "Each standard error is for one round at the report goal, as a share of the metric's range. The loss, and "
         f"any other metric with no bound, is capped at {exactly(metrics.cap)}."
     )
@@ -124,6 +135,8 @@ def spending(report: TaskReport, *charts: Block) -> Section:
     text = "The ε spent if training stops early. Between two of these rounds, the later figure is the bound."
     if report.privacy.metrics.evaluations:
         text += " Each figure includes all the evaluations."
+    if report.privacy.HasField("records"):
+        text += " A round that a site ran counts, even if the server did not use it."
     if is_sampled(report):
         text += (
             " All of them count on sampling; without it, the whole task spends "

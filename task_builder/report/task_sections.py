@@ -34,6 +34,7 @@ def outline(report: TaskReport) -> str:
 
 def task_facts(report: TaskReport, *, brief: bool = False) -> list[tuple[str, str]]:
     """What the report alone says of the task."""
+    is_silent = report.privacy.HasField("records") and not report.privacy.HasField("metrics")
     origin = report.privacy.initial_weights or UNKNOWN_ORIGIN
     is_unknown = origin in (UNKNOWN_ORIGIN, UNREAD_ORIGIN)
     unknown = ", of unknown origin" if brief and is_unknown else ""
@@ -50,7 +51,7 @@ def task_facts(report: TaskReport, *, brief: bool = False) -> list[tuple[str, st
         ("Mechanism", mechanism_line(report)),
         ("Model", _model(report.model) + unknown if report.HasField("model") else ""),
         ("Initial weights", "" if brief and is_unknown else origin),
-        ("Metrics", ", ".join(filter(None, ("loss", results.accepted_metrics)))),
+        ("Metrics", "none" if is_silent else ", ".join(filter(None, ("loss", results.accepted_metrics)))),
         ("Rejected metrics", results.rejected_metrics),
         *(("Shortened on ODP", f"{each.name} is {each.odp_name}") for each in results.shortened),
     ]

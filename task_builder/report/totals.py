@@ -15,6 +15,7 @@ from task_builder.privacy.plan import PrivacyPlan
 from task_builder.proto.privacy_report_pb2 import PrivacyReport, TaskRecord
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig, TaskMode
+from task_builder.report.record_statement import NOT_COVERED
 from task_builder.report.served import as_served
 from task_builder.targets import records
 from task_builder.targets.target import Target, units_of
@@ -27,7 +28,10 @@ def digest(value: object) -> str:
 def task_record(
     task_id: str, report: TaskReport, plan: PrivacyPlan | None, targets: Sequence[Target]
 ) -> TaskRecord:
-    record = TaskRecord(id=task_id, name=report.task.population_name, units=units_of(targets))
+    by_record = bool(plan and plan.request.records)
+    record = TaskRecord(
+        id=task_id, name=report.task.population_name, units=units_of(targets, by_record=by_record)
+    )
     if not plan:
         only_evaluates = report.task.mode == TaskMode.EVAL_ONLY
         record.no_guarantee = "it only evaluates, without noise" if only_evaluates else "it adds no noise"
@@ -37,7 +41,7 @@ def task_record(
         each.cost(plan.noise_multiplier) for each in (Accountant.for_plan(plan), served.accountant)
     )
     record.epsilon, record.delta = plan.epsilon, plan.request.delta
-    record.releases_exact_values = bool(report.privacy.not_covered)
+    record.releases_exact_values = bool(set(report.privacy.not_covered) - set(NOT_COVERED))
     record.cost.CopyFrom(as_message(stated))
     if holding != stated:
         record.unconditional_cost.CopyFrom(as_message(holding))

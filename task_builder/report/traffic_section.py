@@ -56,8 +56,13 @@ def traffic(report: TaskReport) -> Section:
         blocks += _direction(f"{phase}: {byte_size(each.bytes_up)} from each device", each.aggregations)
     text = (
         "Every value in one round, as the audit found it in the compiled computation. Sizes leave out the plan, "
-        "framing and compression. Noise is added to a sum on the server."
+        "framing and compression. "
     )
+    if report.privacy.HasField("records"):
+        text += "A site clips each record and adds the noise in each step, before it sends anything. "
+        text += "The value devices is always 1."
+    else:
+        text += "Noise is added to a sum on the server."
     return Section("What travels", [Paragraph(text), *blocks] if blocks else [])
 
 

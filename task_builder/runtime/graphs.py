@@ -4,6 +4,10 @@
 
 `result` also takes standard normal draws. A value has the same port name in every graph that makes or takes it, and
 in every checkpoint.
+
+With record-level privacy, `client` takes no examples. It starts from what a site keeps after its private steps:
+
+    broadcast ─begin→ kept;  for each step:  kept, drawn examples ─clip→ sums;  kept, sums, draws ─step→ kept
 """
 
 import dataclasses
@@ -26,6 +30,7 @@ UPLOAD = "upload/"
 METRIC = "metric/"
 RAW_UPDATE = "raw_update/"
 NOISE = "noise/"
+LOCAL = "local/"
 
 # Three of the statistics.
 LOSS, NUM_EXAMPLES, NON_FINITE = (
@@ -63,6 +68,9 @@ class Role(enum.StrEnum):
     ZEROED_COUNT = enum.auto()
     STATISTIC = enum.auto()  # What a device measured, to be summed.
     BOUNDED_STATISTICS = enum.auto()  # The same as one clipped vector, whose sum is noised.
+    LOCAL = enum.auto()  # What a site keeps from one private step to the next.
+    RECORD_SUM = enum.auto()  # Of clipped records, in one such step.
+    NOISED_STATISTICS = enum.auto()  # The sum of records' bounded statistics, which the site has noised.
     DEVICE_METRIC = enum.auto()  # Computed from the statistics.
     SERVER_METRIC = enum.auto()
     OTHER = enum.auto()
@@ -117,6 +125,18 @@ class Graph:
 
 
 @dataclasses.dataclass(frozen=True)
+class Steps:
+    """A site's private steps."""
+
+    begin: Graph
+    clip: Graph  # Its sums may be added up over several calls.
+    step: Graph  # Gives only what changes.
+    count: int
+    odds: tuple[int, int]  # A step draws each record with a chance of the first in the second.
+    records_at_once: int  # In a call of `clip`. It bounds the memory.
+
+
+@dataclasses.dataclass(frozen=True)
 class Round:
     schema: ExampleSchema
     initialize: Graph  # Makes the initial state, less the model's weights.
@@ -128,6 +148,10 @@ class Round:
     # `result` for a server that cannot feed it noise. None if `result` takes none: it adds no noise, or it is
     # from a bundle of format 1, and draws its own.
     drawing_result: Graph | None = None
+    steps: Steps | None = None  # With record-level privacy.
+
+    def graph(self, name: str) -> Graph | None:
+        return getattr(self.steps if name in _STEP_GRAPHS else self, name, None)
 
     def self_drawing(self) -> "Round":
         """The round as such a server runs it. Its state has the secrets too."""
@@ -143,6 +167,7 @@ class Round:
 
 
 _GRAPHS = ("initialize", "prepare", "client", "result", "protect", "drawing_result")
+_STEP_GRAPHS = ("begin", "clip", "step")
 
 
 def named_weights(trainable: Sequence[T], non_trainable: Sequence[T]) -> dict[str, T]:
@@ -156,8 +181,12 @@ def named_weights(trainable: Sequence[T], non_trainable: Sequence[T]) -> dict[st
 def save_round(round_: Round, folder: pathlib.Path) -> None:
     folder.mkdir(parents=True)
     index = {"schema": dataclasses.asdict(round_.schema)}
-    for name in _GRAPHS:
-        if graph := getattr(round_, name):
+    if round_.steps:
+        index["steps"] = {
+            name: value for name, value in vars(round_.steps).items() if name not in _STEP_GRAPHS
+        }
+    for name in (*_GRAPHS, *_STEP_GRAPHS):
+        if graph := round_.graph(name):
             (folder / f"{name}.pb").write_bytes(graph.graph_def)
             index[name] = {
                 side: [vars(port) for port in getattr(graph, side)] for side in ("inputs", "outputs")
@@ -182,6 +211,10 @@ def load_round(folder: pathlib.Path) -> Round:
         )
         return Graph((folder / f"{name}.pb").read_bytes(), inputs, outputs)
 
+    steps = None
+    if rules := index.get("steps"):
+        begin, clip, step = map(graph, _STEP_GRAPHS)
+        steps = Steps(begin, clip, step, rules["count"], tuple(rules["odds"]), rules["records_at_once"])
     return Round(
         schema=ExampleSchema.from_dict(index["schema"]),
         initialize=graph("initialize"),
@@ -190,4 +223,5 @@ def load_round(folder: pathlib.Path) -> Round:
         result=graph("result"),
         protect=graph("protect") if "protect" in index else None,
         drawing_result=graph("drawing_result") if "drawing_result" in index else None,
+        steps=steps,
     )

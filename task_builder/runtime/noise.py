@@ -40,6 +40,12 @@ class NoiseStream:
             key = hashlib.sha256(json.dumps([int(number) for number in seed]).encode()).digest()
         self._cipher = Cipher(algorithms.ChaCha20(key, nonce=bytes(16)), mode=None).encryptor()
 
+    def sample(self, count: int, odds: tuple[int, int]) -> np.ndarray:
+        """The indices that are drawn, each independently and with a chance of at most the first in the second."""
+        chosen, out_of = odds
+        words = np.frombuffer(self._cipher.update(bytes(8 * count)), "<u8")
+        return np.flatnonzero(words <= np.uint64((chosen << 64) // out_of - 1))
+
     def draw(self, shape: tuple[int, ...]) -> np.ndarray:
         words = np.frombuffer(self._cipher.update(bytes(8 * WORDS * math.prod(shape))), "<i8")
         with tf.device("/CPU:0"):

@@ -1,7 +1,7 @@
 """Runs a round's graphs in TensorFlow sessions."""
 
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
 import numpy as np
@@ -12,6 +12,7 @@ from .noise import NoiseStream
 from .seeding import Seed
 
 Values = dict[str, np.ndarray]  # By port name.
+OnMisfit = Callable[[Exception], None]
 
 
 def session_config() -> tf.compat.v1.ConfigProto:
@@ -72,7 +73,9 @@ class Runner:
     def _run(self, graph: str, values: Mapping[str, np.ndarray], seed: Seed = None) -> Values:
         with self._lock:
             if graph not in self._programs:
-                self._programs[graph] = Program(getattr(self.round, graph))
+                if (found := self.round.graph(graph)) is None:
+                    raise ValueError(f"this round has no {graph} graph")
+                self._programs[graph] = Program(found)
         return self._programs[graph].run(values, seed)
 
     def initialize(self, weights: Mapping[str, np.ndarray], seed: Seed = None) -> Values:
@@ -83,8 +86,60 @@ class Runner:
     def broadcast(self, state: Values) -> Values:
         return self._run("prepare", state)
 
-    def client(self, broadcast: Values, examples: Sequence[bytes], seed: Seed = None) -> Values:
-        return self._run("client", {**broadcast, graphs.EXAMPLES: np.array(examples, object)}, seed)
+    def client(
+        self,
+        broadcast: Values,
+        examples: Sequence[bytes],
+        seed: Seed = None,
+        on_misfit: OnMisfit | None = None,
+    ) -> Values:
+        """With `on_misfit`, a record that a private step cannot compute counts as zero, and it is told why."""
+        records = np.array(examples, object)
+        if self.round.steps:
+            return self._run(
+                "client", self._take_steps(self.round.steps, broadcast, records, seed, on_misfit)
+            )
+        return self._run("client", {**broadcast, graphs.EXAMPLES: records}, seed)
+
+    def _take_steps(
+        self,
+        steps: graphs.Steps,
+        broadcast: Values,
+        records: np.ndarray,
+        seed: Seed,
+        on_misfit: OnMisfit | None,
+    ) -> Values:
+        """DP-SGD. Every step is taken and noised, even one that drew no record."""
+        kept, stream = self._run("begin", broadcast), NoiseStream(seed)
+        for number in range(steps.count):
+            drawn = records[stream.sample(len(records), steps.odds)]
+            sums = {port.name: np.zeros(port.fixed_shape) for port in steps.clip.outputs}
+            for start in range(0, len(drawn), steps.records_at_once):
+                own_seed = None if seed is None else (*seed, number, start)
+                self._add_clipped(
+                    sums, kept, drawn[start : start + steps.records_at_once], own_seed, on_misfit
+                )
+            noise = graphs.with_role(steps.step.inputs, graphs.Role.NOISE)
+            kept |= self._run(
+                "step", kept | sums | {port.name: stream.draw(port.fixed_shape) for port in noise}
+            )
+        return kept
+
+    def _add_clipped(
+        self, sums: Values, kept: Values, records: np.ndarray, seed: Seed, on_misfit: OnMisfit | None
+    ) -> None:
+        try:
+            for name, value in self._run("clip", kept | {graphs.EXAMPLES: records}, seed).items():
+                sums[name] += value
+        except (tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError) as failure:
+            # A failure would tell the server that this record is there, and was drawn.
+            if on_misfit is None:
+                raise
+            if len(records) == 1:
+                on_misfit(failure)
+            else:
+                for half in np.array_split(records, 2):
+                    self._add_clipped(sums, kept, half, seed, on_misfit)
 
     def protect(self, broadcast: Values, update: Sequence[np.ndarray]) -> Values:
         """Returns the aggregator's uploads for an update: old minus new trainable weights, or a gradient."""

@@ -7,7 +7,7 @@ import enum
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -25,6 +25,7 @@ from task_builder.runtime.data import Clients
 from task_builder.runtime.device.manifest import DeviceError, VocabularyError
 from task_builder.runtime.graphs import Role, with_role
 from task_builder.runtime.runner import Runner, Values
+from task_builder.runtime.seeding import Seed
 from task_builder.simulation.devices import GraphDevice, LiteRtDevice
 from task_builder.simulation.exact_metrics import ExactMetrics
 from task_builder.simulation.metric_names import CLIPPED_SHARE, EVAL, NON_FINITE, TRAIN, is_score, short_name
@@ -69,7 +70,9 @@ class RoundPlayer:
         self.runner = Runner(read_round(bundle, phase))
         client = self.runner.round.client
         self._graph_device = GraphDevice(client)
-        self._run_client = self._graph_device.run
+        self._run_client: Callable[[Values, Sequence[bytes], Seed], Values] = self._graph_device.run
+        if self.runner.round.steps:
+            self._run_client = self.runner.client
         if device_runtime == "tflite":
             plan = (bundle.path / "odp" / phase / layout.ODP_CLIENT_PLAN).read_bytes()
             self._run_client = DeviceRunner(plan_pb2.ClientOnlyPlan.FromString(plan).tflite_graph).run_on

@@ -149,7 +149,13 @@ class Run:
         )
         players = [player for player in (trainer, evaluator) if player]
         schema = players[0].runner.round.schema
-        datasets = stack.enter_context(open_datasets(data, schema, self.config, self.options))
+        # With record-level privacy each client adds noise, so pooled held-out data goes to as many as would evaluate.
+        shares = (
+            self.scenario.evaluation.goal
+            if self.scenario.evaluation and players[0].runner.round.steps
+            else None
+        )
+        datasets = stack.enter_context(open_datasets(data, schema, self.config, self.options, shares))
         return Course(self.scenario, datasets, Seeds(self.options.seed), trainer, evaluator).fitted()
 
     def _play_in(self, folder: pathlib.Path, course: Course, identity: run_folder.Identity) -> Simulation:

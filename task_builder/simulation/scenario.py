@@ -68,6 +68,8 @@ def plan_scenario(bundle: Bundle, config: TaskConfig, options: SimulationOptions
         problems[f"--cohort is {options.cohort:,}, above the report goal of {task.report_goal:,}"] = (
             "a stand-in cohort is smaller than the real one; leave the flag out to use the goal"
         )
+    if bundle.report.privacy.HasField("records") and 0 < (options.cohort or 0) < task.report_goal:
+        problems["--cohort cannot stand in for sites that each add noise of their own"] = "leave the flag out"
     target = {"tflite": "odp", "litert": "litert"}.get(options.device_runtime)
     if target and not bundle.has(target):
         problems[
@@ -108,7 +110,7 @@ def _participation(bundle: Bundle, config: TaskConfig, cohort: int) -> Participa
 
 
 def _schedule(bundle: Bundle, config: TaskConfig, options: SimulationOptions) -> EvaluationSchedule:
-    evaluation = config.federated_learning.evaluation
+    evaluation, privacy = config.federated_learning.evaluation, bundle.report.privacy
     _, period, unit = evaluation.checkpoint_selector.split("_")
     goal = evaluation.report_goal
     if options.cohort and options.eval_data is None:
@@ -118,5 +120,5 @@ def _schedule(bundle: Bundle, config: TaskConfig, options: SimulationOptions) ->
         int(period),
         unit == "hour",
         evaluation.max_participations or None,
-        evaluation.report_goal if bundle.report.privacy.HasField("metrics") else None,
+        evaluation.report_goal if privacy.HasField("metrics") and not privacy.HasField("records") else None,
     )

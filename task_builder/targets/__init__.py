@@ -33,6 +33,7 @@ _NVFLARE = Target(
     title="NVFlare",
     server="the NVFlare server",
     unit="site",
+    protects_records=True,
     enforces=frozenset(Condition) - {Condition.NO_REPLAY},
     remarks={
         Condition.NO_REPLAY: "The NVFlare server's ledger folder must be kept: deleting it, or building with a "

@@ -36,6 +36,7 @@ class Target:
     # What its server is called in a sentence. Empty if it has none, so that its user keeps every condition.
     server: str
     unit: str = "device"  # Of privacy: "device" or "site".
+    protects_records: bool = False  # Whether its participants can run DP-SGD, and keep ledgers of their own.
     enforces: frozenset[Condition] = frozenset()  # By its server, whatever participants do.
     provides: frozenset[Condition] = frozenset()  # Also kept, but by something that the report must assume.
     remarks: Mapping[Condition, str] = dataclasses.field(default_factory=dict)
@@ -60,9 +61,9 @@ class Target:
         return bool(self.server) and condition not in self.enforces | self.provides
 
 
-def units_of(targets: Iterable[Target]) -> list[str]:
+def units_of(targets: Iterable[Target], *, by_record: bool) -> list[str]:
     """Of privacy. A target without a server leaves that to its user."""
-    return sorted({target.unit for target in targets if target.server})
+    return ["record"] if by_record else sorted({target.unit for target in targets if target.server})
 
 
 def deferred(name: str) -> Callable[..., Any]:

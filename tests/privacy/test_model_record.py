@@ -58,6 +58,7 @@ def test_keras_ignores_the_record_and_a_spec_counts_it_once(first, name, tmp_pat
         privacy = task_builder.check(spec(model, *earlier), OPTIONS).privacy
         assert len(privacy.tasks) == 2 and privacy.total_epsilon == pytest.approx(4.45, abs=0.005)
         assert privacy.initial_weights.startswith('From the task "test"')
+    assert len(task_builder.check(spec(), OPTIONS, model=model).privacy.tasks) == 2
 
 
 def test_a_build_counts_a_model_from_a_bucket_and_passes_both_records_on(first, storage, tmp_path):

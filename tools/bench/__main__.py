@@ -3,12 +3,14 @@
 import argparse
 import functools
 import json
+import os
 import pathlib
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 
 from tools.bench import commands, data, inputs
+from tools.bench.private_steps import OPACUS_PYTHON
 from tools.bench.timing import Row, command
 from tools.isolation import can_isolate, run_isolated
 
@@ -39,6 +41,7 @@ GROUPS: dict[str, Callable[[pathlib.Path, int], Iterator[Row]]] = {
     "edge": functools.partial(_in_own_process, "edge"),
     "device_client": functools.partial(_in_own_process, "device_client"),
     "noise": functools.partial(_in_own_process, "noise"),
+    "private_steps": functools.partial(_in_own_process, "private_steps"),
     "largest": commands.largest,
     "recurrent": commands.recurrent,
     "scaling": commands.scaling,
@@ -62,6 +65,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         command(sys.executable, "-m", "tools.bench.inputs", folder)()
         for group in flags.only:
+            if group == "private_steps" and not os.environ.get(OPACUS_PYTHON):
+                print(
+                    f"Left out: set {OPACUS_PYTHON} to a Python that has torch and opacus.", file=sys.stderr
+                )
+                continue
             for row in GROUPS[group](pathlib.Path(folder), flags.repeats):
                 verdict = "yes" if row.met else "**no**"
                 cells = (

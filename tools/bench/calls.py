@@ -14,6 +14,7 @@ import numpy as np
 
 import task_builder
 from tools.bench import inputs
+from tools.bench.private_steps import private_steps
 from tools.bench.timing import Figure, Row, and_also, at_most, call, faster, in_turns
 
 CLIENTS, EXAMPLES, BATCH = 50, 50, 10
@@ -275,6 +276,7 @@ GROUPS = {
     "device_client": device_client,
     "edge": edge,
     "noise": noise,
+    "private_steps": private_steps,
     "calibration": calibration,
     "simulated_round": simulated_round,
     "device": device,

@@ -36,7 +36,8 @@ def options_from(flags: argparse.Namespace) -> "task_builder.Options":
 
 
 def run(flags: argparse.Namespace, console: Console) -> None:
-    show_report(task_builder.check(flags.config, options_from(flags)), flags.format, console)
+    report = task_builder.check(flags.config, options_from(flags), model=flags.saved_model)
+    show_report(report, flags.format, console)
 
 
 if TYPE_CHECKING:

@@ -41,12 +41,16 @@ def audit(lowered: Lowered, claims: Claims | None = None) -> Traffic:
             faults or list(_badly_drawn(lowered, flow)) or list(_unaccounted(lowered, flow, clips, claims))
         )
         if faults:
-            help = "the compiled round is not the one that was accounted for, so nothing was built"
-            raise TaskBuilderError(*(error(f"the audit failed: {fault}", help) for fault in faults))
+            raise audit_failure(faults)
     return Traffic(
         tuple(Transfer(*_describe(crossing.sent), crossing.sent.role) for crossing in lowered.broadcasts),
         aggregations,
     )
+
+
+def audit_failure(faults: Sequence[str]) -> TaskBuilderError:
+    help = "the compiled round is not the one that was accounted for, so nothing was built"
+    return TaskBuilderError(*(error(f"the audit failed: {fault}", help) for fault in faults))
 
 
 def _describe(port: Port) -> tuple[str, str, tuple[int, ...]]:
@@ -116,11 +120,11 @@ def _unaccounted(
         for name in noised:
             (addition,) = flow.additions[name]
             sample = probe.sample(sums[name], ports[min(addition.draws)], addition.noise, flow.releases[name])
-            if fault := _wrong_noise(sample, claim.stddev):
+            if fault := wrong_noise(sample, claim.stddev):
                 yield f"{name} {fault}"
 
 
-def _wrong_noise(sample: probes.NoiseSample, stddev: float) -> str:
+def wrong_noise(sample: probes.NoiseSample, stddev: float) -> str:
     if not _is_plausible(math.sqrt(sample.squared_draw / sample.size), sample.size):
         return "gets draws that are not standard normal"
     if not math.isclose(sample.stddev, stddev, rel_tol=_ROUNDING):

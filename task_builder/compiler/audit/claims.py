@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 
 from task_builder.compiler.audit.dataflow import METRICS, STATE, WEIGHTS
+from task_builder.compiler.processes.record_gradients import GRADIENT, STATISTICS
 from task_builder.frontend.task import Task, Training
 from task_builder.privacy.noise import round_stddevs
-from task_builder.privacy.plan import COUNT_CLIP
+from task_builder.privacy.plan import COUNT_CLIP, PrivacyPlan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +35,15 @@ def training_claims(training: Training, statistics_bound: float) -> Claims | Non
     if plan.metrics:
         sums[METRICS] = NoisySumClaim(statistics_bound, statistics_bound * plan.metrics.training)
     return Claims(sums, only_noised_values=not training.sends_exact_values)
+
+
+def step_claims(plan: PrivacyPlan, statistics_bound: float, *, training: bool) -> dict[str, NoisySumClaim]:
+    """For each private step at a site."""
+    clip = plan.request.clip_norm
+    sums = {GRADIENT: NoisySumClaim(clip, clip * plan.noise_multiplier)} if training else {}
+    if noise := plan.metrics and (plan.metrics.training if training else plan.metrics.evaluation):
+        sums[STATISTICS] = NoisySumClaim(statistics_bound, statistics_bound * noise)
+    return sums
 
 
 def evaluation_claims(task: Task, statistics_bound: float) -> Claims | None:

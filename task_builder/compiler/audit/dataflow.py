@@ -98,6 +98,27 @@ def trace(lowered: Lowered) -> Flow:
     )
 
 
+@dataclasses.dataclass(frozen=True)
+class StepFlow:
+    """The same for a site's private step, by the name of each sum's node."""
+
+    additions: Mapping[str, list[Addition]]
+    releases: Mapping[str, str]
+    raw: frozenset[str]  # Sums that reach what the site keeps without noise.
+    unrounded: frozenset[str]
+
+
+def trace_step(
+    pool: NodePool, sums: Sequence[Port], draws: Sequence[Port], outputs: Sequence[Port]
+) -> StepFlow:
+    known = {node_name(port.tensor): _Origin(draws=frozenset([port.name]), fresh=True) for port in draws}
+    for node in (node_name(port.tensor) for port in sums):
+        known[node] = _Origin(frozenset([node]), frozenset([node]))
+    walk = _Walk(pool, outputs, known)
+    reaching = functools.reduce(operator.or_, map(walk.origin, outputs), _Origin())
+    return StepFlow(walk.additions, walk.releases, reaching.raw_sums, reaching.unrounded_sums)
+
+
 def _destination(port: Port) -> str:
     if port.role in graphs.MODEL_ROLES:
         return WEIGHTS

@@ -1,21 +1,26 @@
 """Cuts a process into the graphs of a round."""
 
+import collections
 import dataclasses
 import re
 from collections.abc import Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from task_builder.compiler.lowering import examples
-from task_builder.compiler.lowering.walker import Crossing, UnclassifiedCallError, Walker, ports_of
-from task_builder.compiler.processes import noisy_sum, packing
+from task_builder.compiler.lowering.walker import Crossing, Loop, UnclassifiedCallError, Walker, ports_of
+from task_builder.compiler.processes import noisy_sum, packing, record_gradients, record_steps
 from task_builder.diagnostics import TaskBuilderError, error
 from task_builder.graph.pool import NodePool
 from task_builder.runtime import graphs
-from task_builder.runtime.graphs import Graph, Port, Role, Round, with_role
+from task_builder.runtime.graphs import Graph, Port, Role, Round, Steps, with_role
 from task_builder.runtime.schema import ExampleSchema
 
 _UPDATE_NODE = re.compile(rf"call\d+/{packing.UPDATE}/(\d+)")
 _DRAW_NODE = re.compile(rf"call\d+/{noisy_sum.DRAW}(_\d+)?")
+_SUM_NODE = re.compile(rf"(call\d+/(\w+))/{record_gradients.SUM}")
+_MOST_ROW_VALUES, _MOST_RECORDS_AT_ONCE = 1 << 23, 128
 # By a value's place in the processes' types. A place that is not listed has the role of the one around it.
 _ROLES = {
     "server": Role.STATE,
@@ -32,10 +37,28 @@ _ROLES = {
     "upload/zeroed_updates": Role.ZEROED_COUNT,
     "upload/metrics": Role.STATISTIC,
     "upload/statistics": Role.BOUNDED_STATISTICS,
+    f"upload/{record_steps.UPLOADED_STATISTICS}": Role.NOISED_STATISTICS,
+    "local": Role.LOCAL,
     "metric": Role.SERVER_METRIC,
     "metric/client_work": Role.DEVICE_METRIC,
     "metric/eval": Role.DEVICE_METRIC,
 }
+
+
+@dataclasses.dataclass(frozen=True)
+class RecordSum:
+    total: Port
+    rows: Sequence[
+        Sequence[Port]
+    ]  # For each part of a record's vector: its row, or two whose outer product it is.
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampled:
+    """For a process whose data is a batch for each private step: how a site draws those."""
+
+    steps: int
+    odds: tuple[int, int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,28 +69,37 @@ class Lowered:
     pool: NodePool
     broadcasts: Sequence[Crossing]
     sums: Sequence[Crossing]
+    record_sums: Sequence[RecordSum] = ()
 
 
-def lower(initialize: Any, next_: Any, schema: ExampleSchema, batching_graph: bytes) -> Lowered:
-    """Lowers canonical computation protos. A round that changes no state keeps the weights and what it reads."""
+def lower(
+    initialize: Any, next_: Any, schema: ExampleSchema, batching_graph: bytes, sampled: Sampled | None = None
+) -> Lowered:
+    """Lowers canonical computation protos. A round that changes no state keeps the weights and what it reads.
+
+    With `sampled`, the batching graph is examples.parsing_graph.
+    """
     try:
-        return _lower(initialize, next_, schema, batching_graph)
+        return _lower(initialize, next_, schema, batching_graph, sampled)
     except (UnclassifiedCallError, ValueError) as cause:
         raise TaskBuilderError(
             error(f"the audit cannot classify a part of the compiled round: {cause}", "nothing was built")
         ) from cause
 
 
-def _lower(initialize: Any, next_: Any, schema: ExampleSchema, batching_graph: bytes) -> Lowered:
+def _lower(
+    initialize: Any, next_: Any, schema: ExampleSchema, batching_graph: bytes, sampled: Sampled | None
+) -> Lowered:
     walker = Walker()
     pool, signature = walker.pool, next_.type.function
     state_type, metrics_type = (element.value for element in signature.result.struct.element)
     state, ports = walker.placeholders(state_type, graphs.STATE)
     state_in = _with_roles(ports)
     records = pool.placeholder(graphs.EXAMPLES, "string", [None], Role.EXAMPLES)
-    (batches,) = pool.splice(batching_graph, "", {graphs.EXAMPLES: records.tensor}, [examples.DATASET_OUTPUT])
+    fetches = examples.feature_outputs(schema) if sampled else [examples.DATASET_OUTPUT]
+    data = pool.splice(batching_graph, "", {graphs.EXAMPLES: records.tensor}, fetches)
 
-    next_state, metrics = walker.call(next_, (state, batches))
+    next_state, metrics = walker.call(next_, (state, tuple(data) if sampled else data[0]))
     state_out = _with_roles(ports_of(next_state, state_type, graphs.STATE))
     metrics_out = _with_roles(ports_of(metrics, metrics_type, graphs.METRIC))
     if all(
@@ -97,16 +129,69 @@ def _lower(initialize: Any, next_: Any, schema: ExampleSchema, batching_graph: b
     received = [each.received for each in broadcasts]
     inputs, outputs = [*state_in, *totals], [*state_out, *metrics_out]
     draws = _draws(pool, outputs)
+    record_sums = _record_sums(pool)
+    steps, client_inputs = None, [*received, records]
+    if walker.loop and sampled:
+        steps = _steps(pool, walker.loop, received, records, record_sums, sampled)
+        client_inputs = list(_with_roles(walker.loop.kept))
     round_ = Round(
         schema=schema,
         initialize=pool.cut([], initial),
         prepare=pool.cut(state_in, [each.sent for each in broadcasts]),
-        client=pool.cut([*received, records], uploads),
+        client=pool.cut(client_inputs, uploads),
         result=pool.cut([*inputs, *draws], [port for port in outputs if port.role is not Role.SECRET]),
         protect=_protect(pool, received, raw_update, uploads),
         drawing_result=pool.cut(inputs, outputs) if draws else None,
+        steps=steps,
     )
-    return Lowered(round_, pool, broadcasts, sums)
+    return Lowered(round_, pool, broadcasts, sums, record_sums)
+
+
+def _steps(
+    pool: NodePool,
+    loop: Loop,
+    received: Sequence[Port],
+    records: Port,
+    sums: Sequence[RecordSum],
+    sampled: Sampled,
+) -> Steps:
+    """Only `clip` is given the records, so no other graph can be cut if it reads them."""
+    kept, totals = _with_roles(loop.kept), [each.total for each in sums]
+    changed = [
+        after
+        for before, after in zip(kept, _with_roles(loop.after_step), strict=True)
+        if pool.source(after.tensor) != before.tensor
+    ]
+    width = sum(port.shape[1] or 0 for each in sums for part in each.rows for port in part)
+    return Steps(
+        begin=pool.cut(received, _with_roles(loop.before)),
+        clip=pool.cut([*kept, records], totals),
+        step=pool.cut([*kept, *totals, *_draws(pool, changed)], changed),
+        count=sampled.steps,
+        odds=sampled.odds,
+        records_at_once=min(max(_MOST_ROW_VALUES // max(width, 1), 1), _MOST_RECORDS_AT_ONCE),
+    )
+
+
+def _record_sums(pool: NodePool) -> list[RecordSum]:
+    found = []
+    for match in filter(None, map(_SUM_NODE.fullmatch, pool.nodes)):
+        if match[2] not in (record_gradients.GRADIENT, record_gradients.STATISTICS):
+            continue
+        parts: dict[int, list[Port]] = collections.defaultdict(list)
+        for name in sorted(pool.nodes):
+            if row := re.fullmatch(rf"{match[1]}/{record_gradients.ROWS}/(\d+)/\d", name):
+                parts[int(row[1])].append(_marked(pool, name, name, Role.OTHER))
+        total = _marked(pool, match[0], match[2], Role.RECORD_SUM)
+        found.append(RecordSum(total, [parts[index] for index in sorted(parts)]))
+    return found
+
+
+def _marked(pool: NodePool, node: str, name: str, role: Role) -> Port:
+    """A port for an EnsureShape node."""
+    attributes = pool.nodes[node].attr
+    shape = tuple(None if dim.size < 0 else dim.size for dim in attributes["shape"].shape.dim)
+    return Port(name, f"{node}:0", tf.as_dtype(attributes["T"].type).name, shape, role)
 
 
 def _role(path: str) -> Role:
@@ -123,11 +208,7 @@ def _with_roles(ports: Sequence[Port]) -> tuple[Port, ...]:
 
 def _draws(pool: NodePool, outputs: Sequence[Port]) -> list[Port]:
     marks = sorted(filter(_DRAW_NODE.fullmatch, pool.ancestors(port.tensor for port in outputs)))
-    shapes = (tuple(dim.size for dim in pool.nodes[name].attr["shape"].shape.dim) for name in marks)
-    return [
-        Port(f"{graphs.NOISE}{index}", f"{name}:0", "float64", shape, Role.NOISE)
-        for index, (name, shape) in enumerate(zip(marks, shapes, strict=True))
-    ]
+    return [_marked(pool, name, f"{graphs.NOISE}{index}", Role.NOISE) for index, name in enumerate(marks)]
 
 
 def _raw_update(pool: NodePool, state: Sequence[Port]) -> list[Port]:
@@ -145,5 +226,10 @@ def _raw_update(pool: NodePool, state: Sequence[Port]) -> list[Port]:
 def _protect(pool: NodePool, received: list[Port], update: list[Port], uploads: list[Port]) -> Graph | None:
     """The part of the client graph that needs the update, but not the examples."""
     behind = [port.tensor for port in update]
-    outputs = [port for port in uploads if graphs.EXAMPLES not in pool.ancestors([port.tensor], behind)]
+    outputs = [
+        port
+        for port in uploads
+        if port.role is not Role.NOISED_STATISTICS
+        and graphs.EXAMPLES not in pool.ancestors([port.tensor], behind)
+    ]
     return pool.cut([*received, *update], outputs) if update else None

@@ -48,6 +48,15 @@ class Crossing:
         return Crossing(sent, received, self.secure)
 
 
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """What a site keeps over a reduction of its batches. The three lists have the same names."""
+
+    before: list[Port]
+    kept: list[Port]  # Placeholders, which also stand for the values after the last step.
+    after_step: list[Port]
+
+
 def leaves(value: Any) -> Iterator[str]:
     if isinstance(value, tuple):
         for element in value:
@@ -101,6 +110,7 @@ class Walker:
         self.pool = NodePool()
         self.broadcasts: list[Crossing] = []
         self.sums: list[Crossing] = []
+        self.loop: Loop | None = None
         self._calls = 0
 
     def placeholders(self, type_: Any, prefix: str) -> tuple[Any, list[Port]]:
@@ -164,6 +174,14 @@ class Walker:
             return argument[0](argument[1])
         if uri in _EVALS:
             return argument(None)
+        if uri == "sequence_reduce" and not self.loop and isinstance(argument[0], tuple):
+            batch, start, step = argument  # Here a sequence is given as the tensors of one batch.
+            kept, ports = self.placeholders(result_type, graphs.LOCAL)
+            before, after = (
+                ports_of(value, result_type, graphs.LOCAL) for value in (start, step((kept, batch)))
+            )
+            self.loop = Loop(before, ports, after)
+            return kept
         if uri == "federated_broadcast":
             ports = [
                 self._named_for_state(port) for port in ports_of(argument, result_type, graphs.BROADCAST)

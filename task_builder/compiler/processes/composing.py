@@ -57,7 +57,7 @@ def build_client_work(
 templates = tff.learning.templates
 
 
-def _initial_weights(model: Model) -> tff.Computation:
+def initial_weights_of(model: Model) -> tff.Computation:
     @tff.tensorflow.computation
     def initial_weights() -> local.ModelWeights:
         return local.ModelWeights(
@@ -70,7 +70,7 @@ def _initial_weights(model: Model) -> tff.Computation:
 def compose_training(
     model: Model, meter: Meter, training: Training, max_batches: int | None
 ) -> tff.learning.templates.LearningProcess:
-    initial_weights = _initial_weights(model)
+    initial_weights = initial_weights_of(model)
     weights_type = initial_weights.type_signature.result
     shapes = [weight.shape for weight in model.trainable]
     return templates.compose_learning_process(
@@ -84,7 +84,7 @@ def compose_training(
 
 def weights_only_state(model: Model) -> tff.Computation:
     """An `initialize` for evaluating when the spec describes no training."""
-    initial_weights = _initial_weights(model)
+    initial_weights = initial_weights_of(model)
 
     @tff.federated_computation
     def initialize() -> tff.Value:

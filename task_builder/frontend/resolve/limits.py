@@ -82,6 +82,7 @@ RANGES: Mapping[str, Range] = {
     "clip_norm": _CLIP_NORM,
     "init_clip_norm": _CLIP_NORM,
     "population_size": Range(2, 10**12),
+    "records_per_site": Range(1, _INT32_MAX),
     "max_participations": _ROUNDS,
     "clipped_count_stddev": POSITIVE,
     "metrics_share": Range(1e-4, 0.9, "0.05 means 5% of the budget"),

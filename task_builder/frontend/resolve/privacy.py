@@ -3,6 +3,7 @@
 import array
 
 from task_builder.frontend.resolve.limits import POSITIVE, shown
+from task_builder.frontend.resolve.records import resolve_steps
 from task_builder.frontend.resolve.section import Section
 from task_builder.frontend.task import Cohort, Evaluation
 from task_builder.privacy.plan import (
@@ -30,6 +31,7 @@ def resolve_request(root: Section, cohort: Cohort, evaluation: Evaluation | None
     """None if a field that the accounting rests on is at fault."""
     privacy, budget = root["differential_privacy"], root["policies.model_release_policy"]
     kind = privacy.choice("type", "FIXED_GAUSSIAN")
+    records = resolve_steps(root, kind)
     clip_norm = _clip_norm(privacy, kind) if privacy.is_sound("type") else 0.0
     if kind in _CORRELATED and privacy.message.sampling == _POISSON:
         privacy.ignore(["sampling"], f"{kind} gains nothing from sampling")
@@ -42,7 +44,9 @@ def resolve_request(root: Section, cohort: Cohort, evaluation: Evaluation | None
             "noise_multiplier", message, "remove it; to build without noise, use --skip_dp_aggregator"
         )
     check_noise_scale(privacy, privacy.message.noise_multiplier, clip_norm, cohort.report_goal)
-    if privacy.is_sound("population_size"):
+    if records:
+        check_goal_fits(root, root[_RUNTIME])
+    elif privacy.is_sound("population_size"):
         _check_cohort_fits(root, cohort, kind)
 
     request = PrivacyRequest(
@@ -55,12 +59,13 @@ def resolve_request(root: Section, cohort: Cohort, evaluation: Evaluation | None
         report_goal=cohort.report_goal,
         max_aggregation_size=cohort.max_aggregation_size,
         target_epsilon=_epsilon(budget),
-        delta=_delta(budget, privacy),
+        delta=_record_delta(budget, records.records_per_site) if records else _delta(budget, privacy),
         noise_multiplier=privacy.message.noise_multiplier or None,
         clip_norm=clip_norm,
         clipped_count_stddev=privacy.message.clipped_count_stddev or None,
         blt=_buffers(privacy, kind),
         metrics=_metrics(privacy, budget.message.num_max_training_rounds, evaluation),
+        records=records,
     )
     is_sound = root.is_sound(
         privacy.path,
@@ -68,6 +73,7 @@ def resolve_request(root: Section, cohort: Cohort, evaluation: Evaluation | None
         "policies.min_separation_policy.minimum_separation",
         f"{_RUNTIME}.report_goal",
         f"{_RUNTIME}.over_selection_rate",
+        *["policies.dataset_policy"] * bool(records),
     )
     return request if is_sound else None
 
@@ -161,6 +167,14 @@ def _epsilon(budget: Section) -> float:
         message = f"is {shown(epsilon)}, which is a weak guarantee"
         budget.warn("dp_target_epsilon", message, f"keep it to {shown(DEFAULT_EPSILON)} or less if you can")
     return epsilon
+
+
+def _record_delta(budget: Section, records: int) -> float:
+    delta = budget.get("dp_delta", 1 / max(records, ASSUMED_POPULATION))
+    if records and delta > 1 / records:  # Such a δ would allow publishing a record picked at random.
+        message = f"is {shown(delta)}, above 1/{records}, one over records_per_site"
+        budget.error("dp_delta", message, "lower it, as in dp_delta: 1e-5")
+    return delta
 
 
 def _delta(budget: Section, privacy: Section) -> float:

@@ -4,7 +4,7 @@ import dataclasses
 import pathlib
 
 from task_builder.diagnostics import Diagnostic, InputError, Severity, has_errors, warning
-from task_builder.frontend.resolve import cautions, limits, privacy, serving, total
+from task_builder.frontend.resolve import cautions, limits, privacy, records, serving, total
 from task_builder.frontend.resolve.data import resolve_data
 from task_builder.frontend.resolve.decoding import check_decoding
 from task_builder.frontend.resolve.evaluation import resolve_evaluation
@@ -110,6 +110,8 @@ def _training(
     process, settings = root[_PROCESS], root["differential_privacy"]
     if not root.is_sound("mode") and not process["runtime_config"].has("report_goal"):
         return None, None  # The mode may have been meant as EVAL_ONLY.
+    if records.protects_records(root) and not options.skip_dp_aggregator:
+        records.require_noised_metrics(root)
     if mode is Mode.EVAL_ONLY:
         process.ignore(["artifact_building"], "EVAL_ONLY builds no training task")
         if not _describes_training(root, options):

@@ -95,6 +95,10 @@ def read_update(reply: Reply, weights: Arrays, runner: "Runner", broadcast: Arra
 
 def read_measurements(reply: Reply, round_: graphs.Round, broadcast: Arrays) -> Measurements:
     """With noised metrics, only the bounded vector counts: what a site's own code measured would be exact."""
+    if ports := with_role(round_.client.outputs, Role.NOISED_STATISTICS):
+        statistics = {port.name: _array(reply.uploads, port.name, port.shape) for port in ports}
+        _require_addable(statistics)
+        return Measurements(statistics)
     if ports := with_role(round_.client.outputs, Role.BOUNDED_STATISTICS):
         (bound,) = with_role(round_.prepare.outputs, Role.STATISTICS_BOUND)
         sent = (port for port in ports if port.name in reply.uploads)
@@ -132,13 +136,17 @@ def exact_statistics(uploads: Mapping, round_: graphs.Round) -> Arrays:
     if not any(port.name in uploads for port in ports):
         return {}
     statistics = {port.name: _array(uploads, port.name, port.shape) for port in ports}
-    for name, value in statistics.items():
-        if not np.all(np.abs(value) < _LARGEST):
-            raise BadReply(f"sent {name} with a value that is not finite, or is too large to add up")
+    _require_addable(statistics)
     examples, broken = statistics[graphs.NUM_EXAMPLES], statistics[graphs.NON_FINITE]
     if examples < 0 or broken not in (0, 1):
         raise BadReply("sent a count that no site could have")
     return statistics
+
+
+def _require_addable(statistics: Arrays) -> None:
+    for name, value in statistics.items():
+        if not np.all(np.abs(value) < _LARGEST):
+            raise BadReply(f"sent {name} with a value that is not finite, or is too large to add up")
 
 
 def _metrics(sent: object) -> dict[str, float]:

@@ -65,6 +65,17 @@ class EvaluationRules:
 
 
 @dataclasses.dataclass(frozen=True)
+class RecordRules:
+    """What a site's own ledger keeps, with record-level privacy."""
+
+    key: str  # Names the task together with all that its ε rests on.
+    epsilon: float
+    delta: float
+    rounds: int  # The most that one site runs.
+    evaluations: int
+
+
+@dataclasses.dataclass(frozen=True)
 class Rules:
     name: str
     training: TrainingRules | None
@@ -76,6 +87,7 @@ class Rules:
     # The spec's privacy fields that may not change during a task, and that its identity leaves out.
     noise: dict[str, Any] = dataclasses.field(default_factory=dict)
     noised_metrics: bool = False
+    records: RecordRules | None = None
 
     @property
     def sites_needed(self) -> int:
@@ -99,4 +111,6 @@ class Rules:
             fields["training"] = TrainingRules(**{**training, "sampling_odds": odds and tuple(odds)})
         if evaluation := fields["evaluation"]:
             fields["evaluation"] = EvaluationRules(**evaluation)
+        if records := fields.get("records"):
+            fields["records"] = RecordRules(**records)
         return cls(**fields)

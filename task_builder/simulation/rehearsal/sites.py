@@ -16,5 +16,8 @@ def as_sites(sites: Sequence[Site], folder: pathlib.Path) -> Participants:
     environment = {
         settings.SITE_DATA: str(folder / "{site}" / "{phase}.tfrecord"),
         settings.SITE_SCRIPT: "",  # A script of the user's would expect the user's own files.
+        # A rehearsal must not spend, or be stopped by, a real site's budget.
+        settings.SITE_DIR: "",
+        settings.SITE_BUDGET: "",
     }
     return Participants({}, {site.name: environment for site in sites})

@@ -15,7 +15,7 @@ from task_builder.runtime.edge.programs import LITERT
 from task_builder.runtime.graphs import save_round
 from task_builder.runtime.server.rules import WEIGHTS, Rules
 from task_builder.targets.nvflare.job.settings import ASSETS, TRAIN, VALIDATE
-from task_builder.targets.nvflare.rules import identity, job_rules
+from task_builder.targets.nvflare.rules import identity, job_rules, record_rules
 
 # The copied modules keep their places under this package, so that their relative imports hold.
 PACKAGE = "federated_job"
@@ -47,6 +47,7 @@ def _write_job(compiled: Compiled, folder: pathlib.Path) -> Rules:
     rules = dataclasses.replace(
         job_rules(task), identity=identity(task, compiled.weights, loss, vocabularies)
     )
+    rules = dataclasses.replace(rules, records=record_rules(task, rules.identity))
     assets = folder / "app" / ASSETS
     for name, phase in compiled.phases.items():
         save_round(phase.round, assets / name)

@@ -42,7 +42,7 @@ def _privacy_warnings(plan: PrivacyPlan, rules: TrainingRules) -> Iterator[Diagn
                 field=_POPULATION,
             )
         )
-    if plan.sampling is Sampling.POISSON and not rules.sampling_odds:
+    if plan.sampling is Sampling.POISSON and not (rules.sampling_odds or plan.request.records):
         epsilon = Accountant.for_plan(plan).epsilon_without_sampling(plan.noise_multiplier)
         yield warning(
             "the NVFlare server samples only when the spec states it, so with NVFlare "

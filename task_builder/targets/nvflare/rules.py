@@ -9,7 +9,7 @@ import numpy as np
 
 from task_builder.frontend.task import Algorithm, Task
 from task_builder.privacy.plan import Sampling
-from task_builder.runtime.server.rules import EVALUATIONS, EvaluationRules, Rules, TrainingRules
+from task_builder.runtime.server.rules import EVALUATIONS, EvaluationRules, RecordRules, Rules, TrainingRules
 
 
 def job_rules(task: Task) -> Rules:
@@ -69,6 +69,17 @@ def _noise(task: Task) -> dict[str, Any]:
     return noise
 
 
+def record_rules(task: Task, task_identity: str) -> RecordRules | None:
+    if not (plan := task.plan_for_records):
+        return None
+    # A build with other noise is another task to a site, though a server's ledger would refuse it as the same.
+    key = hashlib.sha256(
+        json.dumps([task.population_name, task_identity, _noise(task)]).encode()
+    ).hexdigest()[:32]
+    evaluations = plan.request.metrics.participations if plan.request.metrics else 0
+    return RecordRules(key, plan.epsilon, plan.request.delta, plan.participations, evaluations)
+
+
 def identity(
     task: Task, weights: Mapping[str, np.ndarray], loss: str | None, vocabularies: Sequence[str] = ()
 ) -> str:
@@ -99,6 +110,8 @@ def identity(
                 [request.target_epsilon, request.delta, request.participations, request.clipped_count_stddev],
                 request.sampling_probability if request.sampling is Sampling.POISSON else None,
             ]
+            if request.records:
+                meaning.append(["RECORD", request.records.records_per_site])
         labels = {"": task.model.label} | {output.name: output.label for output in task.model.outputs}
         meaning += [
             [name, label.ignore_class, label.class_weights]

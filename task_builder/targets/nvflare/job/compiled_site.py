@@ -15,13 +15,16 @@ from ....runtime.runner import Runner
 from ....runtime.server.errors import JobError
 from ....runtime.server.replies import Arrays, trainable
 from ....runtime.server.rules import Rules
+from ....runtime.site_ledger import SiteLedger
 from . import messages, settings
 
 
 class CompiledSite:
-    def __init__(self, assets: pathlib.Path, rules: Rules, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, assets: pathlib.Path, rules: Rules, ledger: SiteLedger, warn: Callable[[str], None]
+    ) -> None:
         """What `warn` is told may quote the data."""
-        self._assets, self._rules, self._warn = assets, rules, warn
+        self._assets, self._rules, self._ledger, self._warn = assets, rules, ledger, warn
         self._runners: dict[str, Runner] = {}
         self._examples: dict[pathlib.Path, list[bytes]] = {}
 
@@ -47,6 +50,8 @@ class CompiledSite:
                 f"this site has nothing to train on; set {settings.SITE_DATA} to its data file, "
                 f"or {settings.SITE_SCRIPT} to its own training script"
             )
+        if not (self._assets / phase).is_dir():
+            raise JobError(f"this task has no {phase}")
         if phase not in self._runners:
             self._runners[phase] = Runner(graphs.load_round(self._assets / phase))
         runner = self._runners[phase]
@@ -63,7 +68,14 @@ class CompiledSite:
             raise JobError(f"this site stays out: it has fewer than min_example_count ({least}) examples")
         prefix = graphs.WEIGHTS.replace(graphs.STATE, graphs.BROADCAST)
         broadcast = {prefix + name: value for name, value in task.params.items()} | task.meta[messages.EXTRAS]
-        uploads = runner.client(broadcast, examples)
+        if self._rules.records:
+            self._ledger.charge(self._rules.name, self._rules.records, phase)
+        misfits: list[Exception] = []
+        uploads = runner.client(broadcast, examples, on_misfit=misfits.append)
+        if misfits:
+            self._warn(
+                f"{len(misfits)} times, the model could not take a record, which counted as zero: {misfits[0]}"
+            )
         return {name: np.asarray(value) for name, value in uploads.items()}, len(examples)
 
     def _steps(self, examples: int) -> int:

@@ -22,6 +22,7 @@ from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from ....runtime.graphs import EVALUATION, TRAINING
 from ....runtime.server.errors import JobError
 from ....runtime.server.rules import Rules
+from ....runtime.site_ledger import Budget, SiteLedger
 from . import messages, settings
 from .script_site import ScriptSite
 from .settings import ASSETS, TRAIN
@@ -29,6 +30,7 @@ from .settings import ASSETS, TRAIN
 # NVFlare streams a site's error log to the server, and a traceback or a data error may quote records.
 # So those go to this file, in the site's workspace but outside the job's folder.
 PRIVATE_LOG = "task_builder_errors.txt"
+LEDGERS = "task_builder_ledgers"  # Beside that file, with a folder for the site.
 
 
 class _Worker:
@@ -73,17 +75,20 @@ class SiteExecutor(Executor):
         workspace, name = fl_ctx.get_workspace(), fl_ctx.get_identity_name()
         assets = pathlib.Path(workspace.get_app_dir(fl_ctx.get_job_id()), ASSETS)
         task = FLModelUtils.from_shareable(shareable)
-        log = pathlib.Path(workspace.get_root_dir(), PRIVATE_LOG)
+        home, rules = pathlib.Path(workspace.get_root_dir()), Rules.load(assets)
+        log = home / PRIVATE_LOG
         heading = f"job {fl_ctx.get_job_id()}, task {task_name}"
 
         def warn(message: str) -> None:
             _note_privately(log, heading, f"warning: {message}\n")
+            if rules.records:  # One record can cause a warning, so even that there is one stays at the site.
+                return
             notice = f"{name} has a warning about its data; it may quote data, so it is only in {log}"
             self.log_warning(fl_ctx, notice, fire_event=False)
 
         try:
             result = self._worker.call(
-                lambda: self._perform(task_name, task, name, assets, warn),
+                lambda: self._perform(task_name, task, name, assets, rules, _ledger(home, name), warn),
                 task.meta[messages.TIMEOUT],
                 abort_signal,
             )
@@ -97,19 +102,38 @@ class SiteExecutor(Executor):
         return make_reply(ReturnCode.EXECUTION_EXCEPTION)
 
     def _perform(
-        self, task_name: str, task: FLModel, site: str, assets: pathlib.Path, warn: Callable[[str], None]
+        self,
+        task_name: str,
+        task: FLModel,
+        site: str,
+        assets: pathlib.Path,
+        rules: Rules,
+        ledger: SiteLedger,
+        warn: Callable[[str], None],
     ) -> FLModel:
-        rules = Rules.load(assets)
+        if not rules.records:
+            ledger.refuse_unprotected_task()
         if self._site is None:
             if script := settings.path_setting(settings.SITE_SCRIPT, site=site, task=rules.name):
+                if rules.records:
+                    raise JobError(
+                        "this task protects each record, and a site's own script would neither clip them nor add "
+                        f"noise; unset {settings.SITE_SCRIPT}"
+                    )
                 self._site = ScriptSite(script, site, rules)
             else:
                 from .compiled_site import CompiledSite  # Imports TensorFlow.
 
-                self._site = CompiledSite(assets, rules, warn)
+                self._site = CompiledSite(assets, rules, ledger, warn)
         phase = TRAINING if task_name == TRAIN else EVALUATION
         data = settings.path_setting(settings.SITE_DATA, site=site, task=rules.name, phase=phase)
         return self._site.train(task, data) if task_name == TRAIN else self._site.evaluate(task, data)
+
+
+def _ledger(home: pathlib.Path, site: str) -> SiteLedger:
+    """The folder is not named for the task, since the server chooses that name."""
+    folder = settings.path_setting(settings.SITE_DIR, site=site) or home / LEDGERS / site
+    return SiteLedger(folder, Budget.parse(os.environ.get(settings.SITE_BUDGET, "")))
 
 
 def _details(failure: BaseException) -> str:

@@ -5,6 +5,7 @@ import pathlib
 import re
 
 from ....runtime.server.errors import JobError
+from ....runtime.site_ledger import BUDGET_SETTING
 
 # The app's folder for the rules, graphs and weights. It is not under custom/, where `nvflare job submit` takes
 # every JSON file for a configuration and rewrites it.
@@ -14,6 +15,8 @@ TRAIN, VALIDATE = "train", "validate"  # NVFlare's usual task names.
 SITE_DATA = "TASK_BUILDER_SITE_DATA"
 SITE_ENCODING = "TASK_BUILDER_SITE_ENCODING"
 SITE_SCRIPT = "TASK_BUILDER_SITE_SCRIPT"
+SITE_DIR = "TASK_BUILDER_SITE_DIR"
+SITE_BUDGET = BUDGET_SETTING
 SERVER_DIR = "TASK_BUILDER_SERVER_DIR"
 TIMEOUT = "TASK_BUILDER_SITE_TIMEOUT"
 

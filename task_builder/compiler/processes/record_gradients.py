@@ -1,0 +1,143 @@
+"""Each record's own gradient, and the sum of those once each is clipped.
+
+The model sees every record as a batch of one, so no layer or loss can carry one record into another's gradient.
+"""
+
+import dataclasses
+import itertools
+import logging
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from task_builder.privacy.plan import CLIP_MARGIN
+
+# Lowering finds a sum and its rows by these names. They must not name an Identity, which the audit looks through.
+GRADIENT, STATISTICS = "record_gradient", "record_statistics"
+ROWS, SUM = "rows", "sum"
+
+# A row for each record. Two factors stand for the outer product of their rows, which is never written out.
+Factors = Sequence[tf.Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Piece:
+    """One record's part of a tensor, in a form that is cheap to compute for many records at once."""
+
+    tensors: Sequence[tf.Tensor]
+    finish: Callable[..., Factors] = lambda *tensors: tensors  # Takes them stacked over the records.
+
+
+def gradient_piece(gradient: Any, shape: Sequence[int]) -> Piece:
+    gradient = tf.convert_to_tensor(gradient)  # An Embedding's comes as IndexedSlices.
+    op = gradient.op
+    if op.type == "MatMul" and op.get_attr("transpose_a") and not op.get_attr("transpose_b"):
+        if op.inputs[0].shape[0] == 1:  # A dense layer's: its input times its output's gradient.
+            return Piece([tf.reshape(factor, [size]) for factor, size in zip(op.inputs, shape, strict=True)])
+    elif op.type == "Conv2DBackpropFilter" and _is_plain_convolution(op, gradient):
+        return Piece([op.inputs[0][0], op.inputs[2][0]], lambda *stacked: _filter_gradients(op, *stacked))
+    return Piece([tf.reshape(gradient, [math.prod(shape)])])
+
+
+def _is_plain_convolution(op: tf.Operation, gradient: tf.Tensor) -> bool:
+    image = op.inputs[0].shape
+    return (
+        gradient.shape.is_fully_defined()
+        and image.is_fully_defined()
+        and (image[0], image[3]) == (1, gradient.shape[2])
+        and op.get_attr("data_format") == b"NHWC"
+        and op.get_attr("padding") != b"EXPLICIT"
+    )
+
+
+def _filter_gradients(op: tf.Operation, images: tf.Tensor, slopes: tf.Tensor) -> Factors:
+    """TensorFlow would loop over the records for this op."""
+    height, width, channels, filters = op.outputs[0].shape
+    pixels = images.shape[1] * images.shape[2]
+    # Cutting patches is slow, so it is done once, to the pixels' numbers. Padding gets the number 0.
+    numbers = tf.reshape(tf.range(1, pixels + 1), [1, *images.shape[1:3], 1])
+    window = [op.get_attr(name) for name in ("strides", "dilations", "padding")]
+    numbers = tf.image.extract_patches(numbers, [1, height, width, 1], *window)
+    places = numbers.shape[1] * numbers.shape[2]
+    by_pixel = tf.pad(
+        tf.transpose(tf.reshape(images, [-1, pixels, channels]), [1, 0, 2]), [[1, 0], [0, 0], [0, 0]]
+    )
+    patches = tf.transpose(tf.gather(by_pixel, tf.reshape(numbers, [-1])), [1, 0, 2])
+    patches = tf.reshape(patches, [-1, places, height * width * channels])
+    gradients = tf.matmul(patches, tf.reshape(slopes, [-1, places, filters]), transpose_a=True)
+    return [tf.reshape(gradients, [-1, height * width * channels * filters])]
+
+
+def by_record(
+    pieces_of: Callable[[list[tf.Tensor]], Sequence[Piece]], features: Sequence[tf.Tensor]
+) -> list[Factors]:
+    """`pieces_of` takes the features as a batch of one."""
+    pieces: list[Piece] = []
+
+    def one(record: Sequence[tf.Tensor]) -> list[Sequence[tf.Tensor]]:
+        pieces[:] = pieces_of([tf.expand_dims(feature, 0) for feature in record])
+        return [piece.tensors for piece in pieces]
+
+    specs = [tf.TensorSpec(feature.shape[1:], feature.dtype) for feature in features]
+    traced = tf.function(one, autograph=False).get_concrete_function(specs)
+    if _has_fixed_sizes(traced.graph):
+        stacked = _side_by_side(one, features)
+    else:
+        stacked = tf.map_fn(traced, list(features), fn_output_signature=traced.output_dtypes)
+    for piece, tensors in zip(pieces, stacked, strict=True):
+        for one_record, all_records in zip(piece.tensors, tensors, strict=True):
+            all_records.set_shape([None, *one_record.shape])
+    return [piece.finish(*tensors) for piece, tensors in zip(pieces, stacked, strict=True)]
+
+
+def _has_fixed_sizes(graph: tf.Graph) -> bool:
+    """In the forward pass. TensorFlow cannot vectorize loops, or values whose size depends on the record."""
+    forward = itertools.takewhile(lambda op: "gradient_tape" not in op.name, graph.get_operations())
+    return all(
+        not op.type.endswith(("While", "If", "Case"))
+        and all(tensor.shape.is_fully_defined() and tensor.dtype != tf.variant for tensor in op.outputs)
+        for op in forward
+    )
+
+
+def _side_by_side(one: Callable[[Sequence[tf.Tensor]], Any], features: Sequence[tf.Tensor]) -> Any:
+    logger = tf.get_logger()
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # It warns of each op that it runs in a loop.
+    try:
+        return tf.vectorized_map(one, list(features))
+    finally:
+        logger.setLevel(level)
+
+
+def clipped_sum(parts: Sequence[Factors], bound: float, name: str) -> tf.Tensor:
+    """One float64 vector. A record's parts are clipped together, and count as zero unless all are finite.
+
+    In float64 no float32 number's square overflows or vanishes, and adding up loses nothing that matters.
+    """
+    rows = [
+        [
+            tf.cast(tf.ensure_shape(factor, factor.shape, name=f"{name}/{ROWS}/{index}/{side}"), tf.float64)
+            for side, factor in enumerate(factors)
+        ]
+        for index, factors in enumerate(parts)
+    ]
+    squares = [tf.reduce_prod([tf.reduce_sum(tf.square(f), 1) for f in factors], 0) for factors in rows]
+    norms = tf.sqrt(tf.add_n(squares))[:, tf.newaxis]
+    is_finite = tf.math.is_finite(norms)
+    scales = tf.where(is_finite, clip_scales(norms, bound), 0.0)
+    sums = []
+    for factors in rows:
+        *left, right = (tf.where(is_finite, factor, 0.0) for factor in factors)
+        sums.append(
+            tf.reshape(tf.matmul(left[0] * scales if left else scales, right, transpose_a=True), [-1])
+        )
+    size = sum(math.prod(factor.shape[1] for factor in factors) for factors in parts)
+    return tf.ensure_shape(tf.concat(sums, 0), [size], name=f"{name}/{SUM}")
+
+
+def clip_scales(norms: tf.Tensor, bound: float) -> tf.Tensor:
+    limit = tf.constant(bound * (1 - CLIP_MARGIN), tf.float64)
+    return limit / tf.maximum(norms, limit)

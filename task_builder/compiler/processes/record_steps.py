@@ -1,0 +1,204 @@
+"""The processes of record-level privacy: each site runs DP-SGD, and the server averages what comes.
+
+A site's data is a sequence with one Poisson-sampled batch for each step. In evaluation it is one batch of all records.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from task_builder.compiler.processes import packing
+from task_builder.compiler.processes.aggregator import build_aggregator
+from task_builder.compiler.processes.composing import initial_weights_of
+from task_builder.compiler.processes.finalizer import build_finalizer
+from task_builder.compiler.processes.local import ModelWeights
+from task_builder.compiler.processes.measuring import Meter
+from task_builder.compiler.processes.noised_metrics import NoisedMeter
+from task_builder.compiler.processes.noisy_sum import NoisySum
+from task_builder.compiler.processes.optimizing import build_optimizer
+from task_builder.compiler.processes.record_gradients import (
+    GRADIENT,
+    STATISTICS,
+    Factors,
+    Piece,
+    by_record,
+    clipped_sum,
+    gradient_piece,
+)
+from task_builder.frontend.task import Training
+from task_builder.models.model import Model, Score
+
+templates = tff.learning.templates
+UPLOADED_STATISTICS = "noised_statistics"
+
+
+def _batch_type(model: Model) -> tff.Type:
+    return tff.types.tensorflow_to_type(tuple(tf.nest.flatten(model.batch_spec)))
+
+
+def _score(model: Model, weights: ModelWeights, record: Sequence[tf.Tensor], *, training: bool) -> Score:
+    batch = tf.nest.pack_sequence_as(model.batch_spec, record)
+    return model.score(weights.trainable, weights.non_trainable, batch, training=training)
+
+
+def _statistics(meter: NoisedMeter, score: Score) -> Piece:
+    """The vector of a participant whose only example is this record."""
+    return Piece(tf.nest.flatten(meter.to_upload(meter.add_batch(meter.zeros(), score))))
+
+
+def _no_statistics(meter: NoisedMeter) -> tf.Tensor:
+    return tf.zeros(tf.nest.flatten(meter.to_upload(meter.zeros()))[0].shape)
+
+
+def noisy_sum(parts: Sequence[Factors], bound: float, noise_multiplier: float, name: str) -> tf.Tensor:
+    total = clipped_sum(parts, bound, name)
+    query = NoisySum(bound, noise_multiplier, tf.TensorSpec(total.shape))
+    return query.get_noised_result(total, query.initial_global_state())[0]
+
+
+def _estimates(meter: NoisedMeter, statistics: tff.Value, draws: int) -> tff.Value:
+    """`draws` is how often the sum over sites has had noise added."""
+    pooled = dataclasses.replace(meter, noise_multiplier=meter.noise_multiplier * math.sqrt(draws))
+    estimate = tff.tensorflow.computation(
+        lambda sums: pooled.estimates(sums[UPLOADED_STATISTICS], tf.constant(meter.bound))
+    )
+    named = tff.federated_zip(collections.OrderedDict({UPLOADED_STATISTICS: statistics}))
+    return tff.federated_map(estimate, tff.federated_sum(named))
+
+
+def _private_step(model: Model, meter: Meter, training: Training) -> Callable[[Any, Any], Any]:
+    plan = training.privacy
+    assert plan is not None and plan.request.records is not None
+    clip_norm, batch_size = plan.request.clip_norm, plan.request.records.batch_size
+    optimizer = build_optimizer(training.client_optimizer)
+    shapes = [weight.shape for weight in model.trainable]
+
+    def step(kept: Any, batch: Any) -> Any:
+        trainable, received = list(kept["trainable"]), kept["received"]
+
+        def pieces_of(record: list[tf.Tensor]) -> list[Piece]:
+            with tf.GradientTape() as tape:
+                tape.watch(trainable)
+                score = _score(model, ModelWeights(trainable, received.non_trainable), record, training=True)
+            gradients = tape.gradient(
+                score.loss, trainable, unconnected_gradients=tf.UnconnectedGradients.ZERO
+            )
+            measured = [_statistics(meter, score)] if isinstance(meter, NoisedMeter) else []
+            return [*map(gradient_piece, gradients, shapes), *measured]
+
+        parts, after = by_record(pieces_of, batch), collections.OrderedDict(kept)
+        if isinstance(meter, NoisedMeter):
+            after["statistics"] += noisy_sum([parts.pop()], meter.bound, meter.noise_multiplier, STATISTICS)
+        # By the batch's public size: the number of records that were drawn is secret.
+        mean = noisy_sum(parts, clip_norm, plan.noise_multiplier, GRADIENT) / batch_size
+        gradients = packing.unpack(collections.OrderedDict({packing.UPDATE: [mean]}), shapes)
+        if strength := training.proximal_strength:
+            gradients = [
+                g + strength * (w - w0)
+                for g, w, w0 in zip(gradients, trainable, received.trainable, strict=True)
+            ]
+        after["optimizer"], after["trainable"] = optimizer.next(
+            kept["optimizer"], tuple(trainable), tuple(gradients)
+        )
+        return after
+
+    return step
+
+
+def _client_work(model: Model, meter: Meter, training: Training, weights_type: tff.Type) -> Any:
+    @tff.tensorflow.computation(weights_type)
+    def begin(weights: ModelWeights) -> Any:
+        specs = tuple(tf.TensorSpec(weight.shape) for weight in weights.trainable)
+        optimizer = build_optimizer(training.client_optimizer).initialize(specs)
+        kept = collections.OrderedDict(
+            received=weights, trainable=tuple(weights.trainable), optimizer=optimizer
+        )
+        if isinstance(meter, NoisedMeter):
+            kept["statistics"] = _no_statistics(meter)
+        return kept
+
+    kept_type = begin.type_signature.result
+    step = tff.tensorflow.computation(_private_step(model, meter, training), kept_type, _batch_type(model))
+
+    @tff.tensorflow.computation(kept_type)
+    def finish(kept: Any) -> Any:
+        pairs = zip(kept["received"].trainable, kept["trainable"], strict=True)
+        update = packing.pack([old - new for old, new in pairs])
+        for index, vector in enumerate(update[packing.UPDATE]):  # The server screens it from these names on.
+            update[packing.UPDATE][index] = tf.identity(vector, name=f"{packing.UPDATE}/{index}")
+        return templates.ClientResult(update, update_weight=1.0)
+
+    @tff.federated_computation
+    def initialize() -> tff.Value:
+        return tff.federated_value((), tff.SERVER)
+
+    @tff.federated_computation(
+        initialize.type_signature.result,
+        tff.FederatedType(weights_type, tff.CLIENTS),
+        tff.FederatedType(tff.SequenceType(_batch_type(model)), tff.CLIENTS),
+    )
+    def work(state: tff.Value, weights: tff.Value, client_data: tff.Value) -> Any:
+        kept = tff.sequence_reduce(client_data, tff.federated_map(begin, weights), step)
+        metrics = tff.federated_value((), tff.SERVER)
+        if isinstance(meter, NoisedMeter) and training.privacy:
+            draws = training.privacy.request.steps_in_a_round * training.cohort.report_goal
+            metrics = tff.federated_zip(
+                collections.OrderedDict(train=_estimates(meter, kept.statistics, draws))
+            )
+        return tff.templates.MeasuredProcessOutput(state, tff.federated_map(finish, kept), metrics)
+
+    return templates.ClientWorkProcess(initialize, work)
+
+
+def compose_training(
+    model: Model, meter: Meter, training: Training
+) -> tff.learning.templates.LearningProcess:
+    initial_weights = initial_weights_of(model)
+    weights_type = initial_weights.type_signature.result
+    shapes = [weight.shape for weight in model.trainable]
+    plain_mean = dataclasses.replace(training, privacy=None, release_only_noised_values=True)
+    return templates.compose_learning_process(
+        initial_weights,
+        templates.build_broadcast_process(weights_type),
+        _client_work(model, meter, training, weights_type),
+        build_aggregator(plain_mean, packing.packed_specs(shapes)),
+        build_finalizer(training, shapes, weights_type),
+    )
+
+
+def compose_evaluation(
+    model: Model, meter: Meter, report_goal: int, initialize: tff.Computation
+) -> tff.templates.IterativeProcess:
+    """The process takes the state that `initialize` makes, and gives it back unchanged."""
+    assert isinstance(meter, NoisedMeter)
+    state_type = initialize.type_signature.result
+
+    @tff.tensorflow.computation(state_type.member.global_model_weights)
+    def begin(weights: ModelWeights) -> Any:
+        return collections.OrderedDict(received=weights, statistics=_no_statistics(meter))
+
+    @tff.tensorflow.computation(begin.type_signature.result, _batch_type(model))
+    def step(kept: Any, batch: Any) -> Any:
+        weights = kept["received"]
+        parts = by_record(
+            lambda one: [_statistics(meter, _score(model, weights, one, training=False))], batch
+        )
+        noised = noisy_sum(parts, meter.bound, meter.noise_multiplier, STATISTICS)
+        return collections.OrderedDict(kept, statistics=kept["statistics"] + noised)
+
+    @tff.federated_computation(
+        state_type, tff.FederatedType(tff.SequenceType(_batch_type(model)), tff.CLIENTS)
+    )
+    def evaluate(state: tff.Value, client_data: tff.Value) -> Any:
+        start = tff.federated_map(begin, tff.federated_broadcast(state.global_model_weights))
+        measured = _estimates(meter, tff.sequence_reduce(client_data, start, step).statistics, report_goal)
+        return templates.LearningProcessOutput(
+            state, tff.federated_zip(collections.OrderedDict(eval=measured))
+        )
+
+    return tff.templates.IterativeProcess(initialize, evaluate)

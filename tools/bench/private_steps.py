@@ -1,0 +1,75 @@
+"""A site's private step against Opacus's. Each runs on one thread, and is timed in CPU seconds."""
+
+import os
+import pathlib
+import resource
+import subprocess
+import time
+from collections.abc import Iterator
+
+import numpy as np
+from google.protobuf import text_format
+
+import task_builder
+from tools.bench.timing import Figure, Row, at_most, in_turns
+
+OPACUS_PYTHON = "OPACUS_PYTHON"  # Names the interpreter of an environment that has torch and opacus.
+BATCH, RECORDS, STEPS = 64, 1024, 40
+_NAMES = {"mlp": "784-256-10 MLP", "cnn": "small CNN"}
+_SPEC = f"""
+population_name: "bench"  targets: ["nvflare"]
+policies {{
+  model_release_policy {{ num_max_training_rounds: 10 }}
+  dataset_policy {{ batch_size: {BATCH}  max_training_batches_per_client: {STEPS} }}
+}}
+federated_learning {{ learning_process {{ runtime_config {{ report_goal: 2 }} }} }}
+differential_privacy {{ unit: RECORD  records_per_site: {RECORDS}  clip_norm: 1 }}
+"""
+
+
+def private_steps(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
+    os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ["TF_NUM_INTEROP_THREADS"] = "1"
+    for model in _NAMES:
+        yield _row(model, folder, repeats)
+
+
+def _row(model: str, folder: pathlib.Path, repeats: int) -> Row:
+    spec = text_format.Parse(_SPEC, task_builder.TaskConfig())
+    bundle = task_builder.build(spec, model=folder / f"{model}.keras", output_dir=folder / f"private_{model}")
+    from task_builder.bundle.contents import initial_weights, read_round
+    from task_builder.runtime.data import encode_examples
+    from task_builder.runtime.runner import Runner
+
+    def opacus() -> Figure:
+        command = [
+            os.environ[OPACUS_PYTHON],
+            str(pathlib.Path(__file__).with_name("opacus_steps.py")),
+            model,
+            str(STEPS),
+        ]
+        done = subprocess.run(
+            command, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, check=True
+        )
+        return Figure(float(done.stdout), 0)
+
+    with Runner(read_round(bundle, "training")) as runner:
+        schema, random = runner.round.schema, np.random.default_rng(0)
+        (image,), label = schema.inputs, schema.label
+        arrays = {
+            image.name: random.random((RECORDS, *image.shape), np.float32),
+            label.name: random.integers(0, 10, (RECORDS, *label.shape)),
+        }
+        broadcast, examples = runner.broadcast(initial_weights(bundle)), encode_examples(schema, arrays)
+
+        def ours() -> Figure:
+            """With the sampling, the parsing and the cryptographic noise."""
+            started = time.process_time()
+            runner.client(broadcast, examples)
+            return Figure(
+                (time.process_time() - started) / STEPS,
+                resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+            )
+
+        ours()
+        step, baseline = in_turns([ours, opacus], repeats)
+    return at_most(f"A private step, {_NAMES[model]}, against Opacus's", step, baseline, 1)
