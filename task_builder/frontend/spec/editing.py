@@ -1,0 +1,195 @@
+"""Writes a copy of a spec with some fields changed. Text keeps its comments and its layout."""
+
+import dataclasses
+import functools
+import json
+import os
+import pathlib
+import posixpath
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from google.protobuf import json_format
+
+from task_builder.diagnostics import InputError, Location, error
+from task_builder.diagnostics.wording import printable
+from task_builder.frontend.spec.reading import BINARY_EXTENSIONS, read_spec
+from task_builder.frontend.spec.schema import all_fields, enclosing_paths, is_repeated, join
+from task_builder.frontend.spec.source import Problems, Source
+from task_builder.frontend.spec.spec import Spec, format_spec
+from task_builder.frontend.spec.syntax import Kind, tokenize
+from task_builder.proto.spec_pb2 import TaskConfig
+
+# By field path. An enum's value is its name, and None removes the field.
+Changes = Mapping[str, Any]
+
+_NOT_TEXT = (".json", *BINARY_EXTENSIONS)
+
+
+def changed_config(config: TaskConfig, changes: Changes) -> TaskConfig:
+    copy = TaskConfig.FromString(config.SerializeToString())
+    for path, value in changes.items():
+        *blocks, name = path.split(".")
+        block: Any = functools.reduce(getattr, blocks, copy)
+        if value is None:
+            if block.ListFields():  # Clearing would add the blocks around it.
+                block.ClearField(name)
+        elif is_repeated(all_fields()[path]):
+            getattr(block, name)[:] = value
+        else:
+            setattr(block, name, value)
+    return copy
+
+
+def check_destination(destination: pathlib.Path) -> None:
+    """Only a spec is ever replaced."""
+    if destination.suffix.lower() in (".yaml", ".yml", ".toml"):
+        raise _refusal(destination, "a spec is written as .textproto, .json or .binpb")
+    if os.path.lexists(destination) and not _is_replaceable(destination):
+        raise _refusal(destination, "it exists already and is not a spec, so it will not be overwritten")
+
+
+def _is_replaceable(path: pathlib.Path) -> bool:
+    try:
+        return path.is_file() and not (path.stat().st_size and read_spec(path).problems)
+    except InputError:
+        return False
+
+
+def edited(spec: Spec, changes: Changes, destination: pathlib.Path, note: str) -> bytes:
+    """The spec must have no problems. The destination's extension gives the format, and `note` heads a text."""
+    changes = {**_moved_paths(spec, destination.absolute().parent), **changes}
+    config, extension = changed_config(spec.config, changes), destination.suffix.lower()
+    if extension in BINARY_EXTENSIONS:
+        return config.SerializeToString(deterministic=True)
+    if extension == ".json":
+        return f"{json_format.MessageToJson(config, preserving_proto_field_name=True)}\n".encode()
+    if spec.source is None or spec.name.lower().endswith(_NOT_TEXT):
+        return format_spec(config, [note]).encode()
+    heading = f"# {printable(note)}\n"
+    text = spec.source.text.removeprefix(heading)  # The spec may be an earlier result of the same command.
+    for path, value in changes.items():
+        text = _without(text, path) if value is None else _with(text, path, _written(config, path))
+    return (heading + text).encode()
+
+
+def write_spec(spec: Spec, changes: Changes, destination: pathlib.Path, note: str) -> None:
+    check_destination(destination)
+    data, target = edited(spec, changes, destination, note), pathlib.Path(os.path.realpath(destination))
+    # Not runtime.files, whose locks Windows lacks: `plan` runs there.
+    new = target.with_name(f".{target.name[:50]}.{os.getpid()}")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            new.write_bytes(data)
+            new.replace(target)
+        finally:
+            new.unlink(missing_ok=True)
+    except OSError as failure:
+        raise _refusal(destination, f"cannot write the spec: {failure.strerror}") from None
+
+
+def _refusal(path: pathlib.Path, message: str) -> InputError:
+    return InputError(error(message, "choose another --output", location=Location(printable(str(path)))))
+
+
+def _moved_paths(spec: Spec, folder: pathlib.Path) -> Changes:
+    """A relative path is taken from the spec's folder, so a copy elsewhere needs another."""
+
+    def moved(path: str) -> str:
+        if not path or path.startswith(("gs://", "~")) or os.path.isabs(path):
+            return path
+        if isinstance(spec.folder, str):
+            return "gs://" + posixpath.normpath(posixpath.join(spec.folder.removeprefix("gs://"), path))
+        origin, here = map(os.path.realpath, (spec.folder, folder))
+        return path if origin == here else os.path.relpath(os.path.join(origin, path), here)
+
+    model, earlier = spec.config.model.path, list(spec.config.differential_privacy.earlier_tasks)
+    paths = {
+        "model.path": (model, moved(model)),
+        "differential_privacy.earlier_tasks": (earlier, [*map(moved, earlier)]),
+    }
+    return {field: new for field, (old, new) in paths.items() if new != old}
+
+
+def _written(config: TaskConfig, path: str) -> str:
+    field, value = all_fields()[path], functools.reduce(getattr, path.split("."), config)
+
+    def one(item: Any) -> str:
+        if isinstance(item, str):
+            return json.dumps(item, ensure_ascii=False)
+        return (
+            field.enum_type.values_by_number[item].name if field.enum_type else repr(item).removesuffix(".0")
+        )
+
+    return f"[{', '.join(map(one, value))}]" if is_repeated(field) else one(value)  # type: ignore[call-overload]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Span:
+    """A field in the text. A block's span ends after its opening brace."""
+
+    path: str
+    start: int
+    value: int
+    end: int
+    after: int  # Past the comma or semicolon that may follow.
+
+
+_STRING = re.compile(r"""(["'])(?:(?!\1)[^\\\n]|\\.)*\1|.[^“”"«»‘’'\n]*.""")
+
+
+def _spans(text: str) -> Iterator[_Span]:
+    tokens = tokenize(Problems(Source("", text)))
+    blocks, index = [""], 0
+    while (name := tokens[index]).kind is not Kind.END:
+        index += 1
+        if name.kind is Kind.MARK:
+            if name.is_mark("}>"):
+                blocks.pop()
+            continue
+        path = join(blocks[-1], re.sub("[A-Z]", lambda letter: f"_{letter[0].lower()}", name.text))
+        index += tokens[index].is_mark(":")
+        first, depth = tokens[index], 0
+        if first.is_mark("{<"):
+            blocks.append(path)
+        while depth := depth + tokens[index].is_mark("[") - tokens[index].is_mark("]"):
+            index += 1
+        while tokens[index].kind is tokens[index + 1].kind is Kind.STRING:
+            index += 1
+        last, following = tokens[index], tokens[index + 1]
+        quoted = _STRING.match(text, last.offset) if last.kind is Kind.STRING else None
+        end = quoted.end() if quoted else last.offset + len(last.text)
+        yield _Span(
+            path, name.offset, first.offset, end, following.offset + 1 if following.is_mark(",;") else end
+        )
+        index += 1
+
+
+def _without(text: str, path: str, keep: int = 0) -> str:
+    for span in reversed([span for span in _spans(text) if span.path == path][keep:]):
+        # What follows moves up to the field's place. A comment between the field and its comma stays.
+        before, between = text[: span.start], text[span.end : max(span.after - 1, span.end)]
+        after = (between + text[span.after :]).lstrip(" \t")
+        if after.startswith("\n"):
+            before = before.rstrip(" \t")
+            after = after[1:] if before.endswith("\n") else after
+        text = before + after
+    return text
+
+
+def _with(text: str, path: str, value: str) -> str:
+    text = _without(text, path, keep=1)
+    spans = {span.path: span for span in _spans(text)}
+    if path in spans:
+        return text[: spans[path].value] + value + text[spans[path].end :]
+    block = next(each for each in enclosing_paths(path) if not each or each in spans)
+    *missing, name = path.removeprefix(block).lstrip(".").split(".")
+    field = "".join(f"{each} {{ " for each in missing) + f"{name}: {value}" + " }" * len(missing)
+    if not block:
+        return f"{text.rstrip()}\n{field}\n"
+    at = spans[block].end
+    if rest := re.compile(r"([ \t]*(?:#.*)?\n)(?=\n*([ \t]*))").match(text, at):
+        return f"{text[: rest.end()]}{rest[2]}{field}\n{text[rest.end() :]}"
+    return f"{text[:at]} {field} {text[at:]}"
