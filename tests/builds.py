@@ -10,7 +10,7 @@ from task_builder.runtime.data import encode_examples
 FEATURES, CLASSES, BATCH = 5, 3, 4
 CLIP, GOAL, CLIENT_RATE, SERVER_RATE = 0.35, 3, 0.3, 0.7
 CLIPPED = CLIP * (1 - 2**-15)  # The norm that a device clips to.
-MECHANISMS = ("FIXED_GAUSSIAN", "ADAPTIVE_GAUSSIAN", "TREE_AGGREGATION", "ADAPTIVE_TREE", "BLT")
+MECHANISMS = ("FIXED_GAUSSIAN", "ADAPTIVE_GAUSSIAN", "TREE_AGGREGATION", "ADAPTIVE_TREE", "BLT", "BANDED")
 
 _BASE = f"""
 mode: TRAINING_AND_EVAL
@@ -38,6 +38,7 @@ def make_spec(mechanism="FIXED_GAUSSIAN", *, process="", privacy="", more=""):
     """A spec with clipping on and noise off. The text given is merged over it."""
     clip = "init_clip_norm" if mechanism.startswith("ADAPTIVE") else "clip_norm"
     config = text_format.Parse(_BASE, task_builder.TaskConfig())
+    privacy = "bands: 3 " * (mechanism == "BANDED") + privacy
     text_format.Merge(f"type: {mechanism} {clip}: {CLIP} {privacy}", config.differential_privacy)
     text_format.Merge(process, config.federated_learning.learning_process)
     return text_format.Merge(more, config)

@@ -11,7 +11,7 @@ SLOW = """
     litert/test_rules nvflare/test_simulator odp/test_emitting upload/test_uploading service/test_service
     simulation/test_command simulation/test_plans cli/test_process privacy/test_accountant keras2/test_keras2_files
     keras3/test_keras3_files cli/test_surroundings
-    test_released_noise edge/test_joining edge/test_faults nvflare/test_admin_server
+    test_released_noise edge/test_joining edge/test_faults edge/test_groups nvflare/test_admin_server
     edge/test_joining_in_chromium test_anywhere test_browser_client
     litert/test_programs litert/test_emitting processes/test_noised_metrics simulation/test_data
     records/test_steps records/test_sites

@@ -19,7 +19,7 @@ from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.report.earlier_tasks import read_history
 from task_builder.targets import DEFAULT_TARGETS, TARGETS, Unstated, records
-from task_builder.targets.target import units_of
+from task_builder.targets.target import all_sample, units_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -82,6 +82,7 @@ def run_front_end(
         skip_dp_check=options.skip_dp_check,
         skip_dp_aggregator=options.skip_dp_aggregator,
         build_artifact_only=options.build_artifact_only,
+        servers_sample=all_sample(records(targets)),
     )
     draft = draft_task(spec, overrides)
     model = _local_model(draft.task.model.path if at_hand is None else at_hand)

@@ -11,7 +11,7 @@ from google.protobuf import text_format
 from task_builder.api.check import Checked, Options
 from task_builder.bundle import layout
 from task_builder.bundle.manifest import FORMAT_VERSION, FileRecord, Manifest, content_hash, record_files
-from task_builder.compiler.phases import Compiled, compile_phases
+from task_builder.compiler.phases import Compiled, band_bytes, compile_phases
 from task_builder.diagnostics import InputError, warning
 from task_builder.frontend.spec.spec import format_spec
 from task_builder.models.data_fit import check_data_fit
@@ -78,6 +78,8 @@ def _report(
     unnoised = assembling.unnoised_values(training.traffic) if training else []
     fitting = [metric.choice for metric in metrics]
     privacy = privacy_report(compiled.task, targets=records(targets), unnoised=unnoised, metrics=fitting)
+    if privacy.mechanism.band_coefficients:
+        privacy.mechanism.band_bytes = band_bytes(compiled.task, compiled.model)
     if parts := compiled.model.fitted_parts:
         privacy.not_covered.append(assembling.fitted_to_data(parts))
     report = assembling.base_report(compiled.task, targets, privacy)

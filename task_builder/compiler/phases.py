@@ -17,7 +17,7 @@ from task_builder.compiler.lowering.walker import serialize
 from task_builder.compiler.processes import composing, record_steps
 from task_builder.compiler.processes.measuring import Meter
 from task_builder.compiler.processes.noised_metrics import NoisedMeter
-from task_builder.diagnostics import Diagnostic
+from task_builder.diagnostics import Diagnostic, InputError, error
 from task_builder.frontend.metrics_noise import vector_bound
 from task_builder.frontend.task import Task
 from task_builder.graph.internals import unseeded_ops_allowed
@@ -26,6 +26,8 @@ from task_builder.models.metrics.fitting import Metric
 from task_builder.models.model import Model
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.runtime import graphs
+
+_MOST_BAND_BYTES = 3 << 29  # A checkpoint's tensor is a protobuf message, of under 2 GiB.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +62,7 @@ def compile_phases(task: Task, model: Model, metrics: Sequence[Metric]) -> dict[
     """Returns the phases that the task's mode asks for."""
     if task.plan_for_records:
         return _record_level_phases(task, model, metrics)
+    _require_room_for_bands(task, model)
     phases = {}
     batching = batching_graph(model, task.batch_size)
     trainer, evaluator = _meters(task, model, metrics)
@@ -112,6 +115,23 @@ def _record_level_phases(task: Task, model: Model, metrics: Sequence[Metric]) ->
         # Every record: with a limit on batches, adding one would push another out.
         phases[graphs.EVALUATION] = phase(evaluation.next, Sampled(1, (1, 1)), training=False)
     return phases
+
+
+def band_bytes(task: Task, model: Model) -> int:
+    """The server keeps the noise of each band but the first, in float64."""
+    bands = len(task.training.privacy.banded) if task.training and task.training.privacy else 0
+    return 8 * max(bands - 1, 0) * sum(weight.size for weight in model.trainable)
+
+
+def _require_room_for_bands(task: Task, model: Model) -> None:
+    if (size := band_bytes(task, model)) > _MOST_BAND_BYTES:
+        most = 1 + _MOST_BAND_BYTES // (8 * sum(weight.size for weight in model.trainable))
+        message = (
+            f"the server would keep {size / 2**30:.1f} GiB of noise for the bands, and a checkpoint holds 1.5"
+        )
+        raise InputError(
+            error(message, f"set bands to {most} or fewer, or use BLT", field="differential_privacy.bands")
+        )
 
 
 def _vector_bound(metrics: Sequence[Metric]) -> float:

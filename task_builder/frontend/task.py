@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from task_builder.diagnostics.wording import quoted
 from task_builder.frontend.metrics import MetricChoice
 from task_builder.privacy.plan import MetricsNoise, PrivacyPlan
+from task_builder.privacy.server_steps import Schedule, ServerSteps
 from task_builder.runtime.data_settings import DataSettings
 
 
@@ -26,32 +27,11 @@ class Algorithm(enum.Enum):
     FED_PROX = enum.auto()
 
 
-class Decay(enum.Enum):
-    CONSTANT = enum.auto()
-    COSINE = enum.auto()
-    EXPONENTIAL = enum.auto()
-
-
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
     name: str  # A key of catalog.OPTIMIZERS.
     learning_rate: float
     parameters: Mapping[str, float]  # Has every key of that entry's defaults.
-
-
-@dataclasses.dataclass(frozen=True)
-class Schedule:
-    """The factor on the server's learning rate in round t, counted from 0.
-
-    While t < warmup_rounds it is (t + 1) / warmup_rounds. Then, with
-    p = min((t - warmup_rounds) / decay_rounds, 1), it is f + (1 - f)(1 + cos πp)/2 for COSINE and
-    f^p for EXPONENTIAL, where f is final_fraction.
-    """
-
-    warmup_rounds: int = 0
-    decay: Decay = Decay.CONSTANT
-    decay_rounds: int = 1
-    final_fraction: float = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +54,12 @@ class Training:
     cohort: Cohort
     privacy: PrivacyPlan | None  # None when built without a DP aggregator.
     release_only_noised_values: bool
+
+    @property
+    def server_steps(self) -> ServerSteps:
+        """An adaptive optimizer is taken for SGD with its first moment's momentum."""
+        parameters = self.server_optimizer.parameters
+        return ServerSteps(parameters.get("momentum", parameters.get("beta_1", 0.0)), self.schedule)
 
     @property
     def metrics_noise(self) -> MetricsNoise | None:

@@ -59,6 +59,7 @@ $metrics
 
 differential_privacy {
   type: BLT  # Noise correlated over rounds. Its guarantee does not need the server to sample devices.
+  noise_tuned_for: FINAL_MODEL  # Fits that correlation to the server's momentum and schedule.
   clip_norm: 1.0
   metrics_share: 0.1  # This part of the budget pays for noise on the metrics, so that ε covers them too.
   population_size: 1000000  # Set this to your number of devices. δ is one over it.

@@ -5,9 +5,10 @@ import functools
 import math
 from collections.abc import Callable
 
-from task_builder.privacy import blt, calibration, gaussian, poisson, tree
+from task_builder.privacy import banded, blt, calibration, gaussian, poisson, tree
 from task_builder.privacy.cost import Cost, Sampled
 from task_builder.privacy.plan import (
+    MOST_CHOSEN_BANDS,
     BltBuffers,
     Mechanism,
     MetricsNoise,
@@ -34,20 +35,48 @@ class Accountant:
         None  # A plan's. Otherwise it follows from the share and the update's noise.
     )
 
+    banded: tuple[float, ...] = ()
+
     @classmethod
     def for_request(cls, request: PrivacyRequest, mechanism: Mechanism, sampling: Sampling) -> "Accountant":
         buffers = None
         if mechanism is Mechanism.BLT:
-            buffers = request.blt or blt.best_buffers(request.rounds, request.gap, request.participations)
-        return cls(request, mechanism, sampling, buffers)
+            limits = request.rounds, request.gap, request.participations
+            buffers = request.blt or blt.best_buffers(*limits, request.fitted_to)
+        if mechanism is not Mechanism.BANDED:
+            return cls(request, mechanism, sampling, buffers)
+        coefficients = request.band_coefficients
+        if not coefficients:
+            # Whatever noise is given, the choice is made at the budget.
+            bands = request.bands or _best_bands(
+                dataclasses.replace(request, noise_multiplier=None, blt=None), sampling
+            )
+            coefficients = banded.best_coefficients(bands, request.rounds, request.fitted_to)
+        return cls(request, mechanism, sampling, None, banded=coefficients)
 
     @classmethod
     def for_plan(cls, plan: PrivacyPlan) -> "Accountant":
-        return cls(plan.request, plan.mechanism, plan.sampling, plan.blt, plan.metrics)
+        return cls(plan.request, plan.mechanism, plan.sampling, plan.blt, plan.metrics, plan.banded)
+
+    @property
+    def _groups(self) -> int:
+        return len(self.banded) if self.banded and self.sampling is Sampling.POISSON else 1
+
+    def _limits(self, rounds: int | None = None) -> PrivacyRequest:
+        """The request up to that round. Taking turns in groups keeps a device's rounds apart too."""
+        gap = max(self.request.gap, self._groups)
+        return dataclasses.replace(self.request, rounds=rounds or self.request.rounds, minimum_separation=gap)
+
+    def _draws(self, rounds: int | None = None) -> tuple[float, int]:
+        """A unit's chance of being drawn, and how often it may be. Its columns of a banded matrix never overlap."""
+        chance = min(1.0, self.request.sampling_probability * self._groups)
+        return chance, -(-self._limits(rounds).draws // self._groups)
 
     def sensitivity_squared(self, rounds: int | None = None) -> float:
         """Over the first `rounds` rounds, or all of them, in clip norms. It counts on no sampling."""
-        request = dataclasses.replace(self.request, rounds=rounds or self.request.rounds)
+        request = self._limits(rounds)
+        if self.banded:
+            return banded.sensitivity_squared(self.banded, request.gap, request.participations)
         if self.buffers:
             return blt.sensitivity_squared(self.buffers, request.rounds, request.gap, request.participations)
         if lengths := self.mechanism.tree_lengths(request.rounds):
@@ -61,7 +90,7 @@ class Accountant:
             return self.metrics
         share = asked.share / 2 if asked.evaluations else asked.share
         mu = math.sqrt(self.sensitivity_squared() * share / (1 - asked.share)) / noise  # Of each phase.
-        training = math.sqrt(request.releases) / mu
+        training = math.sqrt(self._limits().releases) / mu
         if self.sampling is Sampling.POISSON and noise > NOISE_OFF:
             # Sampled training has no one μ, so evaluation takes its share of the budget's.
             mu = math.sqrt(share) / (_noise_for_one_release(request) or calibration.MOST_NOISE)
@@ -71,7 +100,7 @@ class Accountant:
         """Of all that is noised, as one Gaussian mechanism. Every evaluation counts, however few the rounds."""
         parts = [math.sqrt(self.sensitivity_squared(rounds)) / noise]
         if metrics := self.metrics_noise(noise):
-            joined = dataclasses.replace(self.request, rounds=rounds or self.request.rounds).releases
+            joined = self._limits(rounds).releases
             parts += [math.sqrt(joined) / metrics.training, self._evaluation_mu(metrics)]
         return math.hypot(*parts)
 
@@ -100,19 +129,18 @@ class Accountant:
     def cost(self, noise: float, rounds: int | None = None) -> Cost:
         if self.sampling is Sampling.NONE:
             return Cost(self.mu_without_sampling(noise, rounds))
-        request, unsampled_mu = self.request, 0.0
+        unsampled_mu = 0.0
         if metrics := self.metrics_noise(noise):
             noise, unsampled_mu = (
                 1 / math.hypot(1 / noise, 1 / metrics.training),
                 self._evaluation_mu(metrics),
             )
-        draws = dataclasses.replace(request, rounds=rounds or request.rounds).draws
-        return Cost(unsampled_mu, (Sampled(noise, request.sampling_probability, draws),))
+        return Cost(unsampled_mu, (Sampled(noise, *self._draws(rounds)),))
 
     @property
     def delta_excuses_everything(self) -> bool:
         """Whether a device is so seldom sampled that δ alone covers publishing its data."""
-        chance = poisson.chance_of_joining(self.request.sampling_probability, self.request.draws)
+        chance = poisson.chance_of_joining(*self._draws())
         return self.sampling is Sampling.POISSON and chance <= self.request.delta * (1 + 1e-9)
 
     def calibrated_noise(self) -> float | None:
@@ -123,8 +151,8 @@ class Accountant:
         guess = 1.0
         if self.sampling is Sampling.POISSON:
             # Many sampled rounds are close to one Gaussian with μ² = q²·T·(e^(1/z²) − 1).
-            single = _noise_for_one_release(request)
-            spread = request.sampling_probability**2 * request.draws * (single or calibration.MOST_NOISE) ** 2
+            single, (chance, draws) = _noise_for_one_release(request), self._draws()
+            spread = chance**2 * draws * (single or calibration.MOST_NOISE) ** 2
             guess = math.log1p(1 / spread) ** -0.5
         return _least_noise(request, self.cost, guess)
 
@@ -156,7 +184,35 @@ class Accountant:
             epsilon=self.epsilon(noise),
             metrics=self.metrics_noise(noise),
             total_epsilon=self.total_epsilon(noise) if self.request.total_target_epsilon else None,
+            banded=self.banded,
         )
+
+
+@functools.lru_cache(maxsize=16)
+def _best_bands(request: PrivacyRequest, sampling: Sampling) -> int:
+    """More bands cancel more noise, and gain less from sampling. Fewer than the separation would leave rounds short."""
+    most = min(MOST_CHOSEN_BANDS, request.rounds)
+    if sampling is Sampling.NONE:
+        return min(most, request.gap)
+    most = min(most, request.most_groups)
+
+    @functools.cache
+    def noise_left(bands: int) -> float:
+        coefficients = banded.best_coefficients(bands, request.rounds, request.fitted_to)
+        noise = Accountant(request, Mechanism.BANDED, sampling, None, banded=coefficients).calibrated_noise()
+        return (noise or math.inf) * math.sqrt(
+            banded.final_variance(coefficients, request.rounds, request.fitted_to)
+        )
+
+    # The figure has one trough, with small steps where ⌈T/b⌉ changes. So each pass looks closer around the best.
+    low, high = min(request.gap, most), most
+    while True:
+        tried = sorted({round(low * (high / low) ** (step / 6)) for step in range(7)})
+        best = tried.index(min(tried, key=noise_left))
+        nearer = tried[max(best - 1, 0)], tried[min(best + 1, len(tried) - 1)]
+        if nearer[1] - nearer[0] <= 2 or nearer == (low, high):
+            return tried[best]
+        low, high = nearer
 
 
 def _epsilon(request: PrivacyRequest, cost: Cost) -> float:

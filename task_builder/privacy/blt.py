@@ -13,6 +13,7 @@ import numpy as np
 from scipy import optimize
 
 from task_builder.privacy.plan import BltBuffers
+from task_builder.privacy.server_steps import ServerSteps, round_weights
 
 BUFFERS = 4
 
@@ -106,6 +107,15 @@ def prefix_variances(buffers: BltBuffers, rounds: int) -> np.ndarray:
     return np.cumsum(np.cumsum(_inverse_coefficients(buffers, rounds)) ** 2)
 
 
+def final_variance(buffers: BltBuffers, weights: np.ndarray) -> float:
+    """Of the rounds' noise, added up with these weights."""
+    size = 1 << (2 * len(weights)).bit_length()
+    spectrum = np.fft.rfft(_inverse_coefficients(buffers, len(weights)), size) * np.fft.rfft(
+        weights[::-1], size
+    )
+    return float(np.sum(np.fft.irfft(spectrum, size)[: len(weights)] ** 2))
+
+
 def _decays_and_scales(parameters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Any parameters give decays in [0, 1] and positive scales that sum to less than 1."""
     weights = np.exp(parameters[..., BUFFERS:])
@@ -113,15 +123,25 @@ def _decays_and_scales(parameters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 @functools.lru_cache(maxsize=64)
-def best_buffers(rounds: int, gap: int, participations: int) -> BltBuffers:
-    """The buffers with the least max loss that a local search finds."""
+def best_buffers(rounds: int, gap: int, participations: int, server: ServerSteps | None = None) -> BltBuffers:
+    """The buffers with the least max loss that a local search finds or, given the server's steps, the least noise in
+    its final model."""
+    weights = round_weights(server, rounds) if server and server != ServerSteps() else None
+
+    def variances(decays: np.ndarray, scales: np.ndarray) -> np.ndarray:
+        if weights is None:
+            return _last_prefix_variance(decays, scales, rounds)
+        return np.array(
+            [final_variance(BltBuffers(*each), weights) for each in zip(decays, scales, strict=True)]
+        )
+
     nudge = 1e-5
     nudges = nudge * np.concatenate([np.zeros((1, 2 * BUFFERS)), np.eye(2 * BUFFERS), -np.eye(2 * BUFFERS)])
 
     def log_loss_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
         decays, scales = _decays_and_scales(parameters + nudges)
         sensitivity = _sensitivity_squared(decays, scales, rounds, gap, participations)
-        losses = np.log(sensitivity * _last_prefix_variance(decays, scales, rounds))
+        losses = np.log(sensitivity * variances(decays, scales))
         raised, lowered = losses[1:].reshape(2, -1)
         return losses[0], (raised - lowered) / (2 * nudge)
 

@@ -4,6 +4,7 @@ import dataclasses
 import enum
 
 from task_builder.privacy.cost import Cost
+from task_builder.privacy.server_steps import ServerSteps
 
 # The population that Poisson sampling draws from when the spec gives none, as in ODP's builder.
 ASSUMED_POPULATION = 3_000_000
@@ -22,6 +23,8 @@ FIRST_TREE_ROUNDS = 128
 LATER_TREE_ROUNDS = 1024
 # With either tree, an update with an element above this multiple of the (initial) clip norm is zeroed.
 ZEROING_MULTIPLE = 100
+# The server keeps a model-sized vector for each band, so more than this must be asked for.
+MOST_CHOSEN_BANDS = 64
 
 
 class Mechanism(enum.Enum):
@@ -30,6 +33,7 @@ class Mechanism(enum.Enum):
     ADAPTIVE_GAUSSIAN = enum.auto()
     ADAPTIVE_TREE = enum.auto()
     BLT = enum.auto()
+    BANDED = enum.auto()
 
     @property
     def adaptive(self) -> bool:
@@ -37,8 +41,12 @@ class Mechanism(enum.Enum):
 
     @property
     def correlated(self) -> bool:
-        """Whether later noise partly cancels earlier noise. Sampling is not counted on for such noise."""
+        """Whether later noise partly cancels earlier noise."""
         return self not in (Mechanism.FIXED_GAUSSIAN, Mechanism.ADAPTIVE_GAUSSIAN)
+
+    @property
+    def gains_from_sampling(self) -> bool:
+        return self is Mechanism.BANDED or not self.correlated
 
     def tree_lengths(self, rounds: int) -> tuple[int, ...]:
         """The rounds in each tree, in order. Empty for a mechanism without trees."""
@@ -119,6 +127,20 @@ class PrivacyRequest:
     earlier: Cost = dataclasses.field(default_factory=Cost)  # What earlier tasks have spent.
     total_target_epsilon: float | None = None  # For those and this one together.
     records: RecordSteps | None = None  # None means that the unit is a whole participant.
+    bands: int | None = None  # None means choose them.
+    band_coefficients: tuple[float, ...] = ()  # Empty means fit them.
+    server: ServerSteps = dataclasses.field(default_factory=ServerSteps)
+    tuned_for_final_model: bool = False
+    servers_sample: bool = False  # Whether every serving target does, when the spec states it.
+
+    @property
+    def fitted_to(self) -> ServerSteps | None:
+        return self.server if self.tuned_for_final_model else None
+
+    @property
+    def most_groups(self) -> int:
+        """Of devices, such that each can fill a round."""
+        return max(1, self.population // self.max_aggregation_size)
 
     @property
     def gap(self) -> int:
@@ -176,6 +198,18 @@ class PrivacyPlan:
     epsilon: float
     metrics: MetricsNoise | None = None
     total_epsilon: float | None = None  # Set if the request limits it.
+    # The first column of BANDED's strategy matrix: non-negative, non-increasing, and of norm at most 1.
+    banded: tuple[float, ...] = ()
+
+    @property
+    def groups(self) -> int:
+        """Round t samples only from group t mod this."""
+        return len(self.banded) if self.banded and self.sampling is Sampling.POISSON else 1
+
+    @property
+    def sampling_odds(self) -> tuple[int, int]:
+        """A device's chance of joining one of its group's rounds is the first in the second."""
+        return self.request.max_aggregation_size * self.groups, self.request.population
 
     @property
     def samples_as_stated(self) -> bool:

@@ -26,7 +26,8 @@ def plan_privacy(
     request: PrivacyRequest, *, allow_overspend: bool
 ) -> tuple[PrivacyPlan | None, list[Diagnostic]]:
     """The plan is None exactly when a diagnostic is an error."""
-    if request.mechanism and request.mechanism.correlated and not request.limits_participation:
+    is_cyclic = request.mechanism is Mechanism.BANDED and request.sampling is Sampling.POISSON
+    if request.mechanism and request.mechanism.correlated and not (request.limits_participation or is_cyclic):
         return None, [_needs_separation(request, request.mechanism)]
     total_limit = request.total_target_epsilon
     if total_limit and _spent(request) >= total_limit and not (allow_overspend and request.noise_multiplier):
@@ -55,15 +56,21 @@ def plan_privacy(
         diagnostics.append(_unrepresentable(request, plan.update_noise_multiplier))
     elif plan.update_noise_multiplier >= 2 * noise:
         diagnostics.append(_count_is_costly(plan))
+    if plan and 1 < plan.groups < plan.gap:
+        diagnostics.append(_rests_too_long(plan))
     return (None if has_errors(diagnostics) else plan), diagnostics
 
 
 def _choose(request: PrivacyRequest) -> Accountant:
     if request.mechanism:
-        sampling = Sampling.NONE if request.mechanism.correlated else request.sampling or Sampling.POISSON
+        sampling = (
+            (request.sampling or Sampling.POISSON) if request.mechanism.gains_from_sampling else Sampling.NONE
+        )
         return Accountant.for_request(request, request.mechanism, sampling)
     # AUTO compares at the budget even if the noise is given, so that writing the noise down changes nothing.
     choices = comparison.automatic_choices(request)
+    if request.noise_multiplier and not request.bands:  # It may be from a release that had no BANDED.
+        choices = [choice for choice in choices if choice[0] is not Mechanism.BANDED]
     ranked = comparison.compare(request, choices)
     best = (ranked[0].mechanism, ranked[0].sampling) if ranked else choices[0]
     return Accountant.for_request(request, *best)
@@ -134,6 +141,17 @@ def _needs_separation(request: PrivacyRequest, mechanism: Mechanism) -> Diagnost
         f"{mechanism.name} needs a limit on how often a device takes part, but minimum_separation is 0, "
         f"so one device could join all {request.rounds:,} rounds",
         advice,
+        field=_SEPARATION,
+    )
+
+
+def _rests_too_long(plan: PrivacyPlan) -> Diagnostic:
+    chosen, population = plan.sampling_odds
+    share = 1 / (1 + chosen / population * (math.ceil(plan.gap / plan.groups) - 1))
+    return warning(
+        f"{_SEPARATION} is {plan.gap:,}, but a device's group has its turn every {plan.groups:,} rounds. Devices that "
+        f"must still rest are not replaced, so rounds shrink to about {share:.0%} of their size, with the same noise",
+        f"lower it to {plan.groups:,}, or set differential_privacy.bands",
         field=_SEPARATION,
     )
 

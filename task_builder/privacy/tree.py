@@ -161,3 +161,23 @@ def round_variances(lengths: tuple[int, ...]) -> np.ndarray:
         covariance = (1 - 0.5**height) * _node_variance(height)
         within[(1 << height) - 1 :: 1 << height] = _node_variance(height) + taken_back - 2 * covariance
     return np.concatenate([within[:length] for length in lengths])
+
+
+def final_variance(lengths: tuple[int, ...], weights: np.ndarray) -> float:
+    """Of the rounds' noise, added up with these weights."""
+    return sum(map(_weighted_variance, np.split(weights, np.cumsum(lengths)[:-1])))
+
+
+def _weighted_variance(weights: np.ndarray) -> float:
+    """For one tree. A node's draw counts through its own estimate, and for half as much as its parent's draw."""
+    rounds, variance, of_parents = len(weights), 0.0, np.zeros(0)
+    from_round = np.concatenate([weights, np.zeros(2 * rounds)])
+    for height in reversed(range(rounds.bit_length())):
+        size = 1 << height
+        last_rounds = np.arange(size - 1, rounds, size)
+        # A left child is in the prefix sums from its last round until its parent's, and a right child in none.
+        of_draws = (from_round[last_rounds] - from_round[last_rounds + size]) * _node_variance(height)
+        of_draws[1::2] = 0
+        of_draws[: 2 * len(of_parents)] += np.repeat(of_parents, 2) / 2
+        variance, of_parents = variance + of_draws @ of_draws, of_draws
+    return float(variance)

@@ -60,7 +60,7 @@ class PrivacyReport(_message.Message):
         standard_errors: _containers.RepeatedCompositeFieldContainer[PrivacyReport.Metrics.Error]
         def __init__(self, share: _Optional[float] = ..., cap: _Optional[float] = ..., bound: _Optional[float] = ..., training_noise_multiplier: _Optional[float] = ..., evaluation_noise_multiplier: _Optional[float] = ..., evaluations: _Optional[int] = ..., max_evaluations_joined: _Optional[int] = ..., standard_errors: _Optional[_Iterable[_Union[PrivacyReport.Metrics.Error, _Mapping]]] = ...) -> None: ...
     class Mechanism(_message.Message):
-        __slots__ = ("type", "description", "chosen_automatically", "clip_norm", "update_noise_multiplier", "clipped_count_stddev", "tree_rounds", "blt_decays", "blt_scales")
+        __slots__ = ("type", "description", "chosen_automatically", "clip_norm", "update_noise_multiplier", "clipped_count_stddev", "tree_rounds", "blt_decays", "blt_scales", "band_coefficients", "band_bytes", "tuned_for_final_model")
         TYPE_FIELD_NUMBER: _ClassVar[int]
         DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
         CHOSEN_AUTOMATICALLY_FIELD_NUMBER: _ClassVar[int]
@@ -70,6 +70,9 @@ class PrivacyReport(_message.Message):
         TREE_ROUNDS_FIELD_NUMBER: _ClassVar[int]
         BLT_DECAYS_FIELD_NUMBER: _ClassVar[int]
         BLT_SCALES_FIELD_NUMBER: _ClassVar[int]
+        BAND_COEFFICIENTS_FIELD_NUMBER: _ClassVar[int]
+        BAND_BYTES_FIELD_NUMBER: _ClassVar[int]
+        TUNED_FOR_FINAL_MODEL_FIELD_NUMBER: _ClassVar[int]
         type: str
         description: str
         chosen_automatically: bool
@@ -79,9 +82,12 @@ class PrivacyReport(_message.Message):
         tree_rounds: _containers.RepeatedScalarFieldContainer[int]
         blt_decays: _containers.RepeatedScalarFieldContainer[float]
         blt_scales: _containers.RepeatedScalarFieldContainer[float]
-        def __init__(self, type: _Optional[str] = ..., description: _Optional[str] = ..., chosen_automatically: bool = ..., clip_norm: _Optional[float] = ..., update_noise_multiplier: _Optional[float] = ..., clipped_count_stddev: _Optional[float] = ..., tree_rounds: _Optional[_Iterable[int]] = ..., blt_decays: _Optional[_Iterable[float]] = ..., blt_scales: _Optional[_Iterable[float]] = ...) -> None: ...
+        band_coefficients: _containers.RepeatedScalarFieldContainer[float]
+        band_bytes: int
+        tuned_for_final_model: bool
+        def __init__(self, type: _Optional[str] = ..., description: _Optional[str] = ..., chosen_automatically: bool = ..., clip_norm: _Optional[float] = ..., update_noise_multiplier: _Optional[float] = ..., clipped_count_stddev: _Optional[float] = ..., tree_rounds: _Optional[_Iterable[int]] = ..., blt_decays: _Optional[_Iterable[float]] = ..., blt_scales: _Optional[_Iterable[float]] = ..., band_coefficients: _Optional[_Iterable[float]] = ..., band_bytes: _Optional[int] = ..., tuned_for_final_model: bool = ...) -> None: ...
     class Participation(_message.Message):
-        __slots__ = ("rounds", "sampling", "population_size", "sampling_probability", "gap", "max_participations", "sampling_enforced")
+        __slots__ = ("rounds", "sampling", "population_size", "sampling_probability", "gap", "max_participations", "sampling_enforced", "groups")
         ROUNDS_FIELD_NUMBER: _ClassVar[int]
         SAMPLING_FIELD_NUMBER: _ClassVar[int]
         POPULATION_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +95,7 @@ class PrivacyReport(_message.Message):
         GAP_FIELD_NUMBER: _ClassVar[int]
         MAX_PARTICIPATIONS_FIELD_NUMBER: _ClassVar[int]
         SAMPLING_ENFORCED_FIELD_NUMBER: _ClassVar[int]
+        GROUPS_FIELD_NUMBER: _ClassVar[int]
         rounds: int
         sampling: str
         population_size: int
@@ -96,7 +103,8 @@ class PrivacyReport(_message.Message):
         gap: int
         max_participations: int
         sampling_enforced: bool
-        def __init__(self, rounds: _Optional[int] = ..., sampling: _Optional[str] = ..., population_size: _Optional[int] = ..., sampling_probability: _Optional[float] = ..., gap: _Optional[int] = ..., max_participations: _Optional[int] = ..., sampling_enforced: bool = ...) -> None: ...
+        groups: int
+        def __init__(self, rounds: _Optional[int] = ..., sampling: _Optional[str] = ..., population_size: _Optional[int] = ..., sampling_probability: _Optional[float] = ..., gap: _Optional[int] = ..., max_participations: _Optional[int] = ..., sampling_enforced: bool = ..., groups: _Optional[int] = ...) -> None: ...
     class Noise(_message.Message):
         __slots__ = ("mean_update_stddev", "first_round_stddev", "largest_round_stddev", "largest_prefix_sum_stddev", "over_selection_scale", "explanation", "step_stddev")
         MEAN_UPDATE_STDDEV_FIELD_NUMBER: _ClassVar[int]
@@ -131,20 +139,22 @@ class PrivacyReport(_message.Message):
         epsilon: float
         def __init__(self, rounds: _Optional[int] = ..., epsilon: _Optional[float] = ...) -> None: ...
     class Candidate(_message.Message):
-        __slots__ = ("type", "sampling", "noise_multiplier", "largest_prefix_sum_stddev", "max_loss", "chosen")
+        __slots__ = ("type", "sampling", "noise_multiplier", "largest_prefix_sum_stddev", "max_loss", "chosen", "final_model_stddev")
         TYPE_FIELD_NUMBER: _ClassVar[int]
         SAMPLING_FIELD_NUMBER: _ClassVar[int]
         NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
         LARGEST_PREFIX_SUM_STDDEV_FIELD_NUMBER: _ClassVar[int]
         MAX_LOSS_FIELD_NUMBER: _ClassVar[int]
         CHOSEN_FIELD_NUMBER: _ClassVar[int]
+        FINAL_MODEL_STDDEV_FIELD_NUMBER: _ClassVar[int]
         type: str
         sampling: str
         noise_multiplier: float
         largest_prefix_sum_stddev: float
         max_loss: float
         chosen: bool
-        def __init__(self, type: _Optional[str] = ..., sampling: _Optional[str] = ..., noise_multiplier: _Optional[float] = ..., largest_prefix_sum_stddev: _Optional[float] = ..., max_loss: _Optional[float] = ..., chosen: bool = ...) -> None: ...
+        final_model_stddev: float
+        def __init__(self, type: _Optional[str] = ..., sampling: _Optional[str] = ..., noise_multiplier: _Optional[float] = ..., largest_prefix_sum_stddev: _Optional[float] = ..., max_loss: _Optional[float] = ..., chosen: bool = ..., final_model_stddev: _Optional[float] = ...) -> None: ...
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     EPSILON_FIELD_NUMBER: _ClassVar[int]

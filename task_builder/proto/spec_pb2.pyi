@@ -333,7 +333,7 @@ class Evaluation(_message.Message):
     def __init__(self, source_training_population: _Optional[str] = ..., checkpoint_selector: _Optional[str] = ..., evaluation_traffic: _Optional[float] = ..., report_goal: _Optional[int] = ..., over_selection_rate: _Optional[float] = ..., example_selector_uri: _Optional[str] = ..., artifact_building: _Optional[_Union[ArtifactBuilding, _Mapping]] = ..., source_training_task_id: _Optional[int] = ..., max_participations: _Optional[int] = ...) -> None: ...
 
 class DifferentialPrivacy(_message.Message):
-    __slots__ = ("type", "noise_multiplier", "clip_norm", "init_clip_norm", "sampling", "population_size", "max_participations", "clipped_count_stddev", "release_only_noised_values", "blt_decays", "blt_scales", "metrics_share", "metrics_cap", "earlier_tasks", "unit", "records_per_site")
+    __slots__ = ("type", "noise_multiplier", "clip_norm", "init_clip_norm", "sampling", "population_size", "max_participations", "clipped_count_stddev", "release_only_noised_values", "blt_decays", "blt_scales", "metrics_share", "metrics_cap", "earlier_tasks", "unit", "records_per_site", "bands", "band_coefficients", "noise_tuned_for")
     TYPE_FIELD_NUMBER: _ClassVar[int]
     NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
     CLIP_NORM_FIELD_NUMBER: _ClassVar[int]
@@ -350,6 +350,9 @@ class DifferentialPrivacy(_message.Message):
     EARLIER_TASKS_FIELD_NUMBER: _ClassVar[int]
     UNIT_FIELD_NUMBER: _ClassVar[int]
     RECORDS_PER_SITE_FIELD_NUMBER: _ClassVar[int]
+    BANDS_FIELD_NUMBER: _ClassVar[int]
+    BAND_COEFFICIENTS_FIELD_NUMBER: _ClassVar[int]
+    NOISE_TUNED_FOR_FIELD_NUMBER: _ClassVar[int]
     type: DpAggregator.Enum
     noise_multiplier: float
     clip_norm: float
@@ -366,7 +369,22 @@ class DifferentialPrivacy(_message.Message):
     earlier_tasks: _containers.RepeatedScalarFieldContainer[str]
     unit: PrivacyUnit.Enum
     records_per_site: int
-    def __init__(self, type: _Optional[_Union[DpAggregator.Enum, str]] = ..., noise_multiplier: _Optional[float] = ..., clip_norm: _Optional[float] = ..., init_clip_norm: _Optional[float] = ..., sampling: _Optional[_Union[Sampling.Enum, str]] = ..., population_size: _Optional[int] = ..., max_participations: _Optional[int] = ..., clipped_count_stddev: _Optional[float] = ..., release_only_noised_values: bool = ..., blt_decays: _Optional[_Iterable[float]] = ..., blt_scales: _Optional[_Iterable[float]] = ..., metrics_share: _Optional[float] = ..., metrics_cap: _Optional[float] = ..., earlier_tasks: _Optional[_Iterable[str]] = ..., unit: _Optional[_Union[PrivacyUnit.Enum, str]] = ..., records_per_site: _Optional[int] = ...) -> None: ...
+    bands: int
+    band_coefficients: _containers.RepeatedScalarFieldContainer[float]
+    noise_tuned_for: NoiseTuning.Enum
+    def __init__(self, type: _Optional[_Union[DpAggregator.Enum, str]] = ..., noise_multiplier: _Optional[float] = ..., clip_norm: _Optional[float] = ..., init_clip_norm: _Optional[float] = ..., sampling: _Optional[_Union[Sampling.Enum, str]] = ..., population_size: _Optional[int] = ..., max_participations: _Optional[int] = ..., clipped_count_stddev: _Optional[float] = ..., release_only_noised_values: bool = ..., blt_decays: _Optional[_Iterable[float]] = ..., blt_scales: _Optional[_Iterable[float]] = ..., metrics_share: _Optional[float] = ..., metrics_cap: _Optional[float] = ..., earlier_tasks: _Optional[_Iterable[str]] = ..., unit: _Optional[_Union[PrivacyUnit.Enum, str]] = ..., records_per_site: _Optional[int] = ..., bands: _Optional[int] = ..., band_coefficients: _Optional[_Iterable[float]] = ..., noise_tuned_for: _Optional[_Union[NoiseTuning.Enum, str]] = ...) -> None: ...
+
+class NoiseTuning(_message.Message):
+    __slots__ = ()
+    class Enum(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        UNKNOWN: _ClassVar[NoiseTuning.Enum]
+        PREFIX_SUMS: _ClassVar[NoiseTuning.Enum]
+        FINAL_MODEL: _ClassVar[NoiseTuning.Enum]
+    UNKNOWN: NoiseTuning.Enum
+    PREFIX_SUMS: NoiseTuning.Enum
+    FINAL_MODEL: NoiseTuning.Enum
+    def __init__(self) -> None: ...
 
 class PrivacyUnit(_message.Message):
     __slots__ = ()
@@ -391,6 +409,7 @@ class DpAggregator(_message.Message):
         ADAPTIVE_TREE: _ClassVar[DpAggregator.Enum]
         BLT: _ClassVar[DpAggregator.Enum]
         AUTO: _ClassVar[DpAggregator.Enum]
+        BANDED: _ClassVar[DpAggregator.Enum]
     UNKNOWN: DpAggregator.Enum
     FIXED_GAUSSIAN: DpAggregator.Enum
     TREE_AGGREGATION: DpAggregator.Enum
@@ -398,6 +417,7 @@ class DpAggregator(_message.Message):
     ADAPTIVE_TREE: DpAggregator.Enum
     BLT: DpAggregator.Enum
     AUTO: DpAggregator.Enum
+    BANDED: DpAggregator.Enum
     def __init__(self) -> None: ...
 
 class Sampling(_message.Message):

@@ -37,6 +37,7 @@ _DERIVED = (
     "mechanism.description",
     "mechanism.blt_decays",
     "mechanism.blt_scales",
+    "mechanism.band_coefficients",
 )
 
 

@@ -67,10 +67,12 @@ def _spending_chart(report: TaskReport) -> charts.LineChart:
 
 def _comparison_chart(report: TaskReport) -> charts.BarChart:
     bars = [
-        (statement_sections.candidate_name(each), each.largest_prefix_sum_stddev, each.chosen)
+        (statement_sections.candidate_name(each), statement_sections.compared_noise(each), each.chosen)
         for each in report.privacy.comparison
     ]
-    return charts.bar_chart("Noise in the total (standard deviation)", bars, at_most)
+    return charts.bar_chart(
+        f"Noise in the {statement_sections.compared_in(report)} (standard deviation)", bars, at_most
+    )
 
 
 def _resource(name: str) -> str:

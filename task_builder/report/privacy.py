@@ -113,6 +113,8 @@ def _mechanism(plan: PrivacyPlan) -> PrivacyReport.Mechanism:
         tree_rounds=plan.mechanism.tree_lengths(plan.request.rounds),
         blt_decays=plan.blt.decays if plan.blt else (),
         blt_scales=plan.blt.scales if plan.blt else (),
+        band_coefficients=plan.banded,
+        tuned_for_final_model=plan.request.tuned_for_final_model and bool(plan.blt or plan.banded),
     )
 
 
@@ -122,7 +124,8 @@ def _participation(plan: PrivacyPlan, targets: Sequence[Target]) -> PrivacyRepor
         rounds=plan.request.rounds,
         sampling=plan.sampling.name,
         population_size=plan.request.population if sampled else None,
-        sampling_probability=plan.request.sampling_probability if sampled else None,
+        sampling_probability=min(1.0, plan.request.sampling_probability * plan.groups) if sampled else None,
+        groups=plan.groups if plan.groups > 1 else None,
         gap=plan.gap,
         max_participations=plan.participations,
         sampling_enforced=plan.samples_as_stated and all(Condition.SAMPLING in t.enforces for t in targets),
@@ -174,6 +177,9 @@ def _comparison(plan: PrivacyPlan) -> list[PrivacyReport.Candidate]:
             largest_prefix_sum_stddev=noise.prefix_stddevs(other).max() * _to_mean_update(other),
             max_loss=noise.max_loss(other) if other.sampling is Sampling.NONE else None,
             chosen=(other.mechanism, other.sampling) == own,
+            final_model_stddev=noise.final_model_stddev(other) * _to_mean_update(other)
+            if plan.request.tuned_for_final_model
+            else None,
         )
         for other in comparison.compare(plan.request, [*comparison.automatic_choices(plan.request), own])
     ]

@@ -45,16 +45,21 @@ def _conditions(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[tuple[
     scope = "For the figures without sampling, a" if plan.sampling is Sampling.POISSON else "A"
     if plan.sampling is Sampling.POISSON:
         assumed = "" if request.population_size else " (assumed: the spec gives no size)"
-        chance = (
-            f"with probability at most {request.max_aggregation_size:,} in {request.population:,}{assumed}"
-        )
-        yield Condition.SAMPLING, f"Poisson sampling: each {who} joins each round independently, {chance}."
+        chance = f"with probability at most {plan.sampling_odds[0]:,} in {request.population:,}{assumed}"
+        rule = f"Poisson sampling: each {who} joins each round independently"
+        if plan.groups > 1:
+            rule = (
+                f"Cyclic Poisson sampling: each {who} stays in one of {plan.groups:,} groups, which take turns. "
+                "It joins only its group's rounds, each independently"
+            )
+        yield Condition.SAMPLING, f"{rule}, {chance}."
         yield None, "Who was sampled in each round, and how many, stays secret."
     if plan.gap > 1:
         rule = f"that joins round x joins no other before round x + {plan.gap}"
         yield Condition.SEPARATION, f"{scope} {who} {rule} (the minimum separation)."
     else:
-        rule = "contributes at most once to a round; no minimum separation keeps it out of the next"
+        rule = "contributes at most once to a round"
+        rule += "; no minimum separation keeps it out of the next" * (plan.groups == 1)
         yield Condition.ONCE_A_ROUND, f"A {who} {rule}."
     if plan.participations < dataclasses.replace(request, max_participations=None).participations:
         rule = f"joins at most {plan.participations:,} of the rounds"

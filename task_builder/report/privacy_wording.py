@@ -26,6 +26,8 @@ MECHANISMS = {
     "tree restarts and the clip norm moves to a noised estimate of the updates' median norm.",
     Mechanism.BLT: "Updates are clipped to a fixed norm, and the sums get Gaussian noise that is correlated "
     "across rounds by a buffered linear Toeplitz matrix, optimised for this task.",
+    Mechanism.BANDED: "Updates are clipped to a fixed norm, and the sums get Gaussian noise that is correlated "
+    "across nearby rounds by a banded Toeplitz matrix, optimised for this task.",
 }
 
 
@@ -45,7 +47,8 @@ def summary(plan: PrivacyPlan, targets: Sequence[Target], served: Served) -> str
     )
     if plan.sampling is Sampling.POISSON:
         claim += (
-            f", provided that rounds sample at random from {request.population:,} "
+            f", provided that rounds sample at random from {request.population:,}"
+            f"{f' in {plan.groups:,} groups' * (plan.groups > 1)} "
             f"(without sampling, ε = {at_most(served.epsilon_without_sampling)})"
         )
     elif served.unmet:
@@ -111,9 +114,14 @@ def _training_accountant(plan: PrivacyPlan) -> str:
     if plan.sampling is Sampling.POISSON:
         return (
             "An upper bound from the privacy loss distribution of a Poisson-sampled Gaussian, composed over "
-            "the rounds. Where a closed-form bound is lower, as with very little noise, that one is used."
+            f"{'the rounds of one group' if plan.groups > 1 else 'the rounds'}. "
+            "Where a closed-form bound is lower, as with very little noise, that one is used."
         )
     sensitivity = "the sensitivity of the worst participation pattern"
+    if plan.gap < len(plan.banded):
+        sensitivity = (
+            "an upper bound on the sensitivity, from the overlap of the rounds that one participant joins"
+        )
     lengths = plan.mechanism.tree_lengths(plan.request.rounds)
     if lengths and not tree.is_exact(lengths, plan.participations):
         sensitivity = "an upper bound on the sensitivity, taken level by level"

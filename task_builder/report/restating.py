@@ -99,4 +99,5 @@ def stored_plan(bundle: Bundle) -> PrivacyPlan:
         participations=participation.max_participations,
         epsilon=privacy.epsilon,
         metrics=metrics_noise,
+        banded=tuple(mechanism.band_coefficients),
     )

@@ -67,8 +67,8 @@ def as_served(plan: PrivacyPlan, targets: Sequence[Target]) -> Served:
         [] if plan.request.records else targets
     )  # Sites sample their own records, and keep their own limits.
     sampling, limits = list(_unmet_sampling(plan, targets)), list(_unmet_limits(plan, servers))
-    unsampled = without(limits).epsilon_without_sampling(noise)
     unmet = [*sampling, *limits]
+    unsampled = without(unmet).epsilon_without_sampling(noise)
     if unmet and without(unmet).epsilon(noise) <= plan.epsilon:  # As when everyone is sampled.
         unmet = []
     unmet += _weak_delta(plan)

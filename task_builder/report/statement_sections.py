@@ -3,7 +3,17 @@
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.proto.report_pb2 import TaskReport
-from task_builder.report.blocks import Block, Bullets, Facts, Notice, Paragraph, Section, Table, counted
+from task_builder.report.blocks import (
+    Block,
+    Bullets,
+    Facts,
+    Notice,
+    Paragraph,
+    Section,
+    Table,
+    byte_size,
+    counted,
+)
 from task_builder.report.verdict import has_guarantee, is_sampled
 
 
@@ -30,8 +40,12 @@ def mechanism_line(report: TaskReport) -> str:
     if not has_guarantee(report):
         return ""
     mechanism = report.privacy.mechanism
+    bands = f"{counted(len(mechanism.band_coefficients), 'band')}, " if mechanism.band_coefficients else ""
+    if mechanism.band_bytes:
+        bands = f"{bands.removesuffix(', ')} in {byte_size(mechanism.band_bytes)} of the server's memory, "
     return (
-        f"{mechanism.type}{' (chosen by AUTO)' if mechanism.chosen_automatically else ''}, "
+        f"{mechanism.type}{' (chosen by AUTO)' if mechanism.chosen_automatically else ''}, {bands}"
+        f"{'tuned for the final model, ' * mechanism.tuned_for_final_model}"
         f"{'initial ' if mechanism.HasField('clipped_count_stddev') else ''}"
         f"clip norm {exactly(mechanism.clip_norm)}{' for each record' if report.privacy.HasField('records') else ''}"
     )
@@ -47,6 +61,8 @@ def statement(report: TaskReport) -> Section:
         f"Standard deviation {mechanism.clipped_count_stddev:g}, which leaves a noise multiplier of "
         f"{mechanism.update_noise_multiplier:g} on the update."
     )
+    gap = max(participation.gap, participation.groups)
+    most = min(participation.max_participations, -(-participation.rounds // max(gap, 1)))
     buffers = zip(mechanism.blt_decays, mechanism.blt_scales, strict=False)
     facts = Facts.known(
         ("Unit of privacy", privacy.unit),
@@ -55,11 +71,12 @@ def statement(report: TaskReport) -> Section:
         ("Noise", privacy.noise.explanation),
         ("Clipped count", count_noise if mechanism.HasField("clipped_count_stddev") else ""),
         ("Rounds per tree", ", ".join(map(str, mechanism.tree_rounds))),
+        ("Band coefficients", ", ".join(f"{each:.4g}" for each in mechanism.band_coefficients)),
         ("BLT decay, scale", "; ".join(f"{decay:.6g}, {scale:.6g}" for decay, scale in buffers)),
         (
             "Participation",
-            f"At most {participation.max_participations:,} of {counted(participation.rounds, 'round')}"
-            + (f", at least {participation.gap:,} apart." if participation.gap > 1 else "."),
+            f"At most {most:,} of {counted(participation.rounds, 'round')}"
+            + (f", at least {gap:,} apart." if gap > 1 else "."),
         ),
         ("Steps at a site", _steps(privacy.records) if privacy.HasField("records") else ""),
         ("Accountant", privacy.accountant),
@@ -151,11 +168,26 @@ def candidate_name(candidate: PrivacyReport.Candidate) -> str:
     return f"{candidate.type}{sampled}{' (in use)' if candidate.chosen else ''}"
 
 
+def compared_in(report: TaskReport) -> str:
+    is_tuned = any(each.HasField("final_model_stddev") for each in report.privacy.comparison)
+    return "final model" if is_tuned else "total"
+
+
+def compared_noise(candidate: PrivacyReport.Candidate) -> float:
+    return candidate.final_model_stddev or candidate.largest_prefix_sum_stddev
+
+
 def comparison(report: TaskReport, *charts: Block) -> Section:
     privacy = report.privacy
+    place = compared_in(report)
+    harm = (
+        "in their running total"
+        if place == "total"
+        else "that the server's momentum and schedule leave in it"
+    )
     text = (
         f"Each mechanism is calibrated to the budget of ε = {exactly(privacy.target_epsilon)}. A model "
-        "accumulates its updates, so what hurts it is the noise in their running total. Less is better."
+        f"accumulates its updates, so what hurts it is the noise {harm}. Less is better."
     )
     if any(c.chosen and c.noise_multiplier != privacy.noise_multiplier for c in privacy.comparison):
         text += f" The task itself has a noise multiplier of {privacy.noise_multiplier:g}."
@@ -163,12 +195,12 @@ def comparison(report: TaskReport, *charts: Block) -> Section:
         (
             candidate_name(candidate),
             f"{candidate.noise_multiplier:g}",
-            at_most(candidate.largest_prefix_sum_stddev),
+            at_most(compared_noise(candidate)),
             at_most(candidate.max_loss) if candidate.HasField("max_loss") else "n/a",
         )
         for candidate in privacy.comparison
     ]
     table = Table(
-        ("Mechanism", "Noise multiplier", "Noise in the total", "max_loss"), rows, numeric=(1, 2, 3)
+        ("Mechanism", "Noise multiplier", f"Noise in the {place}", "max_loss"), rows, numeric=(1, 2, 3)
     )
     return Section("Mechanisms compared", [Paragraph(text), *charts, table] if len(rows) > 1 else [])

@@ -1,6 +1,7 @@
 """Who may join a training round. The simulator and every server of ours follow these rules."""
 
 import dataclasses
+import hmac
 import secrets
 from collections.abc import Iterable
 from typing import Self
@@ -45,6 +46,23 @@ class Limits:
     def fewest_participants(self, cohort: int, rounds: int) -> int:
         """That can fill every round, if they take turns."""
         return max(cohort * min(self.gap, rounds), -(-cohort * rounds // (self.most_rounds or rounds)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Groups:
+    """With banded noise, round t samples only from group t − 1 modulo the count.
+
+    A participant must stay in one group for the whole task. Which one need not be secret.
+    """
+
+    count: int = 1
+    key: str = ""
+
+    def has_turn(self, name: str, round_number: int) -> bool:
+        if self.count == 1:
+            return True
+        group = int.from_bytes(hmac.digest(self.key.encode(), name.encode(), "sha256"))
+        return (group - (round_number - 1)) % self.count == 0
 
 
 def poisson_sample(names: Iterable[str], odds: tuple[int, int]) -> list[str]:

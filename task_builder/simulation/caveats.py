@@ -31,10 +31,14 @@ def caveats(scenario: Scenario, options: SimulationOptions, datasets: Datasets) 
         yield from _scaled_limits(rules, scenario.rounds)
         if rules.poisson:
             clients = len(datasets.training.ids)
+            groups = rules.groups_among(clients)
+            turns = f"one round in {groups:,} " * (groups > 1)
             yield (
                 f"Poisson sampling draws from the data's {clients:,} clients, not the spec's population: each joins "
-                f"with probability {rules.cohort / clients:.3g}, for a mean cohort of {rules.cohort:,}."
+                f"{turns}with probability {rules.cohort * groups / clients:.3g}, for a mean cohort of {rules.cohort:,}."
             )
+            if groups < rules.groups:
+                yield f"The data has too few clients for the task's {rules.groups:,} groups. The noise is the task's."
     else:
         yield "The bundle trains nothing, so this run evaluates its initial model."
     if scenario.evaluation:

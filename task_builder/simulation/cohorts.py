@@ -27,7 +27,11 @@ class Selector:
         rules = self.rules
         order = random.permutation(rules.until(round_number).free(attendance, round_number))
         size = rules.cohort
-        if rules.poisson:  # A binomial number of clients, drawn evenly, is a coin toss for each client.
+        if (groups := rules.groups_among(self.clients)) > 1:
+            due = order[order % groups == (round_number - 1) % groups]
+            order = due[random.random(len(due)) < rules.cohort * groups / self.clients]
+            size = len(order)
+        elif rules.poisson:  # A binomial number of clients, drawn evenly, is a coin toss for each client.
             size = random.binomial(self.clients, rules.cohort / self.clients)
         elif rules.most_rounds:  # Clients take turns: drawn at random, the last few could not fill a round.
             order = attendance.in_turn(order)

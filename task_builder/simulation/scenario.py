@@ -18,8 +18,13 @@ class Participation(Limits):
     cohort: int  # With Poisson sampling, the mean.
     min_examples: int = 1
     poisson: bool = False
+    groups: int = 1  # That are sampled from in turn.
     stand_in: bool = False  # The cohort is below the report goal, so the limits give way to a small data set.
     few_clients: int | None = None  # How many the data has, if a stand-in's limits have to give way.
+
+    def groups_among(self, clients: int) -> int:
+        """Fewer than the task's, if the data's clients are too few for each of those to fill a round."""
+        return max(1, min(self.groups, clients // self.cohort))
 
     def until(self, round_number: int) -> Limits:
         """The limits that can be kept up to this round. They do not depend on where a run stops."""
@@ -105,6 +110,7 @@ def _participation(bundle: Bundle, config: TaskConfig, cohort: int) -> Participa
         min_examples=max(config.policies.data_availability_policy.min_example_count, 1),
         # Sampling that is only assumed is not in the resolved spec, and ODP's server does none.
         poisson=bool(privacy.sampling) and bundle.report.privacy.participation.sampling == "POISSON",
+        groups=bundle.report.privacy.participation.groups or 1,
         stand_in=cohort < bundle.report.task.report_goal,
     )
 

@@ -66,6 +66,12 @@ def units_of(targets: Iterable[Target], *, by_record: bool) -> list[str]:
     return ["record"] if by_record else sorted({target.unit for target in targets if target.server})
 
 
+def all_sample(targets: Iterable[Target]) -> bool:
+    """Whether there is a serving target, and each draws a secret sample when the spec states it."""
+    servers = [target for target in targets if target.server]
+    return bool(servers) and not any(target.lacks(Condition.SAMPLING) for target in servers)
+
+
 def deferred(name: str) -> Callable[..., Any]:
     """The function called "module:name", imported at its first call, since a record must load without TensorFlow."""
     return lambda *arguments: pkgutil.resolve_name(name)(*arguments)

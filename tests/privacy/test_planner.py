@@ -60,7 +60,7 @@ def test_calibrated_noise_given_back_changes_nothing(mechanism, sampling):
     assert plan == dataclasses.replace(calibrated, request=given_back)
     assert 9.99 < plan.epsilon <= 10
     assert (plan.gap, plan.participations) == (30, 7)
-    assert not (plan.mechanism.correlated and plan.sampling is Sampling.POISSON)
+    assert plan.mechanism.gains_from_sampling or plan.sampling is Sampling.NONE
 
 
 @pytest.mark.parametrize("mechanism", [Mechanism.TREE_AGGREGATION, Mechanism.ADAPTIVE_TREE, Mechanism.BLT])

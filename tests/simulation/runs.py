@@ -41,7 +41,7 @@ def _recipe(name):
             return builds.make_spec(name, privacy="clip_norm: 0.5"), None, {}
         case "ADAPTIVE_GAUSSIAN" | "ADAPTIVE_TREE":
             return builds.make_spec(name, privacy="init_clip_norm: 0.5"), None, no_phone
-        case "TREE_AGGREGATION" | "BLT":
+        case "TREE_AGGREGATION" | "BLT" | "BANDED":
             return builds.make_spec(name, privacy="clip_norm: 0.5"), None, no_phone
         case "noisy":
             policies = """policies {

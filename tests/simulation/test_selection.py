@@ -83,6 +83,14 @@ def test_poisson_sampling_is_a_coin_toss_for_each_client():
     assert joined.mean(axis=0) == pytest.approx(0.2, abs=0.04)
 
 
+@pytest.mark.parametrize(("groups", "kept"), [(3, 3), (50, 6)])
+def test_groups_take_turns_and_are_no_more_than_the_clients_can_fill(groups, kept):
+    joined = schedule(Selector(Participation(cohort=10, poisson=True, groups=groups), 60, lambda _: 1), 1800)
+    rates = joined.reshape(-1, kept, 60).mean(axis=0)
+    assert (np.count_nonzero(rates, axis=0) == 1).all()
+    assert rates.sum(axis=0) == pytest.approx(10 * kept / 60, abs=0.08)
+
+
 def test_it_counts_the_examples_of_no_more_clients_than_it_needs():
     asked = []
     selector = Selector(Participation(cohort=5, gap=2), 10_000, lambda index: asked.append(index) or 1)

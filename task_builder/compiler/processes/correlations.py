@@ -32,6 +32,21 @@ class Blt:
 
 
 @dataclasses.dataclass(frozen=True)
+class Banded:
+    """The n that solves C·n = c₀·draws, for a banded Toeplitz C. The memory holds the last rounds' n, newest first."""
+
+    coefficients: tuple[float, ...]
+
+    def __call__(
+        self, draw: tf.Tensor, memory: tf.Tensor, rounds_done: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        first, *later = self.coefficients
+        factors = tf.constant([each / first for each in later] or [0.0], tf.float64)
+        noise = draw - _combine(factors[: tf.shape(memory)[0]], memory)
+        return noise, tf.concat([[noise], memory[: factors.shape[0] - 1]], 0)
+
+
+@dataclasses.dataclass(frozen=True)
 class Tree:
     """The change in the noise of a binary tree's prefix sum (arXiv:2103.00039), with Honaker's estimates.
 

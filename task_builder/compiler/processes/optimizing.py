@@ -6,7 +6,8 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from task_builder.frontend.catalog import OPTIMIZERS
-from task_builder.frontend.task import Decay, Optimizer, Schedule
+from task_builder.frontend.task import Optimizer
+from task_builder.privacy.server_steps import Decay, Schedule
 
 
 def build_optimizer(optimizer: Optimizer) -> tff.learning.optimizers.Optimizer:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_privacy as tfp
 
-from task_builder.compiler.processes.correlations import Blt, Correlation, Tree
+from task_builder.compiler.processes.correlations import Banded, Blt, Correlation, Tree
 from task_builder.compiler.processes.noisy_sum import NoisySum
 from task_builder.privacy import plan as constants
 from task_builder.privacy.plan import COUNT_CLIP, Mechanism, PrivacyPlan
@@ -18,6 +18,7 @@ _CLIP_METRICS = {
     Mechanism.TREE_AGGREGATION: "tree_agg_dpftrl_clip",
     Mechanism.ADAPTIVE_TREE: "current_clip",
     Mechanism.BLT: "clip",
+    Mechanism.BANDED: "clip",
 }
 
 
@@ -83,10 +84,12 @@ def mean_query(plan: PrivacyPlan, specs: Any) -> tfp.DPQuery:
     """Divides by the report goal: the number of devices that really came is not public."""
     request, mechanism = plan.request, plan.mechanism
     tree = Tree(restarts=mechanism.adaptive) if mechanism.tree_lengths(request.rounds) else None
-    correlation: Correlation | None = Blt(plan.blt) if plan.blt else tree
-    query = NoisySum(
-        request.clip_norm, plan.update_noise_multiplier, specs, correlation, _CLIP_METRICS.get(mechanism, "")
+    correlation: Correlation | None = (
+        Blt(plan.blt) if plan.blt else Banded(plan.banded) if plan.banded else tree
     )
+    # That of a round's own draw, which sets how the sum is rounded.
+    multiplier = plan.update_noise_multiplier / (plan.banded[0] if plan.banded else 1)
+    query = NoisySum(request.clip_norm, multiplier, specs, correlation, _CLIP_METRICS.get(mechanism, ""))
     if plan.clipped_count_stddev:
         # A count is exact in float32, so its clip needs no margin.
         count = NoisySum(

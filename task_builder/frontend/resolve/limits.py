@@ -15,7 +15,14 @@ from task_builder.frontend.spec.schema import blocks, is_repeated, join
 from task_builder.privacy.plan import LEAST_CLIP_NORM
 
 MAX_ROUNDS = 1_000_000
-MAX_ENTRIES = {"metrics": 256, "targets": 16, "earlier_tasks": 64, "outputs": 64}
+MAX_BANDS = 1000
+MAX_ENTRIES = {
+    "metrics": 256,
+    "targets": 16,
+    "earlier_tasks": 64,
+    "outputs": 64,
+    "band_coefficients": MAX_BANDS,
+}
 MAX_ENTRIES |= dict.fromkeys(("blt_decays", "blt_scales", "label_shape"), 8)
 MAX_ENTRIES |= dict.fromkeys(
     ("class_names", "class_weights", "input_columns", "ignore_columns", "fill_missing"), 100_000
@@ -87,6 +94,8 @@ RANGES: Mapping[str, Range] = {
     "clipped_count_stddev": POSITIVE,
     "metrics_share": Range(1e-4, 0.9, "0.05 means 5% of the budget"),
     "metrics_cap": Range(1e-6, 1e12),
+    "bands": Range(1, MAX_BANDS),
+    "band_coefficients": Range(0, 1),
     "blt_decays": Range(0, 1),
     "blt_scales": Range(0, 1),
 }

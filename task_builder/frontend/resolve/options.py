@@ -13,5 +13,6 @@ class ResolveOptions:
     skip_dp_check: bool = False  # Noise that overspends the budget is a warning, not an error.
     skip_dp_aggregator: bool = False  # No clipping, no noise and no guarantee.
     build_artifact_only: bool = False  # The artifact_building URLs are required.
+    servers_sample: bool = False  # There is a serving target, and each can sample.
     # What the files of earlier_tasks, and the model's, say.
     history: History = dataclasses.field(default_factory=History)

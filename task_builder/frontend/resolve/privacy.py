@@ -1,14 +1,13 @@
 """Turns the spec's privacy fields into a request for the accountant."""
 
-import array
-
+from task_builder.frontend.resolve.correlation import with_correlation
 from task_builder.frontend.resolve.limits import POSITIVE, shown
+from task_builder.frontend.resolve.options import ResolveOptions
 from task_builder.frontend.resolve.records import resolve_steps
 from task_builder.frontend.resolve.section import Section
-from task_builder.frontend.task import Cohort, Evaluation
+from task_builder.frontend.task import Cohort, Evaluation, Training
 from task_builder.privacy.plan import (
     ASSUMED_POPULATION,
-    BltBuffers,
     Mechanism,
     MetricsRequest,
     PrivacyRequest,
@@ -27,10 +26,14 @@ _POISSON = spec_pb2.Sampling.POISSON
 _RUNTIME = "federated_learning.learning_process.runtime_config"
 
 
-def resolve_request(root: Section, cohort: Cohort, evaluation: Evaluation | None) -> PrivacyRequest | None:
+def resolve_request(
+    root: Section, training: Training, evaluation: Evaluation | None, options: ResolveOptions
+) -> PrivacyRequest | None:
     """None if a field that the accounting rests on is at fault."""
     privacy, budget = root["differential_privacy"], root["policies.model_release_policy"]
-    kind = privacy.choice("type", "FIXED_GAUSSIAN")
+    kind, cohort = privacy.choice("type", "FIXED_GAUSSIAN"), training.cohort
+    if kind == "BANDED":
+        privacy.choice("sampling", "POISSON")
     records = resolve_steps(root, kind)
     clip_norm = _clip_norm(privacy, kind) if privacy.is_sound("type") else 0.0
     if kind in _CORRELATED and privacy.message.sampling == _POISSON:
@@ -63,10 +66,12 @@ def resolve_request(root: Section, cohort: Cohort, evaluation: Evaluation | None
         noise_multiplier=privacy.message.noise_multiplier or None,
         clip_norm=clip_norm,
         clipped_count_stddev=privacy.message.clipped_count_stddev or None,
-        blt=_buffers(privacy, kind),
         metrics=_metrics(privacy, budget.message.num_max_training_rounds, evaluation),
         records=records,
+        server=training.server_steps,
+        servers_sample=options.servers_sample,
     )
+    request = with_correlation(privacy, kind, request)
     is_sound = root.is_sound(
         privacy.path,
         budget.path,
@@ -107,20 +112,6 @@ def _clip_norm(privacy: Section, kind: str) -> float:
     help = f"remove it, or use type: {' or '.join(ADAPTIVE)}"
     privacy.ignore(["init_clip_norm", "clipped_count_stddev"], f"{kind} has a fixed clip norm", help)
     return privacy.require("clip_norm", "give the L2 norm to clip each update to, as in clip_norm: 1.0", kind)
-
-
-def _buffers(privacy: Section, kind: str) -> BltBuffers | None:
-    names = ["blt_decays", "blt_scales"]
-    if kind not in ("BLT", "AUTO") and privacy.is_sound("type"):
-        privacy.ignore(names, f"{kind} has no buffers")
-    # Rounded to float32, as the aggregator holds them.
-    decays, scales = (tuple(array.array("f", getattr(privacy.message, name))) for name in names)
-    help = "remove both fields, and they are fitted to the task"
-    if len(decays) != len(scales) and privacy.is_sound(*names):
-        privacy.error("blt_scales", f"has {len(scales)} entries, and blt_decays has {len(decays)}", help)
-    elif sum(scales) > 1:
-        privacy.error("blt_scales", "adds up to more than 1, for which no sensitivity is known", help)
-    return BltBuffers(decays, scales) if decays else None
 
 
 def _metrics(privacy: Section, rounds: int, evaluation: Evaluation | None) -> MetricsRequest | None:

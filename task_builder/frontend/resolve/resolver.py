@@ -121,7 +121,7 @@ def _training(
         options = dataclasses.replace(options, build_artifact_only=False)
     training = resolve_training(process, settings, rounds, options)
     if not options.skip_dp_aggregator:
-        return training, privacy.resolve_request(root, training.cohort, evaluation)
+        return training, privacy.resolve_request(root, training, evaluation, options)
 
     privacy.check_goal_fits(root, process["runtime_config"])
     if mode is not Mode.EVAL_ONLY:
@@ -215,6 +215,8 @@ def _plan(draft: Draft, options: ResolveOptions) -> PrivacyPlan | None:
         stated = dataclasses.replace(
             request, noise_multiplier=plan.noise_multiplier, blt=plan.blt or request.blt
         )
+        if plan.banded:
+            stated = dataclasses.replace(stated, bands=len(plan.banded), band_coefficients=plan.banded)
         plan = dataclasses.replace(plan, request=stated)
     return plan
 
@@ -233,6 +235,8 @@ def _write_plan(plan: PrivacyPlan, settings: spec_pb2.DifferentialPrivacy) -> tu
     settings.noise_multiplier = plan.noise_multiplier
     if plan.blt:
         settings.blt_decays[:], settings.blt_scales[:] = plan.blt.decays, plan.blt.scales
+    if plan.banded:
+        settings.bands, settings.band_coefficients[:] = len(plan.banded), plan.banded
     if request.mechanism is None:
         notes.append(f"AUTO chose {plan.mechanism.name}")
     if request.sampling is None and plan.sampling is Sampling.POISSON:

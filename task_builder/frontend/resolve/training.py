@@ -4,7 +4,8 @@ from task_builder.frontend.catalog import OPTIMIZERS
 from task_builder.frontend.resolve import serving
 from task_builder.frontend.resolve.options import ResolveOptions
 from task_builder.frontend.resolve.section import Section
-from task_builder.frontend.task import Algorithm, Decay, Optimizer, Schedule, Training
+from task_builder.frontend.task import Algorithm, Optimizer, Training
+from task_builder.privacy.server_steps import Decay, Schedule
 
 DEFAULT_LEARNING_RATES = {"client": 0.1, "server": 1.0}
 DEFAULT_FINAL_FRACTIONS = {Decay.COSINE: 0.0, Decay.EXPONENTIAL: 0.1}

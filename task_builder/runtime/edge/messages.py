@@ -4,6 +4,8 @@ import dataclasses
 import hmac
 from collections.abc import Mapping, Sequence
 
+from ..participation import Groups
+
 
 @dataclasses.dataclass(frozen=True)
 class Report:
@@ -27,12 +29,16 @@ class Notice:
     # With Poisson sampling: the attempt's secret, and a device's chance as the first in the second.
     draw_key: bytes = b""
     odds: Sequence[int] = ()
+    groups: int = 1
+    group_key: str = ""
     broadcast: bytes = b""  # Left out for a node that has it.
 
     def draws(self, device: str) -> bool:
         """One independent draw for each device and attempt, however often the device asks."""
         if not self.odds:
             return True
+        if not Groups(self.groups, self.group_key).has_turn(device, self.round):
+            return False
         chosen, population = self.odds
         return (
             int.from_bytes(hmac.digest(self.draw_key, device.encode(), "sha256")) * population < chosen << 256

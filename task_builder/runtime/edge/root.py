@@ -130,6 +130,8 @@ class Root:
             round=self._ledger.rounds_done + (phase == TRAINING),
             draw_key=secrets.token_bytes(32) if odds else b"",
             odds=odds or (),
+            groups=self._rules.groups.count,
+            group_key=self._rules.groups.key,
             broadcast=known.manifest.broadcast.pack(runner.broadcast(state)).astype("<f4").tobytes(),
         )
         # A sample is never capped or topped up: one device's chance must not depend on the others.

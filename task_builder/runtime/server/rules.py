@@ -5,7 +5,7 @@ import json
 import pathlib
 from typing import Any
 
-from ..participation import Limits
+from ..participation import Groups, Limits
 
 # What a job's folder of assets holds, beside a folder for each phase's round.
 WEIGHTS = "weights.npz"
@@ -19,11 +19,12 @@ class TrainingRules:
     report_goal: int
     gap: int  # A site that joins round x may next join round x + gap.
     max_participations: int
-    # With Poisson sampling, a site's chance is the first in the second.
+    # With Poisson sampling, a site's chance in its group's rounds is the first in the second.
     sampling_odds: tuple[int, int] | None
     release_only_noised_values: bool
     epochs: int
     max_aggregation_size: int = 0  # For a server that over-selects.
+    groups: int = 1
 
     @property
     def limits(self) -> Limits:
@@ -44,7 +45,7 @@ class TrainingRules:
         if self.sampling_odds is None:
             return self.report_goal
         chosen, population = self.sampling_odds
-        return -(-self.report_goal * population // min(chosen, population))
+        return -(-self.report_goal * self.groups * population // min(chosen, population))
 
     @property
     def sites_to_finish(self) -> int:
@@ -88,6 +89,11 @@ class Rules:
     noise: dict[str, Any] = dataclasses.field(default_factory=dict)
     noised_metrics: bool = False
     records: RecordRules | None = None
+
+    @property
+    def groups(self) -> Groups:
+        """Every job that may go on from one ledger has the same identity, and so the same groups."""
+        return Groups(self.training.groups if self.training else 1, self.identity)
 
     @property
     def sites_needed(self) -> int:

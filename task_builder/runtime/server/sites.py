@@ -79,7 +79,8 @@ class _Sites:
                 # Every site trains, and the draw comes afterwards. So no message, log, delay or metric depends
                 # on it, and neither does whether the round is applied.
                 results = self._ask(request, sites, rules.quorum, len(sites), read)
-                cohort = poisson_sample((site for site in free if site in results), rules.sampling_odds)
+                due = (site for site in free if self._rules.groups.has_turn(site, index + 1))
+                cohort = poisson_sample((site for site in due if site in results), rules.sampling_odds)
             else:
                 results = self._ask(request, free, rules.quorum, rules.quorum, read)
                 cohort = list(results)

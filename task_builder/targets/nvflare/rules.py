@@ -29,9 +29,7 @@ def _training(task: Task) -> TrainingRules | None:
     if not (training := task.built_training):
         return None
     plan = training.privacy
-    odds = None
-    if plan and plan.samples_as_stated:
-        odds = (plan.request.max_aggregation_size, plan.request.population)
+    odds = plan.sampling_odds if plan and plan.samples_as_stated else None
     return TrainingRules(
         rounds=task.rounds,
         report_goal=training.cohort.report_goal,
@@ -41,6 +39,7 @@ def _training(task: Task) -> TrainingRules | None:
         release_only_noised_values=not training.sends_exact_values,
         epochs=1 if training.algorithm is Algorithm.FED_SGD else training.client_epochs,
         max_aggregation_size=training.cohort.max_aggregation_size,
+        groups=plan.groups if plan and odds else 1,
     )
 
 
@@ -61,6 +60,8 @@ def _noise(task: Task) -> dict[str, Any]:
         return {}
     buffers = {"blt_decays": list(plan.blt.decays), "blt_scales": list(plan.blt.scales)} if plan.blt else {}
     noise: dict[str, Any] = {"noise_multiplier": plan.noise_multiplier, **buffers}
+    if plan.banded:
+        noise["band_coefficients"] = list(plan.banded)
     if metrics := plan.request.metrics:
         noise["metrics_share"] = metrics.share
         noise[EVALUATIONS] = (

@@ -60,6 +60,10 @@ def implied_covariance(privacy):
         later = np.array(mechanism.blt_scales) @ np.power.outer(mechanism.blt_decays, np.arange(rounds - 1))
         inverse = np.linalg.inv(np.tril(scipy.linalg.toeplitz([1, *later])))
         covariance = inverse @ inverse.T
+    elif mechanism.band_coefficients:
+        column = np.pad(mechanism.band_coefficients, (0, rounds))[:rounds]
+        inverse = np.linalg.inv(np.tril(scipy.linalg.toeplitz(column)))
+        covariance = inverse @ inverse.T
     elif mechanism.tree_rounds:
         differences = [np.eye(length) - np.eye(length, k=-1) for length in mechanism.tree_rounds]
         covariance = scipy.linalg.block_diag(*(d @ tree_covariance(len(d)) @ d.T for d in differences))
@@ -164,3 +168,33 @@ def test_two_builds_differ_only_in_their_secrets(bundles, mechanism, tmp_path):
 
     noises = [noise_from_plan(bundle, tmp_path, 2) for bundle in (first, second)]
     assert np.abs(np.corrcoef(*noises)[:2, 2:]).max() < 0.04
+
+
+@pytest.mark.parametrize(
+    ("schedule", "saving"), [("", 0.08), ("server_learning_rate_schedule { decay: COSINE }", 0.13)]
+)
+@pytest.mark.parametrize("mechanism", ["BLT", "BANDED"])
+def test_tuning_leaves_less_noise_in_the_final_model(tmp_path, mechanism, schedule, saving):
+    def noise_left(tuning):
+        spec = builds.make_spec(
+            mechanism,
+            process=f"server_momentum: 0.9 server_learning_rate: 1 {schedule}",
+            privacy=f"noise_multiplier: 0 noise_tuned_for: {tuning} {'bands: 50' * (mechanism == 'BANDED')}",
+            more="""mode: TRAINING_ONLY policies {
+                min_separation_policy { minimum_separation: 50 }
+                model_release_policy { num_max_training_rounds: 200 } }""",
+        )
+        bundle = builds.build(tmp_path / tuning, spec, builds.linear_model(**WIDE), targets=["tff"])
+        weights = initial_weights(bundle)
+        with Runner(read_round(bundle, "training")) as runner:
+            state = runner.initialize(weights)
+            for index in range(200):
+                state, _ = runner.finish(state, runner.add_up([]), seed=[index])
+        return flat([state[name] - weights[name] for name in weights]).std(), bundle.report.privacy
+
+    (plain, untuned), (less, tuned) = noise_left("PREFIX_SUMS"), noise_left("FINAL_MODEL")
+    assert tuned.epsilon == pytest.approx(untuned.epsilon, rel=1e-4)
+    assert less == pytest.approx(
+        next(each.final_model_stddev for each in tuned.comparison if each.chosen), rel=0.03
+    )
+    assert less < (1 - saving) * plain

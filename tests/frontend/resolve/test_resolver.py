@@ -13,8 +13,9 @@ from task_builder.frontend.resolve.options import ResolveOptions
 from task_builder.frontend.resolve.resolver import resolve
 from task_builder.frontend.spec.reading import parse_spec, read_spec, spec_from_message
 from task_builder.frontend.spec.spec import format_spec
-from task_builder.frontend.task import Algorithm, Cohort, Decay, Mode, Optimizer, Schedule
+from task_builder.frontend.task import Algorithm, Cohort, Mode, Optimizer
 from task_builder.privacy.plan import Mechanism, Sampling
+from task_builder.privacy.server_steps import Decay, Schedule
 from tests.frontend.spec.diagnosing import CLEAN, FOLDER, diagnostics_of, edited, resolved
 from tests.outside import SHARED
 

@@ -130,6 +130,17 @@ def test_a_draw_is_at_the_stated_rate_and_new_in_each_attempt():
     assert (one.mean(), other.mean(), (one & other).mean()) == pytest.approx((0.3, 0.3, 0.09), abs=0.012)
 
 
+def test_with_groups_a_device_is_drawn_in_one_round_of_each_cycle():
+    notices = [
+        Notice(round=number, draw_key=bytes([number]), odds=(3, 5), groups=4, group_key="task")
+        for number in range(1, 9)
+    ]
+    drawn = np.array([[notice.draws(str(device)) for device in range(8000)] for notice in notices])
+    assert np.count_nonzero(drawn[:4] | drawn[4:], axis=0).max() == 1
+    assert drawn.mean(axis=1) == pytest.approx(0.6 / 4, abs=0.015)
+    assert (drawn[:4] & drawn[4:]).sum() / 8000 == pytest.approx(0.36, abs=0.02)
+
+
 @pytest.mark.parametrize("devices", [1, 200])
 def test_a_sampled_round_takes_whoever_was_drawn_by_its_deadline_and_tells_nobody(
     tmp_path, clock, caplog, devices

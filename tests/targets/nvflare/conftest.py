@@ -25,6 +25,7 @@ _SPECS = {
     "blt": {"mechanism": "BLT", "privacy": "noise_multiplier: 1"},
     "quiet": {"privacy": "release_only_noised_values: true"},
     "sampled": {"privacy": "sampling: POISSON population_size: 6"},
+    "banded": {"mechanism": "BANDED", "privacy": "bands: 2 sampling: POISSON population_size: 12"},
     "frozen": {},
     "assumed": {"privacy": "noise_multiplier: 1"},
     "private": {"privacy": "noise_multiplier: 2 metrics_share: 0.1"},

@@ -180,6 +180,16 @@ def test_poisson_rounds_are_applied_whatever_their_size(bundles, tmp_path, seede
     assert counts.sum(axis=1).var() == pytest.approx(6 * 0.5 * 0.5, rel=0.25)
 
 
+def test_with_bands_a_site_is_drawn_only_in_its_group_s_rounds_across_restarts(
+    bundles, tmp_path, seeded_draws
+):
+    job = Job(bundles("banded"), tmp_path, marking_sites(), rounds=40, max_participations=40, report_goal=1)
+    run_a_round_at_a_time(job)
+    by_group = joined(job).reshape(20, 2, 6).sum(axis=0)
+    assert (np.count_nonzero(by_group, axis=0) == 1).all()
+    assert by_group.sum() / (20 * 6) == pytest.approx(0.5, abs=0.15)
+
+
 def test_nothing_but_the_model_depends_on_the_draw(bundles, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.INFO, logger="task_builder")
     seen = []

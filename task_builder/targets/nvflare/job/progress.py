@@ -90,7 +90,7 @@ def _checkpoint(folder: pathlib.Path, rounds_done: int, digest: str) -> bytes:
 
 
 def _weights(checkpoint: bytes) -> str:
-    """The rest of a checkpoint is secret: with trees and BLT it holds earlier noise."""
+    """The rest of a checkpoint is secret: with correlated noise it holds earlier noise."""
     from ....runtime.checkpoints import decode_checkpoint  # `status` starts without TensorFlow.
 
     state = decode_checkpoint(checkpoint)

@@ -1,0 +1,54 @@
+"""Cyclic sampling on a real NVFlare: each device is drawn only in its group's rounds, at the stated rate."""
+
+import asyncio
+import json
+import pathlib
+import sys
+
+import numpy as np
+import pytest
+
+from tools import swarm
+from tools.isolation import run_isolated
+
+ROUNDS, GROUPS, COHORT, DEVICES = 9, 3, 25, 150
+
+
+async def finish(deployment):
+    from task_builder.simulation.rehearsal.cluster import has_ended
+
+    async with swarm.Swarm(deployment).of(DEVICES):
+        job = await asyncio.to_thread(deployment.cluster.submit, deployment.job)
+        await deployment.until(lambda: has_ended(deployment.cluster.status(job)), 500)
+
+
+def test_devices_are_drawn_in_their_groups_rounds_at_the_stated_rate(tmp_path):
+    from tests import builds
+
+    # The separation is the groups' own. It only makes the server list each round's devices.
+    more = f"""mode: TRAINING_ONLY policies {{
+        min_separation_policy {{ minimum_separation: {GROUPS} }}
+        model_release_policy {{ num_max_training_rounds: {ROUNDS} }} }}"""
+    process = f"runtime_config {{ report_goal: {COHORT} over_selection_rate: 1e-9 }}"
+    privacy = f"bands: {GROUPS} sampling: POISSON population_size: {DEVICES}"
+    spec = builds.make_spec("BANDED", process=process, privacy=privacy, more=more)
+    bundle = builds.build(tmp_path / "bundle", spec, targets=["edge"])
+    command = [sys.executable, "-m", "tests.runtime.edge.test_groups", bundle.path, tmp_path / "run"]
+    status = run_isolated(command, tmp_path / "log", 900, cwd=pathlib.Path(__file__).parents[3])
+    assert status == 0, (tmp_path / "log").read_text()[-3000:]
+
+    cohorts = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("run/ledger/*/*/*.cohort.json"))]
+    joined = np.array([[f"device-{number}" in each for number in range(DEVICES)] for each in cohorts])
+    by_group = joined.reshape(ROUNDS // GROUPS, GROUPS, DEVICES).sum(axis=0)
+    assert np.count_nonzero(by_group, axis=0).max() == 1
+    rate = bundle.report.privacy.participation.sampling_probability
+    assert rate == 0.5
+    assert by_group.sum() / (DEVICES * ROUNDS / GROUPS) == pytest.approx(
+        rate, abs=0.11
+    )  # 4.7 standard errors.
+    assert set(by_group.sum(axis=0)) == {0, 1, 2, 3}  # A device's draws are not one draw repeated.
+
+
+if __name__ == "__main__":
+    with swarm.deployed(*map(pathlib.Path, sys.argv[1:]), {"TASK_BUILDER_ROUND_TIMEOUT": "4"}) as deployment:
+        asyncio.run(finish(deployment))
