@@ -70,11 +70,14 @@ class Checked:
 
 
 def run_front_end(
-    source: SpecSource, options: Options, saved_model: str | os.PathLike[str] | None, at_hand: object = None
+    source: SpecSource | Spec,
+    options: Options,
+    saved_model: str | os.PathLike[str] | None,
+    at_hand: object = None,
 ) -> Checked:
     """`at_hand` is the model, if it is not to be read from its path: an object, or a copy that was downloaded."""
     targets = _targets(options.targets)
-    spec = _read(source)
+    spec = source if isinstance(source, Spec) else load_spec(source)
     targets = _with_the_specs(spec, targets, is_stated=not isinstance(options.targets, Unstated))
     overrides = ResolveOptions(
         population_name=options.population_name,
@@ -152,7 +155,7 @@ def _conditional(resolution: Resolution, targets: Sequence[str], history: Histor
     ]
 
 
-def _read(source: SpecSource) -> Spec:
+def load_spec(source: SpecSource) -> Spec:
     if isinstance(source, TaskConfig):
         return spec_from_message(source)
     if isinstance(source, str) and source.startswith("gs://"):

@@ -13,6 +13,7 @@ COMMANDS = {
     "build": "Build a bundle and print its summary. This is the default command",
     "check": "Validate a spec and do its privacy accounting; needs no model",
     "init": "Write a commented starter spec that fits a model",
+    "plan": "Find the separation and mechanism with the least noise; needs no model",
     "inspect": "Verify a bundle and show its report, or what differs between two",
     "simulate": "Run a bundle's own artifacts on local data",
     "rehearse": "Run a bundle's edge or nvflare job on a real local NVFlare",

@@ -16,7 +16,7 @@ from task_builder.cli.flags import Parser
 from task_builder.diagnostics import InputError, TaskBuilderError, error
 from task_builder.diagnostics.disk import explaining_full_disk
 
-_RUN_ANYWHERE = ("check", "inspect")
+_RUN_ANYWHERE = ("check", "plan", "inspect")
 # The service has a temporary folder of its own, and the other commands need none.
 _USE_TEMPORARY_FILES = ("build", "init", "simulate", "rehearse", "export", "upload", "status")
 

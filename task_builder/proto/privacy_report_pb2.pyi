@@ -106,7 +106,7 @@ class PrivacyReport(_message.Message):
         groups: int
         def __init__(self, rounds: _Optional[int] = ..., sampling: _Optional[str] = ..., population_size: _Optional[int] = ..., sampling_probability: _Optional[float] = ..., gap: _Optional[int] = ..., max_participations: _Optional[int] = ..., sampling_enforced: bool = ..., groups: _Optional[int] = ...) -> None: ...
     class Noise(_message.Message):
-        __slots__ = ("mean_update_stddev", "first_round_stddev", "largest_round_stddev", "largest_prefix_sum_stddev", "over_selection_scale", "explanation", "step_stddev")
+        __slots__ = ("mean_update_stddev", "first_round_stddev", "largest_round_stddev", "largest_prefix_sum_stddev", "over_selection_scale", "explanation", "step_stddev", "model_stddev", "most_parameters")
         MEAN_UPDATE_STDDEV_FIELD_NUMBER: _ClassVar[int]
         FIRST_ROUND_STDDEV_FIELD_NUMBER: _ClassVar[int]
         LARGEST_ROUND_STDDEV_FIELD_NUMBER: _ClassVar[int]
@@ -114,6 +114,8 @@ class PrivacyReport(_message.Message):
         OVER_SELECTION_SCALE_FIELD_NUMBER: _ClassVar[int]
         EXPLANATION_FIELD_NUMBER: _ClassVar[int]
         STEP_STDDEV_FIELD_NUMBER: _ClassVar[int]
+        MODEL_STDDEV_FIELD_NUMBER: _ClassVar[int]
+        MOST_PARAMETERS_FIELD_NUMBER: _ClassVar[int]
         mean_update_stddev: float
         first_round_stddev: float
         largest_round_stddev: float
@@ -121,7 +123,9 @@ class PrivacyReport(_message.Message):
         over_selection_scale: float
         explanation: str
         step_stddev: float
-        def __init__(self, mean_update_stddev: _Optional[float] = ..., first_round_stddev: _Optional[float] = ..., largest_round_stddev: _Optional[float] = ..., largest_prefix_sum_stddev: _Optional[float] = ..., over_selection_scale: _Optional[float] = ..., explanation: _Optional[str] = ..., step_stddev: _Optional[float] = ...) -> None: ...
+        model_stddev: float
+        most_parameters: float
+        def __init__(self, mean_update_stddev: _Optional[float] = ..., first_round_stddev: _Optional[float] = ..., largest_round_stddev: _Optional[float] = ..., largest_prefix_sum_stddev: _Optional[float] = ..., over_selection_scale: _Optional[float] = ..., explanation: _Optional[str] = ..., step_stddev: _Optional[float] = ..., model_stddev: _Optional[float] = ..., most_parameters: _Optional[float] = ...) -> None: ...
     class Records(_message.Message):
         __slots__ = ("records_per_site", "batch_size", "steps_in_a_round")
         RECORDS_PER_SITE_FIELD_NUMBER: _ClassVar[int]

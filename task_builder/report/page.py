@@ -4,7 +4,7 @@ import base64
 import functools
 import hashlib
 import importlib.resources
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import jinja2
 import markupsafe
@@ -16,8 +16,9 @@ from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.report import charts, simulation_section, statement_sections, task_sections, traffic_section
 from task_builder.report.blocks import Section
+from task_builder.report.model_noise import swamping
 from task_builder.report.simulation_section import SimulationRecord
-from task_builder.report.verdict import is_sampled, judge
+from task_builder.report.verdict import Verdict, is_sampled, judge
 
 
 def render_page(
@@ -29,6 +30,7 @@ def render_page(
 ) -> str:
     sections = [
         statement_sections.warnings(report),
+        swamping(report),
         *([simulation_section.simulation(simulation)] if simulation else []),
         *([progress] if progress else []),
         task_sections.task(report, config),
@@ -42,14 +44,28 @@ def render_page(
         task_sections.android(report),
         task_sections.artifacts(files),
     ]
-    style = _resource("page.css")
-    return _template().render(
+    return _render(
+        sections,
         name=report.task.population_name,
-        outline=task_sections.outline(report),
+        outline=f"Task report: {task_sections.outline(report)}",
         verdict=judge(report),
         run=simulation_section.verdict(simulation) if simulation else None,
         seeded=bool(simulation and simulation.seeded),
         conditions=statement_sections.conditions(report),
+    )
+
+
+def render_plain_page(name: str, outline: str, opening: Verdict, sections: Iterable[Section]) -> str:
+    """A page in the report's style that is not a task's report."""
+    return _render(
+        sections, name=name, outline=outline, verdict=opening, run=None, seeded=False, conditions=()
+    )
+
+
+def _render(sections: Iterable[Section], **parts: object) -> str:
+    style = _resource("page.css")
+    return _template().render(
+        **parts,
         sections=[section for section in sections if section.blocks],
         style=markupsafe.Markup(style),
         style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),

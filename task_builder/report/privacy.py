@@ -10,6 +10,7 @@ from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.plan import PrivacyPlan, Sampling
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.report import privacy_conditions, privacy_wording
+from task_builder.report.model_noise import model_noise
 from task_builder.report.record_statement import record_statement
 from task_builder.report.served import Served, as_served
 from task_builder.targets.target import Condition, NoiseSource, Target
@@ -63,6 +64,8 @@ def privacy_report(
         record_statement(plan, by_record) if by_record else _participant_statement(plan, targets, served)
     )
     served.write_into(report)
+    left = model_noise(training)
+    report.noise.model_stddev, report.noise.most_parameters = left.stddev, left.most_parameters
     return report
 
 

@@ -17,6 +17,7 @@ from task_builder.report.blocks import (
     counted,
     tensor_type,
 )
+from task_builder.report.model_noise import noise_line
 from task_builder.report.statement_sections import mechanism_line
 from task_builder.targets import records
 
@@ -49,6 +50,7 @@ def task_facts(report: TaskReport, *, brief: bool = False) -> list[tuple[str, st
         ("Rounds", rounds),
         ("Algorithm", _algorithm(report.applied_algorithms)),
         ("Mechanism", mechanism_line(report)),
+        ("Noise", noise_line(report)),
         ("Model", _model(report.model) + unknown if report.HasField("model") else ""),
         ("Initial weights", "" if brief and is_unknown else origin),
         ("Metrics", "none" if is_silent else ", ".join(filter(None, ("loss", results.accepted_metrics)))),

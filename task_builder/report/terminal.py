@@ -10,6 +10,7 @@ from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.report import statement_sections, task_sections, traffic_section
 from task_builder.report.blocks import Block, Bullets, Facts, Heading, Notice, Paragraph, Section, Table
+from task_builder.report.model_noise import swamping
 from task_builder.report.verdict import Tone, judge
 
 _NARROWEST, _WIDEST = 40, 100
@@ -23,7 +24,7 @@ def render_summary(report: TaskReport) -> str:
     """About a screen. It leaves out the warnings, which go to standard error."""
     facts = Facts.known(*task_sections.task_facts(report, brief=True), *traffic_section.totals(report))
     details = [statement_sections.all_tasks(report), statement_sections.noised_metrics(report)]
-    return render_sections([*_verdict(report), *details, Section("The task", [facts])])
+    return render_sections([*_verdict(report), *details, Section("The task", [facts]), swamping(report)])
 
 
 def render_report(report: TaskReport, config: TaskConfig) -> str:
@@ -31,6 +32,7 @@ def render_report(report: TaskReport, config: TaskConfig) -> str:
         [
             *_verdict(report),
             statement_sections.warnings(report),
+            swamping(report),
             task_sections.task(report, config),
             statement_sections.statement(report),
             statement_sections.all_tasks(report),

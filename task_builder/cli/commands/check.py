@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 from typing import TYPE_CHECKING
 
 import task_builder
@@ -35,7 +36,13 @@ def options_from(flags: argparse.Namespace) -> "task_builder.Options":
     )
 
 
+def use_one_thread() -> None:
+    """Call this before NumPy is imported. The accountants' matrices are so small that threads only cost time."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
 def run(flags: argparse.Namespace, console: Console) -> None:
+    use_one_thread()
     report = task_builder.check(flags.config, options_from(flags), model=flags.saved_model)
     show_report(report, flags.format, console)
 

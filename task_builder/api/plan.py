@@ -1,0 +1,231 @@
+"""Searches a spec's separation and mechanism for the least noise, without TensorFlow.
+
+Each candidate is a change to the spec that goes through the resolver, so the figures are those of `check`.
+"""
+
+import contextlib
+import dataclasses
+import fractions
+import math
+from collections.abc import Iterator, Sequence
+
+from task_builder.api.check import Checked, Options, SpecSource, load_spec, run_front_end
+from task_builder.diagnostics import Diagnostic, InputError, Severity, error
+from task_builder.frontend.resolve.limits import RANGES
+from task_builder.frontend.resolve.options import ResolveOptions
+from task_builder.frontend.resolve.resolver import draft_task, resolve
+from task_builder.frontend.spec.editing import Changes, changed_config
+from task_builder.frontend.spec.spec import Spec
+from task_builder.privacy.plan import PrivacyPlan, PrivacyRequest, Sampling
+from task_builder.proto import spec_pb2
+from task_builder.report.model_noise import model_noise
+from task_builder.report.plan_sections import Choice, Planning, Variation
+from task_builder.targets import records
+from task_builder.targets.target import all_sample
+
+_PRIVACY = "differential_privacy"
+_RUNTIME = "federated_learning.learning_process.runtime_config"
+_BUDGET = "policies.model_release_policy"
+_SEPARATION = "policies.min_separation_policy.minimum_separation"
+_TYPE, _SAMPLING, _BANDS = (f"{_PRIVACY}.{name}" for name in ("type", "sampling", "bands"))
+# What follows from the spec's own mechanism, or would get in the way of another.
+_REMOVED = """noise_multiplier max_participations sampling blt_decays blt_scales bands band_coefficients
+    init_clip_norm clipped_count_stddev""".split()  # noqa: SIM905
+_TIE = 1.001  # Within this of the least noise, the simpler mechanism wins.
+
+
+def plan(source: SpecSource, options: Options, available: float) -> tuple[Spec, Planning]:
+    """`available` is the share of the population that can be counted on in every round."""
+    if not 0 < available <= 1:
+        raise InputError(
+            error(
+                f"--available is {available:g}", "give a share above 0 and up to 1: 0.2 means 20% of devices"
+            )
+        )
+    spec = load_spec(source)
+    _require_something_to_plan(spec)
+    cleared = _cleared(spec.config)
+    checked = run_front_end(_changed(spec, {**cleared, _TYPE: "BLT", _SEPARATION: 1}), options, None)
+    search = _Search(spec, checked, cleared, available)
+
+    def warnings_of(choice: Choice) -> list[Diagnostic]:
+        return run_front_end(_changed(spec, choice.changes), options, None).warnings.found
+
+    unsampled, notes = search.unsampled({}), list(search.why_not_sampled())
+    sampled = [] if notes else search.sampled({})
+    if sampled:
+        usual = {found.field for found in warnings_of(_ranked(unsampled)[0])}
+        if new := [found for found in warnings_of(_ranked(sampled)[0]) if found.field not in usual]:
+            least = _ranked(sampled)[0]
+            if _ranked([*unsampled, least])[0] is least:
+                notes.append(
+                    f"With sampling, {least.mechanism} would leave noise of {least.noise.stddev:.3g}. It is left "
+                    f"out because {new[0].message}. To allow it, {new[0].help}."
+                )
+            sampled = []
+    choices = _ranked([*unsampled, *sampled])
+    bands = _ranked(sampled)[0].bands or 1 if sampled else 0
+    request = search.request({})
+    planning = Planning(
+        name=checked.resolution.task.population_name,
+        targets=checked.targets,
+        request=request,
+        available=available,
+        choices=choices,
+        variations=[search.variation(label, changes, bands) for label, changes in _variations(request)],
+        notes=[*notes, *_notes(spec.config, request, choices[0])],
+        warnings=warnings_of(choices[0]),
+    )
+    return spec, planning
+
+
+def _require_something_to_plan(spec: Spec) -> None:
+    privacy = spec.config.differential_privacy
+    if spec.problems and any(found.severity is Severity.ERROR for found in spec.problems):
+        return  # The front end reports them.
+    if spec.config.mode == spec_pb2.TaskMode.EVAL_ONLY:
+        found = error("mode is EVAL_ONLY, which adds no noise", "plan the training task", field="mode")
+    elif privacy.unit == spec_pb2.PrivacyUnit.RECORD:
+        message = "with unit: RECORD there is no separation or mechanism to choose"
+        found = error(message, "`check` shows the noise of a batch size and steps", field=f"{_PRIVACY}.unit")
+    elif not privacy.population_size:
+        message = f"{_PRIVACY}.population_size is unset, and the plan depends on it"
+        found = error(
+            message, "set it to the number of devices or sites", field=f"{_PRIVACY}.population_size"
+        )
+    else:
+        return
+    raise InputError(spec.locate(found))
+
+
+def _cleared(config: spec_pb2.TaskConfig) -> Changes:
+    changes: dict[str, object] = dict.fromkeys([*(f"{_PRIVACY}.{name}" for name in _REMOVED), _SEPARATION])
+    if _adapts(config):
+        changes[f"{_PRIVACY}.clip_norm"] = config.differential_privacy.init_clip_norm or 0.1
+    return changes
+
+
+def _adapts(config: spec_pb2.TaskConfig) -> bool:
+    kinds = spec_pb2.DpAggregator
+    return config.differential_privacy.type in (kinds.ADAPTIVE_GAUSSIAN, kinds.ADAPTIVE_TREE)
+
+
+def _changed(spec: Spec, changes: Changes) -> Spec:
+    return dataclasses.replace(spec, config=changed_config(spec.config, changes))
+
+
+def _ranked(choices: Sequence[Choice]) -> list[Choice]:
+    least = min(each.noise.stddev for each in choices)
+    return sorted(choices, key=lambda each: max(each.noise.stddev, least * _TIE))
+
+
+def _variations(request: PrivacyRequest) -> Iterator[tuple[str, Changes]]:
+    for label, path, value in (
+        ("Report goal", f"{_RUNTIME}.report_goal", request.report_goal),
+        ("Rounds", f"{_BUDGET}.num_max_training_rounds", request.rounds),
+    ):
+        for other in (value // 2, value * 2):
+            if other:
+                yield f"{label} {other:,}", {path: other}
+    for epsilon in (request.target_epsilon / 2, request.target_epsilon * 2):
+        yield f"ε = {epsilon:g}", {f"{_BUDGET}.dp_target_epsilon": epsilon}
+
+
+def _notes(config: spec_pb2.TaskConfig, request: PrivacyRequest, best: Choice) -> Iterator[str]:
+    if _adapts(config):
+        yield "The plan has a fixed clip norm, at your initial one. `build_task tune` finds a good one."
+    if best.bands:
+        yield f"For its bands, the server keeps {8 * (best.bands - 1):,} bytes for each trainable parameter."
+    is_plain = request.server == type(request.server)()
+    if not (is_plain or config.differential_privacy.noise_tuned_for or best.mechanism == "FIXED_GAUSSIAN"):
+        yield "The server has momentum or a schedule, so noise_tuned_for: FINAL_MODEL would lower the noise further."
+
+
+class _Search:
+    def __init__(self, spec: Spec, checked: Checked, cleared: Changes, available: float) -> None:
+        self._spec, self._cleared, self._targets = spec, cleared, records(checked.targets)
+        self._options = ResolveOptions(history=checked.history)
+        self._available = fractions.Fraction(repr(available))
+
+    def request(self, varied: Changes) -> PrivacyRequest:
+        draft = draft_task(_changed(self._spec, {**self._cleared, _TYPE: "BLT", **varied}), self._options)
+        if errors := [each for each in draft.root.findings.diagnostics if each.severity is Severity.ERROR]:
+            raise InputError(*errors)
+        assert draft.request is not None
+        return draft.request
+
+    def _choice(self, changes: Changes) -> Choice:
+        changes = {**self._cleared, **changes}
+        if changes[_TYPE] == "FIXED_GAUSSIAN":
+            changes[f"{_PRIVACY}.noise_tuned_for"] = None
+        training = resolve(_changed(self._spec, changes), self._options).task.training
+        assert training and training.privacy
+        found: PrivacyPlan = training.privacy
+        return Choice(
+            changes={**changes, _BANDS: len(found.banded) or None},
+            mechanism=found.mechanism.name,
+            is_sampled=found.sampling is Sampling.POISSON,
+            separation=found.gap,
+            bands=len(found.banded),
+            noise_multiplier=found.noise_multiplier,
+            noise=model_noise(training),
+        )
+
+    def unsampled(self, varied: Changes) -> list[Choice]:
+        """At the longest separation that fills: a longer one only takes patterns of participation away.
+
+        The trees are left out, since BLT always has less noise.
+        """
+        request = self.request(varied)
+        pool = math.floor(self._available * request.population)
+        if pool < request.report_goal:
+            message = f"{pool:,} of the {request.population:,} are available, which cannot fill one round"
+            help = "lower report_goal, or raise --available"
+            raise InputError(self._spec.locate(error(message, help, field=f"{_RUNTIME}.report_goal")))
+        servers = [each for each in self._targets if each.server] or self._targets
+        used = request.max_aggregation_size if any(t.over_selects for t in servers) else request.report_goal
+        # While each earlier round's devices rest, the others must still make up a goal.
+        gap = min((pool - request.report_goal) // used + 1, request.rounds)
+        kinds: list[Changes] = [{_TYPE: "FIXED_GAUSSIAN", _SAMPLING: "NONE"}, {_TYPE: "BLT"}]
+        if gap > 1:
+            kinds.append({_TYPE: "BANDED", _SAMPLING: "NONE"})
+        return [self._choice({**varied, _SEPARATION: gap, **kind}) for kind in kinds]
+
+    def why_not_sampled(self) -> Iterator[str]:
+        if not all_sample(self._targets):
+            yield "Sampling is left out: it needs edge or nvflare as the only serving targets."
+        elif self._spec.config.differential_privacy.sampling == spec_pb2.Sampling.NONE:
+            yield "Sampling is left out, since the spec says sampling: NONE."
+        elif float(1 / self._available - 1) not in RANGES["over_selection_rate"]:
+            yield "Sampling is left out: too few devices are available for a sample to fill a round."
+
+    def sampled(self, varied: Changes, bands: int = 0) -> list[Choice]:
+        """Draws enough devices that those of them who are available make up the goal, on average."""
+        request = self.request(varied)
+        drawn = math.ceil(request.report_goal / self._available)
+        if (groups := request.population // drawn) < 1:
+            return []
+        # Rounded up, to the fewest digits that still give that many.
+        digits = 10 ** len(str(request.report_goal))
+        rate = (
+            math.ceil(fractions.Fraction(drawn - request.report_goal, request.report_goal) * digits) / digits
+        )
+        common = {**varied, _SAMPLING: "POISSON", f"{_RUNTIME}.over_selection_rate": rate or 1e-9}
+        bands = min(bands, groups)
+        kinds: list[Changes] = [{_TYPE: "FIXED_GAUSSIAN"}] if bands < 2 else []
+        if bands != 1 and groups > 1:
+            kinds.append({_TYPE: "BANDED", _BANDS: bands or None})
+        found = []
+        for kind in kinds:
+            with contextlib.suppress(InputError):  # As when δ alone covers so small a sample.
+                found.append(self._choice({**common, **kind}))
+        return found
+
+    def variation(self, label: str, varied: Changes, bands: int) -> Variation:
+        """With sampling it keeps `bands`, since searching them again gains little and takes a second."""
+        try:
+            found = [*self.unsampled(varied), *(self.sampled(varied, bands) if bands else [])]
+        except InputError as failure:
+            cause = next(each for each in failure.diagnostics if each.severity is Severity.ERROR)
+            return Variation(label, None, cause.message)
+        return Variation(label, _ranked(found)[0])

@@ -1,0 +1,92 @@
+"""build_task plan"""
+
+import argparse
+import dataclasses
+import json
+import os
+import pathlib
+from typing import TYPE_CHECKING
+
+import task_builder
+from task_builder.cli.commands.check import add_format_flag, use_one_thread
+from task_builder.cli.console import Console
+from task_builder.cli.flags import Parser
+from task_builder.diagnostics import InputError, Location, error
+from task_builder.targets import DEFAULT_TARGETS
+
+if TYPE_CHECKING:
+    from task_builder.report.plan_sections import Planning
+
+
+def add_flags(parser: Parser) -> None:
+    flag = parser.flag
+    flag("config", "the spec: a path or gs:// URL", required=True, metavar="SPEC")
+    flag("targets", "used in place of the spec's", default=DEFAULT_TARGETS)
+    flag(
+        "available",
+        "the share of the population that every round can count on, such as 0.2 (default: all of it)",
+        type=float,
+        default=1.0,
+        metavar="SHARE",
+    )
+    flag("output", "write the spec with the best choice here; it may be the spec itself", metavar="SPEC")
+    flag("report", "where the page goes (default: under runs/)", metavar="PAGE.html")
+    add_format_flag(parser)
+
+
+def run(flags: argparse.Namespace, console: Console) -> None:
+    use_one_thread()
+    from task_builder.api.plan import plan
+    from task_builder.frontend.spec.editing import check_destination, write_spec
+    from task_builder.report import plan_sections
+    from task_builder.report.terminal import render_sections
+
+    output = flags.output and pathlib.Path(flags.output)
+    if output:
+        check_destination(output)
+    if flags.report and not flags.report.lower().endswith((".html", ".htm")):
+        raise InputError(error("--report must end in .html, so that it replaces nothing but a page"))
+    spec, planning = plan(flags.config, task_builder.Options(targets=flags.targets), flags.available)
+    changes = dict(planning.choices[0].changes)
+    if flags.targets is not DEFAULT_TARGETS:  # The choice holds for these.
+        changes["targets"] = [name for name in planning.targets if name in flags.targets.lower()]
+    page = pathlib.Path(flags.report or pathlib.Path("runs", f"{planning.name}-plan.html"))
+    _write_page(page, planning)
+    if output:
+        write_spec(spec, changes, output, "The mechanism and the separation are from build_task plan.")
+    for found in planning.warnings:
+        console.tell(str(found))
+    if flags.format == "json":
+        console.show(_as_json(planning, page))
+        return
+    text = render_sections([plan_sections.summary(planning), *plan_sections.sections(planning)])
+    written = f"Spec: {output}" if output else "To write the spec with the best choice, add --output SPEC."
+    console.show(f"{text}\n\nReport: {page}\n{written}")
+
+
+def _write_page(path: pathlib.Path, planning: "Planning") -> None:
+    from task_builder.report import plan_sections
+    from task_builder.report.page import render_plain_page
+
+    outline = "A plan for the mechanism and the separation"
+    page = render_plain_page(
+        planning.name, outline, plan_sections.opening(planning), plan_sections.sections(planning)
+    )
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, encoding="utf-8")
+    except OSError as failure:
+        message = f"cannot write the page: {failure.strerror}"
+        raise InputError(
+            error(message, "choose another --report", location=Location(os.fspath(path)))
+        ) from None
+
+
+def _as_json(planning: "Planning", page: pathlib.Path) -> str:
+    fields = {
+        "choices": [dataclasses.asdict(each) for each in planning.choices],
+        "variations": [dataclasses.asdict(each) for each in planning.variations],
+        "notes": planning.notes,
+        "report": str(page),
+    }
+    return json.dumps(fields, indent=2)

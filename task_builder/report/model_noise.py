@@ -1,0 +1,89 @@
+"""The noise that is left in the trained model, and whether it outweighs what the updates can add."""
+
+import dataclasses
+import math
+
+from task_builder.frontend.task import Optimizer, Training
+from task_builder.privacy import noise
+from task_builder.privacy.server_steps import round_weights
+from task_builder.proto import spec_pb2
+from task_builder.proto.report_pb2 import TaskReport
+from task_builder.report.blocks import Bullets, Paragraph, Section, counted
+from task_builder.targets import records
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelNoise:
+    """Neither figure counts on later rounds' training to pull the noise back."""
+
+    stddev: float  # On each weight. An adaptive optimizer counts as taking the average gradient as its step.
+    # With more parameters, the noise is longer in L2 than all the updates at their clip norm and in one direction.
+    most_parameters: float
+
+
+def model_noise(training: Training) -> ModelNoise:
+    plan = training.privacy
+    assert plan is not None
+    request, scale = plan.request, _gain(training.server_optimizer)
+    # Both are in clip norms, for a server learning rate of 1.
+    reach = float(round_weights(request.server, request.rounds).sum()) * request.steps_in_a_round
+    stddev = noise.final_model_stddev(plan) / request.report_goal
+    if steps := request.records:  # Each site adds noise of its own, to each step.
+        stddev *= math.sqrt(request.report_goal * steps.steps) / steps.batch_size
+        client = training.client_optimizer
+        scale *= _gain(client) / (1 - client.parameters.get("momentum", client.parameters.get("beta_1", 0)))
+    ratio = reach / stddev if stddev else math.inf
+    return ModelNoise(stddev * request.clip_norm * scale, min(ratio * ratio, 1e300))
+
+
+def _gain(optimizer: Optimizer) -> float:
+    return optimizer.learning_rate if optimizer.name == "SGD" else 1 - optimizer.parameters.get("beta_1", 0)
+
+
+def rounded_count(count: float) -> str:
+    if count >= 1e12:
+        return "a trillion or more"
+    for size, word in ((1e9, "billion"), (1e6, "million")):
+        if count >= size:
+            return f"{count / size:.3g} {word}"
+    return f"{float(f'{math.floor(count):.3g}'):,.0f}"
+
+
+def noise_line(report: TaskReport) -> str:
+    figures, applied = report.privacy.noise, report.applied_algorithms
+    if not figures.HasField("model_stddev"):
+        return ""
+    optimizers = [applied.server_optimizer, *[applied.client_optimizer] * report.privacy.HasField("records")]
+    place = "each weight of the final model"
+    if any(each != spec_pb2.Optimizer.SGD for each in optimizers):
+        place = "each weight's total update, before the optimizer scales it"
+    if report.privacy.mechanism.HasField("clipped_count_stddev"):
+        place += ", at the initial clip norm"
+    line = f"A standard deviation of {figures.model_stddev:.3g} on {place}."
+    if report.HasField("model") or figures.most_parameters >= 1e12:
+        return line
+    return f"{line} It outweighs the updates in a model of over {rounded_count(figures.most_parameters)} parameters."
+
+
+def swamping(report: TaskReport) -> Section:
+    """A note and not a warning: it is about accuracy, and `--strict` is about the spec and its guarantee."""
+    title, privacy = "Note: the noise will swamp this model", report.privacy
+    size, most = report.model.trainable_parameters, privacy.noise.most_parameters
+    if not privacy.noise.HasField("most_parameters") or size <= most:
+        return Section(title, [])
+    times = math.sqrt(size / most) if most else math.inf
+    text = (
+        f"Over its {counted(size, 'trainable parameter')}, the noise in the final model is {times:,.1f} times as "
+        "large as all that the clipped updates can add. Expect it to learn little. Another clip norm or learning "
+        "rate does not change that. The ways out:"
+    )
+    ways = [
+        "Raise the report goal. `build_task plan` shows what the population allows, and the best separation.",
+        "Raise dp_target_epsilon.",
+        "Train fewer parameters: freeze layers, use LoRA, or choose a smaller model.",
+    ]
+    if privacy.HasField("records"):
+        ways[0] = "Raise batch_size, or add sites or records."
+    elif report.task.report_goal < 100 or any(each.protects_records for each in records(report.task.targets)):
+        ways.insert(0, "If the participants are sites, protect each record instead, with `unit: RECORD`.")
+    return Section(title, [Paragraph(text), Bullets(ways)])
