@@ -26,9 +26,11 @@ if TYPE_CHECKING:
     from task_builder.diagnostics import TaskBuilderError as TaskBuilderError
     from task_builder.proto.report_pb2 import TaskReport as TaskReport
     from task_builder.proto.spec_pb2 import TaskConfig as TaskConfig
+    from task_builder.report.canary_findings import Audit as Audit
     from task_builder.runtime.device.client import DeviceClient as DeviceClient
     from task_builder.runtime.device.joining import join_task as join_task
     from task_builder.runtime.device.manifest import DeviceError as DeviceError
+    from task_builder.simulation.canaries.audit import audit as audit
     from task_builder.simulation.options import SimulationOptions as SimulationOptions
     from task_builder.simulation.rehearsal.options import RehearsalOptions as RehearsalOptions
     from task_builder.simulation.rehearsal.rehearse import rehearse as rehearse
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from task_builder.simulation.simulate import simulate as simulate
 
 _MODULES = {
+    "Audit": "report.canary_findings",
     "Bundle": "bundle.reading",
     "DeviceClient": "runtime.device.client",
     "DeviceError": "runtime.device.manifest",
@@ -51,6 +54,7 @@ _MODULES = {
     "TaskReport": "proto.report_pb2",
     "Upload": "api.upload",
     "UploadOptions": "api.upload",
+    "audit": "simulation.canaries.audit",
     "build": "api.build",
     "check": "api.check",
     "export": "api.export",

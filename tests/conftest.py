@@ -14,7 +14,7 @@ SLOW = """
     test_released_noise edge/test_joining edge/test_faults edge/test_groups nvflare/test_admin_server
     edge/test_joining_in_chromium test_anywhere test_browser_client
     litert/test_programs litert/test_emitting processes/test_noised_metrics simulation/test_data
-    records/test_steps records/test_sites
+    records/test_steps records/test_sites canaries/test_audits
     test_padded_tasks test_shared_models
     litert/test_vocabularies test_target_limits
 """.split()  # noqa: SIM905

@@ -17,6 +17,7 @@ COMMANDS = {
     "inspect": "Verify a bundle and show its report, or what differs between two",
     "simulate": "Run a bundle's own artifacts on local data",
     "rehearse": "Run a bundle's edge or nvflare job on a real local NVFlare",
+    "audit": "Measure ε on a bundle's own graphs, with canaries and no data",
     "export": "Turn a server checkpoint back into a model",
     "upload": "Submit a bundle's job to NVFlare, or create its tasks on an ODP server",
     "status": "Show a job's rounds, ε spent and metrics on NVFlare, and fetch its model",

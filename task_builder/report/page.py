@@ -14,7 +14,14 @@ from task_builder.diagnostics.wording import printable
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
-from task_builder.report import charts, simulation_section, statement_sections, task_sections, traffic_section
+from task_builder.report import (
+    canary_findings,
+    charts,
+    simulation_section,
+    statement_sections,
+    task_sections,
+    traffic_section,
+)
 from task_builder.report.blocks import Section
 from task_builder.report.model_noise import swamping
 from task_builder.report.simulation_section import SimulationRecord
@@ -27,8 +34,10 @@ def render_page(
     files: Mapping[str, FileRecord],
     simulation: SimulationRecord | None = None,
     progress: Section | None = None,
+    audit: canary_findings.Audit | None = None,
 ) -> str:
     sections = [
+        *([canary_findings.section(audit)] if audit else []),
         statement_sections.warnings(report),
         swamping(report),
         *([simulation_section.simulation(simulation)] if simulation else []),
@@ -50,6 +59,7 @@ def render_page(
         outline=f"Task report: {task_sections.outline(report)}",
         verdict=judge(report),
         run=simulation_section.verdict(simulation) if simulation else None,
+        audit=canary_findings.verdict(audit) if audit else None,
         seeded=bool(simulation and simulation.seeded),
         conditions=statement_sections.conditions(report),
     )
