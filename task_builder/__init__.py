@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from task_builder.api.export import export as export
     from task_builder.api.status import Status as Status
     from task_builder.api.status import status as status
+    from task_builder.api.tune import tune as tune
     from task_builder.api.upload import Upload as Upload
     from task_builder.api.upload import UploadOptions as UploadOptions
     from task_builder.api.upload import upload as upload
@@ -36,6 +37,8 @@ if TYPE_CHECKING:
     from task_builder.simulation.rehearsal.rehearse import rehearse as rehearse
     from task_builder.simulation.run_folder import Simulation as Simulation
     from task_builder.simulation.simulate import simulate as simulate
+    from task_builder.simulation.tuning.options import TuneOptions as TuneOptions
+    from task_builder.simulation.tuning.results import Tuning as Tuning
 
 _MODULES = {
     "Audit": "report.canary_findings",
@@ -52,6 +55,8 @@ _MODULES = {
     "TaskBuilderError": "diagnostics",
     "TaskConfig": "proto.spec_pb2",
     "TaskReport": "proto.report_pb2",
+    "TuneOptions": "simulation.tuning.options",
+    "Tuning": "simulation.tuning.results",
     "Upload": "api.upload",
     "UploadOptions": "api.upload",
     "audit": "simulation.canaries.audit",
@@ -63,6 +68,7 @@ _MODULES = {
     "rehearse": "simulation.rehearsal.rehearse",
     "simulate": "simulation.simulate",
     "status": "api.status",
+    "tune": "api.tune",
     "upload": "api.upload",
 }
 

@@ -48,7 +48,7 @@ def build(
     given = task.model.path if in_memory is None else in_memory
     with explaining_full_disk(destination), contextlib.ExitStack() as stack:
         with checked.warnings.told_with_errors():
-            source = stack.enter_context(_local_model(given, from_spec=model is None))
+            source = stack.enter_context(local_model(given, from_spec=model is None))
         if source is not given:  # Only now can its privacy record be read.
             checked = run_front_end(spec, options, saved_model, source)
         stack.enter_context(checked.warnings.told_with_errors())
@@ -62,7 +62,7 @@ def build(
 
 
 @contextlib.contextmanager
-def _local_model(source: Any, *, from_spec: bool) -> Iterator[Any]:
+def local_model(source: Any, *, from_spec: bool) -> Iterator[Any]:
     """Says that a model is missing before anyone waits for TensorFlow."""
     if source is None:
         help = 'pass --saved_model, or add model { path: "model.keras" } to the spec'

@@ -200,7 +200,10 @@ def check(
 
     Raises InputError with every problem found. Warnings are in the report's `diagnostics`.
     """
-    checked = run_front_end(spec, options or Options(), model)
+    return report_of(run_front_end(spec, options or Options(), model))
+
+
+def report_of(checked: Checked) -> TaskReport:
     # These import NumPy, which a spec with a syntax error should not have to wait for.
     from task_builder.report import assembling
     from task_builder.report.privacy import privacy_report

@@ -18,7 +18,7 @@ from task_builder.diagnostics.disk import explaining_full_disk
 
 _RUN_ANYWHERE = ("check", "plan", "inspect")
 # The service has a temporary folder of its own, and the other commands need none.
-_USE_TEMPORARY_FILES = ("build", "init", "simulate", "rehearse", "export", "upload", "status")
+_USE_TEMPORARY_FILES = ("build", "init", "simulate", "tune", "rehearse", "export", "upload", "status")
 
 
 def dispatch(arguments: Sequence[str], commands: Mapping[str, str]) -> int:

@@ -1,5 +1,6 @@
 """What differs between two bundles. Seeds are fresh in every build, so artifacts are not compared by hash."""
 
+import copy
 import dataclasses
 from collections.abc import Iterator, Mapping, MutableSequence
 
@@ -11,6 +12,7 @@ from task_builder.diagnostics import InputError
 from task_builder.frontend.spec.reading import read_spec
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.proto.report_pb2 import TaskReport
+from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.report.blocks import Block, Facts, Heading, Paragraph, Section, tensor_type
 from task_builder.report.verdict import judge
 
@@ -86,10 +88,16 @@ def _spec(bundle: Bundle) -> dict[str, Value]:
     spec = read_spec(bundle.path / layout.SPEC)
     if spec.problems:  # A field that cannot be read could be the one that differs.
         raise InputError(*spec.problems)
+    return spec_fields(spec.config)
+
+
+def spec_fields(resolved: TaskConfig) -> dict[str, Value]:
+    """Those that are worth comparing, by their paths."""
+    config = copy.deepcopy(resolved)
     for fitted in ("blt_decays", "blt_scales"):  # Their effect shows in the privacy figures.
-        spec.config.differential_privacy.ClearField(fitted)
-    spec.config.model.ClearField("path")  # The models are compared, not where they lay.
-    return _fields(spec.config)
+        config.differential_privacy.ClearField(fitted)
+    config.model.ClearField("path")  # The models are compared, not where they lay.
+    return _fields(config)
 
 
 def _model_files(first: Bundle, second: Bundle) -> Iterator[Difference]:

@@ -56,7 +56,7 @@ def verdict(record: SimulationRecord) -> Verdict:
 def simulation(record: SimulationRecord) -> Section:
     plots: list[Block] = [*metric_charts(record.curves, record.standard_errors)]
     if len(clipped := record.curves.get("clipped_share", ())):
-        curves = {_labelled("Clipped", clipped): clipped}
+        curves = {labelled("Clipped", clipped): clipped}
         plots.append(charts.line_chart("Updates clipped", "Share of updates", curves, covering=[0, 1]))
     return Section(
         record.kind.capitalize(),
@@ -77,7 +77,7 @@ def metric_charts(curves: Curves, standard_errors: Curves) -> list[charts.LineCh
         names |= {f"{label} without noise": name + EXACT for label, name in names.items()}
         phases = {label: curves.get(name, ()) for label, name in names.items()}
         if any(map(len, phases.values())):
-            lines = {_labelled(label, points): points for label, points in phases.items()}
+            lines = {labelled(label, points): points for label, points in phases.items()}
             errors = {
                 key: standard_errors.get(name, ()) for key, name in zip(lines, names.values(), strict=True)
             }
@@ -86,7 +86,7 @@ def metric_charts(curves: Curves, standard_errors: Curves) -> list[charts.LineCh
     return plots
 
 
-def _labelled(label: str, points: charts.Points) -> str:
+def labelled(label: str, points: charts.Points) -> str:
     if not len(points):
         return label
     last = points[-1][1]

@@ -16,6 +16,10 @@ FLATTERED = "Evaluation uses the training clients, which flatters the model. --e
 def privacy_caveats(scenario: Scenario, options: SimulationOptions) -> Iterator[str]:
     if options.seed is not None:
         yield "This run is seeded, so it is not private: whoever knows or guesses the seed can remove the noise."
+    yield from stand_in(scenario)
+
+
+def stand_in(scenario: Scenario) -> Iterator[str]:
     if scenario.participation and scenario.scale != 1:
         yield (
             f"A stand-in cohort of {scenario.participation.cohort:,} plays the report goal of "
@@ -28,7 +32,7 @@ def caveats(scenario: Scenario, options: SimulationOptions, datasets: Datasets) 
     yield from privacy_caveats(scenario, options)
     if rules := scenario.participation:
         yield NO_CLAIM
-        yield from _scaled_limits(rules, scenario.rounds)
+        yield from scaled_limits(rules, scenario.rounds)
         if rules.poisson:
             clients = len(datasets.training.ids)
             groups = rules.groups_among(clients)
@@ -45,7 +49,7 @@ def caveats(scenario: Scenario, options: SimulationOptions, datasets: Datasets) 
         yield from _evaluation_caveats(scenario, scenario.evaluation, datasets)
 
 
-def _scaled_limits(rules: Participation, rounds: int) -> Iterator[str]:
+def scaled_limits(rules: Participation, rounds: int) -> Iterator[str]:
     kept, changes = rules.until(rounds), []
     if kept.gap < min(rules.gap, rounds):
         changes.append(f"the minimum separation is {kept.gap:,} here, not {rules.gap:,}")

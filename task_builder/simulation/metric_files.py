@@ -8,9 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from task_builder.runtime.files import remove
+from task_builder.simulation.run_folder import METRICS
 from task_builder.simulation.snapshots import Snapshot
-
-CSV_FILE = "metrics.csv"
 
 
 class MetricFiles:
@@ -20,7 +19,7 @@ class MetricFiles:
         board = folder.absolute() / "tensorboard"
         remove(*board.glob("events.out.tfevents.*.simulation"))
         self._events = tf.summary.create_file_writer(str(board), filename_suffix=".simulation")
-        self._text = (folder / CSV_FILE).open("w", encoding="utf-8", newline="")
+        self._text = (folder / METRICS).open("w", encoding="utf-8", newline="")
         self._rows = csv.writer(self._text, lineterminator="\n")
         self._rows.writerow(["round", *start.metric_names])
         self.add(start, first_round=1)

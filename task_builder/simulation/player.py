@@ -66,17 +66,18 @@ _NOISE = re.compile(r"\{\{.*?\}\}|\[\[.*?\]\]|Label values:.*|Node number .*|\S+
 class RoundPlayer:
     """It keeps no count of rounds: its caller enforces the budget."""
 
-    def __init__(self, bundle: Bundle, phase: str, device_runtime: str = "tensorflow") -> None:
-        self.runner = Runner(read_round(bundle, phase))
+    def __init__(self, bundle: Bundle | graphs.Round, phase: str, device_runtime: str = "tensorflow") -> None:
+        """A round that is in no bundle runs in TensorFlow."""
+        self.runner = Runner(read_round(bundle, phase) if isinstance(bundle, Bundle) else bundle)
         client = self.runner.round.client
         self._graph_device = GraphDevice(client)
         self._run_client: Callable[[Values, Sequence[bytes], Seed], Values] = self._graph_device.run
         if self.runner.round.steps:
             self._run_client = self.runner.client
-        if device_runtime == "tflite":
+        if isinstance(bundle, Bundle) and device_runtime == "tflite":
             plan = (bundle.path / "odp" / phase / layout.ODP_CLIENT_PLAN).read_bytes()
             self._run_client = DeviceRunner(plan_pb2.ClientOnlyPlan.FromString(plan).tflite_graph).run_on
-        elif device_runtime == "litert":
+        elif isinstance(bundle, Bundle) and device_runtime == "litert":
             self._run_client = LiteRtDevice(bundle.path / "litert" / phase, self.runner.round.schema).run
         self._prefix = TRAIN if phase == layout.TRAINING else EVAL
         self._aggregator_sums = with_role(
@@ -115,10 +116,14 @@ class RoundPlayer:
         round_number: int = 1,
         seeds: Seeds = Seeds(),
         scale: float = 1.0,
+        on_norms: Callable[[Sequence[float]], None] = lambda _: None,
     ) -> tuple[Values, dict[str, float]]:
-        """Returns the next state and the metrics. In the sums that get noise, a client counts `scale` times."""
+        """Returns the next state and the metrics. In the sums that get noise, a client counts `scale` times.
+
+        `on_norms` is told the norm of each update as it was sent, if updates are clipped.
+        """
         broadcast = self.runner.broadcast(state)
-        clipped, silent = [], []
+        norms, silent = [], []
 
         def work(index: int) -> Values:
             examples = clients.examples(index)
@@ -127,8 +132,7 @@ class RoundPlayer:
             except (tf.errors.InvalidArgumentError, InputError, DeviceError) as failure:
                 raise _misfit(clients.ids[index], self._prefix, failure) from failure
             if self._clip_norm:
-                norm = math.sqrt(sum(float(np.square(upload[name]).sum()) for name in self._update))
-                clipped.append(norm >= broadcast[self._clip_norm] * (1 - _ROUNDING))
+                norms.append(math.sqrt(sum(float(np.square(upload[name]).sum()) for name in self._update)))
             if self._vector:  # Every client here has examples, so it sends zeros only if it is not finite.
                 silent.append(not upload[self._vector][0])
             return upload
@@ -159,7 +163,9 @@ class RoundPlayer:
         if metrics.get(f"{self._prefix}num_examples") == 0:
             metrics |= {n: math.nan for n in metrics if is_score(n)}
         if self._clip_norm:
-            metrics[CLIPPED_SHARE] = float(np.mean(clipped)) if clipped else math.nan
+            clipped = np.array(norms) >= broadcast[self._clip_norm] * (1 - _ROUNDING)
+            metrics[CLIPPED_SHARE] = float(np.mean(clipped)) if norms else math.nan
+            on_norms(norms)
         return state, metrics | local
 
 

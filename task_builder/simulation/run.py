@@ -13,7 +13,7 @@ from task_builder.bundle.contents import initial_weights
 from task_builder.bundle.reading import Bundle
 from task_builder.diagnostics import Diagnostic, InputError, error
 from task_builder.proto.spec_pb2 import TaskConfig
-from task_builder.report.restating import weaknesses
+from task_builder.report.restating import current_report, weaknesses
 from task_builder.runtime.data import DataError
 from task_builder.runtime.files import write_private
 from task_builder.runtime.participation import Attendance
@@ -28,6 +28,7 @@ from task_builder.simulation.run_folder import Simulation
 from task_builder.simulation.run_page import write_page
 from task_builder.simulation.scenario import EvaluationSchedule, Participation, Scenario
 from task_builder.simulation.snapshots import Snapshot, blank_table
+from task_builder.simulation.stored_run import recorded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,9 +66,8 @@ class Course:
         """Trains for one round, and evaluates the result if that is due."""
         number, state, attendance = before.rounds_done + 1, before.state, before.attendance
         metrics: dict[str, float] = {}
-        if self.trainer and (rules := self.scenario.participation):
-            random = self.seeds.generator(Use.TRAINING_COHORT, number)
-            cohort = self._training_selector(rules).choose(attendance, number, random)
+        if self.trainer and self.scenario.participation:
+            cohort = self.training_cohort(before)
             attendance = attendance.after(number, cohort)
             state, metrics = self.trainer.play(
                 state,
@@ -84,6 +84,12 @@ class Course:
                 state, self.datasets.evaluation, cohort, round_number=number, seeds=self.seeds, scale=scale
             )[1]
         return before.after_round(state, attendance, metrics), metrics
+
+    def training_cohort(self, before: Snapshot) -> list[int]:
+        rules, number = self.scenario.participation, before.rounds_done + 1
+        assert rules
+        random = self.seeds.generator(Use.TRAINING_COHORT, number)
+        return self._training_selector(rules).choose(before.attendance, number, random)
 
     def _training_selector(self, rules: Participation) -> Selector:
         return Selector(rules, len(self.datasets.training.ids), self.datasets.training.count)
@@ -161,8 +167,10 @@ class Run:
     def _play_in(self, folder: pathlib.Path, course: Course, identity: run_folder.Identity) -> Simulation:
         rounds, seeded = self.scenario.rounds, self.options.seed is not None
         notes = tuple(caveats.caveats(course.scenario, self.options, course.datasets))
+        settings = caveats.settings(self.scenario, self.options, course.datasets)
+        record = recorded(current_report(self.bundle), self.config, settings)
         with run_folder.writing(folder):
-            description = run_folder.describe(identity, seeded=seeded, caveats=notes)
+            description = run_folder.describe(identity, seeded=seeded, caveats=notes, **record)
             write_private(folder / run_folder.DESCRIPTION, description)
             if reasons := "".join(
                 f"{each}\n" for each in caveats.privacy_caveats(self.scenario, self.options)
@@ -180,7 +188,6 @@ class Run:
         checkpoint = snapshots.checkpoint_path(folder, end.rounds_done)
         warnings = (*weaknesses(self.bundle), *caveats.troubles(end.metrics))
         simulation = Simulation(folder, checkpoint, end.rounds_done, end.curves, notes, warnings)
-        settings = caveats.settings(self.scenario, self.options, course.datasets)
         write_page(self.bundle, self.config, simulation, settings, seeded=seeded)
         return dataclasses.replace(simulation, warnings=(*course.datasets.warnings, *warnings))
 

@@ -17,12 +17,13 @@ from task_builder.runtime.files import locked
 from task_builder.simulation.options import SimulationOptions
 
 FORMAT_VERSION = 1
-DESCRIPTION = "run.json"
+DESCRIPTION, METRICS = "run.json", "metrics.csv"
 COMMAND = "command"  # In the identity of a run that `simulate` did not make.
 
 Identity = Mapping[str, Any]  # All that decides a run's course, by the name that the user knows it by.
 
-_OPAQUE = ("bundle", "--seed", "--data", "--eval_data")  # Kept as hashes.
+HASHED = ("bundle", "spec", "model", "noise", "data", "--seed", "--data", "--eval_data")
+_MOST_BYTES = 1 << 26  # A spec may list many class names.
 _ELSEWHERE = "choose another --run_dir"
 
 
@@ -38,15 +39,15 @@ def identity_of(bundle: Bundle, options: SimulationOptions) -> Identity:
     spec = (bundle.path / layout.SPEC).read_text(encoding="utf-8").splitlines()
     flags = ("cohort", "client_column", "split", "label_skew", "device_runtime")
     return {
-        "bundle": _digest([used, [line for line in spec if not line.lstrip().startswith("path:")]]),
-        "--seed": None if options.seed is None else _digest(options.seed),
+        "bundle": digest([used, [line for line in spec if not line.lstrip().startswith("path:")]]),
+        "--seed": None if options.seed is None else digest(options.seed),
         **{f"--{flag}": getattr(options, flag) for flag in flags},
     }
 
 
 def default_folder(bundle: Bundle, identity: Identity) -> pathlib.Path:
     """The same command finds its run again, and any other starts a new one."""
-    return pathlib.Path("runs", f"{bundle.report.task.population_name}-{_digest(identity)[:8]}")
+    return pathlib.Path("runs", f"{bundle.report.task.population_name}-{digest(identity)[:8]}")
 
 
 def describe(identity: Identity, **notes: Any) -> bytes:
@@ -59,7 +60,7 @@ def check_place(folder: pathlib.Path, bundle: Bundle) -> None:
         raise refusal(folder, "the run folder would be inside the bundle", "choose a --run_dir outside it")
 
 
-def check_contents(folder: pathlib.Path, identity: Identity) -> None:
+def check_contents(folder: pathlib.Path, identity: Identity, may_change: str = "--rounds") -> None:
     """Passes a folder that is missing, is empty, or holds a run with this identity."""
     with writing(folder):
         if not folder.exists():
@@ -70,7 +71,8 @@ def check_contents(folder: pathlib.Path, identity: Identity) -> None:
             if any(not name.startswith(f".{DESCRIPTION}.") for name in os.listdir(folder)):
                 raise refusal(folder, "the folder has other files in it, and is not a run folder")
             return
-        earlier = _read_identity(folder)
+    with reading(folder) as fields:
+        earlier = dict(fields["identity"])
     if earlier.get(COMMAND) != identity.get(COMMAND):
         maker = printable(str(earlier.get(COMMAND, "simulate")))
         raise refusal(folder, f"the run in this folder was made by `build_task {maker}`")
@@ -82,7 +84,7 @@ def check_contents(folder: pathlib.Path, identity: Identity) -> None:
         raise refusal(
             folder,
             f"the run in this folder was started with {' and '.join(differences)}",
-            f"to resume it, change nothing but --rounds; for a new run, {_ELSEWHERE} or delete this one",
+            f"to resume it, change nothing but {may_change}; for a new run, {_ELSEWHERE} or delete this one",
         )
 
 
@@ -114,31 +116,37 @@ def refusal(path: pathlib.Path, message: str, help: str = _ELSEWHERE) -> InputEr
     return InputError(error(message, help, location=Location(printable(str(path)))))
 
 
-def _read_identity(folder: pathlib.Path) -> Identity:
+@contextlib.contextmanager
+def reading(folder: pathlib.Path) -> Iterator[Mapping[str, Any]]:
+    """Yields the contents of run.json. If the block finds them to have the wrong form, the file is damaged."""
     try:
         with (folder / DESCRIPTION).open("rb") as file:
-            fields = json.loads(file.read(1 << 20))
+            fields = json.loads(file.read(_MOST_BYTES))
         if (version := fields["format_version"]) > FORMAT_VERSION:
             message = (
                 f"the run has format version {version}, and this task_builder reads up to {FORMAT_VERSION}"
             )
             raise refusal(folder, message, "upgrade task_builder")
-        return dict(fields["identity"])
+        yield fields
+    except OSError as failure:
+        help = "run this as the folder's owner" if isinstance(failure, PermissionError) else ""
+        raise refusal(folder, f"cannot read {DESCRIPTION}: {failure.strerror}", help) from None
     except (ValueError, KeyError, TypeError, RecursionError):
-        raise refusal(folder, f"{DESCRIPTION} is damaged, or is not a simulation's") from None
+        help = "restore it, or delete the folder and run again"
+        raise refusal(folder, f"{DESCRIPTION} is damaged, or is not a simulation's", help) from None
 
 
 def _difference(name: str, earlier: Any, now: Any) -> str:
     if earlier is None:
         return f"no {name}"
-    if name not in _OPAQUE:
+    if name not in HASHED:
         return f"{name}={printable(str(earlier))}"
     if now is None:
         return name
     return f"other {name} (or it has changed since)" if name.endswith("data") else f"another {name}"
 
 
-def _digest(value: Any) -> str:
+def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 

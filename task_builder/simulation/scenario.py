@@ -6,6 +6,7 @@ import math
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle
 from task_builder.diagnostics import InputError, Location, error
+from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.runtime.participation import Limits
 from task_builder.simulation.options import SimulationOptions
@@ -63,18 +64,7 @@ class Scenario:
 def plan_scenario(bundle: Bundle, config: TaskConfig, options: SimulationOptions) -> Scenario:
     task = bundle.report.task
     trains, evaluates = (bundle.has(layout.ROUNDS, phase) for phase in (layout.TRAINING, layout.EVALUATION))
-    problems = {}
-    if (options.rounds or 0) > task.rounds:
-        reason = "and its privacy accounting covers no more" if trains else "and no more"
-        problems[f"--rounds is {options.rounds:,}, but the task has {task.rounds:,} rounds {reason}"] = (
-            "ask for fewer, or raise num_max_training_rounds in the spec and build again"
-        )
-    if (options.cohort or 0) > task.report_goal:
-        problems[f"--cohort is {options.cohort:,}, above the report goal of {task.report_goal:,}"] = (
-            "a stand-in cohort is smaller than the real one; leave the flag out to use the goal"
-        )
-    if bundle.report.privacy.HasField("records") and 0 < (options.cohort or 0) < task.report_goal:
-        problems["--cohort cannot stand in for sites that each add noise of their own"] = "leave the flag out"
+    problems = _size_problems(bundle.report, options, trains=trains)
     target = {"tflite": "odp", "litert": "litert"}.get(options.device_runtime)
     if target and not bundle.has(target):
         problems[
@@ -94,24 +84,49 @@ def plan_scenario(bundle: Bundle, config: TaskConfig, options: SimulationOptions
     return Scenario(
         rounds=options.rounds or task.rounds,
         report_goal=task.report_goal,
-        participation=_participation(bundle, config, cohort),
+        participation=_participation(bundle.report, config, cohort),
         evaluation=_schedule(bundle, config, options) if evaluates else None,
     )
 
 
-def _participation(bundle: Bundle, config: TaskConfig, cohort: int) -> Participation:
+def training_scenario(report: TaskReport, config: TaskConfig, rounds: int | None, cohort: int) -> Scenario:
+    """For a task that is not built, and leaving its evaluation out."""
+    if problems := _size_problems(report, SimulationOptions(rounds=rounds, cohort=cohort), trains=True):
+        raise InputError(*(error(message, help) for message, help in problems.items()))
+    task = report.task
+    return Scenario(rounds or task.rounds, task.report_goal, _participation(report, config, cohort), None)
+
+
+def _size_problems(report: TaskReport, options: SimulationOptions, *, trains: bool) -> dict[str, str]:
+    task = report.task
+    problems = {}
+    if (options.rounds or 0) > task.rounds:
+        reason = "and its privacy accounting covers no more" if trains else "and no more"
+        problems[f"--rounds is {options.rounds:,}, but the task has {task.rounds:,} rounds {reason}"] = (
+            "ask for fewer, or raise num_max_training_rounds in the spec and build again"
+        )
+    if (options.cohort or 0) > task.report_goal:
+        problems[f"--cohort is {options.cohort:,}, above the report goal of {task.report_goal:,}"] = (
+            "a stand-in cohort is smaller than the real one; leave the flag out to use the goal"
+        )
+    if report.privacy.HasField("records") and 0 < (options.cohort or 0) < task.report_goal:
+        problems["--cohort cannot stand in for sites that each add noise of their own"] = "leave the flag out"
+    return problems
+
+
+def _participation(report: TaskReport, config: TaskConfig, cohort: int) -> Participation:
     gap = max(config.policies.min_separation_policy.minimum_separation, 1)
     privacy = config.differential_privacy
     limit = privacy.max_participations
     return Participation(
         cohort=cohort,
         gap=gap,
-        most_rounds=limit if 0 < limit < math.ceil(bundle.report.task.rounds / gap) else None,
+        most_rounds=limit if 0 < limit < math.ceil(report.task.rounds / gap) else None,
         min_examples=max(config.policies.data_availability_policy.min_example_count, 1),
         # Sampling that is only assumed is not in the resolved spec, and ODP's server does none.
-        poisson=bool(privacy.sampling) and bundle.report.privacy.participation.sampling == "POISSON",
-        groups=bundle.report.privacy.participation.groups or 1,
-        stand_in=cohort < bundle.report.task.report_goal,
+        poisson=bool(privacy.sampling) and report.privacy.participation.sampling == "POISSON",
+        groups=report.privacy.participation.groups or 1,
+        stand_in=cohort < report.task.report_goal,
     )
 
 

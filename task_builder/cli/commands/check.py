@@ -12,16 +12,20 @@ from task_builder.diagnostics import Diagnostic, Location, Severity
 from task_builder.targets import DEFAULT_TARGETS, TARGETS
 
 
-def add_flags(parser: Parser) -> None:
-    """These are the build's flags too, so that `check` can be put in front of them."""
+def add_spec_flags(parser: Parser) -> None:
     parser.flag("config", "the spec: a path or gs:// URL", "task_config", required=True, metavar="SPEC")
     parser.flag("saved_model", "the model to build, in place of the spec's model.path", metavar="MODEL")
-    parser.flag("population_name", "used in place of the spec's", metavar="NAME")
     parser.flag(
         "targets",
         f"some of {','.join(TARGETS)} (default: the spec's, or {','.join(DEFAULT_TARGETS)})",
         default=DEFAULT_TARGETS,
     )
+
+
+def add_flags(parser: Parser) -> None:
+    """These are the build's flags too, so that `check` can be put in front of them."""
+    add_spec_flags(parser)
+    parser.flag("population_name", "used in place of the spec's", metavar="NAME")
     add_format_flag(parser)
     parser.switch("strict", "treat warnings as errors")
     parser.switch("skip_dp_check", "allow noise that overspends the budget; the report gives the real ε")

@@ -1,28 +1,38 @@
-"""build_task inspect BUNDLE [OTHER]"""
+"""build_task inspect FOLDER [OTHER]"""
 
 import argparse
 import dataclasses
 import json
+import os
+import pathlib
 from collections.abc import Sequence
 
 import task_builder
+from task_builder.bundle import layout
 from task_builder.cli.commands.check import add_format_flag
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
-from task_builder.diagnostics import Diagnostic, InputError, Location, warning
+from task_builder.diagnostics import Diagnostic, InputError, Location, error, warning
 from task_builder.diagnostics.wording import printable
 
 _MOST_NAMED = 5
 
 
 def add_flags(parser: Parser) -> None:
-    parser.add_argument("bundle", metavar="BUNDLE", help="a folder that a build wrote")
-    parser.add_argument("other", metavar="OTHER", nargs="?", help="a second bundle, to compare with")
+    parser.add_argument("bundle", metavar="FOLDER", help="a bundle, or a run of simulate, rehearse or tune")
+    parser.add_argument("other", metavar="OTHER", nargs="?", help="a second of the same kind, to compare with")
+    parser.flag("output", "for runs: also write a page with their curves", metavar="PAGE")
     add_format_flag(parser)
 
 
 def run(flags: argparse.Namespace, console: Console) -> None:
-    bundles = _load([path for path in (flags.bundle, flags.other) if path is not None])
+    paths = [path for path in (flags.bundle, flags.other) if path is not None]
+    if any(map(_is_run, paths)):
+        _show_runs(paths, flags, console)
+        return
+    bundles = _load(paths)
+    if flags.output is not None:
+        raise InputError(error("--output is for run folders", "a bundle has its page already: report.html"))
     from task_builder.report.restating import current_report, weaknesses
 
     for bundle in bundles:
@@ -32,6 +42,37 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     bundles = [dataclasses.replace(bundle, report=current_report(bundle)) for bundle in bundles]
     as_json = flags.format == "json"
     console.show(_report(bundles[0], as_json) if len(bundles) == 1 else _comparison(bundles, as_json))
+
+
+def _is_run(path: str) -> bool:
+    """A file that has strayed into a bundle does not make it a run."""
+    return os.path.isfile(os.path.join(path, "run.json")) and not os.path.exists(os.path.join(path, layout.MANIFEST))
+
+
+def _show_runs(paths: Sequence[str], flags: argparse.Namespace, console: Console) -> None:
+    from task_builder.report.terminal import render_sections
+    from task_builder.simulation import side_by_side
+    from task_builder.simulation.stored_run import read_run
+
+    for path in paths:
+        if not _is_run(path):
+            message = "this is not a run folder" if os.path.exists(path) else "there is no such folder"
+            help = "a run is compared with another run, and a bundle with another bundle"
+            raise InputError(error(message, help, location=Location(printable(path))))
+    runs = [read_run(pathlib.Path(path)) for path in paths]
+    if flags.output is not None:
+        side_by_side.write_page(runs, pathlib.Path(flags.output))
+    if flags.format == "json":
+        shown = ("command", "rounds", "settings", "spec", "caveats", "metrics")
+        found = {
+            "runs": [{"path": str(run.path), **{name: getattr(run, name) for name in shown}} for run in runs],
+            "differences": side_by_side.differences(runs),
+            "different_inputs": side_by_side.different_inputs(runs),
+        }
+        console.show(json.dumps(found))
+        return
+    page = "--output PAGE.html draws the curves." if flags.output is None else f"Page: {flags.output}"
+    console.show(f"{render_sections(side_by_side.terminal_sections(runs))}\n\n{page}")
 
 
 def _load(paths: Sequence[str]) -> list["task_builder.Bundle"]:
@@ -49,7 +90,6 @@ def _load(paths: Sequence[str]) -> list["task_builder.Bundle"]:
 
 
 def _warn_of_strays(bundle: "task_builder.Bundle", console: Console) -> None:
-    from task_builder.bundle import layout
     from task_builder.bundle.manifest import file_names
 
     known = {layout.MANIFEST, *bundle.manifest.files}
@@ -60,7 +100,6 @@ def _warn_of_strays(bundle: "task_builder.Bundle", console: Console) -> None:
 
 
 def _report(bundle: "task_builder.Bundle", as_json: bool) -> str:
-    from task_builder.bundle import layout
     from task_builder.frontend.spec.reading import read_spec
     from task_builder.report.assembling import to_json
     from task_builder.report.blocks import Paragraph, Section, counted

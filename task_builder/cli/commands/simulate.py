@@ -14,10 +14,15 @@ from task_builder.simulation.options import DEVICE_RUNTIMES, SimulationOptions
 def add_data_flags(parser: Parser) -> None:
     """`rehearse` has these too."""
     parser.add_argument("bundle", metavar="BUNDLE")
+    add_reading_flags(parser, held_out="the training clients")
+    parser.flag("rounds", "the round to stop after (default: the task's last)", type=int, metavar="N")
+    parser.flag("run_dir", "where the run is kept, and resumed from (default: under runs/)", metavar="FOLDER")
+
+
+def add_reading_flags(parser: Parser, *, held_out: str) -> None:
     flag = parser.flag
     flag("data", "a table, or a folder with a table or a TFRecord file for each client", required=True)
-    flag("eval_data", "held-out data to evaluate on (default: the training clients)", metavar="DATA")
-    flag("rounds", "the round to stop after (default: the task's last)", type=int, metavar="N")
+    flag("eval_data", f"held-out data to evaluate on (default: {held_out})", metavar="DATA")
     flag(
         "client_column",
         "the column that says whose example a row is (default: the spec's, or %(default)s)",
@@ -27,7 +32,6 @@ def add_data_flags(parser: Parser) -> None:
     flag("encoding", "that of the data's text, such as cp1251 (default: a guess)", metavar="NAME")
     flag("split", "pool the data and deal it out to N clients", type=int, metavar="N")
     flag("label_skew", "skew the split: 0.1 is a few classes a client, 100 all", type=float, metavar="ALPHA")
-    flag("run_dir", "where the run is kept, and resumed from (default: under runs/)", metavar="FOLDER")
 
 
 def add_flags(parser: Parser) -> None:

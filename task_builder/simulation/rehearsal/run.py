@@ -30,6 +30,8 @@ from task_builder.simulation.rehearsal.results import write_results
 from task_builder.simulation.rehearsal.sites import as_sites
 from task_builder.simulation.run_folder import Simulation
 from task_builder.simulation.run_page import write_page
+from task_builder.simulation.stored_run import recorded
+from task_builder.report.restating import current_report
 from task_builder.simulation.scenario import Scenario
 from task_builder.targets.nvflare.job import settings
 
@@ -101,8 +103,9 @@ class Rehearsal:
     ) -> Simulation:
         notes = tuple(self._caveats(datasets))
         ledger = LedgerFolder(folder.absolute() / _SERVER, self.rules)
+        record = recorded(current_report(self.bundle), self.config, self._settings(datasets))
         with run_folder.writing(folder):
-            description = run_folder.describe(identity, seeded=False, caveats=notes)
+            description = run_folder.describe(identity, seeded=False, caveats=notes, **record)
             write_private(folder / run_folder.DESCRIPTION, description)
         for caveat in notes:
             self.notify(caveat)
@@ -146,6 +149,10 @@ class Rehearsal:
         with run_folder.writing(folder):
             run = write_results(folder, ledger, min(ledger.rounds_done(), self._rounds), self.bundle)
         run = dataclasses.replace(run, caveats=notes)
+        write_page(self.bundle, self.config, run, self._settings(datasets), kind="rehearsal")
+        return run
+
+    def _settings(self, datasets: Datasets) -> dict[str, str]:
         facts = {
             "Job": f"{self.target}, on NVFlare on one machine",
             "Clients": f"{len(datasets.training.ids):,}",
@@ -154,5 +161,4 @@ class Rehearsal:
             facts["Browser tabs"] = f"{self.options.browsers:,}"
         if self.rules.evaluation:
             facts["Evaluation"] = "on held-out data" if datasets.held_out else "on the same clients"
-        write_page(self.bundle, self.config, run, facts, kind="rehearsal")
-        return run
+        return facts

@@ -1,0 +1,1 @@
+"""Searches the learning rates and the clip norm in simulation."""
