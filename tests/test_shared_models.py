@@ -7,9 +7,9 @@ import task_builder
 from tests.outside import SHARED, needs_shared
 
 CASES = SHARED / "cases" / "models"
-NAMES = """all_ignored_batch categorical_focal keras3_dice masked_accuracy masked_loss sample_weight soft_labels
-    string_lookup two_heads""".split()  # noqa: SIM905
+NAMES = sorted(path.name for path in CASES.glob("*/"))
 SETTINGS = {"soft_labels": 'label_dtype: "float32"'}
+WARNINGS = {"keras2_mixed_precision": "float32", "groupnorm_size_one": "GroupNormalization"}
 
 
 def simulated(folder, name, model="", more=""):
@@ -19,6 +19,8 @@ def simulated(folder, name, model="", more=""):
     bundle = task_builder.build(
         spec, options, model=CASES / name / "model.keras", output_dir=folder / "bundle"
     )
+    if name in WARNINGS:
+        assert any(WARNINGS[name] in each.message for each in bundle.report.diagnostics)
     for runtime in ("tensorflow", "litert"):
         options = task_builder.SimulationOptions(rounds=1, run_dir=folder / runtime, device_runtime=runtime)
         yield task_builder.simulate(bundle, CASES / name / "data.npz", options)
@@ -33,6 +35,8 @@ def test_one_round_gives_what_keras_gave(tmp_path, name):
             for key in figures
             if key.startswith(("before_", "after_"))
         }
+    if name == "random_flip":  # Its training is random.
+        del expected["eval/loss"]
     for run in simulated(tmp_path, name, SETTINGS.get(name, "")):
         found = {key: run.metrics[key][0][1] for key in expected if key in run.metrics or "loss" in key}
         assert found == pytest.approx({key: expected[key] for key in found}, abs=1e-4)

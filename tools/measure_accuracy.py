@@ -1,4 +1,4 @@
-"""Prints the tables of docs/accuracy.md: the example plans, and three mechanisms at equal ε."""
+"""Prints the tables of docs/accuracy.md: the example plans, and the mechanisms at equal ε."""
 
 import itertools
 import os
@@ -16,7 +16,21 @@ from task_builder.simulation.options import SimulationOptions
 from task_builder.simulation.simulate import simulate
 
 PLANS = pathlib.Path(__file__).parent.parent / "plans"
-MECHANISMS = ("FIXED_GAUSSIAN", "TREE_AGGREGATION", "BLT")
+# The default noise on the count is too little for so small a goal, and is refused.
+_ADAPTING = "clip_norm: 0 init_clip_norm: 0.5 clipped_count_stddev: {count_stddev}"
+_TUNED, _SAMPLED = "noise_tuned_for: FINAL_MODEL", "sampling: POISSON population_size: 5000"
+MECHANISMS = {
+    "`FIXED_GAUSSIAN`": "type: FIXED_GAUSSIAN",
+    "`ADAPTIVE_GAUSSIAN`": f"type: ADAPTIVE_GAUSSIAN {_ADAPTING}",
+    "`TREE_AGGREGATION`": "type: TREE_AGGREGATION",
+    "`ADAPTIVE_TREE`": f"type: ADAPTIVE_TREE {_ADAPTING}",
+    "`BLT`": "type: BLT",
+    "`BLT`, tuned": f"type: BLT {_TUNED}",
+    "`BANDED`": "type: BANDED",
+    "`FIXED_GAUSSIAN`, sampled": f"type: FIXED_GAUSSIAN {_SAMPLED}",
+    "`BANDED`, sampled": f"type: BANDED {_SAMPLED}",
+    "`BANDED`, sampled, tuned": f"type: BANDED {_SAMPLED} {_TUNED}",
+}
 EPSILONS = (1, 4)
 REPORT_GOAL = 100  # At the plan's own 1,000, the noise is too small to tell the mechanisms apart.
 SERVER_RATES = (0.03, 0.1, 0.3, 1.0, 3.0)
@@ -60,21 +74,27 @@ class Plan:
 
 def compare(plan: Plan, epsilon: float, mechanism: str) -> list[str]:
     """Picks the server's learning rate on the training clients, then measures on held-out data."""
+    settings = MECHANISMS[mechanism].format(count_stddev=50 / epsilon)
+    separation = 1 if _SAMPLED in settings else 20
     bundles = {
         rate: plan.build(f"""
-            policies {{ model_release_policy {{ dp_target_epsilon: {epsilon} }} }}
+            policies {{
+              min_separation_policy {{ minimum_separation: {separation} }}
+              model_release_policy {{ dp_target_epsilon: {epsilon} }}
+            }}
             federated_learning {{
               learning_process {{ server_learning_rate: {rate} runtime_config {{ report_goal: {REPORT_GOAL} }} }}
             }}
-            differential_privacy {{ type: {mechanism} sampling: NONE }}""")
+            differential_privacy {{ sampling: NONE {settings} }}""")
         for rate in SERVER_RATES
     }
     tuning = {rate: plan.accuracy(bundle, TUNING_SEED, "data") for rate, bundle in bundles.items()}
     best = max(tuning, key=tuning.__getitem__)
     privacy = bundles[best].report.privacy
     tried = ", ".join(f"**{a:.0f}**" if rate == best else f"{a:.0f}" for rate, a in tuning.items())
-    figures = [f"{privacy.noise_multiplier:.2f}", f"{privacy.max_loss:.1f}"]
-    return [f"{privacy.epsilon:.3g}", f"`{mechanism}`", *figures, tried, plan.held_out(bundles[best], SEEDS)]
+    left = privacy.noise.model_stddev / best
+    figures = [f"{privacy.noise_multiplier:.2f}", f"{left:.2f}"]
+    return [f"{privacy.epsilon:.3g}", mechanism, *figures, tried, plan.held_out(bundles[best], SEEDS)]
 
 
 def print_row(*cells: str) -> None:
@@ -96,7 +116,7 @@ def main() -> None:
         for name, plan in plans.items():
             print_row(name, *(plan.held_out(plan.build(changes), SEEDS[:3]) for changes in (NO_NOISE, "")))
         tuning = f"Training accuracy at rates {', '.join(f'{rate:g}' for rate in SERVER_RATES)}"
-        print_header("ε", "Mechanism", "Noise multiplier", "`max_loss`", tuning, "Held-out accuracy")
+        print_header("ε", "Mechanism", "Noise multiplier", "Noise in the model", tuning, "Held-out accuracy")
         for epsilon, mechanism in itertools.product(EPSILONS, MECHANISMS):
             print_row(*compare(plans["digits"], epsilon, mechanism))
     print(f"\n{time.process_time():.0f} CPU seconds")

@@ -68,7 +68,14 @@ def render_page(
 def render_plain_page(name: str, outline: str, opening: Verdict, sections: Iterable[Section]) -> str:
     """A page in the report's style that is not a task's report."""
     return _render(
-        sections, name=name, outline=outline, verdict=opening, run=None, audit=None, seeded=False, conditions=()
+        sections,
+        name=name,
+        outline=outline,
+        verdict=opening,
+        run=None,
+        audit=None,
+        seeded=False,
+        conditions=(),
     )
 
 

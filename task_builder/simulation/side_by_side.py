@@ -5,7 +5,17 @@ import statistics
 from collections.abc import Mapping, Sequence
 
 from task_builder.report import charts
-from task_builder.report.blocks import Block, Facts, Folded, Heading, Notice, Paragraph, Section, Table, counted
+from task_builder.report.blocks import (
+    Block,
+    Facts,
+    Folded,
+    Heading,
+    Notice,
+    Paragraph,
+    Section,
+    Table,
+    counted,
+)
 from task_builder.report.page import render_plain_page
 from task_builder.report.simulation_section import EXACT, labelled
 from task_builder.report.verdict import Tone, Verdict
@@ -40,8 +50,12 @@ def terminal_sections(runs: Sequence[StoredRun]) -> list[Section]:
         curves = [run.metrics.get(name, ()) for run in runs]
         cells = zip(_sparklines(curves, last_round), map(_last, curves), strict=True)
         rows.append([name, *(cell for pair in cells for cell in pair)])
-    scale = Paragraph(f"Rounds 1 to {last_round:,}. Each row has its own scale, from its lowest bar to its highest.")
-    table: list[Block] = [scale, Table(header, rows, numeric=(2, 4))] if rows else [Paragraph("None was recorded.")]
+    scale = Paragraph(
+        f"Rounds 1 to {last_round:,}. Each row has its own scale, from its lowest bar to its highest."
+    )
+    table: list[Block] = (
+        [scale, Table(header, rows, numeric=(2, 4))] if rows else [Paragraph("None was recorded.")]
+    )
     return [_runs(runs), _settings_section(runs), Section("Curves", table), _caveats(runs)]
 
 
@@ -54,7 +68,9 @@ def write_page(runs: Sequence[StoredRun], path: pathlib.Path) -> None:
     help = "choose another --output"
     try:
         if path.exists() and not (path.is_file() and _is_such_a_page(path)):
-            raise run_folder.refusal(path, "it exists and is not a page of inspect's, so it will not be replaced", help)
+            raise run_folder.refusal(
+                path, "it exists and is not a page of inspect's, so it will not be replaced", help
+            )
         path.parent.mkdir(parents=True, exist_ok=True)
         write_private(path, page.encode())
     except OSError as failure:
@@ -105,7 +121,9 @@ def _settings_section(runs: Sequence[StoredRun]) -> Section:
     if len(runs) == 1:
         return Section("Settings", [*blocks, *_grouped(same)])
     if different:
-        rows = [[_short(name), *(value or "(none)" for value in values)] for name, values in different.items()]
+        rows = [
+            [_short(name), *(value or "(none)" for value in values)] for name, values in different.items()
+        ]
         blocks.append(Table(["", *_labels(runs)], rows))
     if inputs := different_inputs(runs):
         blocks.append(Paragraph(f"They {'also ' * bool(different)}differ in: {', '.join(inputs)}."))
@@ -115,7 +133,9 @@ def _settings_section(runs: Sequence[StoredRun]) -> Section:
 
 def _short(name: str) -> str:
     """A spec's path, without the blocks that say nothing."""
-    return name.removeprefix("policies.").removeprefix("federated_learning.").removeprefix("learning_process.")
+    return (
+        name.removeprefix("policies.").removeprefix("federated_learning.").removeprefix("learning_process.")
+    )
 
 
 def _grouped(settings: Mapping[str, str]) -> list[Block]:
@@ -124,7 +144,9 @@ def _grouped(settings: Mapping[str, str]) -> list[Block]:
         block, _, name = path.rpartition(".")
         groups.setdefault(block, []).append((f"  {name}" if block else name, value))
     return [
-        each for block, rows in groups.items() for each in (*[Heading(f"{block}:")] * bool(block), Facts(rows))
+        each
+        for block, rows in groups.items()
+        for each in (*[Heading(f"{block}:")] * bool(block), Facts(rows))
     ]
 
 

@@ -55,7 +55,9 @@ def read_run(folder: pathlib.Path) -> StoredRun:
             for each in (fields.get("settings", flags), fields.get("spec", {}))
         )
         caveats = tuple(map(str, fields.get("caveats", ())))
-    return StoredRun(folder, command, caveats, settings, spec, hashes, _read_metrics(folder / run_folder.METRICS))
+    return StoredRun(
+        folder, command, caveats, settings, spec, hashes, _read_metrics(folder / run_folder.METRICS)
+    )
 
 
 def _read_metrics(path: pathlib.Path) -> Curves:

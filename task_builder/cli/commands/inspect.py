@@ -20,7 +20,9 @@ _MOST_NAMED = 5
 
 def add_flags(parser: Parser) -> None:
     parser.add_argument("bundle", metavar="FOLDER", help="a bundle, or a run of simulate, rehearse or tune")
-    parser.add_argument("other", metavar="OTHER", nargs="?", help="a second of the same kind, to compare with")
+    parser.add_argument(
+        "other", metavar="OTHER", nargs="?", help="a second of the same kind, to compare with"
+    )
     parser.flag("output", "for runs: also write a page with their curves", metavar="PAGE")
     add_format_flag(parser)
 
@@ -46,7 +48,9 @@ def run(flags: argparse.Namespace, console: Console) -> None:
 
 def _is_run(path: str) -> bool:
     """A file that has strayed into a bundle does not make it a run."""
-    return os.path.isfile(os.path.join(path, "run.json")) and not os.path.exists(os.path.join(path, layout.MANIFEST))
+    return os.path.isfile(os.path.join(path, "run.json")) and not os.path.exists(
+        os.path.join(path, layout.MANIFEST)
+    )
 
 
 def _show_runs(paths: Sequence[str], flags: argparse.Namespace, console: Console) -> None:

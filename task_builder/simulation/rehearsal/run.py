@@ -11,6 +11,7 @@ from task_builder.bundle.contents import read_round
 from task_builder.bundle.reading import Bundle
 from task_builder.diagnostics import Diagnostic, InputError, error
 from task_builder.proto.spec_pb2 import TaskConfig
+from task_builder.report.restating import current_report
 from task_builder.runtime.data import DataError
 from task_builder.runtime.files import scratch, write_private
 from task_builder.runtime.graphs import EVALUATION, TRAINING
@@ -30,9 +31,8 @@ from task_builder.simulation.rehearsal.results import write_results
 from task_builder.simulation.rehearsal.sites import as_sites
 from task_builder.simulation.run_folder import Simulation
 from task_builder.simulation.run_page import write_page
-from task_builder.simulation.stored_run import recorded
-from task_builder.report.restating import current_report
 from task_builder.simulation.scenario import Scenario
+from task_builder.simulation.stored_run import recorded
 from task_builder.targets.nvflare.job import settings
 
 _SERVER, _LOGS = "server", "logs"
