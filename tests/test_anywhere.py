@@ -117,6 +117,13 @@ def test_check_finds_the_same_noise(here_and_there, tmp_path, mechanism):
         assert there[name] == pytest.approx(here[name], rel=1e-5)
 
 
+def test_plan_makes_the_same_choice(here_and_there, tmp_path):
+    flags = [f"--config={ROOT / 'plans/digits/spec.textproto'}", f"--report={tmp_path / 'plan.html'}"]
+    here, there = (json.loads(text)["choices"][0] for text in here_and_there("plan", *flags, "--format=json"))
+    assert there["changes"] == here["changes"]
+    assert there["noise"] == pytest.approx(here["noise"], rel=1e-3)
+
+
 def test_the_device_client_runs_a_round(python, bundle):
     script = """
 import json, sys, numpy, task_builder
@@ -160,12 +167,14 @@ _ARGUMENTS = {
     "simulate": "bundle --data=data",
     "export": "bundle --checkpoint=checkpoint --output=model",
     "upload": "bundle",
+    "audit": "bundle",
+    "tune": "--config=spec --data=data",
     "rehearse": "bundle --data=data",
     "status": "bundle --nvflare=kit",
 }
 
 
-@pytest.mark.parametrize("command", sorted(task_builder.cli.COMMANDS.keys() - {"check", "inspect"}))
+@pytest.mark.parametrize("command", sorted(task_builder.cli.COMMANDS.keys() - {"check", "inspect", "plan"}))
 def test_each_other_command_says_where_it_can_run(build_task, command):
     done = build_task(command, *_ARGUMENTS.get(command, "").split())
     assert done.returncode == 1 and WHERE in done.stderr and "Dockerfile" in done.stderr, done.stderr

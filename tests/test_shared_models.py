@@ -9,11 +9,13 @@ from tests.outside import SHARED, needs_shared
 CASES = SHARED / "cases" / "models"
 NAMES = sorted(path.name for path in CASES.glob("*/"))
 SETTINGS = {"soft_labels": 'label_dtype: "float32"'}
-WARNINGS = {"keras2_mixed_precision": "float32", "groupnorm_size_one": "GroupNormalization"}
+WARNINGS = {"keras2_mixed_precision": "float32", "groupnorm_size_one": "groups of one value each"}
 
 
 def simulated(folder, name, model="", more=""):
     text = (CASES / name / "spec.textproto").read_text().replace('"model.keras"', f'"model.keras" {model}')
+    if name == "random_flip":  # Its training is random, so the model is evaluated as it was.
+        text = text.replace("client_learning_rate: 0.1", "client_learning_rate: 1e-12")
     (spec := folder / "spec.textproto").write_text(text + more)
     options = task_builder.Options(skip_dp_check=True, targets=["litert"])
     bundle = task_builder.build(
@@ -35,8 +37,8 @@ def test_one_round_gives_what_keras_gave(tmp_path, name):
             for key in figures
             if key.startswith(("before_", "after_"))
         }
-    if name == "random_flip":  # Its training is random.
-        del expected["eval/loss"]
+    if name == "random_flip":
+        expected = {"eval/loss": expected["train/loss"]}
     for run in simulated(tmp_path, name, SETTINGS.get(name, "")):
         found = {key: run.metrics[key][0][1] for key in expected if key in run.metrics or "loss" in key}
         assert found == pytest.approx({key: expected[key] for key in found}, abs=1e-4)

@@ -116,6 +116,13 @@ def test_a_half_finished_run_is_found_resumed_and_exported(released):
     assert sorted(exported) == sorted(runs.weights(run.checkpoint))
 
 
+def test_a_run_is_inspected(released, capfd):
+    (folder,) = (released / "runs").iterdir()
+    assert cli.run(["inspect", str(folder)]) == 0
+    shown = capfd.readouterr().out
+    assert "4 rounds of build_task simulate" in shown and "train/loss" in shown and "earlier release" in shown
+
+
 def journal_of(released, kind, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(released / "uploads" / kind))
     return next((released / "uploads" / kind).glob("*/*/*"))

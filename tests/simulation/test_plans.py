@@ -8,8 +8,11 @@ import numpy as np
 import pytest
 
 import task_builder
+from task_builder import cli
+from task_builder.report.model_noise import swamping
 from task_builder.simulation.options import SimulationOptions
 from task_builder.simulation.simulate import simulate
+from tests import builds
 from tools import measure_keyboard
 
 PLANS = pathlib.Path(__file__).parents[2] / "plans"
@@ -34,6 +37,32 @@ def test_it_reaches_ninety_percent_on_held_out_data_with_its_real_noise(name, tm
             assert 0 < abs(noised - exact) < 3 * error < 0.08
         accuracy += "_exact"
     assert metrics[accuracy][-1][1] >= 0.9
+
+
+@pytest.mark.parametrize(
+    "spec", sorted(PLANS.glob("*/*.textproto")), ids=lambda path: str(path.relative_to(PLANS))
+)
+def test_its_noise_does_not_swamp_it(spec, tmp_path):
+    script = runpy.run_path(str(spec.with_name("make_inputs.py")))
+    text = ["".join(f"Speaker {n}:\nA horse!\n\n" * 9 for n in range(9))] * (spec.parent.name == "keyboard")
+    script.get("make_inputs", script.get("write_inputs"))(tmp_path, *text)
+    options = task_builder.Options(targets=["tff"])
+    bundle = task_builder.build(spec, options, model=tmp_path / "model.keras", output_dir=tmp_path / "bundle")
+    assert not swamping(bundle.report).blocks
+
+
+def test_a_model_that_the_noise_swamps_gets_a_note_with_the_ways_out(tmp_path, capfd):
+    spec = builds.make_spec("BLT", privacy="noise_multiplier: 3 population_size: 3")
+    (tmp_path / "spec").write_text(str(spec))
+    builds.linear_model(64, 10).save(tmp_path / "model.keras")
+    flags = [
+        f"--config={tmp_path}/spec",
+        f"--saved_model={tmp_path}/model.keras",
+        f"--output_dir={tmp_path}/out",
+    ]
+    assert cli.run([*flags, "--targets=tff"]) == 0
+    for text in (capfd.readouterr().out, (tmp_path / "out/report.html").read_text()):
+        assert "the noise will swamp this model" in text and "unit: RECORD" in text
 
 
 @pytest.mark.parametrize("model", measure_keyboard.MODELS.values())

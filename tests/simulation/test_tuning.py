@@ -67,7 +67,8 @@ def test_the_written_spec_builds_and_simulates_as_its_trial_did(inputs):
     bundle = task_builder.build(tuning.spec, task_builder.Options(strict=True), output_dir="bundle")
     same = SimulationOptions(cohort=4, eval_data="held_out.npz", seed=3)
     run = task_builder.simulate(bundle, "data.npz", same)
-    np.testing.assert_allclose(run.metrics["eval/loss"], tuning.best.curves["loss"], rtol=1e-5)
+    tried = dict(tuning.best.curves["loss"])
+    assert dict(run.metrics["eval/loss"]) == pytest.approx({5: tried[5], 10: tried[10]}, rel=1e-5)
 
     page = (tuning.path / "report.html").read_text()
     assert "spends privacy that no ε here covers" in page
@@ -99,7 +100,8 @@ def test_a_killed_search_is_resumed_by_two_processes_that_share_its_study(inputs
         stack.callback(killed.kill)
         before = set()
         while len(before) < 2:
-            assert (line := killed.stderr.readline())
+            line = killed.stderr.readline()
+            assert line
             before |= told([line])
         killed.kill()
         both = [stack.enter_context(start(shared, f"--data={data}", "--trials=12")) for data in "ab"]
@@ -117,7 +119,7 @@ def test_a_killed_search_is_resumed_by_two_processes_that_share_its_study(inputs
 
 
 def space_of(spec):
-    return Space.of(run_front_end(spec, Options(skip_dp_check=True), None).resolution.task)
+    return Space(run_front_end(spec, Options(skip_dp_check=True), None).resolution.task)
 
 
 @pytest.mark.parametrize(
@@ -146,11 +148,12 @@ def test_a_trials_task_is_the_one_that_its_spec_resolves_to(spec, fields):
 
 @pytest.mark.parametrize("is_maximized", [False, True])
 def test_the_search_closes_in_and_stops_bad_trials_early(tmp_path, is_maximized):
-    """A bowl around settings that are each 30 times below the spec's, where a high rate diverges."""
+    """A bowl around settings that are each 30 times off the spec's, where a high rate diverges."""
     space, goal, played = space_of(builds.make_spec()), Goal("score", is_maximized), {}
 
     def play(number, settings):
-        distance = sum(np.log10(30 * settings[name] / at) ** 2 for name, at in space.start.items())
+        best = np.multiply([*space.start.values()], [1 / 30, 30, 1 / 30])
+        distance = float(np.sum(np.log10([*settings.values()] / best) ** 2))
         for done in range(1, 11):
             played[number] = done
             loss = np.nan if settings["client_learning_rate"] > 3 else distance + 1 / done
@@ -158,9 +161,9 @@ def test_the_search_closes_in_and_stops_bad_trials_early(tmp_path, is_maximized)
 
     with open_study(f"sqlite:///{tmp_path}/study.db", "bowl", goal, 10) as study:
         search = Search(study, space, goal, seed=0)
-        search.begin()
+        search.queue_the_start()
         study.ask()  # The spec's trial is killed.
-        search.begin()
+        search.queue_the_start(even_if_running=True)
         for _ in range(45):
             search.try_one(play)
         trials = search.finished()

@@ -97,6 +97,7 @@ def assert_noise_is_as_reported(noise, privacy):
     assert noise[0].std() == pytest.approx(figures.first_round_stddev, rel=0.03)
     assert noise.std(axis=1).max() == pytest.approx(figures.largest_round_stddev, rel=0.03)
     assert prefix_sums.max() == pytest.approx(figures.largest_prefix_sum_stddev, rel=0.03)
+    assert prefix_sums[-1] == pytest.approx(figures.model_stddev, rel=0.03)
 
 
 @pytest.fixture(scope="module")
@@ -197,4 +198,5 @@ def test_tuning_leaves_less_noise_in_the_final_model(tmp_path, mechanism, schedu
     assert less == pytest.approx(
         next(each.final_model_stddev for each in tuned.comparison if each.chosen), rel=0.03
     )
+    assert (plain, less) == pytest.approx((untuned.noise.model_stddev, tuned.noise.model_stddev), rel=0.03)
     assert less < (1 - saving) * plain

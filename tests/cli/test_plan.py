@@ -1,0 +1,153 @@
+import json
+import math
+import pathlib
+
+import pytest
+
+import task_builder
+from task_builder import cli
+from task_builder.frontend.spec.editing import changed_config
+from task_builder.frontend.spec.reading import read_spec
+from task_builder.runtime.participation import Attendance, Limits
+
+SPEC = """# A comment to keep.
+population_name: "planned"
+mode: TRAINING_ONLY
+policies {{
+  min_separation_policy {{ minimum_separation: 2 }}  # And another.
+  model_release_policy {{ num_max_training_rounds: {rounds} dp_target_epsilon: 2 dp_delta: 1e-9 }}
+}}
+federated_learning {{
+  learning_process {{ client_learning_rate: 0.1 runtime_config {{ report_goal: {goal} }} }}
+}}
+differential_privacy {{ type: TREE_AGGREGATION clip_norm: 0.5 population_size: {population} {privacy} }}
+"""
+SEPARATION = "policies.min_separation_policy.minimum_separation"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(population=1000, goal=100, rounds=12, privacy=""):
+    text = SPEC.format(population=population, goal=goal, rounds=rounds, privacy=privacy)
+    pathlib.Path("spec.textproto").write_text(text)
+
+
+def plan(capfd, *flags):
+    assert (
+        cli.run(["plan", "--config=spec.textproto", "--output=best.textproto", "--format=json", *flags]) == 0
+    )
+    return json.loads(capfd.readouterr().out)
+
+
+def fills(devices, goal, used, gap, rounds):
+    """By the servers' own rules, with up to `used` devices in a round."""
+    attendance = Attendance.empty(devices)
+    for number in range(1, rounds + 1):
+        cohort = attendance.in_turn(Limits(gap).free(attendance, number))[:used]
+        if len(cohort) < goal:
+            return False
+        attendance = attendance.after(number, cohort)
+    return True
+
+
+def least_noise(candidates, target):
+    config, options = read_spec("spec.textproto").config, task_builder.Options(targets=[target])
+    reports = (task_builder.check(changed_config(config, each), options) for each in candidates)
+    return min(report.privacy.noise.model_stddev for report in reports)
+
+
+@pytest.mark.parametrize(
+    ("target", "population", "available", "used"),
+    [("odp", 1000, 0.5, 130), ("odp", 620, 1, 130), ("tff", 110, 1, 130), ("nvflare", 1000, 0.45, 100)],
+)
+def test_it_has_the_least_noise_of_all_that_fills(capfd, target, population, available, used):
+    write(population, privacy="sampling: NONE")
+    best = plan(capfd, f"--targets={target}", f"--available={available}")["choices"][0]
+    gaps = [gap for gap in range(1, 13) if fills(int(population * available), 100, used, gap, 12)]
+    candidates = [
+        {SEPARATION: gap, "differential_privacy.type": kind, "differential_privacy.bands": bands}
+        for gap in gaps
+        for kind, bands in [
+            *((kind, None) for kind in ("FIXED_GAUSSIAN", "TREE_AGGREGATION", "BLT")),
+            *(("BANDED", bands) for bands in range(1, gap + 1)),
+        ]
+    ]
+    assert best["separation"] == max(gaps)
+    assert best["noise"]["stddev"] == pytest.approx(least_noise(candidates, target), rel=1e-3)
+
+
+def test_with_sampling_it_has_the_least_noise_of_any_number_of_bands(capfd):
+    write(population=4000)
+    assert (
+        "set metrics_share" in plan(capfd, "--targets=edge")["notes"][0]
+    )  # Sampling would cost the metrics.
+    write(population=4000, privacy="release_only_noised_values: true")
+    found = plan(capfd, "--targets=edge")
+    common = {
+        SEPARATION: None,
+        "differential_privacy.type": "BANDED",
+        "differential_privacy.sampling": "POISSON",
+    }
+    common["federated_learning.learning_process.runtime_config.over_selection_rate"] = 1e-9
+    candidates = [{**common, "differential_privacy.bands": bands} for bands in range(1, 13)]
+    sampled = min(each["noise"]["stddev"] for each in found["choices"] if each["is_sampled"])
+    assert sampled == pytest.approx(least_noise(candidates, "edge"), rel=5e-3)
+    assert found["choices"][0]["noise"]["stddev"] <= 1.001 * sampled
+
+
+@pytest.mark.parametrize("target", ["odp", "edge"])
+@pytest.mark.parametrize("population", [200_000, 100_000_000])
+def test_what_it_writes_passes_a_strict_check_with_the_same_noise(capfd, target, population):
+    write(population, goal=1000, rounds=100)
+    found = plan(capfd, f"--targets={target}", "--available=0.2")
+    best, report = (
+        found["choices"][0],
+        task_builder.check("best.textproto", task_builder.Options(strict=True)),
+    )
+    assert report.privacy.noise.model_stddev == pytest.approx(best["noise"]["stddev"], rel=1e-4)
+    assert report.privacy.epsilon <= 2 and target in report.task.targets
+    assert not (best["is_sampled"] and target == "odp")
+    text = pathlib.Path("best.textproto").read_text()
+    assert "# A comment to keep." in text and "# And another." in text
+    noise = {each["label"]: each["best"]["noise"]["stddev"] for each in found["variations"]}
+    assert noise["Report goal 2,000"] < best["noise"]["stddev"] < noise["Report goal 500"]
+    assert noise["ε = 4"] < best["noise"]["stddev"] < noise["ε = 1"]
+    assert "<svg" in pathlib.Path(found["report"]).read_text()
+
+
+def test_one_participation_gives_the_noise_of_the_gaussian_mechanism(capfd):
+    write(population=10**6, rounds=16)
+    (gaussian,) = (each for each in plan(capfd)["choices"] if each["mechanism"] == "FIXED_GAUSSIAN")
+    on_a_weight = gaussian["noise_multiplier"] * 0.5 / 100 * math.sqrt(16)
+    assert gaussian["noise"] == pytest.approx(
+        {"stddev": on_a_weight, "most_parameters": (8 / on_a_weight) ** 2}
+    )
+
+
+def test_a_variation_that_cannot_be_filled_says_why(capfd):
+    write(population=150)
+    assert cli.run(["plan", "--config=spec.textproto"]) == 0
+    assert "Report goal 200: " in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("settings", "flag", "message"),
+    [
+        ({}, "--available=20", "0.2 means 20%"),
+        ({}, "--available=nan", "--available is nan"),
+        ({}, "--available=0.05", "50 of the 1,000 are available, which cannot fill one round"),
+        ({}, "--report=spec.textproto", "must end in .html"),
+        ({}, "--targets=phone", "phone"),
+        ({"population": 0}, "--available=1", "population_size is unset"),
+        ({"privacy": "unit: RECORD"}, "--available=1", "no separation or mechanism to choose"),
+        ({"privacy": "clip: 1"}, "--available=1", "clip_norm"),
+    ],
+)
+def test_a_mistake_is_named_and_nothing_is_written(capfd, tmp_path, settings, flag, message):
+    write(**settings)
+    assert cli.run(["plan", "--config=spec.textproto", "--output=best.textproto", flag]) == 2
+    assert message in capfd.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["spec.textproto"]
