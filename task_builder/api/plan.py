@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from task_builder.api.check import Checked, Options, SpecSource, load_spec, run_front_end
 from task_builder.diagnostics import Diagnostic, InputError, Severity, error
+from task_builder.frontend.model_noise import model_noise
 from task_builder.frontend.resolve.limits import RANGES
 from task_builder.frontend.resolve.options import ResolveOptions
 from task_builder.frontend.resolve.resolver import draft_task, resolve
@@ -18,7 +19,6 @@ from task_builder.frontend.spec.editing import Changes, changed_config
 from task_builder.frontend.spec.spec import Spec
 from task_builder.privacy.plan import PrivacyPlan, PrivacyRequest, Sampling
 from task_builder.proto import spec_pb2
-from task_builder.report.model_noise import model_noise
 from task_builder.report.plan_sections import Choice, Planning, Variation
 from task_builder.targets import records
 from task_builder.targets.target import all_sample

@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 
 from task_builder.diagnostics import Diagnostic
+from task_builder.frontend.model_noise import ModelNoise
 from task_builder.frontend.spec.editing import Changes
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.privacy.plan import PrivacyRequest
 from task_builder.report import charts
 from task_builder.report.blocks import Bullets, Facts, Notice, Paragraph, Section, Table, counted
-from task_builder.report.model_noise import ModelNoise, rounded_count
+from task_builder.report.model_noise import rounded_count
 from task_builder.report.verdict import Figure, Tone, Verdict
 
 _COLUMNS = ("Mechanism", "Separation", "Noise", "Most parameters")

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from task_builder.frontend.metrics import MetricChoice
 from task_builder.frontend.metrics_noise import expected_errors, vector_bound
+from task_builder.frontend.model_noise import model_noise
 from task_builder.frontend.task import Task
 from task_builder.privacy import comparison, noise
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.plan import PrivacyPlan, Sampling
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.report import privacy_conditions, privacy_wording
-from task_builder.report.model_noise import model_noise
 from task_builder.report.record_statement import record_statement
 from task_builder.report.served import Served, as_served
 from task_builder.targets.target import Condition, NoiseSource, Target

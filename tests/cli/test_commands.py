@@ -229,5 +229,5 @@ def test_odps_mnist_spec_stops_with_its_real_epsilon(run):
 @pytest.mark.parametrize("name", ["cnn", "mlp_dropout"])
 def test_files_from_keras_3_build_with_no_skip_flags(run, name):
     assert run("init", "--saved_model", outside.SHARED / "keras3" / f"{name}.keras")[0] == 0
-    assert run("--config=spec.textproto", "--strict")[0] == 0
-    assert task_builder.load_bundle("out/my_task").has("odp", "training")
+    assert run("--config=spec.textproto", "--strict", "--targets=edge,odp")[0] == 0
+    assert all(task_builder.load_bundle("out/my_task").has(each, "training") for each in ("litert", "odp"))

@@ -130,7 +130,7 @@ def test_one_participation_gives_the_noise_of_the_gaussian_mechanism(capfd):
 def test_a_variation_that_cannot_be_filled_says_why(capfd):
     write(population=150)
     assert cli.run(["plan", "--config=spec.textproto"]) == 0
-    assert "Report goal 200: " in capfd.readouterr().out
+    assert "! Report goal 200:" in capfd.readouterr().out
 
 
 @pytest.mark.parametrize(

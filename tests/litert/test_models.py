@@ -184,6 +184,10 @@ def test_layers(name, tmp_path):
 
 @pytest.mark.parametrize("loss", LOSS_NAMES)
 def test_losses(loss, tmp_path):
+    if loss == "ctc":
+        steps = tf.keras.Sequential([tf.keras.Input([5, 4]), layers.Dense(3)])
+        check(training.load(steps, loss, label_shape=(2,)), tmp_path)
+        return
     activation = "softmax" if "categorical" in loss else "sigmoid"
     check(training.load(stack([4], activation=activation), loss), tmp_path)
 

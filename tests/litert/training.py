@@ -14,9 +14,11 @@ from task_builder.privacy.server_steps import Schedule
 from tests.litert import clients
 
 
-def load(source, loss=None, from_logits=None):
+def load(source, loss=None, from_logits=None, **settings):
     has_names = isinstance(getattr(source, "input", None), dict)
-    return load_model(source, ModelSettings(None, loss, from_logits, "label" if has_names else ""))
+    return load_model(
+        source, ModelSettings(None, loss, from_logits, "label" if has_names else "", **settings)
+    )
 
 
 def recipe(optimizer="SGD", *, epochs=1, proximal=0.0, privacy=None, **parameters):

@@ -19,7 +19,8 @@ def only(cls, **values):
 
 def statement(plan, mode=tasks.Mode.TRAINING_ONLY, targets=("tff", "odp"), unnoised=()):
     evaluation = None if mode is tasks.Mode.TRAINING_ONLY else only(tasks.Evaluation)
-    task = only(tasks.Task, mode=mode, training=only(tasks.Training, privacy=plan), evaluation=evaluation)
+    training = only(tasks.Training, privacy=plan, server_optimizer=tasks.Optimizer("SGD", 1, {}))
+    task = only(tasks.Task, mode=mode, training=training, evaluation=evaluation)
     return privacy_report(task, targets=records(targets), unnoised=unnoised)
 
 

@@ -46,7 +46,7 @@ def test_its_noise_does_not_swamp_it(spec, tmp_path):
     script = runpy.run_path(str(spec.with_name("make_inputs.py")))
     text = ["".join(f"Speaker {n}:\nA horse!\n\n" * 9 for n in range(9))] * (spec.parent.name == "keyboard")
     script.get("make_inputs", script.get("write_inputs"))(tmp_path, *text)
-    options = task_builder.Options(targets=["tff"])
+    options = task_builder.Options(targets=["nvflare" if spec.parent.name == "hospitals" else "tff"])
     bundle = task_builder.build(spec, options, model=tmp_path / "model.keras", output_dir=tmp_path / "bundle")
     assert not swamping(bundle.report).blocks
 
@@ -62,7 +62,7 @@ def test_a_model_that_the_noise_swamps_gets_a_note_with_the_ways_out(tmp_path, c
     ]
     assert cli.run([*flags, "--targets=tff"]) == 0
     for text in (capfd.readouterr().out, (tmp_path / "out/report.html").read_text()):
-        assert "the noise will swamp this model" in text and "unit: RECORD" in text
+        assert "the noise will swamp this model" in text and "unit: RECORD" in " ".join(text.split())
 
 
 @pytest.mark.parametrize("model", measure_keyboard.MODELS.values())
