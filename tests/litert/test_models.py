@@ -7,6 +7,7 @@ import tensorflow as tf
 from task_builder.compiler.processes.finite import has_finite_norm, zero_unless
 from task_builder.frontend.catalog import LOSS_NAMES, OPTIMIZERS
 from task_builder.frontend.metrics import METRICS
+from task_builder.frontend.task import LabelSettings
 from task_builder.targets.odp.android import check_android
 from task_builder.targets.odp.flatbuffer import build_flatbuffer
 from tests.litert import clients, training
@@ -186,7 +187,7 @@ def test_layers(name, tmp_path):
 def test_losses(loss, tmp_path):
     if loss == "ctc":
         steps = tf.keras.Sequential([tf.keras.Input([5, 4]), layers.Dense(3)])
-        check(training.load(steps, loss, label_shape=(2,)), tmp_path)
+        check(training.load(steps, loss, label=LabelSettings(shape=(2,))), tmp_path)
         return
     activation = "softmax" if "categorical" in loss else "sigmoid"
     check(training.load(stack([4], activation=activation), loss), tmp_path)
