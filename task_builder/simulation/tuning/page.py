@@ -39,7 +39,7 @@ def render(tuning: Tuning, name: str, settings: Mapping[str, str]) -> str:
         summary(tuning),
         Section("Every trial's curve", [_chart(tuning, score) for score in scores]),
         Section("How the trials ran", [*notices, Facts(list(settings.items()))]),
-        Section("Every trial, best first", [_table(tuning)]),
+        Section("Every trial, with the complete ones ranked", [_table(tuning)]),
     ]
     notice = Verdict(Tone.CAUTION, "Tuning is not private", SPENDS_PRIVACY)
     return render_plain_page(name, "A search for the learning rates and the clip norm", notice, sections)
