@@ -17,6 +17,7 @@ from .seeding import Seed
 
 WORDS = 3  # Of 64 random bits, for each draw.
 _LOW_BITS = (1 << 63) - 1
+_BLOCK = 1 << 18  # Draws at a time. A whole model at once takes twice as long, in allocating its temporaries.
 
 
 def standard_normals(words: tf.Tensor) -> tf.Tensor:
@@ -47,6 +48,10 @@ class NoiseStream:
         return np.flatnonzero(words <= np.uint64((chosen << 64) // out_of - 1))
 
     def draw(self, shape: tuple[int, ...]) -> np.ndarray:
-        words = np.frombuffer(self._cipher.update(bytes(8 * WORDS * math.prod(shape))), "<i8")
-        with tf.device("/CPU:0"):
-            return standard_normals(tf.constant(words.reshape(WORDS, *shape))).numpy()
+        draws = np.empty(math.prod(shape))
+        for start in range(0, draws.size, _BLOCK):
+            block = draws[start : start + _BLOCK]
+            words = np.frombuffer(self._cipher.update(bytes(8 * WORDS * block.size)), "<i8")
+            with tf.device("/CPU:0"):
+                block[:] = standard_normals(tf.constant(words.reshape(WORDS, -1))).numpy()
+        return draws.reshape(shape)

@@ -34,3 +34,10 @@ def test_a_stream_is_standard_normal_and_never_repeats():
 def test_only_a_seed_repeats_it():
     draws = [NoiseStream(seed).draw((4,)).tobytes() for seed in [(1,), (1,), (1, 0), (2,), None, None]]
     assert draws[0] == draws[1] and len(set(draws)) == 5
+
+
+def test_a_draw_of_several_blocks_is_filled_and_never_repeats():
+    draws = NoiseStream((1,)).draw((3, 200_001))
+    assert draws.shape == (3, 200_001) and np.unique(draws).size == draws.size
+    for row in draws:
+        assert stats.kstest(row, "norm").pvalue > 0.001
