@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-# What `make test-quick` leaves out. Each builds many bundles, or starts other programs.
+# What `make test-quick` leaves out. Each builds many bundles or graphs, or starts other programs.
 SLOW = """
     test_agreement processes/test_noise processes/test_recipes processes/test_robustness litert/test_models
     litert/test_rules nvflare/test_simulator odp/test_emitting upload/test_uploading service/test_service
@@ -17,6 +17,11 @@ SLOW = """
     records/test_steps records/test_sites canaries/test_audits
     test_padded_tasks test_shared_models
     litert/test_vocabularies test_target_limits
+    rehearsal/test_real simulation/test_tuning simulation/test_rounds simulation/test_simulating
+    models/test_vocabularies models/test_keras_model keras3/test_keras3_tasks keras3/test_keras3_steps
+    released/test_stored_files nvflare/test_emitting nvflare/test_participation nvflare/test_server
+    nvflare/test_noised_metrics nvflare/test_status nvflare/test_example upload/test_racing
+    audit/test_auditor models/test_functional_model edge/test_root cli/test_plan odp/test_limits
 """.split()  # noqa: SIM905
 EXPECTED_SKIPS = re.compile(r"root can write anywhere|beside (the|this) checkout")
 
