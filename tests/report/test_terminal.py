@@ -22,7 +22,7 @@ def test_the_summary_fits_a_screen_and_drops_no_condition(kind):
     summary = render_summary(report)
     privacy = report.privacy
     assert summary.startswith("[")
-    assert len(summary.splitlines()) <= 46
+    assert len(summary.splitlines()) <= 45
     for sentence in (privacy.summary, privacy.trust, *privacy.assumptions, *privacy.not_covered):
         assert sentence in words(summary)
     assert "2 kB down, 2 kB up" in summary
