@@ -12,7 +12,8 @@ from google.protobuf import text_format
 
 import task_builder
 from task_builder.frontend.spec.reading import read_spec
-from task_builder.simulation.options import SimulationOptions, set_tensorflow_defaults
+from task_builder.runtime.kernels import set_tensorflow_defaults
+from task_builder.simulation.options import SimulationOptions
 from task_builder.simulation.simulate import simulate
 
 PLANS = pathlib.Path(__file__).parent.parent / "plans"

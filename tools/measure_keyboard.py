@@ -13,7 +13,7 @@ from google.protobuf import text_format
 
 import task_builder
 from task_builder.frontend.spec.reading import read_spec
-from task_builder.simulation.options import set_tensorflow_defaults
+from task_builder.runtime.kernels import set_tensorflow_defaults
 from tools.measure_accuracy import COHORT, NO_NOISE, PLANS, print_header, print_row
 
 PLAN = PLANS / "keyboard"

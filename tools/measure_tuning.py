@@ -14,7 +14,7 @@ import time
 import task_builder
 from task_builder.frontend.spec.editing import write_spec
 from task_builder.frontend.spec.reading import read_spec
-from task_builder.simulation.options import set_tensorflow_defaults
+from task_builder.runtime.kernels import set_tensorflow_defaults
 from tools.measure_accuracy import PLANS, print_header, print_row
 
 OFF = 30

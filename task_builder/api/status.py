@@ -2,25 +2,22 @@
 
 import dataclasses
 import math
-import os
 import pathlib
 from collections.abc import Sequence
 
 from task_builder import toolchain
 from task_builder.api.export import PathLike, check_output, export_weights
-from task_builder.bundle import layout
-from task_builder.bundle.reading import Bundle, load_bundle
-from task_builder.diagnostics import Diagnostic, InputError, Location, TaskBuilderError, error, warning
+from task_builder.bundle.reading import Bundle, load_bundle, read_config
+from task_builder.diagnostics import Diagnostic, InputError, TaskBuilderError, error, warning
 from task_builder.diagnostics.disk import explaining_full_disk
-from task_builder.frontend.spec.reading import read_spec
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.report.blocks import Block, Facts, Notice, Section, Table
 from task_builder.report.page import render_page
+from task_builder.report.page_file import PageFile
 from task_builder.report.restating import current_report, weaknesses
 from task_builder.report.simulation_section import Curves, metric_charts
 from task_builder.report.spending import Spent, spent_after
 from task_builder.report.terminal import render_sections
-from task_builder.runtime.files import write_private
 from task_builder.runtime.graphs import STANDARD_ERROR, TRAINING
 from task_builder.simulation.metric_names import EVAL, TRAIN, is_score, short_name
 from task_builder.targets.nvflare.admin.job_folder import JobFolder, choose_job
@@ -66,14 +63,13 @@ def status(
     toolchain.require_supported_platform()
     job = choose_job(load_bundle(bundle), target)
     opened, kit = job.bundle, read_kit(nvflare)
-    page = pathlib.Path(report or pathlib.Path("runs", f"{job.rules.name}-status.html"))
-    for path in (page, *([output] if output else [])):
-        check_output(opened, path)
-    if page.is_file() and page.suffix.lower() not in (".html", ".htm"):
-        message = "--report names a file that is not a page, so it will not be replaced"
-        raise InputError(error(message, "give a name that ends in .html"))
-    if output and page.resolve() == pathlib.Path(output).resolve():
-        raise InputError(error("--report and --output name the same file", "choose another for one of them"))
+    page = PageFile(pathlib.Path(report or f"runs/{job.rules.name}-status.html"), "status", "--report")
+    if output:
+        check_output(opened, output)
+        if page.path.resolve() == pathlib.Path(output).resolve():
+            help = "choose another for one of them"
+            raise InputError(error("--report and --output name the same file", help))
+    page.check(opened)
 
     from task_builder.targets.nvflare.admin.enquiry import enquire  # NVFlare is optional.
 
@@ -111,7 +107,7 @@ def status(
         delta=spent.delta if spent else None,
         conditional_epsilon=spent.conditional_epsilon if spent else None,
         metrics=curves,
-        report=page,
+        report=page.path,
         warnings=(*weaknesses(opened), *notes),
         summary=render_sections([Section(job.rules.name, blocks)]),
     )
@@ -148,17 +144,10 @@ def _latest(curves: Curves) -> list[Block]:
     return [Table(["Metric", "Round", "Latest"], rows, numeric=(1, 2), code=(0,))] if rows else []
 
 
-def _write_page(path: pathlib.Path, bundle: Bundle, blocks: Sequence[Block], curves: Curves) -> None:
+def _write_page(file: PageFile, bundle: Bundle, blocks: Sequence[Block], curves: Curves) -> None:
     scores = {name: curve for name, curve in curves.items() if is_score(name)}
     charts = metric_charts(scores, {name: curves.get(name + STANDARD_ERROR, ()) for name in scores})
-    config = read_spec(bundle.path / layout.SPEC).config
+    config = read_config(bundle)
     section = Section("Progress on the server", [*blocks, *charts])
     page = render_page(current_report(bundle), config, bundle.manifest.files, progress=section)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_private(path, page.encode())  # No ε covers exact metrics.
-    except OSError as failure:
-        message = f"cannot write the report page: {failure.strerror}"
-        raise InputError(
-            error(message, "choose another --report", location=Location(os.fspath(path)))
-        ) from None
+    file.write(page, private=True)  # No ε covers exact metrics.

@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 from task_builder import toolchain
 from task_builder.bundle import layout
-from task_builder.bundle.reading import Bundle, load_bundle
+from task_builder.bundle.reading import Bundle, load_bundle, read_config
 from task_builder.diagnostics import Diagnostic, InputError, Location, TaskBuilderError, error, warning
 from task_builder.diagnostics.wording import printable
-from task_builder.frontend.spec.reading import read_spec
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.report.restating import current_report, weaknesses
@@ -163,7 +162,7 @@ def _to_odp(
         notify(str(caution))
     slots = []
     if not server:
-        config = read_spec(shipment.bundle.path / layout.SPEC).config
+        config = read_config(shipment.bundle)
         slots = slots_in_spec(config, shipment.tasks, options.storage_path)
     local_folders = (parse_place(os.fspath(options.storage_path)),) if options.storage_path else ()
     folder = journal_folder(shipment.fingerprint, server.url if server else "\n".join(_urls(slots)))

@@ -46,6 +46,12 @@ def record_files(folder: pathlib.Path) -> dict[str, FileRecord]:
     return {name: FileRecord.of(folder / name) for name in file_names(folder)}
 
 
+def listing_hash(files: Mapping[str, FileRecord]) -> str:
+    """Names a set of files. Upload journals are filed under it, so its form is fixed."""
+    lines = (f"{record.sha256} {name}\n" for name, record in sorted(files.items()))
+    return hashlib.sha256("".join(lines).encode()).hexdigest()
+
+
 def content_hash(path: pathlib.Path) -> str:
     """A file's SHA-256; for a folder, that of a line "<hash>  <name>" for each of its files, by name."""
     if not path.is_dir():

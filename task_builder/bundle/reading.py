@@ -1,6 +1,7 @@
 """Opens a bundle, and checks each of its files against the manifest."""
 
 import dataclasses
+import hashlib
 import os
 import pathlib
 from collections.abc import Iterator
@@ -12,7 +13,9 @@ from task_builder import toolchain
 from task_builder.bundle import layout
 from task_builder.bundle.manifest import FileRecord, Manifest, read_manifest
 from task_builder.diagnostics import InputError, Location, error
+from task_builder.frontend.spec.reading import read_spec
 from task_builder.proto.report_pb2 import TaskReport
+from task_builder.proto.spec_pb2 import TaskConfig
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +65,22 @@ def load_bundle(path: Bundle | str | os.PathLike[str]) -> Bundle:
         help = "restore the bundle from a good copy, or build it again"
         raise InputError(*(error(fault, help, location=Location(str(folder))) for fault in faults))
     return Bundle(folder, manifest, report)
+
+
+def read_config(bundle: Bundle) -> TaskConfig:
+    """The spec as the build resolved it."""
+    return read_spec(bundle.path / layout.SPEC).config
+
+
+def read_verified(bundle: Bundle, name: str) -> bytes:
+    """A file's bytes, checked again: a build may have replaced the bundle since it was opened."""
+    if record := bundle.manifest.files.get(name):
+        data = (bundle.path / name).read_bytes()
+        if hashlib.sha256(data).hexdigest() == record.sha256:
+            return data
+    help = "run this again when no build is writing the bundle, or build it again"
+    message = f"{name} is not the file that the manifest lists"
+    raise InputError(error(message, help, location=Location(str(bundle.path))))
 
 
 def _faults(folder: pathlib.Path, manifest: Manifest) -> Iterator[str]:

@@ -211,6 +211,6 @@ def _unreachable(request: PrivacyRequest) -> Diagnostic:
 def _unrepresentable(request: PrivacyRequest, noise: float) -> Diagnostic:
     return error(
         f"noise multiplier {noise:g} with clip norm {request.clip_norm:g} is too extreme for float32",
-        f"keep each of them, and their product, between {_LEAST_STDDEV:g} and {_MOST_STDDEV:g}",
+        f"bring each nearer to 1: their product must be between {_LEAST_STDDEV:g} and {_MOST_STDDEV:g}",
         field=_NOISE,
     )

@@ -1,10 +1,8 @@
 """A stored report, as this release reads it."""
 
-from task_builder.bundle import layout
-from task_builder.bundle.reading import Bundle
+from task_builder.bundle.reading import Bundle, read_config
 from task_builder.diagnostics import Diagnostic, Location, warning
 from task_builder.diagnostics.wording import printable
-from task_builder.frontend.spec.reading import read_spec
 from task_builder.privacy.plan import (
     BltBuffers,
     Mechanism,
@@ -57,7 +55,7 @@ def stored_plan(bundle: Bundle) -> PrivacyPlan:
     task, privacy = bundle.report.task, bundle.report.privacy
     mechanism, participation, steps = privacy.mechanism, privacy.participation, privacy.records
     sampling = Sampling[participation.sampling]
-    is_stated = read_spec(bundle.path / layout.SPEC).config.differential_privacy.sampling
+    is_stated = read_config(bundle).differential_privacy.sampling
     asked = metrics_noise = None
     if privacy.HasField("metrics"):
         metrics = privacy.metrics

@@ -19,6 +19,7 @@ from task_builder.report.blocks import (
 )
 from task_builder.report.model_noise import noise_line
 from task_builder.report.statement_sections import mechanism_line
+from task_builder.runtime.graphs import STATISTICS
 from task_builder.targets import records
 from task_builder.targets.target import spoken_of
 
@@ -39,7 +40,7 @@ def _is_silent(report: TaskReport) -> bool:
     if report.privacy.HasField("metrics"):
         return False
     sent = [each.name for each in report.training_traffic.aggregations]
-    sends_none = bool(sent) and not any(name.startswith("upload/metrics/") for name in sent)
+    sends_none = bool(sent) and not any(name.startswith(STATISTICS) for name in sent)
     return report.privacy.HasField("records") or (report.task.mode == TaskMode.TRAINING_ONLY and sends_none)
 
 

@@ -27,15 +27,14 @@ STATE = "server/"
 WEIGHTS = "server/global_model_weights/"
 BROADCAST = "broadcast/"
 UPLOAD = "upload/"
+STATISTICS = "upload/metrics/"
 METRIC = "metric/"
 RAW_UPDATE = "raw_update/"
 NOISE = "noise/"
 LOCAL = "local/"
 
 # Three of the statistics.
-LOSS, NUM_EXAMPLES, NON_FINITE = (
-    f"{UPLOAD}metrics/{n}" for n in ("loss", "num_examples", "non_finite_devices")
-)
+LOSS, NUM_EXAMPLES, NON_FINITE = (STATISTICS + n for n in ("loss", "num_examples", "non_finite_devices"))
 
 # With noised metrics: what ends the name of a metric's standard error, and the name of the noised count of devices.
 STANDARD_ERROR, PARTICIPANTS = "_standard_error", "participants"

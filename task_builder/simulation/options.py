@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from task_builder.diagnostics import Diagnostic, InputError, error
 from task_builder.runtime.text_encoding import why_no_encoding
-from task_builder.targets.nvflare.job.settings import prefer_onednn
 
 PathLike = str | os.PathLike[str]
 
@@ -61,10 +60,3 @@ class SimulationOptions:
         for name in ("eval_data", "client_column", "encoding", "run_dir"):
             if getattr(self, name) == "":
                 yield error(f"--{name} is empty", "give it a value, or leave the flag out")
-
-
-def set_tensorflow_defaults() -> None:
-    """For a process that is about to import TensorFlow and simulate. What the user has set stays."""
-    # Each core has a client of its own, so sharing an op out between cores only costs time.
-    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
-    prefer_onednn()

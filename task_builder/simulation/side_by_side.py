@@ -17,11 +17,10 @@ from task_builder.report.blocks import (
     counted,
 )
 from task_builder.report.page import render_plain_page
+from task_builder.report.page_file import PageFile
 from task_builder.report.simulation_section import EXACT, labelled
 from task_builder.report.verdict import Tone, Verdict
-from task_builder.runtime.files import write_private
 from task_builder.runtime.graphs import STANDARD_ERROR
-from task_builder.simulation import run_folder
 from task_builder.simulation.metric_names import CLIPPED_SHARE, EVAL, TRAIN, is_curve, is_released_curve
 from task_builder.simulation.stored_run import StoredRun
 
@@ -65,21 +64,7 @@ def write_page(runs: Sequence[StoredRun], path: pathlib.Path) -> None:
     title = "These are local runs" if len(runs) > 1 else "This is a local run"
     notice = Verdict(Tone.CAUTION, title, "No ε is claimed for the curves on this page.")
     page = render_plain_page(" and ".join(map(_name, runs)), _OUTLINE, notice, sections)
-    help = "choose another --output"
-    try:
-        if path.exists() and not (path.is_file() and _is_such_a_page(path)):
-            raise run_folder.refusal(
-                path, "it exists and is not a page of inspect's, so it will not be replaced", help
-            )
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_private(path, page.encode())
-    except OSError as failure:
-        raise run_folder.refusal(path, f"cannot write the page: {failure.strerror}", help) from None
-
-
-def _is_such_a_page(path: pathlib.Path) -> bool:
-    with path.open("rb") as file:
-        return f"<p>{_OUTLINE}</p>".encode() in file.read(1 << 20)
+    PageFile(path, "inspect", "--output").write(page, private=True)
 
 
 def _name(run: StoredRun) -> str:

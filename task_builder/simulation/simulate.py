@@ -5,12 +5,10 @@ import pathlib
 from collections.abc import Callable, Mapping
 
 from task_builder import toolchain
-from task_builder.bundle import layout
-from task_builder.bundle.reading import Bundle, load_bundle
+from task_builder.bundle.reading import Bundle, load_bundle, read_config
 from task_builder.diagnostics import Diagnostic, InputError, error
 from task_builder.diagnostics.disk import explaining_full_disk
 from task_builder.diagnostics.wording import printable
-from task_builder.frontend.spec.reading import read_spec
 from task_builder.runtime.data_settings import locate
 from task_builder.simulation import run_folder
 from task_builder.simulation.options import PathLike, SimulationOptions
@@ -43,7 +41,7 @@ def simulate(
     toolchain.require_supported_platform()
     options = options or SimulationOptions()
     opened = load_bundle(bundle)
-    config = read_spec(opened.path / layout.SPEC).config
+    config = read_config(opened)
     scenario = plan_scenario(opened, config, options)
     require_data(data, options)
     identity = run_folder.identity_of(opened, options)

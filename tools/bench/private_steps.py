@@ -8,7 +8,7 @@ import numpy as np
 from google.protobuf import text_format
 
 import task_builder
-from task_builder.targets.nvflare.job.settings import prefer_onednn
+from task_builder.runtime.kernels import prefer_onednn
 from tools.bench.timing import Figure, Row, at_most, cpu_call, in_turns, peer
 
 BATCH, RECORDS, STEPS = 64, 1024, 40

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import task_builder
-from task_builder.simulation.options import set_tensorflow_defaults
+from task_builder.runtime.kernels import set_tensorflow_defaults
 from tools.bench import inputs
 from tools.bench.timing import Figure, Row, at_most, call, cpu_call, faster, in_turns, peer
 

@@ -104,7 +104,7 @@ def _warn_of_strays(bundle: "task_builder.Bundle", console: Console) -> None:
 
 
 def _report(bundle: "task_builder.Bundle", as_json: bool) -> str:
-    from task_builder.frontend.spec.reading import read_spec
+    from task_builder.bundle.reading import read_config
     from task_builder.report.assembling import to_json
     from task_builder.report.blocks import Paragraph, Section, counted
     from task_builder.report.terminal import render_report, render_sections
@@ -114,7 +114,7 @@ def _report(bundle: "task_builder.Bundle", as_json: bool) -> str:
     manifest = bundle.manifest
     tools = ", ".join(f"{tool} {version}" for tool, version in manifest.tool_versions.items())
     text = f"All {counted(len(manifest.files), 'file')} match the manifest. Built with {tools}."
-    report = render_report(bundle.report, read_spec(bundle.path / layout.SPEC).config)
+    report = render_report(bundle.report, read_config(bundle))
     return f"{report}\n\n{render_sections([Section('The bundle is intact', [Paragraph(text)])])}"
 
 

@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import json
-import os
 import pathlib
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,6 @@ import task_builder
 from task_builder.cli.commands.check import add_format_flag, use_one_thread
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
-from task_builder.diagnostics import InputError, Location, error
 from task_builder.targets import DEFAULT_TARGETS
 
 if TYPE_CHECKING:
@@ -40,20 +38,22 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     from task_builder.api.plan import plan_spec
     from task_builder.frontend.spec.editing import check_destination, write_spec
     from task_builder.report import plan_sections
+    from task_builder.report.page import render_plain_page
+    from task_builder.report.page_file import PageFile
     from task_builder.report.terminal import render_sections
 
     output = flags.output and pathlib.Path(flags.output)
     if output:
         check_destination(output)
-    if flags.report and not flags.report.lower().endswith((".html", ".htm")):
-        raise InputError(error("--report must end in .html, so that it replaces nothing but a page"))
     spec = load_spec(flags.config)
     planning = plan_spec(spec, task_builder.Options(targets=flags.targets), flags.available)
     changes = dict(planning.choices[0].changes)
     if flags.targets is not DEFAULT_TARGETS:  # The choice holds for these.
         changes["targets"] = [name for name in planning.targets if name in flags.targets.lower()]
     page = pathlib.Path(flags.report or pathlib.Path("runs", f"{planning.name}-plan.html"))
-    _write_page(page, planning)
+    outline, sections = "A plan for the mechanism and the separation", plan_sections.sections(planning)
+    drawn = render_plain_page(planning.name, outline, plan_sections.opening(planning), sections)
+    PageFile(page, "plan", "--report").write(drawn)
     if output:
         write_spec(spec, changes, output, "The mechanism and the separation are from build_task plan.")
     for found in planning.warnings:
@@ -61,27 +61,9 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     if flags.format == "json":
         console.show(_as_json(planning, page))
         return
-    text = render_sections([plan_sections.summary(planning), *plan_sections.sections(planning)])
+    text = render_sections([plan_sections.summary(planning), *sections])
     written = f"Spec: {output}" if output else "To write the spec with the best choice, add --output SPEC."
     console.show(f"{text}\n\nReport: {page}\n{written}")
-
-
-def _write_page(path: pathlib.Path, planning: "Planning") -> None:
-    from task_builder.report import plan_sections
-    from task_builder.report.page import render_plain_page
-
-    outline = "A plan for the mechanism and the separation"
-    page = render_plain_page(
-        planning.name, outline, plan_sections.opening(planning), plan_sections.sections(planning)
-    )
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, encoding="utf-8")
-    except OSError as failure:
-        message = f"cannot write the page: {failure.strerror}"
-        raise InputError(
-            error(message, "choose another --report", location=Location(os.fspath(path)))
-        ) from None
 
 
 def _as_json(planning: "Planning", page: pathlib.Path) -> str:

@@ -6,7 +6,8 @@ import contextlib
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser, from_flags
 from task_builder.cli.run_display import RoundDisplay, show_run
-from task_builder.simulation.options import DEVICE_RUNTIMES, SimulationOptions, set_tensorflow_defaults
+from task_builder.runtime.kernels import set_tensorflow_defaults
+from task_builder.simulation.options import DEVICE_RUNTIMES, SimulationOptions
 
 
 def add_data_flags(parser: Parser) -> None:

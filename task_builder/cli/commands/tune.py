@@ -10,7 +10,7 @@ from task_builder.cli.commands.check import add_format_flag, add_spec_flags
 from task_builder.cli.commands.simulate import add_reading_flags
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser, from_flags
-from task_builder.simulation.options import set_tensorflow_defaults
+from task_builder.runtime.kernels import set_tensorflow_defaults
 from task_builder.simulation.tuning.options import DEFAULT_COHORT, TuneOptions
 from task_builder.simulation.tuning.results import Trial, Tuning
 

@@ -5,11 +5,9 @@ import pathlib
 from collections.abc import Callable, Mapping
 
 from task_builder import toolchain
-from task_builder.bundle import layout
-from task_builder.bundle.reading import Bundle, load_bundle
+from task_builder.bundle.reading import Bundle, load_bundle, read_config
 from task_builder.diagnostics import Diagnostic, TaskBuilderError, error
 from task_builder.diagnostics.disk import explaining_full_disk
-from task_builder.frontend.spec.reading import read_spec
 from task_builder.simulation import run_folder
 from task_builder.simulation.options import PathLike
 from task_builder.simulation.rehearsal.options import EDGE, RehearsalOptions
@@ -47,7 +45,7 @@ def rehearse(
     options = options or RehearsalOptions()
     opened, shared = load_bundle(bundle), options.for_simulation()
     job = choose_job(opened, EDGE if options.browsers else options.target)
-    config = read_spec(opened.path / layout.SPEC).config
+    config = read_config(opened)
     scenario = plan_scenario(opened, config, shared)
     require_data(data, shared)
     identity = {

@@ -176,8 +176,8 @@ def test_what_cannot_be_audited_is_refused(built, released, run):
         (["missing"], "there is no such folder"),
         ([bundle, "--seed=-1"], "give a whole number"),
         ([bundle, "--output", bundle / "report.html"], "inside the bundle"),
-        ([bundle, "--output", "spec.textproto"], "must be an .html file"),
-        ([bundle, "--output", "missing/page.html"], "folder is missing"),
+        ([bundle, "--output", "spec.textproto"], "must end in .html"),
+        ([bundle, "--output", "/dev/null/page.html"], "cannot write the page in /dev/null"),
     ):
         status, out, err = run(*arguments)
         assert (status, out) == (2, "") and message in err

@@ -159,10 +159,10 @@ def test_another_tasks_job_and_bad_paths_are_refused(ended, bundles, kit, tmp_pa
         task_builder.status(bundles("fed_avg"), kit)
     with pytest.raises(InputError, match="inside the bundle"):
         task_builder.status(bundles("blt"), kit, report=bundles("blt").path / "report.html")
-    with pytest.raises(InputError, match="cannot write the report page"):
+    with pytest.raises(InputError, match="name must end in"):
         task_builder.status(bundles("blt"), kit, report=tmp_path / "job")
     (tmp_path / "spec.textproto").write_text("kept")
-    with pytest.raises(InputError, match="will not be replaced"):
+    with pytest.raises(InputError, match="name must end in"):
         task_builder.status(bundles("blt"), kit, report=tmp_path / "spec.textproto")
     assert (tmp_path / "spec.textproto").read_text() == "kept"
     with pytest.raises(InputError, match="the same file"):

@@ -1,13 +1,12 @@
 """The job in a bundle, and the copy of it that is submitted."""
 
 import dataclasses
-import hashlib
 import json
 import pathlib
 from collections.abc import Mapping
 
-from task_builder.bundle.manifest import FileRecord
-from task_builder.bundle.reading import Bundle
+from task_builder.bundle.manifest import FileRecord, listing_hash
+from task_builder.bundle.reading import Bundle, read_verified
 from task_builder.diagnostics import InputError, Location, error
 from task_builder.diagnostics.wording import choice_help, quoted
 from task_builder.runtime.server.rules import Rules
@@ -28,8 +27,7 @@ class JobFolder:
 
     @property
     def fingerprint(self) -> str:
-        lines = (f"{record.sha256} {name}\n" for name, record in sorted(self.files.items()))
-        return hashlib.sha256("".join(lines).encode()).hexdigest()
+        return listing_hash(self.files)
 
     @property
     def identity(self) -> str:
@@ -43,10 +41,8 @@ class JobFolder:
     def copy_into(self, parent: pathlib.Path, upload_id: str) -> pathlib.Path:
         """NVFlare signs a job's folder in place, which would change the bundle."""
         copy = parent / self.target
-        for name, record in self.files.items():
-            data = (self.bundle.path / self.target / name).read_bytes()
-            if hashlib.sha256(data).hexdigest() != record.sha256:  # A build may have replaced the bundle.
-                raise _refusal(self.bundle, f"{self.target}/{name} has just changed", "run this again")
+        for name in self.files:
+            data = read_verified(self.bundle, f"{self.target}/{name}")
             if name == _META:
                 label = {"identity": self.identity, "upload_id": upload_id}
                 data = json.dumps(json.loads(data) | {LABEL: label}, indent=2).encode()

@@ -20,6 +20,7 @@ from nvflare.app_common.decomposers import numpy_decomposers
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
 from ....runtime.graphs import EVALUATION, TRAINING
+from ....runtime.kernels import prefer_onednn
 from ....runtime.server.errors import JobError
 from ....runtime.server.rules import Rules
 from ....runtime.site_ledger import Budget, SiteLedger
@@ -123,7 +124,7 @@ class SiteExecutor(Executor):
                     )
                 self._site = ScriptSite(script, site, rules)
             else:
-                settings.prefer_onednn()
+                prefer_onednn()
                 from .compiled_site import CompiledSite  # Imports TensorFlow.
 
                 self._site = CompiledSite(assets, rules, ledger, warn)

@@ -2,7 +2,6 @@
 
 import os
 import pathlib
-import platform
 import re
 
 from ....runtime.server.errors import JobError
@@ -44,12 +43,6 @@ def path_setting(variable: str, **placeholders: str) -> pathlib.Path | None:
     if not path.is_absolute():
         raise JobError(f"{variable} is {text!r}; give an absolute path, since NVFlare changes folder")
     return path
-
-
-def prefer_onednn() -> None:
-    """Call it before TensorFlow is imported. oneDNN's convolutions are quicker on AMD too, where they are off."""
-    if platform.machine() == "x86_64":
-        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
 def timeout_seconds() -> int:

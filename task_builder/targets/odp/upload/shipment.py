@@ -1,14 +1,14 @@
 """What an upload takes from a bundle, and the places that it must fill, as a spec or a server names them."""
 
 import dataclasses
-import hashlib
 import os
 from collections.abc import Iterable, Mapping
 
 from google.protobuf import text_format
 
 from task_builder.bundle import layout
-from task_builder.bundle.reading import Bundle
+from task_builder.bundle.manifest import listing_hash
+from task_builder.bundle.reading import Bundle, read_verified
 from task_builder.diagnostics import InputError, Location, TaskBuilderError, error
 from task_builder.diagnostics.wording import printable
 from task_builder.proto.spec_pb2 import TaskConfig
@@ -74,12 +74,7 @@ def fresh_checkpoint(bundle: Bundle) -> bytes:
 
 
 def _read(bundle: Bundle, phase: str, file: str) -> bytes:
-    name = f"{_ODP}/{phase}/{file}"
-    if record := bundle.manifest.files.get(name):
-        data = (bundle.path / name).read_bytes()
-        if hashlib.sha256(data).hexdigest() == record.sha256:  # A build may have replaced the bundle by now.
-            return data
-    raise _refusal(bundle, f"{name} is not the file that the manifest lists", "build the bundle again")
+    return read_verified(bundle, f"{_ODP}/{phase}/{file}")
 
 
 def _fingerprint(bundle: Bundle) -> str:
@@ -87,12 +82,12 @@ def _fingerprint(bundle: Bundle) -> str:
     # Journals of format 1 bundles are filed under a hash that takes in the evaluation's checkpoint.
     phases = [layout.TRAINING, *[layout.EVALUATION] * (bundle.manifest.format_version > 1)]
     checkpoints = {f"{_ODP}/{phase}/{CHECKPOINT.file}" for phase in phases}
-    lines = (
-        f"{record.sha256} {name}\n"
-        for name, record in sorted(bundle.manifest.files.items())
+    files = {
+        name: record
+        for name, record in bundle.manifest.files.items()
         if name.partition("/")[0] in (_ODP, layout.ROUNDS, layout.MODEL) and name not in checkpoints
-    )
-    return hashlib.sha256("".join(lines).encode()).hexdigest()
+    }
+    return listing_hash(files)
 
 
 def _refusal(bundle: Bundle, message: str, help: str) -> InputError:
