@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps
 READY := .venv/requirements.lock $(BIN)/build_task
 
-.PHONY: demo test test-quick lint protos lock bench peers venv
+.PHONY: demo test test-quick lint protos lock bench peers venv bytecode
 
 demo: $(READY) plans/digits/model.keras
 	$(BIN)/build_task --config plans/digits/spec.textproto
@@ -15,10 +15,10 @@ plans/%/model.keras: plans/%/make_inputs.py | $(READY)
 	$(BIN)/python $<
 
 # Three workers for two cores, since the tests that run NVFlare mostly wait. In folder order, those are spread out.
-test: $(READY)
+test: bytecode
 	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
-test-quick: $(READY)
+test-quick: bytecode
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 lint: $(READY) node_modules/.package-lock.json
@@ -37,7 +37,7 @@ protos: $(READY)
 lock:
 	$(BIN)/python tools/lock_requirements.py
 
-bench: $(READY) peers
+bench: bytecode peers
 	$(BIN)/python -m tools.bench
 
 peers: .venv/peers/requirements.txt
@@ -48,6 +48,10 @@ peers: .venv/peers/requirements.txt
 	@cp $< $@
 
 venv: $(READY)
+
+# As pip does for an installed package. Under PYTHONDONTWRITEBYTECODE, each process would compile the source again.
+bytecode: $(READY)
+	@$(BIN)/python -m compileall -q task_builder
 
 $(BIN)/pip:
 	@command -v $(PYTHON) >/dev/null || { echo "task_builder needs Python 3.11, but $(PYTHON) was not found" >&2; exit 1; }

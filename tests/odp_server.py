@@ -1,5 +1,6 @@
 """Plays ODP's server and devices on a bundle's odp/ files: each step in a new session, as the contract has it."""
 
+import functools
 import itertools
 
 import tensorflow as tf
@@ -23,16 +24,20 @@ def weights_in(checkpoint, kind="trainable"):
     return [values[f"{prefix}{index}"] for index in range(sum(name.startswith(prefix) for name in values))]
 
 
-def _session(packed):
-    graph_def = tf.compat.v1.GraphDef()
-    assert packed.Unpack(graph_def)
+@functools.lru_cache(4)
+def _graph(serialized):
+    """A graph holds no state, so sessions can share it."""
     with tf.Graph().as_default() as graph:
-        tf.import_graph_def(graph_def, name="")
+        tf.import_graph_def(tf.compat.v1.GraphDef.FromString(serialized), name="")
+    return graph
+
+
+def _session(packed):
+    assert packed.Is(tf.compat.v1.GraphDef.DESCRIPTOR)
     config = tf.compat.v1.ConfigProto()
-    config.graph_options.rewrite_options.disable_meta_optimizer = (
-        True  # Grappler would take most of the time.
-    )
-    return tf.compat.v1.Session(graph=graph, config=config)
+    # Grappler would take most of the time.
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return tf.compat.v1.Session(graph=_graph(packed.value), config=config)
 
 
 class OdpTask:

@@ -157,6 +157,16 @@ def test_a_lost_guarantee_is_not_shown_as_an_epsilon_of_zero(inspect, bundle, tm
     assert "verdict GUARANTEED → NO_GUARANTEE epsilon 8 → (none)" in text
 
 
+def test_an_unconditional_epsilon_is_rounded_up_and_fitted_bands_are_left_out(inspect, tmp_path):
+    report, config = built()
+    for epsilon in (1.00001, 2.00001):
+        report.privacy.unconditional_epsilon = epsilon
+        config.differential_privacy.band_coefficients.append(1 / epsilon)
+        write_bundle(tmp_path / str(epsilon), report, config)
+    text = words(inspect(tmp_path / "1.00001", tmp_path / "2.00001")[1])
+    assert "unconditional_epsilon 1.001 → 2.001" in text and "band_coefficients" not in text
+
+
 def test_figures_that_round_alike_are_shown_in_full(inspect, tmp_path):
     report, config = built()
     for epsilon in (7.99991, 7.99992):

@@ -37,6 +37,13 @@ def test_a_check_has_no_model_or_traffic_and_warnings_are_left_out():
     assert report.diagnostics[0].message not in summary
 
 
+@pytest.mark.parametrize(("targets", "is_said"), [('["nvflare", "litert"]', False), ('"edge"', True)])
+def test_over_selection_is_stated_only_for_a_server_that_has_it(targets, is_said):
+    report, _ = checked(more=f"targets: {targets}")
+    assert report.task.max_aggregation_size > report.task.report_goal
+    assert ("with over-selection" in words(render_summary(report))) == is_said
+
+
 def test_upper_bounds_are_rounded_up():
     report, config = built()
     privacy = report.privacy

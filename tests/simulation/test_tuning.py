@@ -53,7 +53,7 @@ def inputs(tmp_path, monkeypatch):
     return tmp_path
 
 
-def test_the_written_spec_builds_and_simulates_as_its_trial_did(inputs):
+def test_the_written_spec_builds_and_simulates_as_its_trial_did(inputs, capfd):
     options = TuneOptions(trials=4, cohort=4, eval_data="held_out.npz", output="best/spec.textproto", seed=3)
     tuning = task_builder.tune("spec.textproto", "data.npz", options)
     assert tuning.start.settings == {
@@ -73,6 +73,9 @@ def test_the_written_spec_builds_and_simulates_as_its_trial_did(inputs):
     page = (tuning.path / "report.html").read_text()
     assert "spends privacy that no ε here covers" in page
     assert page.count('<g class="series-0">') == 2 * 4  # Each trial, for the loss and the accuracy.
+    assert cli.run(["inspect", str(tuning.path)]) == 0
+    shown = " ".join(capfd.readouterr().out.split())
+    assert "of build_task tune" in shown and "run its command again" not in shown
     with pytest.raises(InputError, match=r"started with --cohort=4\n.*nothing but --trials"):
         other = dataclasses.replace(options, cohort=3, run_dir=tuning.path)
         task_builder.tune("spec.textproto", "data.npz", other)

@@ -105,10 +105,18 @@ def bundles(tmp_path_factory):
     return {name: build_noisy(tmp_path_factory.mktemp("noisy"), name) for name in builds.MECHANISMS}
 
 
+@pytest.fixture(scope="module")
+def drawn(bundles, tmp_path_factory):
+    """Each bundle's noise, in its accounted rounds and beyond them."""
+    return {
+        name: noise_from_plan(bundle, tmp_path_factory.mktemp("rounds"), 2 * ROUNDS + 1)
+        for name, bundle in bundles.items()
+    }
+
+
 @pytest.mark.parametrize("mechanism", builds.MECHANISMS)
-def test_noise_per_round_and_per_prefix_sum(bundles, mechanism, tmp_path):
-    bundle = bundles[mechanism]
-    assert_noise_is_as_reported(noise_from_plan(bundle, tmp_path), bundle.report.privacy)
+def test_noise_per_round_and_per_prefix_sum(bundles, drawn, mechanism):
+    assert_noise_is_as_reported(drawn[mechanism][:ROUNDS], bundles[mechanism].report.privacy)
 
 
 @pytest.mark.parametrize("mechanism", builds.MECHANISMS)
@@ -146,16 +154,15 @@ def test_adaptive_tree_restarts_as_reported_and_then_takes_up_the_new_clip(tmp_p
 
 
 @pytest.mark.parametrize("mechanism", builds.MECHANISMS)
-def test_rounds_past_the_accounted_number_draw_new_noise(bundles, mechanism, tmp_path):
-    noise = noise_from_plan(bundles[mechanism], tmp_path, 2 * ROUNDS + 1)
+def test_rounds_past_the_accounted_number_draw_new_noise(bundles, drawn, mechanism):
     # Each round has a part that no combination of the earlier rounds explains. It is least for a tree's
     # highest nodes, where it tends to 1/√3 of a draw; noise that was used before would leave none.
-    new_parts = np.diag(np.linalg.cholesky(np.cov(noise)))
+    new_parts = np.diag(np.linalg.cholesky(np.cov(drawn[mechanism])))
     assert new_parts.min() > 0.5 * bundles[mechanism].report.privacy.noise.mean_update_stddev
 
 
 @pytest.mark.parametrize("mechanism", builds.MECHANISMS)
-def test_two_builds_differ_only_in_their_secrets(bundles, mechanism, tmp_path):
+def test_two_builds_differ_only_in_their_secrets(bundles, drawn, mechanism, tmp_path):
     first, second = bundles[mechanism], build_noisy(tmp_path / "again", mechanism)
     changed = {name for name, record in first.manifest.files.items() if second.manifest.files[name] != record}
     # The page lists the files' hashes.
@@ -167,7 +174,7 @@ def test_two_builds_differ_only_in_their_secrets(bundles, mechanism, tmp_path):
     secret = {name for name in one if name.endswith("/secret")}
     assert {name for name in one if not np.array_equal(one[name], other[name])} == secret
 
-    noises = [noise_from_plan(bundle, tmp_path, 2) for bundle in (first, second)]
+    noises = drawn[mechanism][:2], noise_from_plan(second, tmp_path, 2)
     assert np.abs(np.corrcoef(*noises)[:2, 2:]).max() < 0.04
 
 
