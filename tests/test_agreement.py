@@ -132,8 +132,9 @@ def test_lowered_graphs_match_numpy(bundles, case):
 
 @outside.needs_shared
 @each_case
-@each_form
-def test_outside_check_runs_the_plans(bundles, case, use_daf, tmp_path):
+def test_outside_check_runs_the_plans(bundles, case, tmp_path):
+    """Each mechanism and each algorithm meets both forms. test_odp_plans_match_numpy has every combination."""
+    use_daf = (case[0] == "FED_SGD") != bool(builds.MECHANISMS.index(case[1]) % 2)
     odp_round, bundle = outside.load_odp_round(), bundles[case, use_daf]
     records = [tmp_path / f"{index}.tfrecord" for index in range(len(CLIENTS))]
     for path, examples in zip(records, examples_for(bundle), strict=True):

@@ -22,7 +22,8 @@ def test_the_tutorial_runs(tmp_path):
         pytest.skip("NVFlare needs a network namespace with only loopback, and this user cannot make one")
     browser_files()  # The namespace has no network to fetch them over.
     command, log = [sys.executable, "-m", "tests.tutorial"], tmp_path / "output.txt"
-    status = run_isolated(command, log, 900, cwd=tmp_path, env={**os.environ, "PYTHONPATH": str(ROOT)})
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "XDG_STATE_HOME": str(tmp_path / "state")}
+    status = run_isolated(command, log, 900, cwd=tmp_path, env=environment)
     assert status == 0, log.read_text()[-4000:]
 
 

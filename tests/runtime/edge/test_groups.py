@@ -1,13 +1,15 @@
-"""Cyclic sampling on a real NVFlare: each device is drawn only in its group's rounds, at the stated rate."""
+"""An uploaded job on a real NVFlare draws each device only in its group's rounds, at the stated rate."""
 
 import asyncio
 import json
+import os
 import pathlib
 import sys
 
 import numpy as np
 import pytest
 
+import task_builder
 from tools import swarm
 from tools.isolation import run_isolated
 
@@ -17,9 +19,13 @@ ROUNDS, GROUPS, COHORT, DEVICES = 9, 3, 25, 150
 async def finish(deployment):
     from task_builder.simulation.rehearsal.cluster import has_ended
 
+    bundle, kit = deployment.job.parent, deployment.cluster.admin_kit
+    options = task_builder.UploadOptions(nvflare=kit, allow_over_budget=True)
     async with swarm.Swarm(deployment).of(DEVICES):
-        job = await asyncio.to_thread(deployment.cluster.submit, deployment.job)
+        job = (await asyncio.to_thread(task_builder.upload, bundle, options)).job_id
         await deployment.until(lambda: has_ended(deployment.cluster.status(job)), 500)
+    found = await asyncio.to_thread(task_builder.status, bundle, kit, report=bundle.parent / "status.html")
+    assert (found.job_id, found.state, found.rounds_done) == (job, "completed", ROUNDS)
 
 
 def test_devices_are_drawn_in_their_groups_rounds_at_the_stated_rate(tmp_path):
@@ -34,7 +40,10 @@ def test_devices_are_drawn_in_their_groups_rounds_at_the_stated_rate(tmp_path):
     spec = builds.make_spec("BANDED", process=process, privacy=privacy, more=more)
     bundle = builds.build(tmp_path / "bundle", spec, targets=["edge"])
     command = [sys.executable, "-m", "tests.runtime.edge.test_groups", bundle.path, tmp_path / "run"]
-    status = run_isolated(command, tmp_path / "log", 900, cwd=pathlib.Path(__file__).parents[3])
+    environment = {**os.environ, "XDG_STATE_HOME": str(tmp_path / "state")}
+    status = run_isolated(
+        command, tmp_path / "log", 900, cwd=pathlib.Path(__file__).parents[3], env=environment
+    )
     assert status == 0, (tmp_path / "log").read_text()[-3000:]
 
     cohorts = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("run/ledger/*/*/*.cohort.json"))]
