@@ -45,7 +45,7 @@ def main():
     assert re.match(r"The least noise: BANDED.*sampled", said["plan"])
     assert float(re.search(rf"{ACCURACY}_exact .* → ([\d.]+)", said["simulate"])[1]) > 0.9
     assert "trained, sent" in said["rehearse"]["page"]
-    assert said["rehearse"]["metrics"][ACCURACY][-1][1] > 0.5  # Guessing gives 0.1. The noise has no seed.
+    assert said["rehearse"]["metrics"][ACCURACY][-1][1] > 0.7
     assert re.search(r"waiting|running", said["status"])
 
 
