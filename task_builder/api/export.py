@@ -7,7 +7,7 @@ from typing import Any
 
 from task_builder import toolchain
 from task_builder.bundle import layout
-from task_builder.bundle.reading import Bundle, load_bundle
+from task_builder.bundle.reading import Bundle, is_inside, load_bundle
 from task_builder.diagnostics import Diagnostic, InputError, Location, error, warning
 from task_builder.diagnostics.disk import explaining_full_disk
 
@@ -27,7 +27,7 @@ def export(bundle: Bundle | PathLike, checkpoint: PathLike, output: PathLike) ->
 
 
 def check_output(bundle: Bundle, output: PathLike) -> None:
-    if pathlib.Path(output).resolve().is_relative_to(bundle.path.resolve()):
+    if is_inside(output, bundle):
         raise InputError(error("the output is inside the bundle", "choose a path outside it"))
 
 

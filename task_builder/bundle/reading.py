@@ -67,6 +67,11 @@ def load_bundle(path: Bundle | str | os.PathLike[str]) -> Bundle:
     return Bundle(folder, manifest, report)
 
 
+def is_inside(path: str | os.PathLike[str], bundle: Bundle) -> bool:
+    """Links are followed, and the path need not exist."""
+    return pathlib.Path(os.path.realpath(path)).is_relative_to(bundle.path.resolve())
+
+
 def read_config(bundle: Bundle) -> TaskConfig:
     """The spec as the build resolved it."""
     return read_spec(bundle.path / layout.SPEC).config

@@ -4,7 +4,7 @@ import dataclasses
 import os
 import pathlib
 
-from task_builder.bundle.reading import Bundle
+from task_builder.bundle.reading import Bundle, is_inside
 from task_builder.diagnostics import InputError, Location, error
 from task_builder.diagnostics.disk import explaining_full_disk, sign_of_full_disk
 from task_builder.diagnostics.wording import printable
@@ -21,7 +21,7 @@ class PageFile:
 
     def check(self, bundle: Bundle | None = None) -> None:
         """Refuses a bad path before the work is done."""
-        if bundle and pathlib.Path(os.path.realpath(self.path)).is_relative_to(bundle.path.resolve()):
+        if bundle and is_inside(self.path, bundle):
             raise self._refusal("the page would be inside the bundle")
         if self.path.suffix.lower() not in (".html", ".htm"):
             raise self._refusal("the page's name must end in .html")

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from task_builder.bundle import layout
-from task_builder.bundle.reading import Bundle
+from task_builder.bundle.reading import Bundle, is_inside
 from task_builder.diagnostics import Diagnostic, InputError, Location, error
 from task_builder.diagnostics.wording import printable
 from task_builder.runtime.files import locked
@@ -56,7 +56,7 @@ def describe(identity: Identity, **notes: Any) -> bytes:
 
 
 def check_place(folder: pathlib.Path, bundle: Bundle) -> None:
-    if pathlib.Path(os.path.realpath(folder)).is_relative_to(bundle.path.resolve()):
+    if is_inside(folder, bundle):
         raise refusal(folder, "the run folder would be inside the bundle", "choose a --run_dir outside it")
 
 

@@ -141,6 +141,7 @@ def test_a_variation_that_cannot_be_filled_says_why(capfd):
         ({}, "--available=nan", "--available is nan"),
         ({}, "--available=0.05", "50 of the 1,000 are available, which cannot fill one round"),
         ({}, "--report=spec.textproto", "must end in .html"),
+        ({"population": 0}, "--report=spec.textproto", "must end in .html"),  # Before any planning.
         ({}, "--targets=phone", "phone"),
         ({"population": 0}, "--available=1", "population_size is unset"),
         ({"privacy": "unit: RECORD"}, "--available=1", "no separation or mechanism to choose"),

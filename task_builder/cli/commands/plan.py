@@ -13,6 +13,7 @@ from task_builder.cli.flags import Parser
 from task_builder.targets import DEFAULT_TARGETS
 
 if TYPE_CHECKING:
+    from task_builder.report.page_file import PageFile
     from task_builder.report.plan_sections import Planning
 
 
@@ -39,12 +40,13 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     from task_builder.frontend.spec.editing import check_destination, write_spec
     from task_builder.report import plan_sections
     from task_builder.report.page import render_plain_page
-    from task_builder.report.page_file import PageFile
     from task_builder.report.terminal import render_sections
 
     output = flags.output and pathlib.Path(flags.output)
     if output:
         check_destination(output)
+    if flags.report:
+        _page_at(flags.report).check()
     spec = load_spec(flags.config)
     planning = plan_spec(spec, task_builder.Options(targets=flags.targets), flags.available)
     changes = dict(planning.choices[0].changes)
@@ -53,7 +55,7 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     page = pathlib.Path(flags.report or pathlib.Path("runs", f"{planning.name}-plan.html"))
     outline, sections = "A plan for the mechanism and the separation", plan_sections.sections(planning)
     drawn = render_plain_page(planning.name, outline, plan_sections.opening(planning), sections)
-    PageFile(page, "plan", "--report").write(drawn)
+    _page_at(page).write(drawn)
     if output:
         write_spec(spec, changes, output, "The mechanism and the separation are from build_task plan.")
     for found in planning.warnings:
@@ -64,6 +66,12 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     text = render_sections([plan_sections.summary(planning), *sections])
     written = f"Spec: {output}" if output else "To write the spec with the best choice, add --output SPEC."
     console.show(f"{text}\n\nReport: {page}\n{written}")
+
+
+def _page_at(path: str | pathlib.Path) -> "PageFile":
+    from task_builder.report.page_file import PageFile
+
+    return PageFile(pathlib.Path(path), "plan", "--report")
 
 
 def _as_json(planning: "Planning", page: pathlib.Path) -> str:

@@ -165,5 +165,10 @@ def test_another_tasks_job_and_bad_paths_are_refused(ended, bundles, kit, tmp_pa
     with pytest.raises(InputError, match="name must end in"):
         task_builder.status(bundles("blt"), kit, report=tmp_path / "spec.textproto")
     assert (tmp_path / "spec.textproto").read_text() == "kept"
+    with pytest.raises(InputError, match="cannot write the page"):
+        task_builder.status(bundles("blt"), kit, report=tmp_path / "spec.textproto/page.html")
+    (tmp_path / "index.html").write_text("kept")
+    with pytest.raises(InputError, match="will not be replaced"):
+        task_builder.status(bundles("blt"), kit, report=tmp_path / "index.html")
     with pytest.raises(InputError, match="the same file"):
         task_builder.status(bundles("blt"), kit, report="model.npz", output="./model.npz")
