@@ -38,8 +38,8 @@ def bundles(tmp_path_factory):
 def from_tff(bundles, tmp_path_factory):
     if not can_isolate():
         pytest.skip("TFF's executor needs a network namespace, and this user cannot make one")
-    paths = {case: bundles[case, False].path for case in CASES}
-    return tff_executor.run_processes(paths, CLIENTS, builds.BATCH, ROUNDS, tmp_path_factory.mktemp("tff"))
+    tasks = {case: (bundles[case, False].path, CLIENTS) for case in CASES}
+    return tff_executor.run_processes(tasks, builds.BATCH, ROUNDS, tmp_path_factory.mktemp("tff"))
 
 
 def by_hand(case):
@@ -53,7 +53,8 @@ def assert_metrics(found, expected, prefix=""):
 
 
 def examples_for(bundle):
-    return [builds.to_examples(read_round(bundle, "training").schema, client) for client in CLIENTS]
+    schema = read_round(bundle, "training").schema
+    return [builds.to_examples(schema, client) for client in CLIENTS]
 
 
 def run_odp(bundle, scratch, **settings):

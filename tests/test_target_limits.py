@@ -133,13 +133,18 @@ def test_looped_and_unrolled_layers_take_keras_step(cases, name, tmp_path):
     assert identity_of(looped) == identity_of(unrolled)
 
 
-@pytest.mark.parametrize("name", ["recurrent", "text"])
-def test_tffs_executor_takes_keras_step(cases, name, tmp_path):
+@pytest.fixture(scope="module")
+def from_tff(cases, tmp_path_factory):
     if not can_isolate():
         pytest.skip("TFF's executor needs a network namespace, and this user cannot make one")
-    x, expected, looped, _ = cases[name]
-    result = tff_executor.run_processes({name: looped.path}, [(x, Y)], builds.BATCH, 1, tmp_path)[name]
-    np.testing.assert_allclose(flat(result["rounds"][0][0])[: len(expected)], expected, atol=2e-6, rtol=0)
+    tasks = {name: (looped.path, [(x, Y)]) for name, (x, _, looped, _) in cases.items()}
+    return tff_executor.run_processes(tasks, builds.BATCH, 1, tmp_path_factory.mktemp("tff"))
+
+
+@pytest.mark.parametrize("name", ["recurrent", "text"])
+def test_tffs_executor_takes_keras_step(cases, from_tff, name):
+    expected, (weights, _) = cases[name][1], from_tff[name]["rounds"][0]
+    np.testing.assert_allclose(flat(weights)[: len(expected)], expected, atol=2e-6, rtol=0)
 
 
 def test_a_loop_draws_one_mask_for_all_steps_and_repeats_with_a_seed(tmp_path):
@@ -148,12 +153,12 @@ def test_a_loop_draws_one_mask_for_all_steps_and_repeats_with_a_seed(tmp_path):
     x = (
         np.ones((4, 5, 40), np.float32) * (np.arange(4) == 0)[:, None, None]
     )  # Only one example moves the kernel.
-    first, again, other = (
-        runs.weights(simulated(bundle, x, tmp_path / str(index), seed=seed))
-        for index, seed in enumerate((1, 1, 2))
-    )
+    checkpoints = [
+        simulated(bundle, x, tmp_path / str(index), seed=seed) for index, seed in enumerate((1, 1, 2))
+    ]
+    first, again, other = map(runs.weights, checkpoints)
     assert np.array_equal(first, again) and not np.allclose(first, other)
-    kernel = trained(bundle, simulated(bundle, x, tmp_path / "0", seed=1))[:120].reshape(40, 3)
+    kernel = trained(bundle, checkpoints[0])[:120].reshape(40, 3)
     assert 10 <= np.isclose(kernel, model.get_weights()[0], atol=1e-9, rtol=0).all(axis=1).sum() <= 30
 
 

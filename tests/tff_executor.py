@@ -1,6 +1,7 @@
 """Runs bundles' TFF processes on TFF's own executor, deserialized in a new process."""
 
 import collections
+import gc
 import os
 import pathlib
 import pickle
@@ -9,9 +10,9 @@ import sys
 from tools.isolation import run_isolated
 
 
-def run_processes(bundles, clients, batch_size, rounds, folder):
-    """For each bundle: the weights and metrics of each round, and what evaluation made of the last state."""
-    return _in_new_process(folder, "_run", bundles, clients, batch_size, rounds)
+def run_processes(tasks, batch_size, rounds, folder):
+    """For each bundle and its clients: each round's weights and metrics, and an evaluation of the last state."""
+    return _in_new_process(folder, "_run", tasks, batch_size, rounds)
 
 
 def kernels_from_tff(bundles, client, folder):
@@ -38,7 +39,7 @@ def _kernels(path, client):
     return [tf.nest.flatten(training.get_model_weights(state))[0] for state in states]
 
 
-def _run(path, clients, batch_size, rounds):
+def _run(task, batch_size, rounds):
     import numpy as np
     import tensorflow as tf
     import tensorflow_federated as tff
@@ -51,6 +52,7 @@ def _run(path, clients, batch_size, rounds):
     def leaves(value):
         return [np.asarray(leaf) for leaf in tf.nest.flatten(value)]
 
+    path, clients = task
     bundle = task_builder.load_bundle(path)
     training, evaluation = bundle.training_process(), bundle.evaluation_process()
     element = training.next.type_signature.parameter[1].member.element
@@ -77,7 +79,8 @@ def _run(path, clients, batch_size, rounds):
 
 
 if __name__ == "__main__":
-    function, paths, *settings = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
-    results = {key: globals()[function](path, *settings) for key, path in paths.items()}
+    gc.set_threshold(200_000)  # As in conftest.py.
+    function, subjects, *settings = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())
+    results = {key: globals()[function](each, *settings) for key, each in subjects.items()}
     pathlib.Path(sys.argv[2]).write_bytes(pickle.dumps(results))
     os._exit(0)

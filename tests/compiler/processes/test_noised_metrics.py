@@ -127,7 +127,7 @@ def test_tff_and_the_simulator_give_means_over_devices(tmp_path):
     clients = builds.make_clients()
     weights = numpy_rounds.train(numpy_rounds.Recipe(), clients)[0][0]
     loss = np.mean([numpy_rounds.evaluate(weights, [client])["loss"] for client in clients])
-    from_tff = run_processes({0: bundle.path}, clients, builds.BATCH, 1, tmp_path)[0]
+    from_tff = run_processes({0: (bundle.path, clients)}, builds.BATCH, 1, tmp_path)[0]
     assert from_tff["evaluation"]["loss"] == pytest.approx(loss, abs=1e-5)
 
     options = task_builder.SimulationOptions(rounds=1, run_dir=tmp_path / "run")

@@ -25,8 +25,8 @@ class Case:
         self.folder = bundle.path / "litert" / phase
         self.manifest = task_builder.DeviceClient(self.folder).manifest
         self.round = read_round(bundle, phase)
-        with Runner(self.round) as runner:
-            self.values = runner.broadcast(runner.initialize(initial_weights(bundle)))
+        self.runner = Runner(self.round)  # Kept, because importing a graph takes longer than running it.
+        self.values = self.runner.broadcast(self.runner.initialize(initial_weights(bundle)))
         self.broadcast = self.manifest.broadcast.pack(self.values)
 
     def examples(self, count):
@@ -39,10 +39,9 @@ class Case:
         }
 
     def expected(self, examples):
-        with Runner(self.round) as runner:
-            return self.manifest.upload.pack(
-                runner.client(self.values, encode_examples(self.round.schema, examples))
-            )
+        return self.manifest.upload.pack(
+            self.runner.client(self.values, encode_examples(self.round.schema, examples))
+        )
 
     def update(self, upload):
         parts = self.manifest.upload.unpack(upload)

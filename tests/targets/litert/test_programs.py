@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from task_builder import DeviceError
+from task_builder import DeviceError, load_bundle
 from task_builder.frontend.catalog import LOSS_NAMES, OPTIMIZERS
 from task_builder.litert import tflite
 from tests import builds, padded
@@ -84,6 +84,13 @@ def build(tmp_path_factory):
 
 
 def cases(bundle):
+    return _cases_in(bundle.path)
+
+
+@functools.cache
+def _cases_in(folder):
+    """The runtimes share them, and so the round's sessions."""
+    bundle = load_bundle(folder)
     return [Case(bundle, phase) for phase in ("training", "evaluation") if bundle.has("litert", phase)]
 
 
@@ -105,7 +112,7 @@ def test_every_algorithm_optimizer_and_mechanism(build, runtime, recipe):
 
 @pytest.mark.parametrize("loss", LOSS_NAMES)
 def test_every_loss(build, runtime, loss):
-    case = Case(build(loss=loss, privacy=LOOSE, more=TRAINING))
+    (case,) = cases(build(loss=loss, privacy=LOOSE, more=TRAINING))
     assert case.update(case.assert_agrees(runtime, 7)).any()
 
 
