@@ -11,7 +11,6 @@ from task_builder.runtime.runner import Runner
 from tests import builds, numpy_rounds, outside, tff_executor
 from tests.numpy_rounds import flat
 from tests.odp_server import OdpTask, weights_in
-from tools.isolation import can_isolate
 
 ROUNDS = 3
 CASES = list(itertools.product(("FED_AVG", "FED_SGD"), builds.MECHANISMS))
@@ -36,8 +35,6 @@ def bundles(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def from_tff(bundles, tmp_path_factory):
-    if not can_isolate():
-        pytest.skip("TFF's executor needs a network namespace, and this user cannot make one")
     tasks = {case: (bundles[case, False].path, CLIENTS) for case in CASES}
     return tff_executor.run_processes(tasks, builds.BATCH, ROUNDS, tmp_path_factory.mktemp("tff"))
 

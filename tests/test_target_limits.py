@@ -20,7 +20,6 @@ from tests import builds, tff_executor
 from tests.models.builders import layers, sequential
 from tests.numpy_rounds import flat
 from tests.simulation import runs
-from tools.isolation import can_isolate
 
 IDS = np.array([[1, 2, 3, 0, 0], [4, 0, 5, 6, 7], [0, 0, 2, 2, 1], [8, 7, 6, 5, 4]], np.int32)
 TEXT = np.array([["The cat, the HAT"], ["hat"], ["a é cat"], ["é é"]], object)
@@ -135,8 +134,6 @@ def test_looped_and_unrolled_layers_take_keras_step(cases, name, tmp_path):
 
 @pytest.fixture(scope="module")
 def from_tff(cases, tmp_path_factory):
-    if not can_isolate():
-        pytest.skip("TFF's executor needs a network namespace, and this user cannot make one")
     tasks = {name: (looped.path, [(x, Y)]) for name, (x, _, looped, _) in cases.items()}
     return tff_executor.run_processes(tasks, builds.BATCH, 1, tmp_path_factory.mktemp("tff"))
 

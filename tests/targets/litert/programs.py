@@ -24,8 +24,8 @@ class Case:
     def __init__(self, bundle, phase="training"):
         self.folder = bundle.path / "litert" / phase
         self.manifest = task_builder.DeviceClient(self.folder).manifest
-        self.round = read_round(bundle, phase)
-        self.runner = Runner(self.round)  # Kept, because importing a graph takes longer than running it.
+        # Kept, because importing a graph takes longer than running it.
+        self.runner = Runner(read_round(bundle, phase))
         self.values = self.runner.broadcast(self.runner.initialize(initial_weights(bundle)))
         self.broadcast = self.manifest.broadcast.pack(self.values)
 
@@ -40,7 +40,7 @@ class Case:
 
     def expected(self, examples):
         return self.manifest.upload.pack(
-            self.runner.client(self.values, encode_examples(self.round.schema, examples))
+            self.runner.client(self.values, encode_examples(self.runner.round.schema, examples))
         )
 
     def update(self, upload):
