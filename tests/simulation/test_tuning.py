@@ -114,9 +114,11 @@ def test_a_killed_search_is_resumed_by_two_processes_that_share_its_study(inputs
     assert [process.returncode for process in both] == [0, 0], outputs
     first, second = (told(err.splitlines()) for _, err in outputs)
     results = [json.loads(out) for out, _ in outputs]
-    found = {(t["number"], t["settings"]["client_learning_rate"]) for each in results for t in each["trials"]}
-    assert first and second and before | first | second <= found
-    assert len({rate for _, rate in found}) == len(found) in (12, 13)
+    found = {t["number"]: t["settings"] for each in results for t in each["trials"]}
+    rates = {(number, settings["client_learning_rate"]) for number, settings in found.items()}
+    assert first and second and before | first | second <= rates
+    # No draw is repeated. One setting alone can be, since it is rounded to three digits.
+    assert len({tuple(settings.values()) for settings in found.values()}) == len(found) in (12, 13)
     assert results[0]["run_dir"] != results[1]["run_dir"]
     assert all("Resuming the study" in err and "no ε here covers" in err for _, err in outputs)
 
