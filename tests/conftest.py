@@ -41,6 +41,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before the fixtures.
+def pytest_runtest_setup():
+    """A test's models start with the same weights whatever ran before. TensorFlow's ops stay unseeded, as for users."""
+    if tf := sys.modules.get("tensorflow"):
+        tf.keras.utils.set_random_seed(0)
+        tf.random.set_seed(None)
+
+
 def _fail_unexpected_skip(report):
     if report.skipped and os.environ.get("STRICT_SKIPS") and not EXPECTED_SKIPS.search(str(report.longrepr)):
         report.outcome, report.longrepr = "failed", f"an unexpected skip: {report.longrepr}"
