@@ -11,15 +11,13 @@ import pytest
 
 from task_builder.toolchain.browser import browser_files
 from tests import tutorial
-from tools.isolation import can_isolate, run_isolated
+from tests.namespace import run_isolated
 
 ROOT = tutorial.ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def test_the_tutorial_runs(tmp_path):
-    if not can_isolate():
-        pytest.skip("NVFlare needs a network namespace with only loopback, and this user cannot make one")
     browser_files()  # The namespace has no network to fetch them over.
     command, log = [sys.executable, "-m", "tests.tutorial"], tmp_path / "output.txt"
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "XDG_STATE_HOME": str(tmp_path / "state")}

@@ -7,9 +7,7 @@ import pathlib
 import pickle
 import sys
 
-import pytest
-
-from tools.isolation import can_isolate, run_isolated
+from tests.namespace import run_isolated
 
 
 def run_processes(tasks, batch_size, rounds, folder):
@@ -23,8 +21,6 @@ def kernels_from_tff(bundles, client, folder):
 
 
 def _in_new_process(folder, *job):
-    if not can_isolate():
-        pytest.skip("TFF's executor needs a network namespace, and this user cannot make one")
     (folder / "job").write_bytes(pickle.dumps(job))
     command = [sys.executable, "-m", "tests.tff_executor", folder / "job", folder / "results"]
     status = run_isolated(command, folder / "log", 600, cwd=pathlib.Path(__file__).parent.parent)

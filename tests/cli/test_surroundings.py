@@ -14,7 +14,7 @@ import task_builder
 from task_builder import cli
 from task_builder.runtime import files
 from tests import builds
-from tools.isolation import can_isolate, run_isolated
+from tests.namespace import run_isolated
 
 MAIN = "from task_builder.cli import main; main()"
 FEATURES = 5000  # The weights take 60 kB.
@@ -64,8 +64,6 @@ for number, (is_temporary, command) in enumerate(json.loads(sys.argv[1])):
 
 
 def test_a_full_disk_is_called_a_full_disk(tmp_path, monkeypatch):
-    if not can_isolate():
-        pytest.skip("a small disk needs a mount namespace, and this user cannot make one")
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
     writers = [
         "--config spec.textproto --output_dir OUT/bundle",

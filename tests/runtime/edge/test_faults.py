@@ -9,8 +9,8 @@ import sys
 
 import numpy as np
 
+from tests.namespace import run_isolated
 from tools import swarm
-from tools.isolation import run_isolated
 
 ROUNDS, GOAL, GAP, CAP, DEVICES = 9, 10, 3, 2, 120
 

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import task_builder
+from tests.namespace import run_isolated
 from tools import swarm
-from tools.isolation import run_isolated
 
 ROUNDS, GROUPS, COHORT, DEVICES = 9, 3, 25, 150
 

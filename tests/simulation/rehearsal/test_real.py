@@ -12,17 +12,11 @@ import tensorflow as tf
 import task_builder
 from task_builder.toolchain.browser import browser_files
 from tests import builds
+from tests.namespace import run_isolated
 from tests.simulation import runs
-from tools.isolation import can_isolate, run_isolated
 
 ROOT = pathlib.Path(__file__).parents[3]
 HOSTILE = "<b>a</b>"  # Sorts first, so the tab plays it.
-
-
-@pytest.fixture(scope="module", autouse=True)
-def namespace():
-    if not can_isolate():
-        pytest.skip("NVFlare needs a network namespace with only loopback, and this user cannot make one")
 
 
 def model_and_columns(rows):

@@ -1,10 +1,8 @@
 import pathlib
 import sys
 
-import pytest
-
 from tests import builds
-from tools.isolation import can_isolate, run_isolated
+from tests.namespace import run_isolated
 
 _ONE_SITE = """
 policies { model_release_policy { num_max_training_rounds: 3 } }
@@ -12,7 +10,6 @@ federated_learning { learning_process { runtime_config { report_goal: 1 } } eval
 """
 
 
-@pytest.mark.skipif(not can_isolate(), reason="needs a network namespace")
 def test_a_task_is_uploaded_once_watched_and_resumed_on_a_real_server(tmp_path):
     spec = builds.make_spec("BLT", privacy="noise_multiplier: 2", more=_ONE_SITE)
     bundle = builds.build(tmp_path / "bundle", spec, targets=("nvflare",))

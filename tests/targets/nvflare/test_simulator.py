@@ -4,20 +4,13 @@ import os
 import sys
 
 import numpy as np
-import pytest
 
 import task_builder
 from task_builder.simulation.options import SimulationOptions
 from task_builder.simulation.simulate import simulate
 from task_builder.targets.nvflare.job import settings
+from tests.namespace import run_isolated
 from tests.targets.nvflare.jobs import RETURNS, Job, flat, read_weights, training_script, write_data
-from tools.isolation import can_isolate, run_isolated
-
-
-@pytest.fixture(scope="module", autouse=True)
-def namespace():
-    if not can_isolate():
-        pytest.skip("NVFlare needs a network namespace with only loopback, and this user cannot make one")
 
 
 def run_simulator(bundle, folder, sites, environment, blocked_at_sites=()):
