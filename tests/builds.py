@@ -34,6 +34,12 @@ differential_privacy {{ noise_multiplier: 1e-9 sampling: NONE }}
 """
 
 
+def seed_weights():
+    """The next model gets the same first weights each time. TensorFlow's ops stay unseeded, as for users."""
+    tf.keras.utils.set_random_seed(0)
+    tf.random.set_seed(None)
+
+
 def make_spec(mechanism="FIXED_GAUSSIAN", *, process="", privacy="", more=""):
     """A spec with clipping on and noise off. The text given is merged over it."""
     clip = "init_clip_norm" if mechanism.startswith("ADAPTIVE") else "clip_norm"

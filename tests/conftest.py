@@ -43,10 +43,11 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(tryfirst=True)  # Before the fixtures.
 def pytest_runtest_setup():
-    """A test's models start with the same weights whatever ran before. TensorFlow's ops stay unseeded, as for users."""
-    if tf := sys.modules.get("tensorflow"):
-        tf.keras.utils.set_random_seed(0)
-        tf.random.set_seed(None)
+    """A test's models start with the same weights whatever ran before."""
+    if "tensorflow" in sys.modules:
+        from tests import builds
+
+        builds.seed_weights()
 
 
 def _fail_unexpected_skip(report):

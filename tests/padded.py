@@ -31,7 +31,7 @@ SPECS = {
 
 
 def keras_model(name):
-    tf.keras.utils.set_random_seed(0)
+    builds.seed_weights()
     ids = layers.Input([STEPS], dtype="int32")
     vectors = layers.Embedding(SYMBOLS, 3, mask_zero=True)(ids)
     outputs = [layers.Dense(SYMBOLS, kernel_regularizer="l2", name="next")(vectors)]
@@ -39,7 +39,6 @@ def keras_model(name):
     if name == "two outputs":
         outputs.append(layers.Dense(1, name="Length")(layers.GlobalMaxPooling1D()(vectors)))
         losses.append("mse")
-    tf.random.set_seed(None)
     model = tf.keras.Model(ids, outputs)
     model.compile("sgd", losses)
     return model

@@ -156,13 +156,6 @@ MODELS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def same_weights_each_time():
-    tf.keras.utils.set_random_seed(0)
-    yield
-    tf.random.set_seed(None)
-
-
 def check(model, folder, **options):
     client, inputs = training.training_client(model, **options)
     program = build_flatbuffer(client, b"")

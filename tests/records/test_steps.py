@@ -87,7 +87,6 @@ def reference_step(model, x, y, clip):
 
 @pytest.mark.parametrize("name", ["dense", "cnn", "embedding", "recurrent", "text"])
 def test_steps_match_per_example_clipping(name, tmp_path):
-    tf.keras.utils.set_random_seed(0)
     model, random = tf.keras.Sequential([*_stack(name), layers.Dense(3)]), np.random.default_rng(0)
     shape = (11, *model.input_shape[1:])  # More than records_per_site: the divisor stays the batch size.
     x = _inputs(name, shape, random)

@@ -25,10 +25,8 @@ from tests.targets.litert.programs import Case
 
 
 def with_dropout():
-    tf.keras.utils.set_random_seed(0)
-    model = stack([builds.FEATURES], layers.Dense(400, trainable=False), layers.Dropout(0.5))
-    tf.random.set_seed(None)
-    return model
+    builds.seed_weights()
+    return stack([builds.FEATURES], layers.Dense(400, trainable=False), layers.Dropout(0.5))
 
 
 @pytest.fixture(scope="module")

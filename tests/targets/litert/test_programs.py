@@ -60,7 +60,7 @@ OTHERS = {
 def build(tmp_path_factory):
     @functools.cache
     def build(model="linear", loss=None, **settings):
-        tf.keras.utils.set_random_seed(0)
+        builds.seed_weights()
         spec = builds.make_spec(**settings)
         if loss == "ctc":
             source = tf.keras.Sequential([layers.Input([5, 4]), layers.Dense(3)])
@@ -69,7 +69,6 @@ def build(tmp_path_factory):
             source = stack([4], activation="softmax" if "categorical" in loss else "sigmoid")
         else:
             source = (FAMILIES | OTHERS)[model]()
-        tf.random.set_seed(None)
         if loss:
             spec.model.loss = loss
             spec.model.ClearField("from_logits")
