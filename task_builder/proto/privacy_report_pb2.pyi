@@ -228,7 +228,7 @@ class PrivacyReport(_message.Message):
     def __init__(self, verdict: _Optional[_Union[PrivacyReport.Verdict, str]] = ..., summary: _Optional[str] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., target_epsilon: _Optional[float] = ..., noise_multiplier: _Optional[float] = ..., epsilon_without_sampling: _Optional[float] = ..., rho: _Optional[float] = ..., sensitivity_squared: _Optional[float] = ..., max_loss: _Optional[float] = ..., assumptions: _Optional[_Iterable[str]] = ..., not_covered: _Optional[_Iterable[str]] = ..., enforced: _Optional[_Iterable[str]] = ..., trust: _Optional[str] = ..., unit: _Optional[str] = ..., adjacency: _Optional[str] = ..., accountant: _Optional[str] = ..., mechanism: _Optional[_Union[PrivacyReport.Mechanism, _Mapping]] = ..., participation: _Optional[_Union[PrivacyReport.Participation, _Mapping]] = ..., noise: _Optional[_Union[PrivacyReport.Noise, _Mapping]] = ..., epsilon_by_round: _Optional[_Iterable[_Union[PrivacyReport.Spend, _Mapping]]] = ..., comparison: _Optional[_Iterable[_Union[PrivacyReport.Candidate, _Mapping]]] = ..., conditions: _Optional[_Iterable[_Union[PrivacyReport.Condition, _Mapping]]] = ..., unconditional_epsilon: _Optional[float] = ..., unconditional_delta: _Optional[float] = ..., metrics: _Optional[_Union[PrivacyReport.Metrics, _Mapping]] = ..., total_epsilon: _Optional[float] = ..., total_target_epsilon: _Optional[float] = ..., unconditional_total_epsilon: _Optional[float] = ..., tasks: _Optional[_Iterable[_Union[TaskRecord, _Mapping]]] = ..., why_no_total: _Optional[str] = ..., initial_weights: _Optional[str] = ..., records: _Optional[_Union[PrivacyReport.Records, _Mapping]] = ...) -> None: ...
 
 class TaskRecord(_message.Message):
-    __slots__ = ("id", "name", "units", "epsilon", "delta", "cost", "conditions", "unconditional_cost", "no_guarantee", "simulated", "releases_exact_values", "total_so_far")
+    __slots__ = ("id", "name", "units", "epsilon", "delta", "cost", "conditions", "unconditional_cost", "no_guarantee", "simulated", "releases_exact_values", "total_so_far", "public_data")
     class Sampled(_message.Message):
         __slots__ = ("noise_multiplier", "probability", "times")
         NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
@@ -257,6 +257,7 @@ class TaskRecord(_message.Message):
     SIMULATED_FIELD_NUMBER: _ClassVar[int]
     RELEASES_EXACT_VALUES_FIELD_NUMBER: _ClassVar[int]
     TOTAL_SO_FAR_FIELD_NUMBER: _ClassVar[int]
+    PUBLIC_DATA_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     units: _containers.RepeatedScalarFieldContainer[str]
@@ -269,7 +270,8 @@ class TaskRecord(_message.Message):
     simulated: bool
     releases_exact_values: bool
     total_so_far: float
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., units: _Optional[_Iterable[str]] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., cost: _Optional[_Union[TaskRecord.Cost, _Mapping]] = ..., conditions: _Optional[_Iterable[str]] = ..., unconditional_cost: _Optional[_Union[TaskRecord.Cost, _Mapping]] = ..., no_guarantee: _Optional[str] = ..., simulated: bool = ..., releases_exact_values: bool = ..., total_so_far: _Optional[float] = ...) -> None: ...
+    public_data: bool
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., units: _Optional[_Iterable[str]] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., cost: _Optional[_Union[TaskRecord.Cost, _Mapping]] = ..., conditions: _Optional[_Iterable[str]] = ..., unconditional_cost: _Optional[_Union[TaskRecord.Cost, _Mapping]] = ..., no_guarantee: _Optional[str] = ..., simulated: bool = ..., releases_exact_values: bool = ..., total_so_far: _Optional[float] = ..., public_data: bool = ...) -> None: ...
 
 class PrivacyRecord(_message.Message):
     __slots__ = ("format_version", "tasks")

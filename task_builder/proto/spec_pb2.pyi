@@ -45,7 +45,7 @@ class TaskMode(_message.Message):
     def __init__(self) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("path", "loss", "from_logits", "class_names", "ignore_class", "class_weights", "label_dtype", "label_shape", "outputs", "initialize_adapters")
+    __slots__ = ("path", "loss", "from_logits", "class_names", "ignore_class", "class_weights", "label_dtype", "label_shape", "outputs", "initialize_adapters", "adapted_to_public_data")
     PATH_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     FROM_LOGITS_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +56,7 @@ class Model(_message.Message):
     LABEL_SHAPE_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     INITIALIZE_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTED_TO_PUBLIC_DATA_FIELD_NUMBER: _ClassVar[int]
     path: str
     loss: str
     from_logits: bool
@@ -66,7 +67,8 @@ class Model(_message.Message):
     label_shape: _containers.RepeatedScalarFieldContainer[int]
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     initialize_adapters: bool
-    def __init__(self, path: _Optional[str] = ..., loss: _Optional[str] = ..., from_logits: bool = ..., class_names: _Optional[_Iterable[str]] = ..., ignore_class: _Optional[int] = ..., class_weights: _Optional[_Iterable[float]] = ..., label_dtype: _Optional[str] = ..., label_shape: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., initialize_adapters: bool = ...) -> None: ...
+    adapted_to_public_data: bool
+    def __init__(self, path: _Optional[str] = ..., loss: _Optional[str] = ..., from_logits: bool = ..., class_names: _Optional[_Iterable[str]] = ..., ignore_class: _Optional[int] = ..., class_weights: _Optional[_Iterable[float]] = ..., label_dtype: _Optional[str] = ..., label_shape: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., initialize_adapters: bool = ..., adapted_to_public_data: bool = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("name", "loss", "from_logits", "class_names", "ignore_class", "class_weights", "label_dtype", "label_shape", "loss_weight", "label_column")
@@ -333,7 +335,7 @@ class Evaluation(_message.Message):
     def __init__(self, source_training_population: _Optional[str] = ..., checkpoint_selector: _Optional[str] = ..., evaluation_traffic: _Optional[float] = ..., report_goal: _Optional[int] = ..., over_selection_rate: _Optional[float] = ..., example_selector_uri: _Optional[str] = ..., artifact_building: _Optional[_Union[ArtifactBuilding, _Mapping]] = ..., source_training_task_id: _Optional[int] = ..., max_participations: _Optional[int] = ...) -> None: ...
 
 class DifferentialPrivacy(_message.Message):
-    __slots__ = ("type", "noise_multiplier", "clip_norm", "init_clip_norm", "sampling", "population_size", "max_participations", "clipped_count_stddev", "release_only_noised_values", "blt_decays", "blt_scales", "metrics_share", "metrics_cap", "earlier_tasks", "unit", "records_per_site", "bands", "band_coefficients", "noise_tuned_for")
+    __slots__ = ("type", "noise_multiplier", "clip_norm", "init_clip_norm", "sampling", "population_size", "max_participations", "clipped_count_stddev", "release_only_noised_values", "blt_decays", "blt_scales", "metrics_share", "metrics_cap", "earlier_tasks", "unit", "records_per_site", "bands", "band_coefficients", "noise_tuned_for", "exact_metrics", "public_data_tasks")
     TYPE_FIELD_NUMBER: _ClassVar[int]
     NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
     CLIP_NORM_FIELD_NUMBER: _ClassVar[int]
@@ -353,6 +355,8 @@ class DifferentialPrivacy(_message.Message):
     BANDS_FIELD_NUMBER: _ClassVar[int]
     BAND_COEFFICIENTS_FIELD_NUMBER: _ClassVar[int]
     NOISE_TUNED_FOR_FIELD_NUMBER: _ClassVar[int]
+    EXACT_METRICS_FIELD_NUMBER: _ClassVar[int]
+    PUBLIC_DATA_TASKS_FIELD_NUMBER: _ClassVar[int]
     type: DpAggregator.Enum
     noise_multiplier: float
     clip_norm: float
@@ -372,7 +376,9 @@ class DifferentialPrivacy(_message.Message):
     bands: int
     band_coefficients: _containers.RepeatedScalarFieldContainer[float]
     noise_tuned_for: NoiseTuning.Enum
-    def __init__(self, type: _Optional[_Union[DpAggregator.Enum, str]] = ..., noise_multiplier: _Optional[float] = ..., clip_norm: _Optional[float] = ..., init_clip_norm: _Optional[float] = ..., sampling: _Optional[_Union[Sampling.Enum, str]] = ..., population_size: _Optional[int] = ..., max_participations: _Optional[int] = ..., clipped_count_stddev: _Optional[float] = ..., release_only_noised_values: bool = ..., blt_decays: _Optional[_Iterable[float]] = ..., blt_scales: _Optional[_Iterable[float]] = ..., metrics_share: _Optional[float] = ..., metrics_cap: _Optional[float] = ..., earlier_tasks: _Optional[_Iterable[str]] = ..., unit: _Optional[_Union[PrivacyUnit.Enum, str]] = ..., records_per_site: _Optional[int] = ..., bands: _Optional[int] = ..., band_coefficients: _Optional[_Iterable[float]] = ..., noise_tuned_for: _Optional[_Union[NoiseTuning.Enum, str]] = ...) -> None: ...
+    exact_metrics: bool
+    public_data_tasks: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, type: _Optional[_Union[DpAggregator.Enum, str]] = ..., noise_multiplier: _Optional[float] = ..., clip_norm: _Optional[float] = ..., init_clip_norm: _Optional[float] = ..., sampling: _Optional[_Union[Sampling.Enum, str]] = ..., population_size: _Optional[int] = ..., max_participations: _Optional[int] = ..., clipped_count_stddev: _Optional[float] = ..., release_only_noised_values: bool = ..., blt_decays: _Optional[_Iterable[float]] = ..., blt_scales: _Optional[_Iterable[float]] = ..., metrics_share: _Optional[float] = ..., metrics_cap: _Optional[float] = ..., earlier_tasks: _Optional[_Iterable[str]] = ..., unit: _Optional[_Union[PrivacyUnit.Enum, str]] = ..., records_per_site: _Optional[int] = ..., bands: _Optional[int] = ..., band_coefficients: _Optional[_Iterable[float]] = ..., noise_tuned_for: _Optional[_Union[NoiseTuning.Enum, str]] = ..., exact_metrics: bool = ..., public_data_tasks: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class NoiseTuning(_message.Message):
     __slots__ = ()

@@ -20,6 +20,7 @@ MAX_ENTRIES = {
     "metrics": 256,
     "targets": 16,
     "earlier_tasks": 64,
+    "public_data_tasks": 64,
     "outputs": 64,
     "band_coefficients": MAX_BANDS,
 }
