@@ -1,62 +1,85 @@
 """Turns a server checkpoint back into a model."""
 
+import contextlib
+import gzip
 import os
 import pathlib
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from task_builder import toolchain
 from task_builder.bundle import layout
-from task_builder.bundle.reading import Bundle, is_inside, load_bundle
+from task_builder.bundle.manifest import content_hash
+from task_builder.bundle.reading import Bundle, load_bundle
 from task_builder.diagnostics import Diagnostic, InputError, Location, error, warning
 from task_builder.diagnostics.disk import explaining_full_disk
+from task_builder.user_files import Destination, PathLike, file_path, user_path
 
-PathLike = str | os.PathLike[str]
+_CHECKPOINT_END = (0xDB4775248B80FB57).to_bytes(8, "little")  # The magic number of TensorFlow's tables.
 
 
 def export(bundle: Bundle | PathLike, checkpoint: PathLike, output: PathLike) -> tuple[Diagnostic, ...]:
     """Writes the weights in a server checkpoint as a model, and returns warnings.
 
     `output` ending in .npz or .tflite gives that; otherwise it is the kind of model that the bundle was built from.
+    It replaces only an earlier export of a task with the same name.
 
     Raises:
       InputError: The bundle is damaged, the checkpoint is not of its model, or `output` cannot be written.
     """
-    with explaining_full_disk(pathlib.Path(output)):
-        return _export(load_bundle(bundle), checkpoint, output)
+    with explaining_full_disk(user_path(output)):
+        return _export(load_bundle(bundle), file_path(checkpoint, "--checkpoint"), output)
 
 
-def check_output(bundle: Bundle, output: PathLike) -> None:
-    if is_inside(output, bundle):
-        raise InputError(error("the output is inside the bundle", "choose a path outside it"))
+def claim_model(bundle: Bundle, output: PathLike) -> Destination:
+    """Refuses an `output` that cannot take the bundle's model, or that holds anything but an earlier export."""
+    toolchain.ensure_tff(lambda message: None)
+    from task_builder.models.export import claim_output
+
+    return claim_output(
+        output,
+        bundle.path / layout.MODEL,
+        bundle.report.task.population_name,
+        lambda found: content_hash(found) == bundle.manifest.input_hashes.get("model"),
+    )
 
 
-def _export(opened: Bundle, checkpoint: PathLike, output: PathLike) -> tuple[Diagnostic, ...]:
-    check_output(opened, output)
-
+def _export(opened: Bundle, checkpoint: pathlib.Path, output: PathLike) -> tuple[Diagnostic, ...]:
     def refusal(message: str, help: str) -> InputError:
         return InputError(error(message, help, location=Location(os.fspath(checkpoint))))
 
     help = "give a server checkpoint of this task: a .ckp file from a run folder, or one from the server"
     try:
-        data = pathlib.Path(checkpoint).read_bytes()
+        data = _checkpoint_bytes(checkpoint)
     except OSError as failure:
-        raise refusal(f"cannot read the checkpoint: {failure.strerror}", help) from None
+        raise refusal(f"cannot read the checkpoint: {failure.strerror or failure}", help) from None
 
-    toolchain.ensure_tff(lambda message: None)
+    destination = claim_model(opened, output)
     from task_builder.runtime.checkpoints import CheckpointError, decode_checkpoint
 
     try:
         state = decode_checkpoint(data)
     except CheckpointError as failure:
         raise refusal(f"cannot read the checkpoint: {failure}", help) from None
-    return export_weights(opened, state, output, lambda message: refusal(message, help))
+    return export_weights(opened, state, destination, lambda message: refusal(message, help))
+
+
+def _checkpoint_bytes(path: pathlib.Path) -> bytes:
+    """A checkpoint may be of any size, so a file is read whole only if it ends as one does. Otherwise empty."""
+    with path.open("rb") as file, contextlib.suppress(gzip.BadGzipFile, EOFError, zlib.error):
+        stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+        stream.seek(max(stream.seek(0, os.SEEK_END) - len(_CHECKPOINT_END), 0))
+        if stream.read(len(_CHECKPOINT_END)) == _CHECKPOINT_END:
+            stream.seek(0)
+            return stream.read()
+    return b""
 
 
 def export_weights(
     bundle: Bundle,
     state: Mapping[str, Any] | None,
-    output: PathLike,
+    output: Destination,
     refusal: Callable[[str], Exception] = lambda message: InputError(error(message)),
 ) -> tuple[Diagnostic, ...]:
     """Writes the weights in a server's state or, without one, those that the task starts from."""
@@ -81,12 +104,12 @@ def export_weights(
         [found[name] for name in expected if name.startswith(f"{graphs.WEIGHTS}{kind}/")]
         for kind in ("trainable", "non_trainable")
     )
-    path = pathlib.Path(output)
     *earlier, own = bundle_records(bundle)
     if any(name.startswith(SIMULATION) for name in state or ()):
         own = simulated(own)
-    export_model(bundle.path / layout.MODEL, trainable, non_trainable, path, [*earlier, own])
-    return _needed_tensorflow_ops(path) if path.suffix.lower() == ".tflite" else ()
+    with output.staged() as new:
+        export_model(bundle.path / layout.MODEL, trainable, non_trainable, new, [*earlier, own])
+    return _needed_tensorflow_ops(output.path) if output.path.suffix.lower() == ".tflite" else ()
 
 
 def _needed_tensorflow_ops(path: pathlib.Path) -> tuple[Diagnostic, ...]:

@@ -6,14 +6,14 @@ import pathlib
 from collections.abc import Sequence
 
 from task_builder import toolchain
-from task_builder.api.export import PathLike, check_output, export_weights
+from task_builder.api.export import claim_model, export_weights
 from task_builder.bundle.reading import Bundle, load_bundle, read_config
 from task_builder.diagnostics import Diagnostic, InputError, TaskBuilderError, error, warning
 from task_builder.diagnostics.disk import explaining_full_disk
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.report.blocks import Block, Facts, Notice, Section, Table
 from task_builder.report.page import render_page
-from task_builder.report.page_file import PageFile
+from task_builder.report.page_file import PageOutput
 from task_builder.report.restating import current_report, weaknesses
 from task_builder.report.simulation_section import Curves, metric_charts
 from task_builder.report.spending import Spent, spent_after
@@ -24,6 +24,7 @@ from task_builder.targets.nvflare.admin.job_folder import JobFolder, choose_job
 from task_builder.targets.nvflare.admin.jobs import State
 from task_builder.targets.nvflare.admin.kit import read_kit
 from task_builder.targets.nvflare.job.progress import Progress
+from task_builder.user_files import PathLike, user_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,13 +64,11 @@ def status(
     toolchain.require_supported_platform()
     job = choose_job(load_bundle(bundle), target)
     opened, kit = job.bundle, read_kit(nvflare)
-    page = PageFile(pathlib.Path(report or f"runs/{job.rules.name}-status.html"), "status", "--report")
-    if output:
-        check_output(opened, output)
-        if page.path.resolve() == pathlib.Path(output).resolve():
-            help = "choose another for one of them"
-            raise InputError(error("--report and --output name the same file", help))
-    page.check(opened)
+    report = report or f"runs/{job.rules.name}-status.html"
+    if output and user_path(report).resolve() == user_path(output).resolve():
+        raise InputError(error("--report and --output name the same file", "choose another for one of them"))
+    page = PageOutput.claim(report, "status", "--report")
+    model = claim_model(opened, output) if output else None
 
     from task_builder.targets.nvflare.admin.enquiry import enquire  # NVFlare is optional.
 
@@ -93,11 +92,11 @@ def status(
     )
     blocks = [facts, *_latest(curves)]
     _write_page(page, opened, [*(Notice(each.message, each.help) for each in notes), *blocks], curves)
-    if output:
+    if model:
         if not progress:
             raise TaskBuilderError(*notes, error("the server has no model to give"))
-        with explaining_full_disk(pathlib.Path(output)):
-            notes += export_weights(opened, progress.arrays() if progress.rounds_done else None, output)
+        with explaining_full_disk(model.path):
+            notes += export_weights(opened, progress.arrays() if progress.rounds_done else None, model)
     return Status(
         job_id=found.job.id,
         state=found.job.state.value,
@@ -144,7 +143,7 @@ def _latest(curves: Curves) -> list[Block]:
     return [Table(["Metric", "Round", "Latest"], rows, numeric=(1, 2), code=(0,))] if rows else []
 
 
-def _write_page(file: PageFile, bundle: Bundle, blocks: Sequence[Block], curves: Curves) -> None:
+def _write_page(file: PageOutput, bundle: Bundle, blocks: Sequence[Block], curves: Curves) -> None:
     scores = {name: curve for name, curve in curves.items() if is_score(name)}
     charts = metric_charts(scores, {name: curves.get(name + STANDARD_ERROR, ()) for name in scores})
     config = read_config(bundle)

@@ -1,12 +1,15 @@
 """Writes trained weights as a model of the kind that the user brought, as .npz, or as a TFLite model."""
 
+import contextlib
+import os
 import pathlib
 import tempfile
+import zipfile
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from task_builder.diagnostics import InputError, Location, TaskBuilderError, error
+from task_builder.diagnostics import InputError, error
 from task_builder.models import failures, saving
 from task_builder.models.formats import containers, inference, sources
 from task_builder.models.formats.functional_model import write_functional_model
@@ -17,7 +20,7 @@ from task_builder.models.loading import read_keras
 from task_builder.models.saving import Format
 from task_builder.privacy import model_record
 from task_builder.proto.privacy_report_pb2 import TaskRecord
-from task_builder.runtime.files import staged
+from task_builder.user_files import Destination, PathLike, ends_with, refusal, user_path
 
 Arrays = Sequence[np.ndarray]
 Writer = Callable[[pathlib.Path, Arrays, Arrays, pathlib.Path], None]
@@ -76,6 +79,22 @@ _EXTENSIONS = {
 _SAVED_MODEL_ENTRIES = {"assets", "fingerprint.pb", "keras_metadata.pb", "saved_model.pb", "variables"}
 
 
+def claim_output(
+    given: PathLike, model_folder: pathlib.Path, task_name: str, is_start: Callable[[pathlib.Path], bool]
+) -> Destination:
+    """An export replaces only an earlier export of a task with this name, and never the task's starting model."""
+
+    def objection(found: pathlib.Path) -> str:
+        if not _is_export(found, task_name):
+            return f"it is not a model that export wrote for {task_name}"
+        return "it is the model that this task starts from" if is_start(found) else ""
+
+    if not os.fspath(given):
+        raise InputError(error("--output is empty", "give the path of the model to write"))
+    extension, _ = _writer(model_folder, user_path(given))
+    return Destination.claim(given, "--output", "model", objection, is_folder=extension == _FOLDER)
+
+
 def export_model(
     model_folder: pathlib.Path,
     trainable: Arrays,
@@ -83,13 +102,29 @@ def export_model(
     output: pathlib.Path,
     tasks: Sequence[TaskRecord] = (),
 ) -> None:
-    """The output appears whole or not at all. It replaces a file, or a folder that holds only a SavedModel.
-
-    `tasks` are those that made the weights, for the model's privacy record.
-    """
-    with failures.explained(model_folder, "the bundle's model cannot be read", "build the bundle again"):
-        file_format, _ = saving.read_description(model_folder)
+    """Writes straight to `output`. `tasks` are those that made the weights, for the model's privacy record."""
+    extension, write = _writer(model_folder, output)
+    with _reading(model_folder):
         initial = saving.read_weights(model_folder / saving.WEIGHTS_FILE)
+    trainable = _fitted("trainable", trainable, initial[0])
+    non_trainable = _fitted("non-trainable", non_trainable, initial[1])
+    output.parent.mkdir(parents=True, exist_ok=True)
+    # TensorFlow reads characters such as [ in a path as a pattern, so it is given a plain link.
+    with containers.aliased(output.parent, "export") as link:
+        write(model_folder, trainable, non_trainable, made := link / f"exported{extension}")
+        if tasks:
+            model_record.attach_record(made, tasks)
+            _add_mark(made, tasks[-1].name)
+        made.rename(output)
+
+
+def _reading(model_folder: pathlib.Path) -> contextlib.AbstractContextManager[None]:
+    return failures.explained(model_folder, "the bundle's model cannot be read", "build the bundle again")
+
+
+def _writer(model_folder: pathlib.Path, output: pathlib.Path) -> tuple[str, Writer]:
+    with _reading(model_folder):
+        file_format, _ = saving.read_description(model_folder)
     extension = _EXTENSIONS.get(output.suffix.lower(), _FOLDER)
     writers = {**_WRITERS[file_format], **_FOR_EVERY_MODEL}
     if extension not in writers:
@@ -97,30 +132,12 @@ def export_model(
             f"a {name} file" if name else "a folder (a name with no extension)" for name in writers
         )
         found = f"a {extension} file" if extension else "a folder"
-        raise _refusal(
+        raise refusal(
             output,
             f"a {saving.Origin(file_format).kind} cannot be exported as {found}",
             f"name one of: {choices}",
         )
-    trainable = _fitted("trainable", trainable, initial[0])
-    non_trainable = _fitted("non-trainable", non_trainable, initial[1])
-    try:
-        target = output.resolve()
-        _refuse_to_replace(target, output, is_folder=extension == _FOLDER)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        # TensorFlow reads characters such as [ in a path as a pattern, so it is given a plain link.
-        with staged(target, sweep=True) as new, containers.aliased(new.parent, "export") as link:
-            writers[extension](model_folder, trainable, non_trainable, link / f"{new.name}{extension}")
-            if tasks:
-                model_record.attach_record(new.with_suffix(extension), tasks)
-            new.with_suffix(extension).rename(new)
-    except OSError as cause:
-        found = f"the model cannot be written: {cause.strerror or failures.summary_of(cause)}"
-        raise TaskBuilderError(error(found, location=Location(str(output)))) from cause
-
-
-def _refusal(output: pathlib.Path, message: str, way_out: str) -> InputError:
-    return InputError(error(message, way_out, location=Location(str(output))))
+    return extension, writers[extension]
 
 
 def _fitted(group: str, arrays: Arrays, initial: Arrays) -> list[np.ndarray]:
@@ -141,19 +158,29 @@ def _fitted(group: str, arrays: Arrays, initial: Arrays) -> list[np.ndarray]:
     return [np.asarray(array, expected.dtype) for array, expected in zip(arrays, initial, strict=True)]
 
 
-def _refuse_to_replace(target: pathlib.Path, output: pathlib.Path, *, is_folder: bool) -> None:
-    if not target.exists():
-        return
-    if is_folder and target.is_dir():
-        names = {entry.name for entry in target.iterdir()}
-        if [entry.name for entry in target.glob(f"{model_record.EXTRA_ASSETS}/*")] == [model_record.NAME]:
-            names.remove(model_record.EXTRA_ASSETS)
-        if not names or ("saved_model.pb" in names and names <= _SAVED_MODEL_ENTRIES):
-            return
-    elif not is_folder and target.is_file():
-        return
-    raise _refusal(
-        output,
-        "this exists and is not just a model of that kind, so it is not replaced",
-        "choose another name",
-    )
+def _mark(task_name: str) -> bytes:
+    return f"\nbuild_task export {task_name}\n".encode()
+
+
+def _add_mark(model: pathlib.Path, task_name: str) -> None:
+    """Ends the forms that have no privacy record with words that their readers pass over."""
+    if model.suffix == ".npz":
+        with zipfile.ZipFile(model, "a") as archive:
+            archive.comment = _mark(task_name)
+    elif model.suffix == ".tflite":
+        with model.open("ab") as file:
+            file.write(_mark(task_name))
+
+
+def _is_export(path: pathlib.Path, task_name: str) -> bool:
+    if path.is_dir():
+        extras = {entry.name for entry in path.glob(f"{model_record.EXTRA_ASSETS}/*")}
+        names = {entry.name for entry in path.iterdir()} - {model_record.EXTRA_ASSETS}
+        if extras != {model_record.NAME} or not names <= _SAVED_MODEL_ENTRIES:
+            return False
+    elif ends_with(path, _mark(task_name)):
+        return True
+    try:
+        return [task.name for task in model_record.read_record(path)[-1:]] == [task_name]
+    except InputError:
+        return False

@@ -1,6 +1,5 @@
 """One or two stored runs, for the terminal and as a page."""
 
-import pathlib
 import statistics
 from collections.abc import Mapping, Sequence
 
@@ -17,7 +16,7 @@ from task_builder.report.blocks import (
     counted,
 )
 from task_builder.report.page import render_plain_page
-from task_builder.report.page_file import PageFile
+from task_builder.report.page_file import PageOutput
 from task_builder.report.simulation_section import EXACT, labelled
 from task_builder.report.verdict import Tone, Verdict
 from task_builder.runtime.graphs import STANDARD_ERROR
@@ -58,13 +57,13 @@ def terminal_sections(runs: Sequence[StoredRun]) -> list[Section]:
     return [_runs(runs), _settings_section(runs), Section("Curves", table), _caveats(runs)]
 
 
-def write_page(runs: Sequence[StoredRun], path: pathlib.Path) -> None:
+def write_page(runs: Sequence[StoredRun], path: str) -> None:
     plots = [_chart(runs, name) for name in _curve_names(runs) if is_released_curve(name)]
     sections = [_runs(runs), _settings_section(runs), Section("Curves", plots), _caveats(runs)]
     title = "These are local runs" if len(runs) > 1 else "This is a local run"
     notice = Verdict(Tone.CAUTION, title, "No ε is claimed for the curves on this page.")
     page = render_plain_page(" and ".join(map(_name, runs)), _OUTLINE, notice, sections)
-    PageFile(path, "inspect", "--output").write(page, private=True)
+    PageOutput.claim(path, "inspect", "--output").write(page, private=True)
 
 
 def _name(run: StoredRun) -> str:

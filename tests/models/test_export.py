@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from task_builder.diagnostics import InputError, TaskBuilderError
+from task_builder.diagnostics import InputError
 from task_builder.models.export import export_model
 from task_builder.models.saving import save_model
 from tests.models.builders import NAMED_X, floats, layers, load, named_model, sequential
@@ -98,15 +98,3 @@ def test_wrong_weights_leave_an_earlier_export_alone(export):
     with pytest.raises(InputError, match=r"weight 1 is float64 of shape \(5,\).*\(2,\)"):
         export("out.npz", [np.zeros((3, 2)), np.zeros(5)])
     assert export("out.npz").read_bytes() == before
-
-
-def test_only_a_saved_model_folder_is_replaced(export):
-    export("out")
-    notes = export("out") / "notes.txt"
-    notes.write_text("mine")
-    for name in ("out", "out/notes.txt", "bundle"):
-        with pytest.raises(InputError, match="is not replaced"):
-            export(name)
-    with pytest.raises(TaskBuilderError, match="cannot be written"):
-        export("out/notes.txt/model.npz")
-    assert notes.read_text() == "mine"

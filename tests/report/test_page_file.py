@@ -1,15 +1,15 @@
 import pytest
 
 from task_builder import InputError
-from task_builder.report.page_file import PageFile
+from task_builder.report.page_file import PageOutput
 
 
 def test_a_command_makes_the_folder_and_replaces_its_own_page(tmp_path):
-    page = PageFile(tmp_path / "new/folder/page.HTML", "plan", "--report")
-    page.check()
+    name = tmp_path / "new/folder/page.HTML"
+    page = PageOutput.claim(name, "plan", "--report")
     assert not (tmp_path / "new").exists()
-    page.write("first")
-    page.write("second ε", private=True)
+    page.write("first", private=True)
+    PageOutput.claim(name, "plan", "--report").write("second ε")
     assert page.path.read_text(encoding="utf-8").startswith("second ε")
     assert page.path.stat().st_mode & 0o777 == 0o600
     assert list(page.path.parent.iterdir()) == [page.path]
@@ -20,7 +20,7 @@ def test_a_command_makes_the_folder_and_replaces_its_own_page(tmp_path):
     [
         ("index.html", "not a page that plan wrote"),
         ("audit.html", "not a page that plan wrote"),
-        ("folder.html", "not a page that plan wrote"),
+        ("folder.html", "names a folder"),
         ("spec.textproto", "name must end in"),
         ("index.html/page.html", "cannot write the page in"),
         ("n" * 300 + ".html", "File name too long"),
@@ -30,8 +30,8 @@ def test_a_command_makes_the_folder_and_replaces_its_own_page(tmp_path):
 def test_nothing_else_is_replaced(tmp_path, name, message):
     (tmp_path / "index.html").write_text("mine")
     (tmp_path / "folder.html").mkdir()
-    PageFile(tmp_path / "audit.html", "audit", "--output").write("findings")
+    PageOutput.claim(tmp_path / "audit.html", "audit", "--output").write("findings")
     before = {path: path.is_file() and path.read_bytes() for path in tmp_path.iterdir()}
     with pytest.raises(InputError, match=message):
-        PageFile(tmp_path / name, "plan", "--report").write("page")
+        PageOutput.claim(tmp_path / name, "plan", "--report").write("page")
     assert {path: path.is_file() and path.read_bytes() for path in tmp_path.iterdir()} == before

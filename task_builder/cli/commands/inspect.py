@@ -65,7 +65,7 @@ def _show_runs(paths: Sequence[str], flags: argparse.Namespace, console: Console
             raise InputError(error(message, help, location=Location(printable(path))))
     runs = [read_run(pathlib.Path(path)) for path in paths]
     if flags.output is not None:
-        side_by_side.write_page(runs, pathlib.Path(flags.output))
+        side_by_side.write_page(runs, flags.output)
     if flags.format == "json":
         shown = ("command", "rounds", "settings", "spec", "caveats", "metrics")
         found = {

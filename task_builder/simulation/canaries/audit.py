@@ -1,7 +1,6 @@
 """A whole audit. Whatever can be refused without TensorFlow is refused before it loads."""
 
 import dataclasses
-import pathlib
 from collections.abc import Callable
 
 from task_builder import toolchain
@@ -11,7 +10,7 @@ from task_builder.diagnostics import InputError, Location, error
 from task_builder.diagnostics.wording import printable
 from task_builder.report.canary_findings import Audit
 from task_builder.report.page import render_page
-from task_builder.report.page_file import PageFile
+from task_builder.report.page_file import PageOutput
 from task_builder.report.restating import current_report
 from task_builder.report.verdict import has_guarantee
 from task_builder.simulation.options import PathLike
@@ -44,9 +43,7 @@ def audit(
         raise InputError(error(f"--seed is {seed!r}", "give a whole number, 0 or more"))
     opened = load_bundle(bundle)
     _require_claim(opened)
-    page = None if output is None else PageFile(pathlib.Path(output), "audit", "--output")
-    if page:
-        page.check(opened)
+    page = None if output is None else PageOutput.claim(output, "audit", "--output")
 
     from task_builder.simulation.canaries.examination import examine
 

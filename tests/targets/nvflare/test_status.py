@@ -160,7 +160,7 @@ def test_another_tasks_job_and_bad_paths_are_refused(ended, bundles, kit, tmp_pa
     with pytest.raises(InputError, match="inside the bundle"):
         task_builder.status(bundles("blt"), kit, report=bundles("blt").path / "report.html")
     with pytest.raises(InputError, match="name must end in"):
-        task_builder.status(bundles("blt"), kit, report=tmp_path / "job")
+        task_builder.status(bundles("blt"), kit, report=tmp_path / "page")
     (tmp_path / "spec.textproto").write_text("kept")
     with pytest.raises(InputError, match="name must end in"):
         task_builder.status(bundles("blt"), kit, report=tmp_path / "spec.textproto")
