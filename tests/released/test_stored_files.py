@@ -39,10 +39,11 @@ def assert_ends_as_it_did(run, name):
     )
 
 
-def test_no_file_holds_a_path_of_the_machine_that_wrote_it(released):
-    for path in filter(lambda path: path.is_file(), released.rglob("*")):
+def test_no_file_holds_a_path_of_the_machine_that_wrote_it(each_release):
+    for path in filter(lambda path: path.is_file(), each_release.rglob("*")):
         assert not any(
-            root in path.read_bytes() for root in (b"/home/", b"/root/", b"/tmp/", b"site-packages")
+            root in path.read_bytes()
+            for root in (b"/home/", b"/root/", b"/tmp/", b"/work/", b"site-packages")
         ), path
 
 

@@ -1,4 +1,4 @@
-"""Writes a16a46b.tar.xz, in a checkout of that commit: python - OUTPUT.tar.xz < freeze.py"""
+"""Writes a16a46b.tar.xz, in a checkout of that commit: python - OUTPUT.tar.xz < freeze_a16a46b.py"""
 
 import contextlib
 import inspect
