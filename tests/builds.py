@@ -5,6 +5,7 @@ import tensorflow as tf
 from google.protobuf import text_format
 
 import task_builder
+from task_builder.proto import spec_pb2
 from task_builder.runtime.data import encode_examples
 
 FEATURES, CLASSES, BATCH = 5, 3, 4
@@ -41,13 +42,16 @@ def seed_weights():
 
 
 def make_spec(mechanism="FIXED_GAUSSIAN", *, process="", privacy="", more=""):
-    """A spec with clipping on and noise off. The text given is merged over it."""
+    """A spec with clipping on, noise off and, without a metrics_share, exact metrics. The text is merged over it."""
     clip = "init_clip_norm" if mechanism.startswith("ADAPTIVE") else "clip_norm"
     config = text_format.Parse(_BASE, task_builder.TaskConfig())
     privacy = "bands: 3 " * (mechanism == "BANDED") + privacy
     text_format.Merge(f"type: {mechanism} {clip}: {CLIP} {privacy}", config.differential_privacy)
     text_format.Merge(process, config.federated_learning.learning_process)
-    return text_format.Merge(more, config)
+    settings = text_format.Merge(more, config).differential_privacy
+    is_silent = settings.release_only_noised_values and config.mode == spec_pb2.TaskMode.TRAINING_ONLY
+    settings.exact_metrics = not (settings.metrics_share or settings.unit or is_silent)
+    return config
 
 
 def linear_model(features=FEATURES, classes=CLASSES):
@@ -60,6 +64,9 @@ def linear_model(features=FEATURES, classes=CLASSES):
 
 
 def build(folder, spec, model=None, **options):
+    """For tff and odp, unless the spec or the options name targets."""
+    if isinstance(spec, task_builder.TaskConfig) and not spec.targets:
+        options.setdefault("targets", ("tff", "odp"))
     options = task_builder.Options(**{"skip_dp_check": True, **options})
     return task_builder.build(spec, options, model=model or linear_model(), output_dir=folder)
 

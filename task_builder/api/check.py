@@ -18,15 +18,15 @@ from task_builder.privacy.history import UNREAD_ORIGIN, History
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.report.earlier_tasks import read_history
-from task_builder.targets import DEFAULT_TARGETS, TARGETS, Unstated, records
-from task_builder.targets.target import all_sample, units_of
+from task_builder.targets import DEFAULT_TARGETS, TARGETS, records
+from task_builder.targets.target import serving_of, units_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
-    """Each has the meaning of the command's flag of the same name. Left alone, `targets` gives way to the spec's."""
+    """Each has the meaning of the command's flag of the same name."""
 
-    targets: Sequence[str] = DEFAULT_TARGETS
+    targets: Sequence[str] | None = None  # None means the spec's, or else tff and edge.
     population_name: str | None = None
     skip_dp_check: bool = False
     skip_dp_aggregator: bool = False
@@ -76,24 +76,26 @@ def run_front_end(
     at_hand: object = None,
 ) -> Checked:
     """`at_hand` is the model, if it is not to be read from its path: an object, or a copy that was downloaded."""
-    targets = _targets(options.targets)
+    stated = None if options.targets is None else _targets(options.targets)
     spec = source if isinstance(source, Spec) else load_spec(source)
-    targets = _with_the_specs(spec, targets, is_stated=not isinstance(options.targets, Unstated))
+    own = _targets_in(spec)  # They are checked even where the flag overrides them.
+    # Only ODP has a use for that flag.
+    targets = stated or own or _targets(("tff", "odp") if options.build_artifact_only else DEFAULT_TARGETS)
     overrides = ResolveOptions(
         population_name=options.population_name,
         saved_model=saved_model,
         skip_dp_check=options.skip_dp_check,
         skip_dp_aggregator=options.skip_dp_aggregator,
         build_artifact_only=options.build_artifact_only,
-        servers_sample=all_sample(records(targets)),
+        serving=serving_of(records(targets)),
     )
     draft = draft_task(spec, overrides)
     model = _local_model(draft.task.model.path if at_hand is None else at_hand)
     history = History()
     if not spec.has_syntax_errors:
-        history = read_history(
-            draft.earlier_paths, model, units_of(records(targets), by_record=protects_records(draft.root))
-        )
+        units = units_of(records(targets), by_record=protects_records(draft.root))
+        public = spec.config.differential_privacy.public_data_tasks
+        history = read_history(draft.earlier_paths, model, units, public)
     if model is None and at_hand is None:
         history = dataclasses.replace(history, initial_weights=UNREAD_ORIGIN)
     resolution = resolve(spec, dataclasses.replace(overrides, history=history))
@@ -141,17 +143,16 @@ def _hash(model: pathlib.Path | None) -> str:
 
 def _conditional(resolution: Resolution, targets: Sequence[str], history: History) -> list[Diagnostic]:
     """A warning for each condition of the guarantee, unless its field has one already."""
-    training = resolution.task.built_training
-    if not (training and training.privacy):
+    if not (plan := resolution.task.privacy):
         return []
     from task_builder.report.served import as_served
     from task_builder.report.totals import inherited_warnings
 
     warned = {found.field for found in resolution.warnings}
-    own = as_served(training.privacy, records(targets)).warnings()
+    own = as_served(plan, records(targets)).warnings()
     return [
         *(found for found in own if found.field not in warned),
-        *inherited_warnings(training.privacy, history, records(targets)),
+        *inherited_warnings(plan, history, records(targets)),
     ]
 
 
@@ -165,17 +166,13 @@ def load_spec(source: SpecSource) -> Spec:
     return read_spec(source)
 
 
-def _with_the_specs(spec: Spec, targets: tuple[str, ...], *, is_stated: bool) -> tuple[str, ...]:
-    """The spec's targets are checked even where the flag overrides them."""
-    if not spec.config.targets:
-        return targets
+def _targets_in(spec: Spec) -> tuple[str, ...]:
     try:
-        own = _targets(",".join(spec.config.targets))
+        return _targets(",".join(spec.config.targets)) if spec.config.targets else ()
     except InputError as failure:
         raise InputError(
             *(spec.locate(dataclasses.replace(d, field="targets")) for d in failure.diagnostics)
         ) from None
-    return targets if is_stated else own
 
 
 def _targets(given: Sequence[str]) -> tuple[str, ...]:

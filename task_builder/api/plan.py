@@ -6,37 +6,51 @@ Each candidate is a change to the spec that goes through the resolver, so the fi
 import contextlib
 import dataclasses
 import fractions
+import functools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from task_builder.api.check import Checked, Options, SpecSource, load_spec, run_front_end
 from task_builder.diagnostics import Diagnostic, InputError, Severity, error
 from task_builder.frontend.model_noise import model_noise
-from task_builder.frontend.resolve.limits import RANGES
+from task_builder.frontend.resolve.limits import RANGES, shown
 from task_builder.frontend.resolve.options import ResolveOptions
 from task_builder.frontend.resolve.privacy import ADAPTIVE, DEFAULT_INITIAL_CLIP
 from task_builder.frontend.resolve.resolver import draft_task, resolve
 from task_builder.frontend.spec.editing import Changes, changed_config
+from task_builder.frontend.spec.schema import all_fields, is_repeated
 from task_builder.frontend.spec.spec import Spec
-from task_builder.privacy.plan import PrivacyPlan, PrivacyRequest, Sampling
+from task_builder.privacy.figures import at_most
+from task_builder.privacy.plan import MOST_CHOSEN_BANDS, PrivacyPlan, PrivacyRequest, Sampling
 from task_builder.proto import spec_pb2
 from task_builder.report.plan_sections import Choice, Planning, Variation
 from task_builder.targets import records
-from task_builder.targets.target import all_sample
+from task_builder.targets.target import serving_of
 
 _PRIVACY = "differential_privacy"
 _RUNTIME = "federated_learning.learning_process.runtime_config"
 _BUDGET = "policies.model_release_policy"
 _SEPARATION = "policies.min_separation_policy.minimum_separation"
 _TYPE, _SAMPLING, _BANDS = (f"{_PRIVACY}.{name}" for name in ("type", "sampling", "bands"))
+_MULTIPLIER = f"{_PRIVACY}.noise_multiplier"
 # What follows from the spec's own mechanism, or would get in the way of another.
-_REMOVED = """noise_multiplier max_participations sampling blt_decays blt_scales bands band_coefficients
-    init_clip_norm clipped_count_stddev""".split()  # noqa: SIM905
+_REMOVED = (
+    "blt_decays",
+    "blt_scales",
+    "bands",
+    "band_coefficients",
+    "init_clip_norm",
+    "clipped_count_stddev",
+)
 _TIE = 1.001  # Within this of the least noise, the simpler mechanism wins.
 
 
 def plan(spec: SpecSource, options: Options | None = None, *, available: float = 1.0) -> Planning:
     """Finds the mechanism and the separation that leave the least noise in the model. It writes nothing.
+
+    It keeps max_participations, sampling: NONE and a given noise_multiplier, and shortens only a separation that
+    cannot be filled.
 
     Args:
       spec: A spec file's path or gs:// URL, or a TaskConfig. It must have `population_size`.
@@ -57,9 +71,11 @@ def plan_spec(spec: Spec, options: Options, available: float) -> Planning:
             )
         )
     _require_something_to_plan(spec)
-    cleared = _cleared(spec.config)
-    checked = run_front_end(_changed(spec, {**cleared, _TYPE: "BLT", _SEPARATION: 1}), options, None)
-    search = _Search(spec, checked, cleared, available)
+    # The spec's own separation may be one that cannot be filled.
+    probe = {**_cleared(spec.config), _TYPE: "FIXED_GAUSSIAN", _SAMPLING: "NONE", _SEPARATION: 1}
+    probe |= dict.fromkeys((_MULTIPLIER, f"{_PRIVACY}.noise_tuned_for"))
+    checked = run_front_end(_changed(spec, probe), options, None)
+    search = _Search(spec, checked, available, options.targets)
 
     def warnings_of(choice: Choice) -> list[Diagnostic]:
         return run_front_end(_changed(spec, choice.changes), options, None).warnings.found
@@ -88,6 +104,10 @@ def plan_spec(spec: Spec, options: Options, available: float) -> Planning:
         variations=[search.variation(label, changes, bands) for label, changes in _variations(request)],
         notes=[*notes, *_notes(spec.config, request, choices[0])],
         warnings=warnings_of(choices[0]),
+        changed=[
+            (path, _shown(_value(spec.config, path)), _shown(value))
+            for path, value in choices[0].changes.items()
+        ],
     )
 
 
@@ -96,7 +116,9 @@ def _require_something_to_plan(spec: Spec) -> None:
     if spec.problems and any(found.severity is Severity.ERROR for found in spec.problems):
         return  # The front end reports them.
     if spec.config.mode == spec_pb2.TaskMode.EVAL_ONLY:
-        found = error("mode is EVAL_ONLY, which adds no noise", "plan the training task", field="mode")
+        found = error(
+            "mode is EVAL_ONLY, which has no mechanism to choose", "plan the training task", field="mode"
+        )
     elif privacy.unit == spec_pb2.PrivacyUnit.RECORD:
         message = "with unit: RECORD there is no separation or mechanism to choose"
         found = error(message, "`check` shows the noise of a batch size and steps", field=f"{_PRIVACY}.unit")
@@ -111,7 +133,7 @@ def _require_something_to_plan(spec: Spec) -> None:
 
 
 def _cleared(config: spec_pb2.TaskConfig) -> Changes:
-    changes: dict[str, object] = dict.fromkeys([*(f"{_PRIVACY}.{name}" for name in _REMOVED), _SEPARATION])
+    changes: dict[str, object] = dict.fromkeys(f"{_PRIVACY}.{name}" for name in _REMOVED)
     if _adapts(config):
         changes[f"{_PRIVACY}.clip_norm"] = config.differential_privacy.init_clip_norm or DEFAULT_INITIAL_CLIP
     return changes
@@ -123,6 +145,23 @@ def _adapts(config: spec_pb2.TaskConfig) -> bool:
 
 def _changed(spec: Spec, changes: Changes) -> Spec:
     return dataclasses.replace(spec, config=changed_config(spec.config, changes))
+
+
+def _value(config: spec_pb2.TaskConfig, path: str) -> Any:
+    """In the form of a change: None if it is unset, and an enum's name."""
+    field = all_fields()[path]
+    value: Any = functools.reduce(getattr, path.split("."), config)
+    if not value:
+        return None
+    if field.enum_type:
+        return field.enum_type.values_by_number[value].name
+    return list(value) if is_repeated(field) else value
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(value) if isinstance(value[0], str) else f"{len(value):,} values"
+    return "unset" if value is None else value if isinstance(value, str) else shown(value)
 
 
 def _ranked(choices: Sequence[Choice]) -> list[Choice]:
@@ -143,45 +182,63 @@ def _variations(request: PrivacyRequest) -> Iterator[tuple[str, Changes]]:
 
 
 def _notes(config: spec_pb2.TaskConfig, request: PrivacyRequest, best: Choice) -> Iterator[str]:
-    if _adapts(config):
+    if config.differential_privacy.noise_multiplier:
+        yield f"With its noise_multiplier, the planned spec has ε = {at_most(best.epsilon)}."
+    elif _adapts(config):
         yield "The plan has a fixed clip norm, at your initial one. `build_task tune` finds a good one."
     if best.bands:
         yield f"For its bands, the server keeps {8 * (best.bands - 1):,} bytes for each trainable parameter."
     is_plain = request.server == type(request.server)()
-    if not (is_plain or config.differential_privacy.noise_tuned_for or best.mechanism == "FIXED_GAUSSIAN"):
+    privacy = config.differential_privacy
+    if best.mechanism in ("BLT", "BANDED") and not (
+        is_plain or privacy.noise_tuned_for or privacy.noise_multiplier
+    ):
         yield "The server has momentum or a schedule, so noise_tuned_for: FINAL_MODEL would lower the noise further."
 
 
 class _Search:
-    def __init__(self, spec: Spec, checked: Checked, cleared: Changes, available: float) -> None:
-        self._spec, self._cleared, self._targets = spec, cleared, records(checked.targets)
+    def __init__(self, spec: Spec, checked: Checked, available: float, targets: Sequence[str] | None) -> None:
+        """`targets` are those that the caller gave. The choice holds for them, so they go into the spec."""
+        self._spec, self._serving = spec, serving_of(records(checked.targets))
         self._options = ResolveOptions(
-            population_name=checked.resolution.task.population_name, history=checked.history
+            population_name=checked.resolution.task.population_name,
+            history=checked.history,
+            serving=self._serving,
         )
         self._available = fractions.Fraction(repr(available))
+        self._privacy, self._gap = spec.config.differential_privacy, _value(spec.config, _SEPARATION) or 1
+        named = (targets if isinstance(targets, str) else ",".join(targets or ())).lower()
+        self._targets = {"targets": [name for name in checked.targets if name in named]} if named else {}
 
     def request(self, varied: Changes) -> PrivacyRequest:
-        draft = draft_task(_changed(self._spec, {**self._cleared, _TYPE: "BLT", **varied}), self._options)
+        changes = {**_cleared(self._spec.config), _TYPE: "BLT", **varied}
+        draft = draft_task(_changed(self._spec, changes), self._options)
         if errors := [each for each in draft.root.findings.diagnostics if each.severity is Severity.ERROR]:
             raise InputError(*errors)
         assert draft.request is not None
         return draft.request
 
     def _choice(self, changes: Changes) -> Choice:
-        changes = {**self._cleared, **changes}
-        if changes[_TYPE] == "FIXED_GAUSSIAN":
-            changes[f"{_PRIVACY}.noise_tuned_for"] = None
+        """With a type among the changes, the spec's own mechanism gives way."""
+        if kind := changes.get(_TYPE):
+            changes = {**_cleared(self._spec.config), **changes}
+            if kind == "FIXED_GAUSSIAN":
+                changes[f"{_PRIVACY}.noise_tuned_for"] = None
         training = resolve(_changed(self._spec, changes), self._options).task.training
         assert training and training.privacy
         found: PrivacyPlan = training.privacy
+        changes = {**changes, **({_BANDS: len(found.banded) or None} if kind else {}), **self._targets}
         return Choice(
-            changes={**changes, _BANDS: len(found.banded) or None},
+            changes={
+                path: value for path, value in changes.items() if value != _value(self._spec.config, path)
+            },
             mechanism=found.mechanism.name,
             is_sampled=found.sampling is Sampling.POISSON,
             separation=found.gap,
             bands=len(found.banded),
             noise_multiplier=found.noise_multiplier,
             noise=model_noise(training),
+            epsilon=found.epsilon,
         )
 
     def unsampled(self, varied: Changes) -> list[Choice]:
@@ -195,20 +252,37 @@ class _Search:
             message = f"{pool:,} of the {request.population:,} are available, which cannot fill one round"
             help = "lower report_goal, or raise --available"
             raise InputError(self._spec.locate(error(message, help, field=f"{_RUNTIME}.report_goal")))
-        servers = [each for each in self._targets if each.server] or self._targets
-        used = request.max_aggregation_size if any(t.over_selects for t in servers) else request.report_goal
+        used = request.max_aggregation_size if self._serving.over_selects else request.report_goal
         # While each earlier round's devices rest, the others must still make up a goal.
         gap = min((pool - request.report_goal) // used + 1, request.rounds)
-        kinds: list[Changes] = [{_TYPE: "FIXED_GAUSSIAN", _SAMPLING: "NONE"}, {_TYPE: "BLT"}]
-        if gap > 1:
-            kinds.append({_TYPE: "BANDED", _SAMPLING: "NONE"})
-        return [self._choice({**varied, _SEPARATION: gap, **kind}) for kind in kinds]
+        if gap == request.rounds:  # Each joins once, however long it is.
+            gap = max(gap, self._gap)
+        if self._privacy.noise_multiplier:  # It has a meaning only with the mechanism that it was found for.
+            return [self._choice({**varied, **({_SEPARATION: gap} if gap < self._gap else {})})]
+        kinds = ["FIXED_GAUSSIAN", "BLT", *(["BANDED"] if gap > 1 else [])]
+        # Unset sampling is NONE, except with BANDED.
+        return [
+            self._choice(
+                {**varied, _SEPARATION: gap, _TYPE: kind}
+                | ({_SAMPLING: "NONE"} if kind == "BANDED" or self._privacy.sampling else {})
+            )
+            for kind in kinds
+        ]
 
     def why_not_sampled(self) -> Iterator[str]:
-        if not all_sample(self._targets):
+        if self._privacy.noise_multiplier:
+            yield "The spec gives noise_multiplier, so its mechanism stays. Remove that field to have both chosen."
+        elif not self._serving.samples:
             yield "Sampling is left out: it needs edge or nvflare as the only serving targets."
-        elif self._spec.config.differential_privacy.sampling == spec_pb2.Sampling.NONE:
+        elif self._privacy.sampling == spec_pb2.Sampling.NONE:
             yield "Sampling is left out, since the spec says sampling: NONE."
+        elif self._privacy.max_participations:
+            yield "Sampling is left out: rounds would shrink as devices reach the spec's max_participations."
+        elif self._gap > MOST_CHOSEN_BANDS:
+            yield (
+                f"Sampling is left out: its rounds fill only at a minimum_separation of {MOST_CHOSEN_BANDS} or less, "
+                f"and the spec has {self._gap:,}. Remove that field to have it considered."
+            )
         elif float(1 / self._available - 1) not in RANGES["over_selection_rate"]:
             yield "Sampling is left out: too few devices are available for a sample to fill a round."
 
@@ -216,7 +290,8 @@ class _Search:
         """Draws enough devices that those of them who are available make up the goal, on average."""
         request = self.request(varied)
         drawn = math.ceil(request.report_goal / self._available)
-        if (groups := request.population // drawn) < 1:
+        # Taking turns in groups keeps the spec's separation, if there are enough of them.
+        if (groups := request.population // drawn) < min(self._gap, request.rounds):
             return []
         # Rounded up, to the fewest digits that still give that many.
         digits = 10 ** len(str(request.report_goal))
@@ -225,7 +300,7 @@ class _Search:
         )
         common = {**varied, _SAMPLING: "POISSON", f"{_RUNTIME}.over_selection_rate": rate or 1e-9}
         bands = min(bands, groups)
-        kinds: list[Changes] = [{_TYPE: "FIXED_GAUSSIAN"}] if bands < 2 else []
+        kinds: list[Changes] = [{_TYPE: "FIXED_GAUSSIAN"}] if bands < 2 and self._gap == 1 else []
         if bands != 1 and groups > 1:
             kinds.append({_TYPE: "BANDED", _BANDS: bands or None})
         found = []

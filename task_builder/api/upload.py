@@ -7,13 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from task_builder import toolchain
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle, load_bundle, read_config
-from task_builder.diagnostics import Diagnostic, InputError, Location, TaskBuilderError, error, warning
+from task_builder.diagnostics import Diagnostic, InputError, Location, TaskBuilderError, error
 from task_builder.diagnostics.wording import printable
-from task_builder.privacy.figures import at_most, exactly
-from task_builder.proto.privacy_report_pb2 import PrivacyReport
-from task_builder.report.restating import current_report, weaknesses
-from task_builder.report.spending import served_by
-from task_builder.report.verdict import judge
+from task_builder.report.restating import weaknesses
+from task_builder.report.spending import objections, served_by
 from task_builder.storage.places import parse_place
 from task_builder.targets.journal import journal_folder
 from task_builder.targets.nvflare.admin.job_folder import choose_job
@@ -98,10 +95,7 @@ def _to_nvflare(
         raise InputError(error("--storage_path would be ignored: a job carries its files", "leave it out"))
     job = choose_job(bundle, options.target)
     submission = Submission(job, read_kit(kit), options.allow_repeat, options.retry_create)
-    if job.rules.training:
-        _check_guarantee(bundle, options)
-    served = served_by(bundle, job.target)
-    warnings = (*weaknesses(bundle), *(served.warnings() if served else ()))
+    warnings = _check_guarantee(bundle, job.target, options)
     for caution in warnings:
         notify(str(caution))
     if options.dry_run:
@@ -155,9 +149,10 @@ def _to_odp(
     server = TaskServer(options.task_management_server) if options.task_management_server else None
     toolchain.require_supported_platform()
     shipment = read_shipment(load_bundle(bundle))
-    if layout.TRAINING in shipment.tasks:
-        _check_guarantee(shipment.bundle, options)
-    warnings = (*_cautions(shipment), *(check_tasks(shipment) if server else ()))
+    warnings = (
+        *_check_guarantee(shipment.bundle, "odp", options),
+        *(check_tasks(shipment) if server else ()),
+    )
     for caution in warnings:
         notify(str(caution))
     slots = []
@@ -196,34 +191,21 @@ def _urls(slots: Sequence[Slot]) -> tuple[str, ...]:
     return tuple(str(slot.place) for slot in slots)
 
 
-def _check_guarantee(bundle: Bundle, options: UploadOptions) -> None:
-    """For training. An evaluation alone needs no flag: it releases just what one beside a private task does."""
-    privacy, place = bundle.report.privacy, Location(str(bundle.path))
-    if privacy.verdict in (PrivacyReport.GUARANTEED, PrivacyReport.CONDITIONAL):
-        return
-    if privacy.verdict == PrivacyReport.OVER_BUDGET:
-        if not options.allow_over_budget:
-            message = (
-                f"the task spends ε = {at_most(privacy.epsilon)}, "
-                f"over its budget of {exactly(privacy.target_epsilon)}"
-            )
-            if privacy.epsilon <= privacy.target_epsilon:
-                message = (
-                    f"with the earlier tasks it spends ε = {at_most(privacy.total_epsilon)}, "
-                    f"over the total budget of {exactly(privacy.total_target_epsilon)}"
-                )
-            help = "build it without --skip_dp_check, or upload it as it is with --allow_over_budget"
-            raise InputError(error(message, help, location=place))
-    elif not options.allow_no_guarantee:
-        help = "build it without --skip_dp_aggregator, or upload it as it is with --allow_no_guarantee"
-        raise InputError(error("the task trains with no privacy guarantee", help, location=place))
-
-
-def _cautions(shipment: Shipment) -> list[Diagnostic]:
-    """Whoever uploads may not have read the report, whose ε may rest on something that ODP does not do."""
-    caution = judge(current_report(shipment.bundle)).caution
-    help = "for an ε that holds on ODP, use `type: BLT` with a minimum_separation, a small δ and no max_participations"
-    return [*weaknesses(shipment.bundle), *([warning(caution, help)] if caution else [])]
+def _check_guarantee(bundle: Bundle, target: str, options: UploadOptions) -> tuple[Diagnostic, ...]:
+    """Returns the warnings. Whoever uploads may not have read the report."""
+    refusals = [
+        error(
+            each.message,
+            f"{each.help}, or upload it as it is with --{each.flag}",
+            location=Location(str(bundle.path)),
+        )
+        for each in objections(bundle, target)
+        if not getattr(options, each.flag)
+    ]
+    if refusals:
+        raise InputError(*refusals)
+    served = served_by(bundle, target)
+    return (*weaknesses(bundle), *(served.warnings() if served else ()))
 
 
 def _to_resume(earlier: Record | None, options: UploadOptions) -> Record | None:

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from task_builder.bundle import layout
 from task_builder.diagnostics import InputError, Location, error
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _MAX_BYTES = 1 << 20
 # What Python and file managers leave in folders that they open.
 _LITTER = {"__pycache__", ".DS_Store", "Thumbs.db", "desktop.ini"}

@@ -1,10 +1,14 @@
 """Reads a bundle's TFF processes back."""
 
 import pathlib
+import secrets
 from typing import Any
 
+import tensorflow as tf
 import tensorflow_federated as tff
 from tensorflow_federated.proto.v0 import computation_pb2
+
+from task_builder.compiler.processes.noisy_sum import SECRET
 
 # Serializing loses Python's containers. Users expect these back, for `output.state.global_model_weights`.
 _CONTAINERS = {
@@ -18,14 +22,37 @@ _CONTAINERS = {
 
 
 def read_process(folder: pathlib.Path) -> tff.templates.IterativeProcess:
-    process = tff.templates.IterativeProcess(_read(folder / "initialize.pb"), _read(folder / "next.pb"))
+    initialize = _with_new_secrets(_read(folder / "initialize.pb"))
+    process = tff.templates.IterativeProcess(_annotated(initialize), _annotated(_read(folder / "next.pb")))
     if (path := folder / "get_model_weights.pb").exists():
-        process.get_model_weights = _read(path)
+        process.get_model_weights = _annotated(_read(path))
     return process
 
 
-def _read(path: pathlib.Path) -> tff.Computation:
-    proto = computation_pb2.Computation.FromString(path.read_bytes())
+def _read(path: pathlib.Path) -> computation_pb2.Computation:
+    return computation_pb2.Computation.FromString(path.read_bytes())
+
+
+def _with_new_secrets(proto: computation_pb2.Computation) -> computation_pb2.Computation:
+    """A graph can draw a secret only from TensorFlow's 32-bit seed, so the operating system's entropy is mixed in."""
+    initialize = tff.framework.deserialize_computation(proto)
+
+    def mixed(value: Any, name: str | None = None) -> Any:
+        if isinstance(value, tff.structure.Struct):
+            return tff.structure.Struct(
+                (key, mixed(each, key)) for key, each in tff.structure.to_elements(value)
+            )
+        if name != SECRET:
+            return value
+        return tf.bitwise.bitwise_xor(value, [secrets.randbits(63) for _ in range(value.shape[0])])
+
+    mix = tff.tensorflow.computation(lambda state: mixed(state), initialize.type_signature.result.member)
+    return tff.framework.serialize_computation(
+        tff.federated_computation(lambda: tff.federated_map(mix, initialize()))
+    )
+
+
+def _annotated(proto: computation_pb2.Computation) -> tff.Computation:
     signature = tff.types.deserialize_type(proto.type)
     return tff.framework.ConcreteComputation(
         computation_proto=proto,

@@ -67,7 +67,7 @@ def compile_phases(task: Task, model: Model, metrics: Sequence[Metric]) -> dict[
     batching = batching_graph(model, task.batch_size)
     trainer, evaluator = _meters(task, model, metrics)
     process = task.training and composing.compose_training(model, trainer, task.training, task.max_batches)
-    initialize = process.initialize if process else composing.weights_only_state(model)
+    initialize = process.initialize if process else composing.untrained_state(model, evaluator)
     initialize_proto = serialize(initialize)
     bound = _vector_bound(metrics)
 
@@ -139,13 +139,11 @@ def _vector_bound(metrics: Sequence[Metric]) -> float:
 
 def _meters(task: Task, model: Model, metrics: Sequence[Metric]) -> tuple[Meter, Meter]:
     """For training and for evaluation."""
-    plan, exact = task.training and task.training.privacy, Meter(model.outputs, metrics)
+    plan, exact = task.plan_with_noised_metrics, Meter(model.outputs, metrics)
     if not (plan and plan.metrics and plan.request.metrics):
         return exact, exact
-    loss, bound = bounded_loss(model.outputs), _vector_bound(metrics)
-    trainer = NoisedMeter(
-        model.outputs, metrics, loss, plan.request.metrics.cap, bound, plan.metrics.training
-    )
-    if not (task.built_training and plan.metrics.evaluation):
-        return trainer, exact
-    return trainer, dataclasses.replace(trainer, noise_multiplier=plan.metrics.evaluation)
+    loss, bound, cap = bounded_loss(model.outputs), _vector_bound(metrics), plan.request.metrics.cap
+    # Both keep the same state. In a task with one phase, the other's meter only makes that.
+    training, evaluation = plan.metrics.training, plan.metrics.evaluation
+    trainer = NoisedMeter(model.outputs, metrics, loss, cap, bound, training or evaluation or 0)
+    return trainer, dataclasses.replace(trainer, noise_multiplier=evaluation or training)

@@ -16,12 +16,12 @@ class ExpectedError:
     """Standard errors at the report goal, as shares of the metric's range."""
 
     metric: str
-    training: float
+    training: float | None
     evaluation: float | None
 
     @property
     def is_useless(self) -> bool:
-        return min(self.training, self.evaluation or math.inf) > USELESS_ERROR
+        return min(self.training or math.inf, self.evaluation or math.inf) > USELESS_ERROR
 
 
 def vector_bound(choices: Sequence[MetricChoice]) -> float:
@@ -31,11 +31,9 @@ def vector_bound(choices: Sequence[MetricChoice]) -> float:
 
 def expected_errors(task: Task, choices: Sequence[MetricChoice]) -> list[ExpectedError]:
     """For the loss and these metrics. Empty if the metrics are exact."""
-    if not (training := task.built_training) or not (noise := training.metrics_noise):
+    if not (plan := task.privacy) or not (noise := plan.metrics):
         return []
-    bound = vector_bound(choices)
-    records = training.privacy.request.records if training.privacy else None
-    goal = training.cohort.report_goal
+    bound, records, goal = vector_bound(choices), plan.request.records, plan.request.report_goal
     # With record-level privacy, each site adds noise in each step, so it grows as the root of their number.
     in_training = (
         noise.training * bound / (records.batch_size * math.sqrt(records.steps * goal) if records else goal)
@@ -48,7 +46,7 @@ def expected_errors(task: Task, choices: Sequence[MetricChoice]) -> list[Expecte
         )
     gains = {"loss": math.sqrt(2)} | {choice.key: _gain(choice) for choice in choices}
     return [
-        ExpectedError(key, gain * in_training, in_evaluation and gain * in_evaluation)
+        ExpectedError(key, gain * in_training or None, in_evaluation and gain * in_evaluation)
         for key, gain in gains.items()
     ]
 

@@ -79,6 +79,8 @@ class Evaluation:
     source_population: str
     source_task_id: int  # 0 when the spec leaves it to the upload.
     max_participations: int | None  # The most evaluations that one device joins.
+    # Of a task that only evaluates, unless its metrics are exact. Beside training, that plan covers the evaluation.
+    privacy: PrivacyPlan | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,11 +159,15 @@ class Task:
         return None if self.mode is Mode.EVAL_ONLY else self.training
 
     @property
+    def privacy(self) -> PrivacyPlan | None:
+        """The guarantee of what is built."""
+        phase = self.built_training or self.evaluation
+        return phase.privacy if phase else None
+
+    @property
     def plan_for_records(self) -> PrivacyPlan | None:
-        plan = self.built_training.privacy if self.built_training else None
-        return plan if plan and plan.request.records else None
+        return self.privacy if self.privacy and self.privacy.request.records else None
 
     @property
     def plan_with_noised_metrics(self) -> PrivacyPlan | None:
-        training = self.built_training
-        return training.privacy if training and training.metrics_noise else None
+        return self.privacy if self.privacy and self.privacy.metrics else None

@@ -75,6 +75,8 @@ class Accountant:
     def sensitivity_squared(self, rounds: int | None = None) -> float:
         """Over the first `rounds` rounds, or all of them, in clip norms. It counts on no sampling."""
         request = self._limits(rounds)
+        if request.metrics and request.only_evaluates:
+            return request.metrics.participations
         if self.banded:
             return banded.sensitivity_squared(self.banded, request.gap, request.participations)
         if self.buffers:
@@ -88,6 +90,8 @@ class Accountant:
         request, asked = self.request, self.request.metrics
         if self.metrics or not asked:
             return self.metrics
+        if request.only_evaluates:
+            return MetricsNoise(0.0, noise)
         share = asked.share / 2 if asked.evaluations else asked.share
         mu = math.sqrt(self.sensitivity_squared() * share / (1 - asked.share)) / noise  # Of each phase.
         training = math.sqrt(self._limits().releases) / mu
@@ -99,7 +103,7 @@ class Accountant:
     def mu_without_sampling(self, noise: float, rounds: int | None = None) -> float:
         """Of all that is noised, as one Gaussian mechanism. Every evaluation counts, however few the rounds."""
         parts = [math.sqrt(self.sensitivity_squared(rounds)) / noise]
-        if metrics := self.metrics_noise(noise):
+        if (metrics := self.metrics_noise(noise)) and not self.request.only_evaluates:
             joined = self._limits(rounds).releases
             parts += [math.sqrt(joined) / metrics.training, self._evaluation_mu(metrics)]
         return math.hypot(*parts)

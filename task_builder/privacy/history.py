@@ -20,6 +20,12 @@ class History:
     initial_weights: str = UNKNOWN_ORIGIN  # Where they came from, in a sentence.
     why_no_total: str = ""  # Empty if these tasks and the new one can be added up.
     problems: tuple[Diagnostic, ...] = ()
+    counted: tuple[TaskRecord, ...] = ()  # Those of them with a guarantee for the new task's unit of privacy.
+
+    @property
+    def uncounted(self) -> list[TaskRecord]:
+        """Those that may have read private data, and that no total can include."""
+        return [task for task in self.tasks if not (task.public_data or task in self.counted)]
 
 
 def stated_cost(tasks: Iterable[TaskRecord]) -> Cost:

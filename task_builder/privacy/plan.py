@@ -6,7 +6,7 @@ import enum
 from task_builder.privacy.cost import Cost
 from task_builder.privacy.server_steps import ServerSteps
 
-# The population that Poisson sampling draws from when the spec gives none, as in ODP's builder.
+# The default δ is at most one over this, as in ODP's builder.
 ASSUMED_POPULATION = 3_000_000
 # Adaptive clipping, with TFF's defaults.
 TARGET_UNCLIPPED_QUANTILE = 0.5
@@ -74,7 +74,7 @@ class BltBuffers:
 
 @dataclasses.dataclass(frozen=True)
 class MetricsRequest:
-    share: float  # Of the budget's μ².
+    share: float  # Of the budget's μ². It is 1 for a task that only evaluates.
     cap: float  # On a device's mean of the loss, or of another metric that has no bound of its own.
     evaluations: int  # In the whole task. 0 if it has no evaluation.
     max_participations: int | None  # In evaluations.
@@ -92,7 +92,7 @@ class MetricsRequest:
 class MetricsNoise:
     """Noise multipliers for the vector of statistics."""
 
-    training: float
+    training: float  # 0 for a task that only evaluates.
     evaluation: float | None
 
 
@@ -113,7 +113,7 @@ class PrivacyRequest:
     rounds: int
     minimum_separation: int
     max_participations: int | None
-    sampling: Sampling | None
+    sampling: Sampling  # What the spec asks of the server.
     population_size: int | None
     report_goal: int
     max_aggregation_size: int
@@ -123,7 +123,8 @@ class PrivacyRequest:
     clip_norm: float  # The initial one, if it adapts.
     clipped_count_stddev: float | None
     blt: BltBuffers | None = None  # None means fit them.
-    metrics: MetricsRequest | None = None  # None means that they are exact.
+    metrics: MetricsRequest | None = None  # None means that none are noised beside the updates.
+    exact_metrics: bool = False  # Whether any leave participants without noise.
     earlier: Cost = dataclasses.field(default_factory=Cost)  # What earlier tasks have spent.
     total_target_epsilon: float | None = None  # For those and this one together.
     records: RecordSteps | None = None  # None means that the unit is a whole participant.
@@ -132,6 +133,11 @@ class PrivacyRequest:
     server: ServerSteps = dataclasses.field(default_factory=ServerSteps)
     tuned_for_final_model: bool = False
     servers_sample: bool = False  # Whether every serving target does, when the spec states it.
+
+    @property
+    def only_evaluates(self) -> bool:
+        """The noise multiplier is then that of the metrics, and there are no updates."""
+        return bool(self.metrics and self.metrics.share == 1)
 
     @property
     def fitted_to(self) -> ServerSteps | None:
@@ -213,7 +219,7 @@ class PrivacyPlan:
 
     @property
     def samples_as_stated(self) -> bool:
-        """Whether ε counts on the server's sampling because the spec says so, rather than by default."""
+        """Whether the server samples. A stored task may count on sampling that its spec never asked for."""
         return self.sampling is Sampling.POISSON and self.request.sampling is Sampling.POISSON
 
     @property

@@ -10,7 +10,6 @@ from task_builder.privacy.figures import at_most, exactly
 from task_builder.privacy.plan import Mechanism, PrivacyPlan, PrivacyRequest, Sampling
 
 _NOISE = "differential_privacy.noise_multiplier"
-_SAMPLING = "differential_privacy.sampling"
 _COUNT_STDDEV = "differential_privacy.clipped_count_stddev"
 _SEPARATION = "policies.min_separation_policy.minimum_separation"
 _EPSILON = "policies.model_release_policy.dp_target_epsilon"
@@ -47,8 +46,6 @@ def plan_privacy(
         diagnostics.append(_over_total(accountant, noise, total_limit, allow_overspend=allow_overspend))
     if accountant.delta_excuses_everything:
         diagnostics.append(warning(*_excused(request), field=_DELTA))
-    if accountant.sampling is Sampling.POISSON and request.sampling is None and not request.records:
-        diagnostics.append(_assumed_sampling(accountant, noise))
     plan = accountant.plan(noise)
     if plan is None:
         diagnostics.append(_count_noise_too_small(accountant, noise))
@@ -63,9 +60,7 @@ def plan_privacy(
 
 def _choose(request: PrivacyRequest) -> Accountant:
     if request.mechanism:
-        sampling = (
-            (request.sampling or Sampling.POISSON) if request.mechanism.gains_from_sampling else Sampling.NONE
-        )
+        sampling = Sampling.POISSON if request.records else request.sampling
         return Accountant.for_request(request, request.mechanism, sampling)
     # AUTO compares at the budget even if the noise is given, so that writing the noise down changes nothing.
     choices = comparison.automatic_choices(request)
@@ -87,7 +82,17 @@ def _over_budget(accountant: Accountant, noise: float, *, allow_overspend: bool)
         )
     else:
         advice = f"raise dp_target_epsilon: no multiplier up to {calibration.MOST_NOISE:g} meets it"
-    return (warning if allow_overspend else error)(message, advice, field=_NOISE)
+    return (warning if allow_overspend else error)(message + _counted(accountant), advice, field=_NOISE)
+
+
+def _counted(accountant: Accountant) -> str:
+    """A multiplier from another builder, or from an earlier release, may have been found without these."""
+    facts = []
+    if accountant.sampling is Sampling.NONE and not accountant.mechanism.correlated:
+        facts.append("devices are not sampled")
+    if metrics := accountant.request.metrics:
+        facts.append(f"{100 * metrics.share:g}% of the budget pays for noise on the metrics")
+    return f", given that {' and '.join(facts)}" if facts else ""
 
 
 def _over_total(accountant: Accountant, noise: float, limit: float, *, allow_overspend: bool) -> Diagnostic:
@@ -112,17 +117,6 @@ def _nothing_left(request: PrivacyRequest, limit: float) -> Diagnostic:
         f"at δ = {request.delta:g}",
         "raise it: no amount of noise fits this task in",
         field=_TOTAL,
-    )
-
-
-def _assumed_sampling(accountant: Accountant, noise: float) -> Diagnostic:
-    return warning(
-        f"{_SAMPLING} is unset, so ε = {at_most(accountant.epsilon(noise))} assumes that each round samples "
-        f"at random from {accountant.request.population:,} devices. ODP's server does not sample; "
-        f"without sampling, ε = {at_most(accountant.epsilon_without_sampling(noise))}",
-        "for a guarantee that needs no sampling, set a minimum_separation and `type: BLT`, "
-        "or `sampling: NONE`; if your server does sample, set `sampling: POISSON` and population_size",
-        field=_SAMPLING,
     )
 
 

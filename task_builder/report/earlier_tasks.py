@@ -14,15 +14,17 @@ from task_builder.privacy.history import UNKNOWN_ORIGIN, History, is_sound
 from task_builder.privacy.model_record import read_record
 from task_builder.proto.privacy_report_pb2 import TaskRecord
 from task_builder.proto.report_pb2 import TaskReport
+from task_builder.report.verdict import SEPARATION, has_guarantee
 from task_builder.targets import records
+from task_builder.targets.target import Condition
 
 _MAX_REPORT_BYTES = 64 << 20
 
 
 def read_history(
-    paths: Sequence[pathlib.Path], model: pathlib.Path | None, units: Collection[str]
+    paths: Sequence[pathlib.Path], model: pathlib.Path | None, units: Collection[str], public: Collection[str]
 ) -> History:
-    """`units` are the new task's. Whatever is wrong with a file is in the result's `problems`."""
+    """`units` are the new task's, and `public` its public_data_tasks. A file's faults go into `problems`."""
     problems: list[Diagnostic] = []
     tasks: list[TaskRecord] = []
     origin = UNKNOWN_ORIGIN
@@ -49,21 +51,34 @@ def read_history(
         listed.setdefault(found[-1].id, path)
         tasks += found
 
-    distinct = tuple({task.id: task for task in tasks}.values())
-    reasons = (_why_not_added(task, units) for task in distinct)
-    return History(distinct, origin, next(filter(None, reasons), ""), tuple(problems))
+    distinct: dict[str, TaskRecord] = {}
+    for task in tasks:
+        # A model and a bundle may have one task's record from different releases. The later knows more conditions.
+        first = distinct.setdefault(task.id, task)
+        if len(task.conditions) > len(first.conditions):
+            distinct[task.id] = task
+    declared = {task.id for task in tasks if task.public_data}
+    reasons, counted = [], []
+    for task in distinct.values():
+        if not (reason := _why_not_added(task, units)):
+            task.public_data = False
+            counted.append(task)
+        elif task.id in declared or task.name in public:
+            task.public_data = True
+        else:
+            reasons.append(reason)
+    return History(tuple(distinct.values()), origin, next(iter(reasons), ""), tuple(problems), tuple(counted))
 
 
 def bundle_records(bundle: Bundle) -> list[TaskRecord]:
     """Those of the tasks before it, and then its own."""
-    report = bundle.report
-    if report.privacy.tasks:
-        return list(report.privacy.tasks)
-    # An earlier release wrote no records. These modules take a while to import.
-    from task_builder.report.restating import stored_plan, weaknesses
+    # These modules take a while to import.
+    from task_builder.report.restating import current_report, stored_plan, weaknesses
     from task_builder.report.totals import digest, task_record
-    from task_builder.report.verdict import has_guarantee
 
+    report = bundle.report
+    if report.privacy.tasks:  # Format 1 has none.
+        return list(current_report(bundle).privacy.tasks)
     plan = stored_plan(bundle) if has_guarantee(report) and not weaknesses(bundle) else None
     task_id = digest([dict(bundle.manifest.input_hashes), bundle.manifest.files[layout.SPEC].sha256])
     record = task_record(task_id, report, plan, records(report.task.targets))
@@ -95,11 +110,19 @@ def _records_in_report(path: pathlib.Path) -> list[TaskRecord]:
         report = json_format.Parse(file.read(_MAX_REPORT_BYTES), TaskReport(), ignore_unknown_fields=True)
     if not report.privacy.verdict:
         raise ValueError("it has no verdict")
-    if report.privacy.tasks:
+    if report.privacy.tasks and not _misses_a_condition(report):
         return list(report.privacy.tasks)
     if path.name != layout.REPORT_JSON or not path.with_name(layout.MANIFEST).is_file():
         raise InputError(error("this report is from an earlier release", "give its whole bundle"))
     return bundle_records(load_bundle(path.parent))
+
+
+def _misses_a_condition(report: TaskReport) -> bool:
+    """A report of format 2 took ODP to keep the separation."""
+    privacy = report.privacy
+    is_lacking = any(target.lacks(Condition.SEPARATION) for target in records(report.task.targets))
+    is_named = any(each.field == SEPARATION for each in privacy.conditions)
+    return is_lacking and privacy.participation.gap > 1 and not is_named
 
 
 def _origin(task: TaskRecord) -> str:

@@ -25,6 +25,7 @@ class Choice:
     bands: int
     noise_multiplier: float
     noise: ModelNoise
+    epsilon: float
 
     @property
     def name(self) -> str:
@@ -54,6 +55,7 @@ class Planning:
     variations: Sequence[Variation]
     notes: Sequence[str]
     warnings: Sequence[Diagnostic]  # Of the best choice's spec.
+    changed: Sequence[tuple[str, str, str]] = ()  # Each field that the best choice changes, before and after.
 
 
 def opening(planning: Planning) -> Verdict:
@@ -95,7 +97,12 @@ def sections(planning: Planning) -> list[Section]:
     )
     chart = charts.bar_chart("Noise in the model (standard deviation)", bars, lambda value: f"{value:.3g}")
     obstacles = [Notice(f"{row.label}: {row.obstacle}") for row in rows if row.obstacle]
+    changes = Table(("Field", "In the spec", "In the plan"), planning.changed, code=(0, 1, 2))
     return [
+        Section(
+            "Changes to the spec",
+            [changes if planning.changed else Paragraph("None: it has the best choice.")],
+        ),
         Section("Halving and doubling", [Paragraph(meaning), chart, table, *obstacles]),
         Section(
             "Mechanisms compared", [Table(_COLUMNS, [*map(_cells, planning.choices)], numeric=(1, 2, 3))]
@@ -105,5 +112,5 @@ def sections(planning: Planning) -> list[Section]:
 
 
 def _cells(choice: Choice) -> tuple[str, ...]:
-    separation = "none" if choice.is_sampled else f"{choice.separation:,}"
+    separation = "none" if choice.is_sampled and choice.separation == 1 else f"{choice.separation:,}"
     return choice.name, separation, f"{choice.noise.stddev:.3g}", rounded_count(choice.noise.most_parameters)

@@ -36,14 +36,13 @@ def privacy_report(
     not_covered = list(unnoised) if training and not by_record else []
     if task.evaluation and not task.plan_with_noised_metrics:
         not_covered.append(privacy_wording.EVALUATION_METRICS)
-    if training is None or training.privacy is None:
+    if not (plan := task.privacy):
         return PrivacyReport(
             verdict=PrivacyReport.NO_GUARANTEE,
             summary=privacy_wording.NO_AGGREGATOR if training else privacy_wording.NO_TRAINING,
             not_covered=not_covered,
         )
 
-    plan = training.privacy
     accountant = Accountant.for_plan(plan)
     served = as_served(plan, targets)
     mu = accountant.mu_without_sampling(plan.noise_multiplier)
@@ -56,15 +55,29 @@ def privacy_report(
         rho=mu * mu / 2,
         sensitivity_squared=accountant.sensitivity_squared(),
         not_covered=not_covered,
-        epsilon_by_round=_epsilon_by_round(plan),
         metrics=_metrics(task, plan, task.metrics if metrics is None else metrics),
     )
-    report.MergeFrom(
-        record_statement(plan, by_record) if by_record else _participant_statement(plan, targets, served)
-    )
+    if training:
+        report.MergeFrom(
+            record_statement(plan, by_record) if by_record else _training_statement(plan, targets, served)
+        )
+        report.epsilon_by_round.extend(_epsilon_by_round(plan))
+        left = model_noise(training)
+        report.noise.model_stddev, report.noise.most_parameters = left.stddev, left.most_parameters
+    else:
+        report.MergeFrom(_participant_statement(plan, targets, served))
+        report.mechanism.clip_norm = report.metrics.bound
     served.write_into(report)
-    left = model_noise(training)
-    report.noise.model_stddev, report.noise.most_parameters = left.stddev, left.most_parameters
+    return report
+
+
+def _training_statement(plan: PrivacyPlan, targets: Sequence[Target], served: Served) -> PrivacyReport:
+    report = _participant_statement(plan, targets, served)
+    report.MergeFrom(
+        PrivacyReport(
+            max_loss=noise.max_loss(plan), noise=_noise(plan, targets), comparison=_comparison(plan)
+        )
+    )
     return report
 
 
@@ -72,17 +85,14 @@ def _participant_statement(plan: PrivacyPlan, targets: Sequence[Target], served:
     assumptions, enforced = privacy_conditions.conditions(plan, targets)
     return PrivacyReport(
         summary=privacy_wording.summary(plan, targets, served),
-        max_loss=noise.max_loss(plan),
         assumptions=assumptions,
         enforced=enforced,
-        trust=privacy_wording.trust(targets),
+        trust=privacy_wording.trust(plan, targets),
         unit=privacy_wording.unit(targets),
         adjacency=privacy_wording.adjacency(plan, targets),
         accountant=privacy_wording.accountant(plan),
         mechanism=_mechanism(plan),
         participation=_participation(plan, targets),
-        noise=_noise(plan, targets),
-        comparison=_comparison(plan),
     )
 
 
@@ -107,7 +117,7 @@ def _metrics(task: Task, plan: PrivacyPlan, choices: Sequence[MetricChoice]) -> 
 def _mechanism(plan: PrivacyPlan) -> PrivacyReport.Mechanism:
     return PrivacyReport.Mechanism(
         type=plan.mechanism.name,
-        description=privacy_wording.MECHANISMS[plan.mechanism],
+        description=privacy_wording.mechanism(plan),
         chosen_automatically=plan.request.mechanism is None,
         clip_norm=plan.request.clip_norm,
         update_noise_multiplier=plan.update_noise_multiplier,
@@ -121,7 +131,7 @@ def _mechanism(plan: PrivacyPlan) -> PrivacyReport.Mechanism:
 
 
 def _participation(plan: PrivacyPlan, targets: Sequence[Target]) -> PrivacyReport.Participation:
-    sampled = plan.sampling is Sampling.POISSON
+    sampled, request, asked = plan.sampling is Sampling.POISSON, plan.request, plan.request.metrics
     return PrivacyReport.Participation(
         rounds=plan.request.rounds,
         sampling=plan.sampling.name,
@@ -129,7 +139,7 @@ def _participation(plan: PrivacyPlan, targets: Sequence[Target]) -> PrivacyRepor
         sampling_probability=min(1.0, plan.request.sampling_probability * plan.groups) if sampled else None,
         groups=plan.groups if plan.groups > 1 else None,
         gap=plan.gap,
-        max_participations=plan.participations,
+        max_participations=asked.participations if asked and request.only_evaluates else plan.participations,
         sampling_enforced=plan.samples_as_stated and all(Condition.SAMPLING in t.enforces for t in targets),
     )
 

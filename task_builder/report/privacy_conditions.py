@@ -15,8 +15,7 @@ def conditions(plan: PrivacyPlan, targets: Sequence[Target]) -> tuple[list[str],
     """The assumptions, and what is enforced. A condition that only some targets enforce is in both."""
     assumptions, enforced = [], []
     for condition, text in _conditions(plan, targets):
-        is_asked_for = condition is not Condition.SAMPLING or plan.samples_as_stated
-        keepers = [target for target in targets if condition in target.enforces and is_asked_for]
+        keepers = [target for target in targets if condition in target.enforces]
         enforced += [f"{text} {sentence(target.server)} enforces this." for target in keepers]
         if len(keepers) == len(targets):
             continue
@@ -29,9 +28,7 @@ def conditions(plan: PrivacyPlan, targets: Sequence[Target]) -> tuple[list[str],
 
 def _remark(condition: Condition, target: Target) -> str:
     if condition is Condition.SAMPLING and target.server:
-        fact = "samples only when the spec states it"
-        if target.lacks(condition):
-            fact = f"does not sample: it takes {target.unit}s as they come"
+        fact = f"does not sample: it takes {target.unit}s as they come"
         return f"{sentence(target.server)} {fact}, so there only epsilon_without_sampling holds."
     is_lacking = (
         target.lacks(condition) and condition is not Condition.NO_REPLAY
@@ -44,8 +41,7 @@ def _conditions(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[tuple[
     # A sampled ε needs no limit on participation, but the figures that count on no sampling do.
     scope = "For the figures without sampling, a" if plan.sampling is Sampling.POISSON else "A"
     if plan.sampling is Sampling.POISSON:
-        assumed = "" if request.population_size else " (assumed: the spec gives no size)"
-        chance = f"with probability at most {plan.sampling_odds[0]:,} in {request.population:,}{assumed}"
+        chance = f"with probability at most {plan.sampling_odds[0]:,} in {request.population:,}"
         rule = f"Poisson sampling: each {who} joins each round independently"
         if plan.groups > 1:
             rule = (
@@ -59,13 +55,16 @@ def _conditions(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[tuple[
         yield Condition.SEPARATION, f"{scope} {who} {rule} (the minimum separation)."
     else:
         rule = "contributes at most once to a round"
-        rule += "; no minimum separation keeps it out of the next" * (plan.groups == 1)
+        if plan.groups == 1 and not request.only_evaluates:
+            rule += "; no minimum separation keeps it out of the next"
         yield Condition.ONCE_A_ROUND, f"A {who} {rule}."
     if plan.participations < dataclasses.replace(request, max_participations=None).participations:
         rule = f"joins at most {plan.participations:,} of the rounds"
         yield Condition.PARTICIPATION_CAP, f"{scope} {who} {rule} (max_participations)."
     metrics, stop = request.metrics, f"Training stops after round {request.rounds:,}"
-    if metrics and metrics.evaluations:
+    if request.only_evaluates:
+        stop = f"Evaluation stops after round {request.rounds:,}"
+    elif metrics and metrics.evaluations:
         stop += f", and evaluation after {counted(metrics.evaluations, 'round')}, each joined at most once by a {who}"
     if metrics and metrics.is_capped:
         rule = f"joins at most {metrics.participations:,} of the evaluations"
@@ -91,12 +90,13 @@ def _noise_assumptions(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator
 
     self_drawing = [target for target in targets if target.noise is NoiseSource.GRAPH]
     if self_drawing:
-        # A server starts from our checkpoint. TensorFlow seeds a process's unseeded ops from one 32-bit draw.
-        weak = (f" ({t.title}'s has only 32 bits of entropy)" for t in self_drawing if not t.server)
         yield (
             f"On {' and '.join(target.title for target in self_drawing)}, the noise's generator is not cryptographic. "
-            f"Its key is a fresh draw and a secret in the server's state{''.join(weak)}."
+            "Its key is a fresh draw and a secret that the server keeps."
         )
+    for target in self_drawing:
+        if not target.server:  # TensorFlow seeds a process's unseeded ops from one 32-bit draw.
+            yield f"{target.title}'s process is opened with load_bundle: its files alone give that secret only 32 bits."
     held = ["the noise of earlier rounds"] * plan.mechanism.correlated + ["that secret"] * bool(self_drawing)
     if held:
         yield f"Server checkpoints stay secret: they hold {' and '.join(held)}."

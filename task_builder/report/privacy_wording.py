@@ -31,6 +31,12 @@ MECHANISMS = {
 }
 
 
+def mechanism(plan: PrivacyPlan) -> str:
+    if plan.request.only_evaluates:
+        return "Each participant's metrics are clipped as one vector, and each sum gets independent Gaussian noise."
+    return MECHANISMS[plan.mechanism]
+
+
 def participant(targets: Sequence[Target]) -> str:
     """What the statement calls one unit of privacy."""
     return " or ".join(sorted({target.unit for target in targets}))
@@ -38,8 +44,9 @@ def participant(targets: Sequence[Target]) -> str:
 
 def summary(plan: PrivacyPlan, targets: Sequence[Target], served: Served) -> str:
     request = plan.request
+    work = "evaluation" if request.only_evaluates else "training"
     rounds = (
-        "1 round of training gives" if request.rounds == 1 else f"{request.rounds:,} rounds of training give"
+        f"1 round of {work} gives" if request.rounds == 1 else f"{request.rounds:,} rounds of {work} give"
     )
     claim = (
         f"{rounds} each {participant(targets)} differential privacy with ε = {at_most(plan.epsilon)} and "
@@ -51,7 +58,7 @@ def summary(plan: PrivacyPlan, targets: Sequence[Target], served: Served) -> str
             f"{f' in {plan.groups:,} groups' * (plan.groups > 1)} "
             f"(without sampling, ε = {at_most(served.epsilon_without_sampling)})"
         )
-    elif served.unmet:
+    elif any(each.without for each in served.unmet):
         claim += (
             f" and a condition (without it, ε = {at_most(served.epsilon)} and δ = {at_most(served.delta)})"
         )
@@ -60,7 +67,11 @@ def summary(plan: PrivacyPlan, targets: Sequence[Target], served: Served) -> str
     return f"{claim}."
 
 
-def trust(targets: Sequence[Target]) -> str:
+def trust(plan: PrivacyPlan, targets: Sequence[Target]) -> str:
+    if plan.request.only_evaluates:
+        text = "The server is trusted: it sees each participant's metrics before any noise, and it draws the noise."
+        text += "".join(f" {target.trust}" for target in targets if target.trust)
+        return f"{text} The guarantee is against anyone who sees the metrics that it gives."
     text = "The server is trusted: it sees each individual update before any noise, and it draws the noise."
     if not all(target.clips_again for target in targets):
         text += " Devices are trusted to clip their own updates."
@@ -99,12 +110,14 @@ def adjacency(plan: PrivacyPlan, targets: Sequence[Target]) -> str:
             "and whether it took part is not hidden."
         )
     return (
-        f"Zero-out: training with one {participant(targets)}, against the same training with all that it "
+        f"Zero-out: the task with one {participant(targets)}, against the same task with all that it "
         "contributes replaced by zeros. Whether it took part is not hidden."
     )
 
 
 def accountant(plan: PrivacyPlan) -> str:
+    if plan.request.only_evaluates:
+        return "All of a participant's evaluations as one Gaussian mechanism, converted exactly to (ε, δ)."
     return _training_accountant(plan) + (
         " The noised metrics are counted with the updates." if plan.metrics else ""
     )

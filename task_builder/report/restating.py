@@ -3,6 +3,7 @@
 from task_builder.bundle.reading import Bundle, read_config
 from task_builder.diagnostics import Diagnostic, Location, warning
 from task_builder.diagnostics.wording import printable
+from task_builder.privacy.history import History
 from task_builder.privacy.plan import (
     BltBuffers,
     Mechanism,
@@ -13,7 +14,9 @@ from task_builder.privacy.plan import (
     RecordSteps,
     Sampling,
 )
+from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.proto.report_pb2 import TaskReport
+from task_builder.proto.spec_pb2 import TaskMode
 from task_builder.report.assembling import diagnostic_entry
 from task_builder.report.verdict import has_guarantee
 from task_builder.targets import records
@@ -38,16 +41,34 @@ def weaknesses(bundle: Bundle) -> tuple[Diagnostic, ...]:
 
 
 def current_report(bundle: Bundle) -> TaskReport:
-    """Format 1 had no CONDITIONAL, so its verdict is worked out again. The files stay as they are."""
-    if not (found := weaknesses(bundle)):
+    """Formats 1 and 2 knew fewer conditions, so their verdict is worked out again. The files stay as they are."""
+    if bundle.manifest.format_version > 2 or not has_guarantee(bundle.report):
         return bundle.report
     from task_builder.report.served import as_served  # SciPy takes a while to import.
+    from task_builder.report.totals import add_conditions, task_record
 
-    report = TaskReport()
+    report, plan, targets = TaskReport(), stored_plan(bundle), records(bundle.report.task.targets)
     report.CopyFrom(bundle.report)
-    as_served(stored_plan(bundle), records(report.task.targets)).write_into(report.privacy)
-    report.diagnostics.extend(map(diagnostic_entry, found))
+    privacy = report.privacy
+    privacy.ClearField("conditions")
+    if privacy.verdict == PrivacyReport.CONDITIONAL:
+        privacy.verdict = PrivacyReport.GUARANTEED
+    as_served(plan, targets).write_into(privacy)
+    if privacy.tasks:
+        own, restated = privacy.tasks[-1], task_record("", report, plan, targets)
+        own.conditions[:] = restated.conditions
+        if restated.conditions:
+            own.unconditional_cost.CopyFrom(restated.unconditional_cost)
+        add_conditions(privacy, plan, stored_history(report), targets)
+    report.diagnostics.extend(map(diagnostic_entry, weaknesses(bundle)))
     return report
+
+
+def stored_history(report: TaskReport) -> History:
+    """If there is no total, `counted` may also hold a task with another unit of privacy."""
+    earlier, why = tuple(report.privacy.tasks[:-1]), report.privacy.why_no_total.removesuffix(".")
+    counted = tuple(task for task in earlier if not (task.no_guarantee or task.public_data))
+    return History(earlier, why_no_total=why[:1].lower() + why[1:], counted=counted)
 
 
 def stored_plan(bundle: Bundle) -> PrivacyPlan:
@@ -55,7 +76,10 @@ def stored_plan(bundle: Bundle) -> PrivacyPlan:
     task, privacy = bundle.report.task, bundle.report.privacy
     mechanism, participation, steps = privacy.mechanism, privacy.participation, privacy.records
     sampling = Sampling[participation.sampling]
-    is_stated = read_config(bundle).differential_privacy.sampling
+    stated = read_config(bundle).differential_privacy
+    is_silent = stated.release_only_noised_values and task.mode == TaskMode.TRAINING_ONLY
+    # The cap of a task that only evaluates is that of its metrics.
+    most = participation.rounds if task.mode == TaskMode.EVAL_ONLY else participation.max_participations
     asked = metrics_noise = None
     if privacy.HasField("metrics"):
         metrics = privacy.metrics
@@ -69,8 +93,8 @@ def stored_plan(bundle: Bundle) -> PrivacyPlan:
         mechanism=Mechanism[mechanism.type],
         rounds=participation.rounds,
         minimum_separation=participation.gap,
-        max_participations=participation.max_participations,
-        sampling=sampling if is_stated else None,
+        max_participations=most,
+        sampling=sampling if stated.sampling else Sampling.NONE,
         population_size=participation.population_size or None,
         report_goal=task.report_goal,
         max_aggregation_size=task.max_aggregation_size,
@@ -80,6 +104,7 @@ def stored_plan(bundle: Bundle) -> PrivacyPlan:
         clip_norm=mechanism.clip_norm,
         clipped_count_stddev=mechanism.clipped_count_stddev or None,
         metrics=asked,
+        exact_metrics=not (asked or is_silent),
         records=RecordSteps(steps.records_per_site, steps.batch_size, steps.steps_in_a_round)
         if steps.batch_size
         else None,
@@ -94,7 +119,7 @@ def stored_plan(bundle: Bundle) -> PrivacyPlan:
         clipped_count_stddev=request.clipped_count_stddev,
         blt=buffers if buffers.decays else None,
         gap=participation.gap,
-        participations=participation.max_participations,
+        participations=most,
         epsilon=privacy.epsilon,
         metrics=metrics_noise,
         banded=tuple(mechanism.band_coefficients),

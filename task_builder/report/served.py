@@ -5,14 +5,14 @@ from collections.abc import Iterator, Sequence
 
 from task_builder.diagnostics import Diagnostic, warning
 from task_builder.diagnostics.wording import sentence
-from task_builder.frontend.resolve.privacy import WEAK_DELTA
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.figures import at_most
 from task_builder.privacy.plan import PrivacyPlan, Sampling
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
-from task_builder.report.verdict import DELTA, SAMPLING
+from task_builder.report.verdict import DELTA, EXACT_METRICS, SAMPLING, SEPARATION
 from task_builder.targets.target import Condition, Target
 
+_WEAK_DELTA = 0.01
 _SOUND_DELTA = 1e-5  # What ε is given at when the spec's δ promises little.
 
 
@@ -49,9 +49,8 @@ class Served:
         for each in self.unmet:
             fact = each.description.removesuffix(".")
             holds = f"ε = {at_most(self.epsilon)} at δ = {at_most(self.delta)}"
-            yield warning(
-                f"the guarantee is conditional. {fact}. What holds is {holds}", each.help, field=each.field
-            )
+            outcome = f". What holds is {holds}" if each.without else ""
+            yield warning(f"the guarantee is conditional. {fact}{outcome}", each.help, field=each.field)
 
 
 def as_served(plan: PrivacyPlan, targets: Sequence[Target]) -> Served:
@@ -71,7 +70,7 @@ def as_served(plan: PrivacyPlan, targets: Sequence[Target]) -> Served:
     unsampled = without(unmet).epsilon_without_sampling(noise)
     if unmet and without(unmet).epsilon(noise) <= plan.epsilon:  # As when everyone is sampled.
         unmet = []
-    unmet += _weak_delta(plan)
+    unmet += [*_weak_delta(plan), *_exact_metrics(plan)]
     served = without(unmet)
     return Served(tuple(unmet), served.epsilon(noise), served.request.delta, unsampled, served)
 
@@ -92,30 +91,33 @@ def _unmet_sampling(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[_U
             if target
             else "Nothing in this task makes a server sample"
         )
-        help = (
-            "set a minimum_separation and `type: BLT`, or `sampling: NONE`, or build only targets that sample"
+        help = "set `sampling: NONE`, or build only targets that sample"
+        yield _Unmet(
+            SAMPLING, target, f"{fact}, and this ε counts on sampling.", help, {"sampling": Sampling.NONE}
         )
-        yield _Unmet(SAMPLING, target, f"{fact}, and this ε counts on sampling.", help, {"sampling": None})
 
 
 def _unmet_limits(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[_Unmet]:
     request = plan.request
+    # Without the separation, a cap that it made idle is all that is left, if the target can keep one.
+    uncapped = _lacking(targets, Condition.PARTICIPATION_CAP)
     if plan.gap > 1 and (target := _lacking(targets, Condition.SEPARATION)):
+        fact = f"{target.title} cannot enforce minimum_separation, which this ε counts on."
         yield _Unmet(
-            "policies.min_separation_policy.minimum_separation",
+            SEPARATION,
             target,
-            f"{target.title} cannot enforce minimum_separation, which this ε counts on.",
-            "build only targets that enforce it",
-            {"minimum_separation": 0},
+            " ".join(filter(None, [fact, target.remarks.get(Condition.SEPARATION)])),
+            "build only targets that enforce it, or set it to 1 and the noise is calibrated without it",
+            {"minimum_separation": 0} | ({"max_participations": None} if uncapped else {}),
         )
     room = dataclasses.replace(request, max_participations=None).participations
-    if plan.participations < room and (target := _lacking(targets, Condition.PARTICIPATION_CAP)):
+    if plan.participations < room and uncapped:
         yield _Unmet(
             "differential_privacy.max_participations",
-            target,
-            f"{target.title} cannot enforce max_participations. There a {target.unit} may join {room:,} rounds, "
-            f"but this ε counts on at most {plan.participations:,}.",
-            "remove it and let minimum_separation set the limit, or build only targets that enforce it",
+            uncapped,
+            f"{uncapped.title} cannot enforce max_participations, and this ε counts on a {uncapped.unit} joining "
+            f"at most {plan.participations:,} of the {request.rounds:,} rounds.",
+            "remove it, or build only targets that enforce it",
             {"max_participations": None},
         )
     metrics = request.metrics
@@ -134,8 +136,8 @@ def _weak_delta(plan: PrivacyPlan) -> Iterator[_Unmet]:
     delta = plan.request.delta
     without: dict[str, object] = {"delta": min(delta, _SOUND_DELTA)}
     if Accountant.for_plan(plan).delta_excuses_everything:
-        fact, without["sampling"] = "is at least a device's chance of ever being sampled", None
-    elif delta > WEAK_DELTA:
+        fact, without["sampling"] = "is at least a device's chance of ever being sampled", Sampling.NONE
+    elif delta > _WEAK_DELTA:
         fact = "is so large that it promises little"
     else:
         return
@@ -143,3 +145,13 @@ def _weak_delta(plan: PrivacyPlan) -> Iterator[_Unmet]:
         f"δ = {at_most(delta)} {fact}: it allows publishing a participant's data with that probability."
     )
     yield _Unmet(DELTA, None, description, "lower dp_delta", without)
+
+
+def _exact_metrics(plan: PrivacyPlan) -> Iterator[_Unmet]:
+    """No ε holds for the metrics, so the figures stay those of the models."""
+    if plan.request.exact_metrics:
+        description = (
+            "The metrics are exact, so they can give a participant away. This ε covers only the models."
+        )
+        help = "build without exact_metrics, and they get noise that ε covers"
+        yield _Unmet(EXACT_METRICS, None, description, help, {})

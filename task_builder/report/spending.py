@@ -1,12 +1,15 @@
-"""The privacy that a task has spent on one server, some way through its rounds."""
+"""The privacy that a task spends on one server: what speaks against running it, and what its rounds so far cost."""
 
 import dataclasses
+from collections.abc import Iterator
 
 from task_builder.bundle.reading import Bundle
 from task_builder.privacy.accountant import Accountant
+from task_builder.privacy.figures import at_most, exactly
 from task_builder.privacy.plan import PrivacyPlan
-from task_builder.report.restating import stored_plan
+from task_builder.report.restating import stored_history, stored_plan, weaknesses
 from task_builder.report.served import Served, as_served
+from task_builder.report.totals import holding_total
 from task_builder.report.verdict import has_guarantee
 from task_builder.targets import records
 
@@ -25,13 +28,63 @@ def served_by(bundle: Bundle, target: str) -> Served | None:
     return as_served(stored_plan(bundle), records([target])) if has_guarantee(bundle.report) else None
 
 
+@dataclasses.dataclass(frozen=True)
+class Objection:
+    flag: str  # Of `upload`, which overrules it.
+    message: str
+    help: str
+
+
+def objections(bundle: Bundle, target: str) -> Iterator[Objection]:
+    """By the ε that holds on that server, whatever the report's verdict says."""
+    uncovered, overspent = "allow_no_guarantee", "allow_over_budget"
+    privacy = bundle.report.privacy
+    if not (served := served_by(bundle, target)):
+        help = "build it again, without --skip_dp_aggregator or exact_metrics"
+        yield Objection(uncovered, "the task has no privacy guarantee", help)
+        return
+    plan, history = stored_plan(bundle), stored_history(bundle.report)
+    if found := weaknesses(bundle):
+        yield Objection(uncovered, found[0].message, "build it again with this release")
+    elif plan.request.exact_metrics:
+        message = "the task's metrics are exact, so they can give a participant away, and no ε covers them"
+        yield Objection(uncovered, message, "build it again, without exact_metrics")
+    elif privacy.tasks[-1].releases_exact_values:  # Format 2 took any model that adapt() had filled.
+        yield Objection(
+            uncovered, f"no ε covers this: {privacy.not_covered[0]}", "build it again with this release"
+        )
+    if history.why_no_total:
+        message = f"no ε holds for all the tasks together, since {history.why_no_total}"
+        yield Objection(uncovered, message, "build it from another model or with public_data_tasks")
+
+    place, unmet = records([target])[0].server, [each for each in served.unmet if each.without]
+    help = (
+        "; ".join(each.help for each in unmet) + ", and build again"
+        if unmet
+        else "build it without --skip_dp_check"
+    )
+    if served.epsilon > privacy.target_epsilon:
+        message = (
+            f"on {place} the task spends ε = {at_most(served.epsilon)} at δ = {at_most(served.delta)}, "
+            f"over its budget of {exactly(privacy.target_epsilon)}"
+        )
+        yield Objection(overspent, ". ".join([message, *(each.description[:-1] for each in unmet)]), help)
+    elif (limit := privacy.total_target_epsilon) and (
+        total := holding_total(served, plan, history.counted)
+    ) > limit:
+        message = f"with the earlier tasks it spends ε = {at_most(total)}, over the total budget of {exactly(limit)}"
+        if any(task.conditions for task in history.counted):
+            message += ", without the conditions of their ε"
+            help = "build it with a lower dp_target_epsilon or a higher dp_total_epsilon"
+        yield Objection(overspent, message, help)
+
+
 def spent_after(bundle: Bundle, target: str, rounds: int) -> Spent | None:
     if not (served := served_by(bundle, target)):
         return None
     plan = stored_plan(bundle)
-    if (
-        plan.request.records
-    ):  # Sites also pay for rounds that the server did not apply, and it has no count of those.
+    # Sites also pay for rounds that the server did not apply, and it has no count of those. Nor are evaluations rounds.
+    if plan.request.records or plan.request.only_evaluates:
         rounds = plan.request.rounds
     stated = _epsilon(Accountant.for_plan(plan), plan, rounds, plan.epsilon)
     if not served.unmet:

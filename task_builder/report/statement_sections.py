@@ -3,6 +3,7 @@
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.proto.report_pb2 import TaskReport
+from task_builder.proto.spec_pb2 import TaskMode
 from task_builder.report.blocks import (
     Block,
     Bullets,
@@ -40,6 +41,8 @@ def mechanism_line(report: TaskReport) -> str:
     if not has_guarantee(report):
         return ""
     mechanism = report.privacy.mechanism
+    if report.task.mode == TaskMode.EVAL_ONLY:
+        return f"{mechanism.type}, on metrics that are clipped to a norm of {mechanism.clip_norm:.4g}"
     bands = f"{counted(len(mechanism.band_coefficients), 'band')}, " if mechanism.band_coefficients else ""
     if mechanism.band_bytes:
         bands = f"{bands.removesuffix(', ')} in {byte_size(mechanism.band_bytes)} of the server's memory, "
@@ -100,13 +103,21 @@ def all_tasks(report: TaskReport) -> Section:
     rows = [
         (
             f"{task.name} ({'this task' if index == len(tasks) - 1 else task.id[:8]})",
-            "no guarantee" if task.no_guarantee else at_most(task.epsilon),
+            "public data"
+            if task.public_data
+            else "no guarantee"
+            if task.no_guarantee
+            else at_most(task.epsilon),
             "n/a" if task.no_guarantee else at_most(task.delta),
             at_most(task.total_so_far) if task.HasField("total_so_far") else "none",
         )
         for index, task in enumerate(tasks)
     ]
-    flagged = tuple(index for index, task in enumerate(tasks) if task.no_guarantee or task.conditions)
+    flagged = tuple(
+        index
+        for index, task in enumerate(tasks)
+        if (task.no_guarantee or task.conditions) and not task.public_data
+    )
     table = Table(("Task", "Its own ε", "At δ", "Total so far"), rows, numeric=(1, 2, 3), flagged=flagged)
     text = report.privacy.why_no_total
     if report.privacy.HasField("total_epsilon"):
@@ -130,7 +141,7 @@ def noised_metrics(report: TaskReport) -> Section:
     rows = [
         (
             each.metric,
-            _percent(each.training),
+            _percent(each.training) if each.training else "n/a",
             _percent(each.evaluation) if each.HasField("evaluation") else "n/a",
             "no, the noise makes it useless" if each.useless else "yes",
         )

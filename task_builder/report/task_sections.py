@@ -50,7 +50,10 @@ def task_facts(report: TaskReport, *, brief: bool = False) -> list[tuple[str, st
     is_unknown = origin in (UNKNOWN_ORIGIN, UNREAD_ORIGIN)
     unknown = ", of unknown origin" if brief and is_unknown else ""
     task, results = report.task, report.metric_results
-    rounds = f"{task.rounds:,}, with a report goal of {task.report_goal:,}"
+    # A task that only evaluates may run fewer than the spec's.
+    rounds = (
+        f"{report.privacy.participation.rounds or task.rounds:,}, with a report goal of {task.report_goal:,}"
+    )
     if task.max_aggregation_size > task.report_goal and any(
         each.over_selects for each in spoken_of(records(task.targets))
     ):

@@ -2,12 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from task_builder.diagnostics import Diagnostic, warning
 from task_builder.diagnostics.wording import quoted, sentence
 from task_builder.frontend.resolve.resolver import Resolution
-from task_builder.frontend.resolve.total import EARLIER_TASKS
+from task_builder.frontend.resolve.total import EARLIER_TASKS, way_to_a_total
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.privacy.history import History, as_message, stated_cost, unconditional_cost
@@ -15,8 +15,8 @@ from task_builder.privacy.plan import PrivacyPlan
 from task_builder.proto.privacy_report_pb2 import PrivacyReport, TaskRecord
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig, TaskMode
-from task_builder.report.record_statement import NOT_COVERED
-from task_builder.report.served import as_served
+from task_builder.report.served import Served, as_served
+from task_builder.report.verdict import EXACT_METRICS, PUBLIC_DATA_TASKS
 from task_builder.targets import records
 from task_builder.targets.target import Target, units_of
 
@@ -41,84 +41,109 @@ def task_record(
         each.cost(plan.noise_multiplier) for each in (Accountant.for_plan(plan), served.accountant)
     )
     record.epsilon, record.delta = plan.epsilon, plan.request.delta
-    record.releases_exact_values = bool(set(report.privacy.not_covered) - set(NOT_COVERED))
+    record.releases_exact_values = plan.request.exact_metrics
     record.cost.CopyFrom(as_message(stated))
     if holding != stated:
         record.unconditional_cost.CopyFrom(as_message(holding))
-        record.conditions.extend(each.description for each in served.unmet)
+        record.conditions.extend(each.description for each in served.unmet if each.without)
     return record
 
 
 def add_total(report: TaskReport, resolution: Resolution, history: History, weights: str) -> None:
     """`weights` tells the initial weights from any others."""
-    training, privacy = resolution.task.built_training, report.privacy
-    plan = training.privacy if training else None
+    plan, privacy, targets = resolution.task.privacy, report.privacy, records(report.task.targets)
     task_id = _task_id(resolution.config, report, history, weights)
-    privacy.tasks.extend([*history.tasks, task_record(task_id, report, plan, records(report.task.targets))])
     privacy.initial_weights = history.initial_weights
+    privacy.tasks.extend([*history.tasks, task_record(task_id, report, plan, targets)])
     for task in privacy.tasks:
         task.ClearField("total_so_far")
     if not plan:
         return
+    if budget := plan.request.total_target_epsilon:
+        privacy.total_target_epsilon = budget
+    add_conditions(privacy, plan, history, targets)
     if history.why_no_total:
         privacy.why_no_total = f"{sentence(history.why_no_total)}."
         return
 
-    accountant = Accountant.for_plan(plan)
-    for count, task in enumerate(privacy.tasks, start=1):
-        task.total_so_far = accountant.epsilon_of(stated_cost(privacy.tasks[:count]))
+    accountant, so_far = Accountant.for_plan(plan), []
+    for task in privacy.tasks:
+        if not task.public_data:
+            so_far.append(task)
+            task.total_so_far = accountant.epsilon_of(stated_cost(so_far))
     privacy.total_epsilon = privacy.tasks[-1].total_so_far
-    if budget := plan.request.total_target_epsilon:
-        privacy.total_target_epsilon = budget
-    if not history.tasks:
+    privacy.assumptions.extend(
+        f"The earlier task {quoted(task.name)} has no guarantee, and read only public data, as a spec declares."
+        for task in history.tasks
+        if task.public_data
+    )
+    if not (history.counted and budget):
         return
     privacy.summary += (
-        f" With the earlier {'tasks' if history.tasks[1:] else 'task'}, the total is "
-        f"ε = {at_most(privacy.total_epsilon)} at the same δ"
-        + (f", against a budget of {exactly(budget)}." if budget else ".")
+        f" With the earlier {'tasks' if history.counted[1:] else 'task'}, the total is "
+        f"ε = {at_most(privacy.total_epsilon)} at the same δ, against a budget of {exactly(budget)}."
     )
     privacy.assumptions.append(
         "The total counts each listed task once and in full, and no other. Each kept its own report's assumptions."
     )
     privacy.not_covered.extend(
         f"What the earlier task {quoted(task.name)} released without noise, such as its metrics."
-        for task in history.tasks
+        for task in history.counted
         if task.releases_exact_values
     )
-    _add_conditions(privacy, plan, history, records(report.task.targets))
 
 
-def _add_conditions(
+def add_conditions(
     privacy: PrivacyReport, plan: PrivacyPlan, history: History, targets: Sequence[Target]
 ) -> None:
-    inherited = [task for task in history.tasks if task.conditions]
-    if not (inherited or privacy.conditions):
+    """Those that come from the earlier tasks."""
+    privacy.conditions.extend(_inherited(history))
+    if not (history.tasks and privacy.conditions):
         return
     served = as_served(plan, targets)
     privacy.unconditional_epsilon, privacy.unconditional_delta = served.epsilon, served.delta
-    privacy.unconditional_total_epsilon = served.accountant.epsilon_of(unconditional_cost(privacy.tasks))
-    for task in inherited:
-        privacy.conditions.add(field=EARLIER_TASKS, description=_inherited(task))
+    if history.counted and not history.why_no_total:
+        privacy.unconditional_total_epsilon = holding_total(served, plan, history.counted)
     if privacy.verdict == PrivacyReport.GUARANTEED:
         privacy.verdict = PrivacyReport.CONDITIONAL
 
 
-def _inherited(task: TaskRecord) -> str:
-    return f"The earlier task {quoted(task.name)} has a conditional ε. {' '.join(task.conditions)}"
+def holding_total(served: Served, plan: PrivacyPlan, earlier: Sequence[TaskRecord]) -> float:
+    """The total that counts on no condition, of this task's or of theirs."""
+    accountant = served.accountant
+    return accountant.epsilon_of(unconditional_cost(earlier) + accountant.cost(plan.noise_multiplier))
 
 
-def inherited_warnings(plan: PrivacyPlan, history: History, targets: Sequence[Target]) -> list[Diagnostic]:
-    inherited = [task for task in history.tasks if task.conditions]
-    if history.why_no_total or not inherited:
-        return []
-    accountant = as_served(plan, targets).accountant
-    holds = accountant.epsilon_of(unconditional_cost(history.tasks) + accountant.cost(plan.noise_multiplier))
-    message = (
-        f"the total is conditional. {' '.join(map(_inherited, inherited))} "
-        f"What holds is a total of ε = {at_most(holds)} at δ = {at_most(accountant.request.delta)}"
-    )
-    help = "rely on that figure, unless the earlier task's server did meet the condition"
-    return [warning(message, help, field=EARLIER_TASKS)]
+def _inherited(history: History) -> Iterator[PrivacyReport.Condition]:
+    if history.why_no_total:
+        description = f"No ε holds for all the tasks together, since {history.why_no_total}."
+        yield PrivacyReport.Condition(field=PUBLIC_DATA_TASKS, description=description)
+    for task in history.counted:
+        name = f"The earlier task {quoted(task.name)}"
+        if task.conditions:
+            description = f"{name} has a conditional ε. {' '.join(task.conditions)}"
+            yield PrivacyReport.Condition(field=EARLIER_TASKS, description=description)
+        if task.releases_exact_values:
+            description = (
+                f"{name} released exact values, such as its metrics, which the total does not cover."
+            )
+            yield PrivacyReport.Condition(field=EXACT_METRICS, description=description)
+
+
+def inherited_warnings(
+    plan: PrivacyPlan, history: History, targets: Sequence[Target]
+) -> Iterator[Diagnostic]:
+    for each in _inherited(history):
+        fact = each.description.removesuffix(".")
+        help = "tell your privacy reviewer: nothing in this task can take that back"
+        if each.field == PUBLIC_DATA_TASKS:
+            help = way_to_a_total(history)
+        elif each.field == EARLIER_TASKS:
+            served = as_served(plan, targets)
+            total = at_most(holding_total(served, plan, history.counted))
+            fact += f". What holds is a total of ε = {total} at δ = {at_most(served.delta)}"
+            help = "rely on that figure, unless the earlier task's server did meet the condition"
+        yield warning(f"the total is conditional. {fact}", help, field=EARLIER_TASKS)
 
 
 def simulated(task: TaskRecord) -> TaskRecord:

@@ -9,9 +9,14 @@ from task_builder.privacy.figures import at_most, exactly
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.proto.report_pb2 import TaskReport
 
-# The fields of two of a report's conditions.
+# The fields of some of a report's conditions.
 SAMPLING = "differential_privacy.sampling"
+SEPARATION = "policies.min_separation_policy.minimum_separation"
 DELTA = "policies.model_release_policy.dp_delta"
+EXACT_METRICS = "differential_privacy.exact_metrics"
+PUBLIC_DATA_TASKS = "differential_privacy.public_data_tasks"
+# No ε holds for what these name, so no figure is given without them.
+_UNBOUNDED = (EXACT_METRICS, PUBLIC_DATA_TASKS)
 
 
 class Tone(enum.StrEnum):
@@ -73,8 +78,6 @@ def judge(report: TaskReport) -> Verdict:
         tone, headline = Tone.CAUTION, f"CONDITIONAL: {_what_fails(privacy)}"
     elif privacy.epsilon > DEFAULT_EPSILON:
         tone, headline = Tone.CAUTION, f"Within budget, but ε = {epsilon} is a weak guarantee"
-    elif privacy.why_no_total:
-        tone, headline = Tone.CAUTION, "This task is within budget, but no ε covers it with the earlier tasks"
     elif privacy.total_epsilon > DEFAULT_EPSILON:
         tone, headline = Tone.CAUTION, f"Within budget, but a total of ε = {total} is a weak guarantee"
     else:
@@ -82,13 +85,14 @@ def judge(report: TaskReport) -> Verdict:
         if has_total(report):
             headline += f": ε = {epsilon} for this task, and {total} in total"
 
-    cautions = [condition.description for condition in privacy.conditions]
+    cautions = [each.description for each in privacy.conditions if each.field not in _UNBOUNDED]
     if cautions:
         holds = f"ε = {at_most(privacy.unconditional_epsilon)} at δ = {at_most(privacy.unconditional_delta)}"
         if privacy.HasField("unconditional_total_epsilon"):
             holds += f", and ε = {at_most(privacy.unconditional_total_epsilon)} in total"
         cautions.append(f"Without {'these' if cautions[1:] else 'that'}, the guarantee is {holds}.")
-    caution = " ".join(filter(None, [*cautions, privacy.why_no_total]))
+    cautions += [each.description for each in privacy.conditions if each.field in _UNBOUNDED]
+    caution = " ".join(cautions)
     return Verdict(tone, headline, privacy.summary, caution, _figures(report))
 
 
@@ -98,6 +102,10 @@ def _what_fails(privacy: PrivacyReport) -> str:
         return f"ε = {epsilon} does not hold on {first.target}"
     if first.field == EARLIER_TASKS:
         return f"the total of ε = {at_most(privacy.total_epsilon)} rests on an earlier task's condition"
+    if first.field == EXACT_METRICS:
+        return f"ε = {epsilon} does not cover the exact metrics"
+    if first.field == PUBLIC_DATA_TASKS:
+        return f"ε = {epsilon} does not cover an earlier task, and there is no total"
     if first.field == DELTA:
         return f"δ = {at_most(privacy.delta)} is a weak guarantee"
     return f"ε = {epsilon} holds only if the server samples"
@@ -107,7 +115,7 @@ def _figures(report: TaskReport) -> tuple[Figure, ...]:
     privacy = report.privacy
     stated = Figure("ε", at_most(privacy.epsilon), privacy.epsilon > privacy.target_epsilon)
     figures = [stated]
-    if any(condition.field != EARLIER_TASKS for condition in privacy.conditions):
+    if any(condition.field not in (EARLIER_TASKS, *_UNBOUNDED) for condition in privacy.conditions):
         holding = privacy.unconditional_epsilon
         figures = [
             Figure("ε without the condition", at_most(holding), holding > privacy.target_epsilon),
@@ -116,7 +124,8 @@ def _figures(report: TaskReport) -> tuple[Figure, ...]:
     if is_sampled(report) and not any(condition.field == SAMPLING for condition in privacy.conditions):
         figures.append(Figure("ε without sampling", at_most(privacy.epsilon_without_sampling)))
     limit = privacy.total_target_epsilon
-    if privacy.HasField("unconditional_total_epsilon"):
+    is_bounded = any(condition.field not in _UNBOUNDED for condition in privacy.conditions)
+    if privacy.HasField("unconditional_total_epsilon") and is_bounded:
         holding = privacy.unconditional_total_epsilon
         figures.append(Figure("Total ε without the condition", at_most(holding), 0 < limit < holding))
     if has_total(report):

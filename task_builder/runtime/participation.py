@@ -43,9 +43,13 @@ class Limits:
             free &= attendance.joined < self.most_rounds
         return np.flatnonzero(free)
 
-    def fewest_participants(self, cohort: int, rounds: int) -> int:
-        """That can fill every round, if they take turns."""
-        return max(cohort * min(self.gap, rounds), -(-cohort * rounds // (self.most_rounds or rounds)))
+    def fewest_participants(self, cohort: int, rounds: int, invited: int | None = None) -> int:
+        """That can fill every round, if they take turns. A round needs `cohort`, and uses up `invited` if it can."""
+        invited = invited or cohort
+        resting = invited * (min(self.gap, rounds) - 1)
+        if not self.most_rounds or self.most_rounds * self.gap >= rounds:  # The gap alone keeps that limit.
+            return resting + cohort
+        return max(resting + cohort, -(-(invited * (rounds - 1) + cohort) // self.most_rounds))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,6 +17,7 @@ from task_builder.proto.service_pb2 import BuildTaskRequest, BuildTaskResponse, 
 from task_builder.proto.spec_pb2 import TaskConfig, TaskMode
 from task_builder.proto.tasks_pb2 import Task
 from task_builder.report.assembling import diagnostic_entry
+from task_builder.report.spending import objections
 from task_builder.service.access import Disguise, allowed_place
 from task_builder.service.jobs import CLIENT_HAS_GONE, Job, Route, Settings, failed
 from task_builder.service.unpacking import unpack_model
@@ -45,6 +46,7 @@ def answer(job: Job, settings: Settings) -> None:
     try:
         server = _task_server(job, settings, disguise)
         bundle = _build(job, request, settings, disguise)
+        _check_guarantee(bundle, request)
         response = BuildTaskResponse(task_group=_deliver(job, bundle, request.task_config, server, settings))
     except TaskBuilderError as failure:
         response = failed(_kind_of(failure), disguise.text(str(failure)))
@@ -133,10 +135,18 @@ def _model(
         yield model
 
 
+def _check_guarantee(bundle: Bundle, request: BuildTaskRequest) -> None:
+    """As `upload` does. Either of the request's flags is its consent to a weak guarantee."""
+    if request.flags.skip_dp_check or request.flags.skip_dp_aggregator:
+        return
+    if found := list(objections(bundle, "odp")):
+        raise InputError(*(error(each.message, f"{each.help}, or set skip_dp_check") for each in found))
+
+
 def _deliver(
     job: Job, bundle: Bundle, config: TaskConfig, server: TaskServer | None, settings: Settings
 ) -> TaskGroup:
-    """Each request is an upload of its own, and its flags are its consent to a weak guarantee."""
+    """Each request is an upload of its own."""
     shipment = read_shipment(bundle)
     with locked_journal(job.journal) as journal:
 

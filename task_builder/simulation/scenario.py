@@ -80,7 +80,9 @@ def plan_scenario(bundle: Bundle, config: TaskConfig, options: SimulationOptions
 
     cohort = options.cohort or task.report_goal
     if not trains:  # The model never changes, so there is no schedule to keep.
-        return Scenario(options.rounds or 1, task.report_goal, None, EvaluationSchedule(cohort, 1, False))
+        noised_for = task.report_goal if bundle.report.privacy.HasField("metrics") else None
+        schedule = EvaluationSchedule(cohort, 1, False, noised_for=noised_for)
+        return Scenario(options.rounds or 1, task.report_goal, None, schedule)
     return Scenario(
         rounds=options.rounds or task.rounds,
         report_goal=task.report_goal,
@@ -123,7 +125,7 @@ def _participation(report: TaskReport, config: TaskConfig, cohort: int) -> Parti
         gap=gap,
         most_rounds=limit if 0 < limit < math.ceil(report.task.rounds / gap) else None,
         min_examples=max(config.policies.data_availability_policy.min_example_count, 1),
-        # Sampling that is only assumed is not in the resolved spec, and ODP's server does none.
+        # A stored report may count on sampling that its spec does not state, and that no server then does.
         poisson=bool(privacy.sampling) and report.privacy.participation.sampling == "POISSON",
         groups=report.privacy.participation.groups or 1,
         stand_in=cohort < report.task.report_goal,

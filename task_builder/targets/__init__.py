@@ -19,8 +19,10 @@ _ODP = Target(
     name="odp",
     title="ODP",
     server="ODP's server",
-    provides=frozenset({Condition.SEPARATION, Condition.ONCE_A_ROUND, Condition.ROUND_BUDGET}),
-    remarks={Condition.SEPARATION: "On ODP only the device enforces this, and by default for only 7 days."},
+    provides=frozenset({Condition.ONCE_A_ROUND, Condition.ROUND_BUDGET}),
+    remarks={
+        Condition.SEPARATION: "On ODP only the phone keeps count, and by default it forgets after 7 days."
+    },
     runs_loops=False,
     refusals=deferred(f"{__name__}.odp.android:refusals"),
     limits=deferred(f"{__name__}.odp.limits:check"),
@@ -40,6 +42,7 @@ _NVFLARE = Target(
     noise=NoiseSource.RUNTIME,
     clips_again=True,
     over_selects=False,
+    evaluates_once=True,
     limits=deferred(f"{__name__}.nvflare.limits:check"),
     emit=deferred(f"{__name__}.nvflare.emitter:emit"),
 )
@@ -51,6 +54,7 @@ _EDGE = Target(
     remarks={Condition.NO_REPLAY: _NVFLARE.remarks[Condition.NO_REPLAY].replace("NVFlare", "edge")},
     noise=NoiseSource.RUNTIME,
     clips_again=True,
+    evaluates_once=True,
     keeps_frozen_weights=True,
     trust="That server is NVFlare's root and its leaves, with whatever ends TLS in front of them. The operator's "
     "sign-in service is trusted to give each device one identity, for the whole task.",
@@ -60,13 +64,7 @@ _EDGE = Target(
 )
 
 TARGETS = {target.name: target for target in (_TFF, _LITERT, _ODP, _NVFLARE, _EDGE)}
-
-
-class Unstated(tuple[str, ...]):
-    """Targets that nobody asked for, so that the spec's own come first."""
-
-
-DEFAULT_TARGETS = Unstated(("tff", "odp"))
+DEFAULT_TARGETS = (_TFF.name, _EDGE.name)
 
 
 def records(names: Iterable[str]) -> list[Target]:

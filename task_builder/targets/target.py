@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from task_builder.diagnostics import Diagnostic
+from task_builder.frontend.resolve.options import Serving
 from task_builder.frontend.task import Task
 
 
@@ -43,6 +44,7 @@ class Target:
     noise: NoiseSource = NoiseSource.GRAPH
     clips_again: bool = False  # Whether its server clips each update, whatever the participant did.
     over_selects: bool = True
+    evaluates_once: bool = False  # In a task that only evaluates: the given model, and not each checkpoint.
     trust: str = ""  # Who else must be trusted, in sentences.
     needs: tuple[str, ...] = ()  # Targets that are built with it, and before it.
     keeps_frozen_weights: bool = False  # Whether a participant gets them once, and not in each round.
@@ -71,10 +73,13 @@ def spoken_of(targets: Sequence[Target]) -> Sequence[Target]:
     return [target for target in targets if target.noise is not NoiseSource.NONE] or targets
 
 
-def all_sample(targets: Iterable[Target]) -> bool:
-    """Whether there is a serving target, and each draws a secret sample when the spec states it."""
+def serving_of(targets: Sequence[Target]) -> Serving:
     servers = [target for target in targets if target.server]
-    return bool(servers) and not any(target.lacks(Condition.SAMPLING) for target in servers)
+    return Serving(
+        samples=bool(servers) and not any(target.lacks(Condition.SAMPLING) for target in servers),
+        over_selects=any(target.over_selects for target in servers or targets),
+        evaluates_once=bool(servers) and all(target.evaluates_once for target in servers),
+    )
 
 
 def deferred(name: str) -> Callable[..., Any]:

@@ -1,8 +1,8 @@
-"""Requests and plans for tests. The defaults are those of ODP's sample spec."""
+"""Requests and plans for tests. The defaults are those of ODP's sample spec, with the sampling that ODP assumes."""
 
 import dataclasses
 
-from task_builder.privacy.plan import Mechanism, PrivacyRequest
+from task_builder.privacy.plan import Mechanism, PrivacyRequest, Sampling
 from task_builder.privacy.planner import plan_privacy
 
 ODP_SAMPLE = PrivacyRequest(
@@ -10,8 +10,8 @@ ODP_SAMPLE = PrivacyRequest(
     rounds=1000,
     minimum_separation=0,
     max_participations=None,
-    sampling=None,
-    population_size=None,
+    sampling=Sampling.POISSON,
+    population_size=3_000_000,
     report_goal=2,
     max_aggregation_size=2,
     target_epsilon=10.0,
@@ -23,6 +23,9 @@ ODP_SAMPLE = PrivacyRequest(
 
 
 def request(**changes):
+    mechanism = changes.get("mechanism", ODP_SAMPLE.mechanism)
+    if not (mechanism and mechanism.gains_from_sampling):
+        changes.setdefault("sampling", Sampling.NONE)
     return dataclasses.replace(ODP_SAMPLE, **changes)
 
 

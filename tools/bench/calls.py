@@ -22,12 +22,24 @@ DEVICE_EXAMPLES = 300
 def calibration(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     import dp_accounting
 
-    from task_builder.privacy.plan import Mechanism, PrivacyRequest
+    from task_builder.privacy.plan import Mechanism, PrivacyRequest, Sampling
     from task_builder.privacy.planner import plan_privacy
 
     noise = {}
     request = PrivacyRequest(
-        Mechanism.FIXED_GAUSSIAN, 1000, 0, None, None, None, 2, 2, 10, 1 / 3e6, None, 0.1, None
+        Mechanism.FIXED_GAUSSIAN,
+        1000,
+        0,
+        None,
+        Sampling.POISSON,
+        3_000_000,
+        2,
+        2,
+        10,
+        1 / 3e6,
+        None,
+        0.1,
+        None,
     )
 
     def ours() -> None:

@@ -17,7 +17,6 @@ def add_spec_flags(parser: Parser) -> None:
     parser.flag(
         "targets",
         f"some of {','.join(TARGETS)} (default: the spec's, or {','.join(DEFAULT_TARGETS)})",
-        default=DEFAULT_TARGETS,
     )
 
 

@@ -10,7 +10,6 @@ import task_builder
 from task_builder.cli.commands.check import add_format_flag, use_one_thread
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
-from task_builder.targets import DEFAULT_TARGETS
 
 if TYPE_CHECKING:
     from task_builder.report.page_file import PageFile
@@ -20,7 +19,7 @@ if TYPE_CHECKING:
 def add_flags(parser: Parser) -> None:
     flag = parser.flag
     flag("config", "the spec: a path or gs:// URL", required=True, metavar="SPEC")
-    flag("targets", "used in place of the spec's", default=DEFAULT_TARGETS)
+    flag("targets", "used in place of the spec's")
     flag(
         "available",
         "the share of the population that every round can count on, such as 0.2 (default: all of it)",
@@ -50,8 +49,6 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     spec = load_spec(flags.config)
     planning = plan_spec(spec, task_builder.Options(targets=flags.targets), flags.available)
     changes = dict(planning.choices[0].changes)
-    if flags.targets is not DEFAULT_TARGETS:  # The choice holds for these.
-        changes["targets"] = [name for name in planning.targets if name in flags.targets.lower()]
     page = pathlib.Path(flags.report or pathlib.Path("runs", f"{planning.name}-plan.html"))
     outline, sections = "A plan for the mechanism and the separation", plan_sections.sections(planning)
     drawn = render_plain_page(planning.name, outline, plan_sections.opening(planning), sections)

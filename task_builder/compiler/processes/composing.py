@@ -81,7 +81,7 @@ def compose_training(
     )
 
 
-def weights_only_state(model: Model) -> tff.Computation:
+def untrained_state(model: Model, meter: Meter) -> tff.Computation:
     """An `initialize` for evaluating when the spec describes no training."""
     initial_weights = initial_weights_of(model)
 
@@ -92,7 +92,7 @@ def weights_only_state(model: Model) -> tff.Computation:
             tff.federated_value((), tff.SERVER),
         )
         return tff.federated_zip(
-            templates.LearningAlgorithmState(weights, nothing, nothing, nothing, nothing)
+            templates.LearningAlgorithmState(weights, nothing, meter.initial_state(), nothing, nothing)
         )
 
     return initialize

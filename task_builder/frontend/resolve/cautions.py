@@ -1,9 +1,10 @@
-"""Warns of a spec that is valid, but is unlikely to do what its writer meant."""
+"""Finds a spec whose fields are each valid, but that will not do what its writer meant."""
 
 from task_builder.diagnostics import warning
 from task_builder.frontend.resolve.limits import shown
+from task_builder.frontend.resolve.options import Serving
 from task_builder.frontend.resolve.section import Section
-from task_builder.frontend.task import Task
+from task_builder.frontend.task import Cohort, Task
 from task_builder.privacy.plan import ASSUMED_POPULATION, PrivacyPlan
 
 _PRIVACY_BLOCKS = ("differential_privacy", "policies.model_release_policy", "policies.min_separation_policy")
@@ -33,26 +34,42 @@ def _outcome(root: Section, path: str) -> str:
     )
 
 
-def check_rounds_can_fill(root: Section, task: Task, plan: PrivacyPlan | None) -> None:
+def check_rounds_can_fill(root: Section, task: Task, plan: PrivacyPlan | None, serving: Serving) -> None:
     """Separation is counted in rounds, so a round that cannot fill frees nobody, and the task waits for ever."""
     if not (training := task.built_training):
         return
+    # A round invites all that it may, and each of them then rests. A sample leaves out whoever still rests.
+    over_selects = serving.over_selects and not (plan and plan.samples_as_stated)
+    gap, cap = max(task.minimum_separation, 1), plan.request.max_participations if plan else None
+    _check_fills(root, training.cohort, over_selects, gap, cap, task.rounds, "rounds")
+    if evaluation := task.evaluation:
+        count = -(-task.rounds // (evaluation.every_rounds or task.rounds))
+        cap = evaluation.max_participations
+        _check_fills(root, evaluation.cohort, serving.over_selects, 1, cap, count, "evaluations")
+
+
+def _check_fills(
+    root: Section, cohort: Cohort, over_selects: bool, gap: int, cap: int | None, rounds: int, noun: str
+) -> None:
     from task_builder.runtime.participation import Limits  # It imports NumPy.
 
-    settings, goal = root["differential_privacy"], training.cohort.report_goal
-    gap, cap = max(task.minimum_separation, 1), plan.request.max_participations if plan else None
+    settings, goal = root["differential_privacy"], cohort.report_goal
     population = settings.message.population_size or ASSUMED_POPULATION
-    needed = Limits(gap, cap).fewest_participants(goal, task.rounds)
-    if population >= needed:
+    invited = cohort.max_aggregation_size if over_selects else goal
+    if population >= (needed := Limits(gap, cap).fewest_participants(goal, rounds, invited)):
         return
-    if population < goal * min(gap, task.rounds):
-        filled, rule = population // goal, f"a minimum_separation of {gap:,}"
+    if cap and population >= Limits(gap).fewest_participants(goal, rounds, invited):
+        rule, remedy = f"max_participations of {cap:,}", "raise max_participations"
     else:
-        filled, rule = population * (cap or task.rounds) // goal, f"max_participations of {cap:,}"
-    size = "is" if settings.has("population_size") else "is assumed to be"
-    settings.warn(
+        rule, remedy = (
+            f"a minimum_separation of {gap:,}",
+            "lower minimum_separation (`build_task plan` finds it)",
+        )
+    size = f"a report_goal of {goal:,}" + (f", for which {invited:,} are invited," if invited > goal else "")
+    is_stated = settings.has("population_size")
+    (settings.error if is_stated else settings.warn)(
         "population_size",
-        f"{size} {population:,}, which fills at most {filled:,} of the {task.rounds:,} rounds at a report_goal "
-        f"of {goal:,} and {rule}; the whole task needs {needed:,}",
-        "lower report_goal, minimum_separation or the rounds, raise max_participations, or correct population_size",
+        f"{'is' if is_stated else 'is assumed to be'} {population:,}, which cannot fill {rounds:,} {noun}: with "
+        f"{size} and {rule}, they need {needed:,}",
+        f"{remedy}, lower report_goal or over_selection_rate, or correct population_size",
     )

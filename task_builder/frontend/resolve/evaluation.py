@@ -18,7 +18,7 @@ _SELECTOR = re.compile(r"every_(\d{1,9})_(round|hour)s?", re.ASCII)
 def resolve_evaluation(section: Section, mode: Mode, population: str, options: ResolveOptions) -> Evaluation:
     if section.has("source_training_population") and section.message.source_training_population != population:
         serving.check_population_name(section, "source_training_population")
-    if mode is Mode.EVAL_ONLY and not options.build_artifact_only:
+    if mode is Mode.EVAL_ONLY and not (options.build_artifact_only or options.serving.evaluates_once):
         section.require(
             "source_training_task_id", "give the id of the training task to evaluate", "EVAL_ONLY"
         )

@@ -2,26 +2,18 @@
 
 from task_builder.frontend.resolve.correlation import with_correlation
 from task_builder.frontend.resolve.limits import POSITIVE, shown
+from task_builder.frontend.resolve.metrics_privacy import metrics_request
 from task_builder.frontend.resolve.options import ResolveOptions
 from task_builder.frontend.resolve.records import resolve_steps
 from task_builder.frontend.resolve.section import Section
 from task_builder.frontend.task import Cohort, Evaluation, Training
-from task_builder.privacy.plan import (
-    ASSUMED_POPULATION,
-    Mechanism,
-    MetricsRequest,
-    PrivacyRequest,
-    Sampling,
-)
+from task_builder.privacy.plan import ASSUMED_POPULATION, Mechanism, PrivacyRequest, Sampling
 from task_builder.proto import spec_pb2
 
 DEFAULT_EPSILON = 10.0
 DEFAULT_INITIAL_CLIP = 0.1
-DEFAULT_METRICS_CAP = 10.0
-WEAK_DELTA = 0.01
 ADAPTIVE = tuple(each.name for each in Mechanism if each.adaptive)
 _NEVER_SAMPLED = tuple(each.name for each in Mechanism if not each.gains_from_sampling)
-_UNSAMPLED = (*_NEVER_SAMPLED, "AUTO")  # Unless the spec says otherwise.
 _POISSON = spec_pb2.Sampling.POISSON
 _RUNTIME = "federated_learning.learning_process.runtime_config"
 
@@ -32,32 +24,26 @@ def resolve_request(
     """None if a field that the accounting rests on is at fault."""
     privacy, budget = root["differential_privacy"], root["policies.model_release_policy"]
     kind, cohort = privacy.choice("type", "FIXED_GAUSSIAN"), training.cohort
-    if kind == "BANDED":
-        privacy.choice("sampling", "POISSON")
     records = resolve_steps(root, kind)
     clip_norm = _clip_norm(privacy, kind) if privacy.is_sound("type") else 0.0
-    if kind in _NEVER_SAMPLED and privacy.message.sampling == _POISSON:
-        privacy.ignore(["sampling"], f"{kind} gains nothing from sampling")
-    if privacy.message.sampling == _POISSON and not privacy.has("population_size"):
-        message = f"is unset, so ε assumes that devices are sampled from {ASSUMED_POPULATION:,}"
-        privacy.warn("population_size", message, "state it: a smaller population gives a larger ε")
+    sampling = Sampling.NONE if records else _sampling(privacy, kind)
     if privacy.is_written_as_zero("noise_multiplier"):
         message = "is 0, which means unset, so the noise is calibrated to dp_target_epsilon"
         privacy.warn(
             "noise_multiplier", message, "remove it; to build without noise, use --skip_dp_aggregator"
         )
     check_noise_scale(privacy, privacy.message.noise_multiplier, clip_norm, cohort.report_goal)
-    if records:
-        check_goal_fits(root, root[_RUNTIME])
-    elif privacy.is_sound("population_size"):
-        _check_cohort_fits(root, cohort, kind)
+    check_goal_fits(root, root[_RUNTIME])
+    if sampling is Sampling.POISSON:
+        _check_sample_is_smaller(root, cohort)
 
+    evaluations = _evaluations(budget, evaluation)
     request = PrivacyRequest(
         mechanism=None if kind == "AUTO" else Mechanism[kind],
         rounds=budget.message.num_max_training_rounds,
         minimum_separation=root["policies.min_separation_policy"].message.minimum_separation,
         max_participations=privacy.message.max_participations or None,
-        sampling=Sampling[privacy.choice("sampling", "NONE")] if privacy.has("sampling") else None,
+        sampling=sampling,
         population_size=privacy.message.population_size or None,
         report_goal=cohort.report_goal,
         max_aggregation_size=cohort.max_aggregation_size,
@@ -66,10 +52,11 @@ def resolve_request(
         noise_multiplier=privacy.message.noise_multiplier or None,
         clip_norm=clip_norm,
         clipped_count_stddev=privacy.message.clipped_count_stddev or None,
-        metrics=_metrics(privacy, budget.message.num_max_training_rounds, evaluation),
+        metrics=metrics_request(privacy, evaluations, evaluation),
+        exact_metrics=privacy.message.exact_metrics,
         records=records,
         server=training.server_steps,
-        servers_sample=options.servers_sample,
+        servers_sample=options.serving.samples,
     )
     request = with_correlation(privacy, kind, request)
     is_sound = root.is_sound(
@@ -81,6 +68,47 @@ def resolve_request(
         *["policies.dataset_policy"] * bool(records),
     )
     return request if is_sound else None
+
+
+def resolve_evaluation_request(
+    root: Section, evaluation: Evaluation, options: ResolveOptions
+) -> PrivacyRequest | None:
+    """For a task that only evaluates, and spends its whole budget on that. None if a field is at fault."""
+    privacy, budget = root["differential_privacy"], root["policies.model_release_policy"]
+    evaluations = 1 if options.serving.evaluates_once else _evaluations(budget, evaluation)
+    request = PrivacyRequest(
+        mechanism=Mechanism.FIXED_GAUSSIAN,
+        rounds=evaluations,
+        minimum_separation=0,
+        max_participations=None,
+        sampling=Sampling.NONE,
+        population_size=privacy.message.population_size or None,
+        report_goal=evaluation.cohort.report_goal,
+        max_aggregation_size=evaluation.cohort.max_aggregation_size,
+        target_epsilon=_epsilon(budget),
+        delta=_delta(budget, privacy),
+        noise_multiplier=None,
+        clip_norm=1.0,  # In bounds of the metrics' vector, which the model decides.
+        clipped_count_stddev=None,
+        metrics=metrics_request(privacy, evaluations, evaluation, share=1),
+    )
+    return request if root.is_sound(privacy.path, budget.path) else None
+
+
+def _evaluations(budget: Section, evaluation: Evaluation | None) -> int:
+    """By the hour there is no telling, so the evaluation task keeps its limit of one for each round."""
+    return -(-budget.message.num_max_training_rounds // (evaluation.every_rounds or 1)) if evaluation else 0
+
+
+def _sampling(privacy: Section, kind: str) -> Sampling:
+    if kind in _NEVER_SAMPLED and privacy.message.sampling == _POISSON:
+        privacy.ignore(["sampling"], f"{kind} gains nothing from sampling")
+    is_stated = privacy.has("sampling")
+    sampling = Sampling[privacy.choice("sampling", "POISSON" if kind == "BANDED" else "NONE")]
+    if sampling is Sampling.POISSON and privacy.is_sound("sampling"):
+        help = "give the number of devices or sites that rounds are drawn from, or set sampling: NONE"
+        privacy.require("population_size", help, "sampling: POISSON" if is_stated else "BANDED's sampling")
+    return sampling
 
 
 def check_noise_scale(privacy: Section, noise_multiplier: float, clip_norm: float, report_goal: int) -> None:
@@ -114,37 +142,10 @@ def _clip_norm(privacy: Section, kind: str) -> float:
     return privacy.require("clip_norm", "give the L2 norm to clip each update to, as in clip_norm: 1.0", kind)
 
 
-def _metrics(privacy: Section, rounds: int, evaluation: Evaluation | None) -> MetricsRequest | None:
-    if not privacy.has("metrics_share"):
-        if privacy.is_sound("metrics_share"):
-            privacy.ignore(["metrics_cap"], "the metrics are exact", "remove it, or set metrics_share")
-        return None
-    return MetricsRequest(
-        share=privacy.message.metrics_share,
-        cap=privacy.get("metrics_cap", DEFAULT_METRICS_CAP),
-        # By the hour there is no telling, so the evaluation task keeps its limit of one for each round.
-        evaluations=-(-rounds // (evaluation.every_rounds or 1)) if evaluation else 0,
-        max_participations=evaluation.max_participations if evaluation else None,
-    )
-
-
-def _check_cohort_fits(root: Section, cohort: Cohort, kind: str) -> None:
-    privacy, runtime = root["differential_privacy"], root[_RUNTIME]
-    population, most = privacy.message.population_size, cohort.max_aggregation_size
-    if not population:
-        if most > ASSUMED_POPULATION:
-            runtime.error(
-                "report_goal",
-                f"is {cohort.report_goal}, so a round takes up to {most} devices, more than the "
-                f"{ASSUMED_POPULATION} that the population is assumed to have",
-                "lower it, or state differential_privacy.population_size",
-            )
-        return
-    check_goal_fits(root, runtime)
-    # A few sites that all join every round is an ordinary task; it is at odds only with sampling.
-    is_sampled = privacy.message.sampling == _POISSON or not (privacy.has("sampling") or kind in _UNSAMPLED)
-    if most > population and is_sampled and privacy.is_sound("type", "sampling"):
-        runtime.warn(
+def _check_sample_is_smaller(root: Section, cohort: Cohort) -> None:
+    population, most = root["differential_privacy"].message.population_size, cohort.max_aggregation_size
+    if 0 < population < most:
+        root[_RUNTIME].warn(
             "report_goal",
             f"is {cohort.report_goal}, so a round takes up to {most} devices out of {population}: "
             "every device may join every round, and sampling gains nothing",
@@ -171,18 +172,12 @@ def _record_delta(budget: Section, records: int) -> float:
 def _delta(budget: Section, privacy: Section) -> float:
     stated = privacy.message.population_size
     population = stated or ASSUMED_POPULATION
-    was_given = budget.has("dp_delta")
-    delta = budget.get("dp_delta", 1 / population)
+    delta = budget.get("dp_delta", 1 / max(population, ASSUMED_POPULATION))
     found = f"is {shown(delta)}, above 1/{population}"
     # Such a δ would allow publishing the data of a device picked at random.
     if delta > 1 / population and stated:
-        budget.error(
-            "dp_delta", f"{found}, one over population_size", "lower it, or remove it to use that value"
-        )
+        budget.error("dp_delta", f"{found}, one over population_size", "lower it, or remove it")
     elif delta > 1 / population and privacy.is_sound("population_size"):
         help = "lower it, or state differential_privacy.population_size"
         budget.warn("dp_delta", f"{found}, one over the assumed population", help)
-    elif delta > WEAK_DELTA and not was_given:
-        message = f"defaults to 1/{population}, one over population_size, which is a weak guarantee"
-        budget.warn("dp_delta", message, "set it, as in dp_delta: 1e-5")
     return delta

@@ -6,7 +6,6 @@ from task_builder.proto import spec_pb2
 
 _RECORD = "unit: RECORD"
 _PROCESS = "federated_learning.learning_process"
-_NOISED = "set differential_privacy.metrics_share, so that each site noises its metrics"
 
 
 def protects_records(root: Section) -> bool:
@@ -15,19 +14,16 @@ def protects_records(root: Section) -> bool:
 
 def require_noised_metrics(root: Section) -> None:
     """Call this before the training is resolved. A spec that asks for no metric sends none."""
-    privacy, process = root["differential_privacy"], root[_PROCESS]
-    mode = root.message.mode
+    privacy, mode = root["differential_privacy"], root.message.mode
     if mode == spec_pb2.TaskMode.EVAL_ONLY:
-        message = f"is EVAL_ONLY, whose exact metrics would give records away despite {_RECORD}"
+        message = f"is EVAL_ONLY, which protects whole participants and cannot have {_RECORD}"
         root.error("mode", message, "evaluate in the training task, with mode: TRAINING_AND_EVAL")
-    if privacy.has("metrics_share") or not privacy.is_sound("metrics_share"):
-        return
-    exact = f"exact metrics would give records away despite {_RECORD}"
-    if mode == spec_pb2.TaskMode.TRAINING_AND_EVAL:
-        root.error("mode", f"is TRAINING_AND_EVAL, and {exact}", f"{_NOISED}, or use mode: TRAINING_ONLY")
-    elif process.has("metrics") and not privacy.has("release_only_noised_values"):
-        process.error("metrics", f"is set, and {exact}", f"{_NOISED}, or remove them")
-    privacy.message.release_only_noised_values = True
+    if privacy.has("exact_metrics"):
+        message = f"is true, and exact metrics would give records away despite {_RECORD}"
+        privacy.error("exact_metrics", message, "remove it, and each site noises its metrics")
+    is_asked = privacy.has("metrics_share") or root[_PROCESS].has("metrics")
+    if mode == spec_pb2.TaskMode.TRAINING_ONLY and not is_asked and privacy.is_sound("metrics_share"):
+        privacy.message.release_only_noised_values = True
 
 
 def resolve_steps(root: Section, kind: str) -> RecordSteps | None:

@@ -8,7 +8,7 @@ from task_builder.frontend.resolve import cautions, limits, privacy, records, se
 from task_builder.frontend.resolve.data import resolve_data
 from task_builder.frontend.resolve.decoding import check_decoding
 from task_builder.frontend.resolve.evaluation import resolve_evaluation
-from task_builder.frontend.resolve.metrics_privacy import check_metrics_privacy
+from task_builder.frontend.resolve.metrics_privacy import check_metrics_are_readable
 from task_builder.frontend.resolve.model import resolve_metrics, resolve_model
 from task_builder.frontend.resolve.options import ResolveOptions
 from task_builder.frontend.resolve.privacy import check_noise_scale
@@ -18,12 +18,19 @@ from task_builder.frontend.spec.schema import blocks, is_repeated
 from task_builder.frontend.spec.source import file_order
 from task_builder.frontend.spec.spec import Spec
 from task_builder.frontend.task import Evaluation, Mode, Task, Training
-from task_builder.privacy.plan import ASSUMED_POPULATION, PrivacyPlan, PrivacyRequest, Sampling
+from task_builder.privacy.plan import PrivacyPlan, PrivacyRequest
 from task_builder.proto import spec_pb2
 
 DEFAULT_BATCH_SIZE = 3
 ALL_BATCHES = -1
 _PROCESS = "federated_learning.learning_process"
+_EVALUATION_PRIVACY = (
+    "population_size",
+    "exact_metrics",
+    "metrics_cap",
+    "earlier_tasks",
+    "public_data_tasks",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +39,7 @@ class Draft:
     request: PrivacyRequest | None  # None if there is nothing to account for, or an input to it is at fault.
     root: Section  # The resolved spec, and the findings.
     earlier_paths: tuple[pathlib.Path, ...]
+    described: PrivacyRequest | None = None  # With EVAL_ONLY: of the training that the spec describes.
 
 
 def draft_task(spec: Spec, options: ResolveOptions) -> Draft:
@@ -45,6 +53,9 @@ def draft_task(spec: Spec, options: ResolveOptions) -> Draft:
     )
     evaluation = _evaluation(root, mode, population, options)
     training, request = _training(root, mode, rounds, evaluation, options)
+    described = None
+    if mode is Mode.EVAL_ONLY:
+        described, request = request, _evaluation_request(root, evaluation, options)
     serving.check_distinct_urls(process, root["federated_learning.evaluation"])
     is_silent = (
         training
@@ -75,9 +86,9 @@ def draft_task(spec: Spec, options: ResolveOptions) -> Draft:
     )
     paths = tuple(total.earlier_paths(root))
     root.findings.diagnostics.extend(options.history.problems)
-    if request and mode is not Mode.EVAL_ONLY:
+    if request:
         request = total.with_history(root, request, options.history)
-    return Draft(task, request, root, paths)
+    return Draft(task, request, root, paths, described)
 
 
 def _sound_copy(spec: Spec) -> Section:
@@ -102,6 +113,21 @@ def _evaluation(root: Section, mode: Mode, population: str, options: ResolveOpti
         return None
     privacy.check_goal_fits(root, learning["evaluation"])
     return resolve_evaluation(learning["evaluation"], mode, population, options)
+
+
+def _evaluation_request(
+    root: Section, evaluation: Evaluation | None, options: ResolveOptions
+) -> PrivacyRequest | None:
+    settings = root["differential_privacy"]
+    if not evaluation or not root.is_sound("mode"):
+        return None
+    if not (options.skip_dp_aggregator or settings.has("exact_metrics")):
+        return privacy.resolve_evaluation_request(root, evaluation, options)
+    message = "this task only evaluates and its metrics get no noise, so it has no privacy guarantee"
+    cause = "--skip_dp_aggregator" if options.skip_dp_aggregator else "exact_metrics"
+    found = warning(message, f"without {cause} they are noised", field=settings.path_of("exact_metrics"))
+    root.findings.diagnostics.append(found)
+    return None
 
 
 def _training(
@@ -148,10 +174,9 @@ def _ignore_training(root: Section) -> None:
         [field.name for field in process.message.DESCRIPTOR.fields if field.name != "metrics"], reason
     )
     root["policies"].ignore(["min_separation_policy", "data_availability_policy"], reason)
-    root["policies.model_release_policy"].ignore(
-        ["dp_target_epsilon", "dp_total_epsilon", "dp_delta"], reason
-    )
-    root.ignore(["differential_privacy"], f"{reason}, and evaluation adds no noise")
+    settings = root["differential_privacy"]
+    fields = settings.message.DESCRIPTOR.fields
+    settings.ignore([field.name for field in fields if field.name not in _EVALUATION_PRIVACY], reason)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,10 +191,10 @@ def resolve(spec: Spec, options: ResolveOptions) -> Resolution:
     """On any error, raises InputError with every diagnostic, warnings too, located and in file order."""
     draft = draft_task(spec, options)
     findings = draft.root.findings
-    plan = _plan(draft, options)
+    plan, described = _plan(draft, options), _described_plan(draft)
     cautions.check_nulls(draft.root)
     if not has_errors(findings.diagnostics):
-        cautions.check_rounds_can_fill(draft.root, draft.task, plan)
+        cautions.check_rounds_can_fill(draft.root, draft.task, plan, options.serving)
     if has_errors(findings.diagnostics):
         raise InputError(*_located(findings))
 
@@ -179,33 +204,47 @@ def resolve(spec: Spec, options: ResolveOptions) -> Resolution:
         notes = ("Built with --skip_dp_aggregator: the privacy fields below were not applied.",)
     elif task.training:
         # Only the training that EVAL_ONLY describes can be without a plan here; it is then left out.
-        training = dataclasses.replace(task.training, privacy=plan) if plan else None
+        own = plan if task.built_training else described
+        training = dataclasses.replace(task.training, privacy=own) if own else None
         task = dataclasses.replace(task, training=training)
         if plan and task.built_training:
             notes = _write_plan(plan, config.differential_privacy)
-    check_metrics_privacy(draft.root, task)
+    if task.evaluation and not task.built_training:
+        task = dataclasses.replace(task, evaluation=dataclasses.replace(task.evaluation, privacy=plan))
+    check_metrics_are_readable(draft.root, task)
     _remove_empty_blocks(config)
     return Resolution(task, config, _located(findings), notes)
 
 
 def _located(findings: Findings) -> tuple[Diagnostic, ...]:
-    return tuple(sorted(map(findings.spec.locate, findings.diagnostics), key=file_order))
+    """With EVAL_ONLY, the budget is read for the described training too."""
+    return tuple(sorted(map(findings.spec.locate, dict.fromkeys(findings.diagnostics)), key=file_order))
+
+
+def _can_account(draft: Draft) -> bool:
+    """After a syntax error the fields may not be the ones that were meant, and the user wants a quick answer."""
+    return not draft.root.findings.spec.has_syntax_errors and draft.root.is_sound("mode")
+
+
+def _described_plan(draft: Draft) -> PrivacyPlan | None:
+    if draft.described is None or not _can_account(draft):
+        return None
+    from task_builder.privacy.planner import plan_privacy
+
+    plan, diagnostics = plan_privacy(draft.described, allow_overspend=True)
+    if plan is None:
+        cause = next(found for found in diagnostics if found.severity is Severity.ERROR)
+        message = f"describes a training task that could not be built, so that is ignored: {cause.message}"
+        draft.root.warn("differential_privacy", message, "make it match the training task, or remove it")
+    return plan
 
 
 def _plan(draft: Draft, options: ResolveOptions) -> PrivacyPlan | None:
     findings, request = draft.root.findings, draft.request
-    # After a syntax error the fields may not be the ones that were meant, and the user wants a quick answer.
-    if request is None or findings.spec.has_syntax_errors or not draft.root.is_sound("mode"):
+    if request is None or not _can_account(draft):
         return None
     from task_builder.privacy.planner import plan_privacy  # SciPy takes a while to import.
 
-    if draft.task.mode is Mode.EVAL_ONLY:
-        plan, diagnostics = plan_privacy(request, allow_overspend=True)
-        if plan is None:
-            cause = next(found for found in diagnostics if found.severity is Severity.ERROR)
-            message = f"describes a training task that could not be built, so it is ignored: {cause.message}"
-            draft.root.warn("differential_privacy", message, "make it match the training task, or remove it")
-        return plan
     plan, diagnostics = plan_privacy(request, allow_overspend=options.skip_dp_check)
     findings.diagnostics.extend(diagnostics)
     if plan:
@@ -229,7 +268,7 @@ def _remove_empty_blocks(config: spec_pb2.TaskConfig) -> None:
 
 
 def _write_plan(plan: PrivacyPlan, settings: spec_pb2.DifferentialPrivacy) -> tuple[str, ...]:
-    """Writes the noise into the resolved spec. What was assumed or chosen stays a note, not a statement."""
+    """Writes the noise into the resolved spec. What was derived or chosen stays a note, not a statement."""
     request = plan.request
     notes = []
     settings.noise_multiplier = plan.noise_multiplier
@@ -239,10 +278,6 @@ def _write_plan(plan: PrivacyPlan, settings: spec_pb2.DifferentialPrivacy) -> tu
         settings.bands, settings.band_coefficients[:] = len(plan.banded), plan.banded
     if request.mechanism is None:
         notes.append(f"AUTO chose {plan.mechanism.name}")
-    if request.sampling is None and plan.sampling is Sampling.POISSON:
-        notes.append("Assumed, not stated: sampling: POISSON")
-    if request.population_size is None:
-        notes.append(f"Assumed, not stated: population_size: {ASSUMED_POPULATION}")
     if request.clipped_count_stddev is None and plan.clipped_count_stddev is not None:
         notes.append(f"Derived from report_goal: clipped_count_stddev: {plan.clipped_count_stddev}")
     return tuple(notes)

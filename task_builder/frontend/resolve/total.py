@@ -1,14 +1,16 @@
 """Resolves the earlier tasks, and the budget that this task shares with them."""
 
 import dataclasses
+import json
 import os
 import pathlib
 import re
 
-from task_builder.diagnostics import has_errors, warning
+from task_builder.diagnostics import has_errors
 from task_builder.diagnostics.wording import quoted
 from task_builder.frontend.resolve.section import Section
-from task_builder.privacy.history import History, stated_cost
+from task_builder.privacy.figures import at_most
+from task_builder.privacy.history import UNREAD_ORIGIN, History, stated_cost
 from task_builder.privacy.plan import PrivacyRequest
 
 EARLIER_TASKS = "differential_privacy.earlier_tasks"
@@ -35,18 +37,34 @@ def with_history(root: Section, request: PrivacyRequest, history: History) -> Pr
     """None if the total that the spec limits cannot be known."""
     if has_errors(history.problems) or not root.is_sound(EARLIER_TASKS):
         return None
-    budget = root["policies.model_release_policy"]
-    if not history.why_no_total:
-        limit = budget.message.dp_total_epsilon or None
-        return dataclasses.replace(request, earlier=stated_cost(history.tasks), total_target_epsilon=limit)
-    help = (
-        "start from another model, or take that task out of earlier_tasks. If it read none of these people's data, "
-        "load its model in Keras and save it again, which drops the record"
-    )
-    if budget.has("dp_total_epsilon"):
-        budget.error("dp_total_epsilon", f"cannot be kept, since {history.why_no_total}", help)
+    privacy, budget = root["differential_privacy"], root["policies.model_release_policy"]
+    public = {task.name for task in history.tasks if task.public_data}
+    if (
+        unknown := set(privacy.message.public_data_tasks) - public
+    ) and history.initial_weights != UNREAD_ORIGIN:
+        message = f"has {quoted(min(unknown))}, but no earlier task without a guarantee has that name"
+        privacy.warn("public_data_tasks", message, "remove it; a task with a guarantee is always counted")
+    if history.counted and not budget.has("dp_total_epsilon"):
+        last = history.counted[-1]
+        budget.error(
+            "dp_total_epsilon",
+            f"is missing, but the earlier task {quoted(last.name)} has spent ε = {at_most(last.epsilon)} on the "
+            "same people, and this task adds to that",
+            "add dp_total_epsilon to model_release_policy: the most that all the tasks may spend together",
+        )
+    elif history.why_no_total and not history.counted and budget.has("dp_total_epsilon"):
+        budget.error(
+            "dp_total_epsilon", f"cannot be kept, since {history.why_no_total}", way_to_a_total(history)
+        )
+    if not budget.is_sound("dp_total_epsilon"):
         return None
-    message = f"no ε holds for all the tasks together, since {history.why_no_total}"
-    field = EARLIER_TASKS if root["differential_privacy"].has("earlier_tasks") else "model.path"
-    root.findings.diagnostics.append(warning(message, help, field=field))
-    return request
+    limit = budget.message.dp_total_epsilon or None
+    return dataclasses.replace(request, earlier=stated_cost(history.counted), total_target_epsilon=limit)
+
+
+def way_to_a_total(history: History) -> str:
+    names = dict.fromkeys(task.name for task in history.uncounted)
+    return (
+        "start from another model, or take that task out of earlier_tasks. If it read only public data, write "
+        f"differential_privacy {{ public_data_tasks: [{', '.join(map(json.dumps, names))}] }}"
+    )

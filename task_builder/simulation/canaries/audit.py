@@ -59,7 +59,7 @@ def audit(
 def _require_claim(bundle: Bundle) -> None:
     if not bundle.has(layout.ROUNDS, layout.TRAINING):
         reason, help = (
-            "it only evaluates, and no ε covers its metrics",
+            "it only evaluates, and canaries test the noise on updates",
             "audit the task that trains the model",
         )
     elif not has_guarantee(bundle.report):

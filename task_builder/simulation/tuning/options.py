@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 
 from task_builder.diagnostics import Diagnostic, InputError, error
 from task_builder.simulation.options import PathLike, SimulationOptions
-from task_builder.targets import DEFAULT_TARGETS
 
 DEFAULT_COHORT = 10
 
@@ -26,7 +25,7 @@ class TuneOptions:
     encoding: str | None = None
     split: int | None = None
     label_skew: float | None = None
-    targets: Sequence[str] = DEFAULT_TARGETS
+    targets: Sequence[str] | None = None
     storage: str | None = dataclasses.field(default=None, repr=False)  # It may hold a password.
     run_dir: PathLike | None = None
     output: PathLike | None = None

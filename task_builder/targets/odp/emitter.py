@@ -19,7 +19,12 @@ from task_builder.runtime.runner import Runner
 from task_builder.targets.odp import limits, server_v1, server_v2, tasks
 from task_builder.targets.odp.android import AndroidCheck, check_android
 from task_builder.targets.odp.flatbuffer import INPUT_PATH, OUTPUT_PATH, TARGET, TOKEN, build_flatbuffer
-from task_builder.targets.odp.server_graph import full_metric_name, metric_name, tensor_spec
+from task_builder.targets.odp.server_graph import (
+    full_metric_name,
+    metric_name,
+    tensor_spec,
+    with_constant_state,
+)
 from task_builder.targets.odp.trial import try_on_device
 
 
@@ -58,6 +63,10 @@ def _emit_phase(compiled: Compiled, name: str, folder: pathlib.Path) -> tuple[An
         if name == next(iter(compiled.phases)):  # An evaluation beside it gets the same weights.
             warnings += limits.check_download(len(encode_checkpoint(runner.broadcast(state))))
 
+    # Such a task runs on another's checkpoints, so its plan itself holds the rest of its state, with the secret.
+    has_secret = task.privacy and not task.built_training
+    if has_secret:
+        round_ = with_constant_state(round_, state)
     client_plan = plan_pb2.ClientOnlyPlan(phase=_client_phase(selector), tflite_graph=program.flatbuffer)
     plan = (server_v2 if task.use_daf else server_v1).server_plan(round_)
     plan.version, plan.client_tflite_graph_bytes = 1, program.flatbuffer
@@ -71,7 +80,8 @@ def _emit_phase(compiled: Compiled, name: str, folder: pathlib.Path) -> tuple[An
 
     folder.mkdir(parents=True)
     (folder / layout.ODP_TASK).write_text(text_format.MessageToString(message), encoding="utf-8")
-    (folder / layout.ODP_PLAN).write_bytes(plan.SerializeToString(deterministic=True))
+    write = write_private if has_secret else pathlib.Path.write_bytes
+    write(folder / layout.ODP_PLAN, plan.SerializeToString(deterministic=True))
     (folder / layout.ODP_CLIENT_PLAN).write_bytes(client_plan.SerializeToString(deterministic=True))
     write_private(folder / layout.ODP_CHECKPOINT, encode_checkpoint(state))
     return check, warnings

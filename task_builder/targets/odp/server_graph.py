@@ -1,15 +1,18 @@
 """The parts that both server forms are made of."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
 import tensorflow as tf
 from google.protobuf import any_pb2
 
+from task_builder.graph.internals import GraphDef
 from task_builder.graph.nodes import constant, node_name
 from task_builder.graph.pool import NodePool
 from task_builder.proto import plan_pb2
 from task_builder.runtime import graphs
-from task_builder.runtime.graphs import Graph, Port
+from task_builder.runtime.graphs import Graph, Port, Role, Round, with_role
 from task_builder.targets.odp.limits import stored_metric_name
 
 
@@ -28,6 +31,24 @@ def full_metric_name(port: Port) -> str:
 def metric_name(port: Port) -> str:
     """The name under which ODP's server stores the metric."""
     return stored_metric_name(full_metric_name(port))
+
+
+def with_constant_state(round_: Round, state: Mapping[str, np.ndarray]) -> Round:
+    """For a round that changes no state. It then restores only the model's weights."""
+
+    def frozen(graph: Graph) -> Graph:
+        fixed = {node_name(port.tensor): port for port in with_role(graph.inputs, Role.STATE, Role.SECRET)}
+        graph_def = GraphDef.FromString(graph.graph_def)
+        for node in graph_def.node:
+            if port := fixed.get(node.name):
+                node.CopyFrom(constant(node.name, state[port.name], port.dtype))
+        names = {port.name for port in fixed.values()}
+        inputs, outputs = (
+            tuple(port for port in ports if port.name not in names) for ports in (graph.inputs, graph.outputs)
+        )
+        return Graph(graph_def.SerializeToString(deterministic=True), inputs, outputs)
+
+    return dataclasses.replace(round_, prepare=frozen(round_.prepare), result=frozen(round_.result))
 
 
 class ServerGraph(NodePool):

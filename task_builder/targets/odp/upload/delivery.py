@@ -202,7 +202,6 @@ def check_tasks(shipment: Shipment) -> list[Diagnostic]:
         if not source.training_task_id:
             help = "set evaluation.source_training_task_id in the spec, and build again"
             raise InputError(error("the evaluation task names no training task", help))
-        warnings.append(warning("an evaluation's metrics leave devices without noise, and no ε covers them"))
     elif source.training_population_name != task.population_name:
         message = "the evaluation follows the training task of this upload, not source_training_population"
         warnings.append(warning(message, "to evaluate another task, build with mode: EVAL_ONLY"))
