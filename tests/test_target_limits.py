@@ -1,7 +1,5 @@
 """A target's limit applies only to that target: loops and vocabularies train as in Keras wherever they can run."""
 
-import json
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -29,7 +27,7 @@ ONE_ROUND = "policies { model_release_policy { num_max_training_rounds: 1 } }"
 
 def spec(more=ONE_ROUND):
     process = "runtime_config { report_goal: 1 } server_learning_rate: 1"
-    more += " federated_learning { evaluation { report_goal: 1 } }"
+    more += " federated_learning { evaluation { report_goal: 1 } } model { adapted_to_public_data: true }"
     return builds.make_spec(process=process, privacy="noise_multiplier: 1e-14 clip_norm: 1e3", more=more)
 
 
@@ -212,14 +210,10 @@ def test_another_vocabulary_is_another_task(cases, tmp_path):
     assert identity_of(bundle) != identity_of(cases["text"][2])
 
 
-def test_the_report_says_what_epsilon_does_not_cover(cases):
-    bundle = cases["text"][2]
+def test_the_report_lists_what_the_spec_declares_public(cases):
     note = "the vocabulary of the layer 'words'; the mean and variance of the layer 'scale'"
-    assert any(
-        note in each
-        for each in json.loads((bundle.path / "report.json").read_text())["privacy"]["not_covered"]
-    )
-    assert "adapt()" not in str(cases["recurrent"][2].report.privacy)
+    assert any(note in each for each in cases["text"][2].report.privacy.assumptions)
+    assert "adapted_to_public_data" not in str(cases["recurrent"][2].report.privacy)
 
 
 @pytest.mark.parametrize("runtime", ["tensorflow", "litert"])

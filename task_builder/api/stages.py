@@ -14,6 +14,7 @@ from task_builder.bundle.manifest import FORMAT_VERSION, FileRecord, Manifest, c
 from task_builder.compiler.phases import Compiled, band_bytes, compile_phases
 from task_builder.diagnostics import InputError, warning
 from task_builder.frontend.spec.spec import format_spec
+from task_builder.models.adapted import require_public
 from task_builder.models.data_fit import check_data_fit
 from task_builder.models.loading import load_model
 from task_builder.models.metrics.fitting import Metric, fit_metrics
@@ -38,6 +39,7 @@ def fill_bundle(
     model = load_model(source, task.model, unroll=not all(target.runs_loops for target in targets))
     if refusals := [found for target in targets for found in target.refusals(model)]:
         raise InputError(*refusals)
+    require_public(model.fitted_parts, task.model)
     metrics, misfits = fit_metrics(task.metrics, model)
     rejections = [
         warning(
@@ -81,7 +83,7 @@ def _report(
     if privacy.mechanism.band_coefficients:
         privacy.mechanism.band_bytes = band_bytes(compiled.task, compiled.model)
     if parts := compiled.model.fitted_parts:
-        privacy.not_covered.append(assembling.fitted_to_data(parts))
+        privacy.assumptions.append(assembling.fitted_to_data(parts))
     report = assembling.base_report(compiled.task, targets, privacy)
     report.MergeFrom(
         TaskReport(

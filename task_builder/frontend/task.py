@@ -127,6 +127,7 @@ class ModelSettings:
     outputs: tuple[OutputSettings, ...] = ()
     weight_name: str = ""  # The feature that holds each example's weight.
     initialize_adapters: bool = False
+    adapted_to_public_data: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

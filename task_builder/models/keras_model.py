@@ -13,7 +13,7 @@ from task_builder.diagnostics import Diagnostic, InputError, error, warning
 from task_builder.frontend.task import ModelSettings
 from task_builder.graph.internals import all_layers, clear_losses, keras_mask, takes_training_argument
 from task_builder.graph.pure_graph import PureGraph
-from task_builder.models import features, flattening, losses, op_rules, vocabularies, weights
+from task_builder.models import adapted, features, flattening, losses, op_rules, vocabularies, weights
 from task_builder.models.keras_outputs import TracedOutput, describe_outputs, lost_masks
 from task_builder.models.model import Model, Prediction, Weights
 from task_builder.models.plain_forms import is_standard, plain_forms
@@ -92,7 +92,7 @@ def from_keras(source: KerasSource, settings: ModelSettings, *, unroll: bool = T
             *_constant_normalizations(model),
         ),
         lookups=lookups.found,
-        fitted_parts=vocabularies.fitted_parts(model),
+        fitted_parts=adapted.parts_of_layers(model) or adapted.parts_of_graph(inference.graph),
     )
 
 

@@ -65,19 +65,6 @@ def task_weights(model: tf.keras.Model) -> tuple[list[tf.Variable], list[tf.Vari
     return model.trainable_weights, [w for w in model.non_trainable_weights if id(w) not in constant]
 
 
-def fitted_parts(model: tf.keras.Model) -> tuple[str, ...]:
-    """In words, what adapt() may have taken from data."""
-    kinds = {
-        tf.keras.layers.Normalization: "mean and variance",
-        tf.keras.layers.Discretization: "bin boundaries",
-    }
-    parts = [("vocabulary", layer) for layer in lookup_layers(model)]
-    parts += [
-        (part, each) for each in all_layers(model) for kind, part in kinds.items() if isinstance(each, kind)
-    ]
-    return tuple(f"the {part} of the layer {layer.name!r}" for part, layer in parts)
-
-
 class _Table:
     """Finds a key by binary search. Text is ordered by a hash, which is salted until no two tokens share one."""
 

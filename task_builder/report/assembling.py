@@ -115,8 +115,8 @@ def fitted_to_data(parts: Sequence[str]) -> str:
     rest = len(parts) - _PARTS_SHOWN
     listed = "; ".join(parts[:_PARTS_SHOWN]) + (f"; and {rest:,} more" if rest > 0 else "")
     return (
-        f"Anything that the model holds from private data, as after adapt(). Check {listed}. "
-        "Every participant can read such values, so make them from public data."
+        f"These hold nothing from private data, as the spec declares with adapted_to_public_data: {listed}. "
+        "Every participant can read them."
     )
 
 

@@ -9,7 +9,7 @@ CLIP, RATE = 0.4, 0.3
 _SPEC = f"""
 population_name: "records"
 targets: ["nvflare"]
-model {{ loss: "sparse_categorical_crossentropy" from_logits: true }}
+model {{ loss: "sparse_categorical_crossentropy" from_logits: true  adapted_to_public_data: true }}
 policies {{
   model_release_policy {{ num_max_training_rounds: 3  dp_target_epsilon: 2  dp_delta: 1e-5 }}
   dataset_policy {{ batch_size: 8  max_training_batches_per_client: 2 }}

@@ -162,6 +162,7 @@ def test_penguins_go_from_init_to_an_exported_classifier(tmp_path, monkeypatch):
     assert cli.run(["init", "--saved_model=in.keras", f"--data={data}"]) == 0
     spec = pathlib.Path("spec.textproto")
     text = spec.read_text().replace("# client_column", "client_column")
+    text = text.replace("model {", "model { adapted_to_public_data: true", 1)
     for field, value in {"minimum_separation": 1, "report_goal": 3, "num_max_training_rounds": 30}.items():
         text = re.sub(rf"{field}: \d+", f"{field}: {value}", text)
     spec.write_text(

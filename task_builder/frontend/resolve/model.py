@@ -46,6 +46,7 @@ def resolve_model(root: Section, options: ResolveOptions) -> ModelSettings:
         _outputs(model),
         root.message.data.weight_column,
         model.message.initialize_adapters,
+        model.message.adapted_to_public_data,
     )
 
 

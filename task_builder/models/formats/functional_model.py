@@ -14,7 +14,7 @@ from task_builder.diagnostics import Diagnostic, InputError, error, warning
 from task_builder.frontend.task import ModelSettings
 from task_builder.graph.internals import mended_tracing_protocol
 from task_builder.graph.pure_graph import PureGraph
-from task_builder.models import features, flattening, saving, weights
+from task_builder.models import adapted, features, flattening, saving, weights
 from task_builder.models.losses import PROBABILITY_OPS
 from task_builder.models.model import Model, Prediction, Weights
 from task_builder.models.scoring import Output
@@ -101,6 +101,7 @@ def from_functional(parts: FunctionalParts, settings: ModelSettings) -> Model:
         forward=forward,
         source_files=saving.source_files(origin, parts.inference, (x_spec, parts.y_spec)),
         warnings=(*warnings, *_ignored_settings(parts, settings)),
+        fitted_parts=adapted.parts_of_graph(parts.inference),
     )
 
 

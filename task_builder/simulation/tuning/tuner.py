@@ -14,6 +14,7 @@ from task_builder.diagnostics import Diagnostic, InputError, error, warning
 from task_builder.frontend.resolve.resolver import Resolution
 from task_builder.frontend.spec.editing import changed_config, write_spec
 from task_builder.frontend.spec.spec import Spec, format_spec
+from task_builder.models.adapted import require_public
 from task_builder.models.data_fit import check_data_fit
 from task_builder.models.loading import load_model
 from task_builder.models.metrics.fitting import fit_metrics
@@ -81,6 +82,7 @@ class Tuner:
         task = self.resolution.task
         try:
             model = load_model(path, task.model, unroll=False)
+            require_public(model.fitted_parts, task.model)
             metrics, _ = fit_metrics(task.metrics, model)
             found = [*model.warnings, *check_data_fit(model, task.data)]
         except InputError as failure:

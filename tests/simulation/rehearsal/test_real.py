@@ -36,6 +36,7 @@ def compare(scene, target, folder, rounds, process=""):
     """Every round has all three clients, so both commands have the same cohorts."""
     model, columns = model_and_columns(30)
     more = f"label_name: 'y' policies {{ model_release_policy {{ num_max_training_rounds: {rounds} }} }}"
+    more += " model { adapted_to_public_data: true }"
     bundle = builds.build(
         folder / "bundle", builds.make_spec(process=process, more=more), model, targets=[target]
     )

@@ -168,6 +168,10 @@ EXAMPLES = {
 }
 
 
+def spec(more):
+    return builds.make_spec(more=more + " model { adapted_to_public_data: true }")
+
+
 def mixed_model():
     """`text` has two vocabularies, `city` one that knows every token, and `size` is also read as a number."""
     tf.keras.utils.set_random_seed(0)
@@ -192,8 +196,9 @@ def mixed_model():
 
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
-    spec = builds.make_spec(more='label_name: "y"')
-    return builds.build(tmp_path_factory.mktemp("bundle"), spec, mixed_model(), targets=["litert"])
+    return builds.build(
+        tmp_path_factory.mktemp("bundle"), spec('label_name: "y"'), mixed_model(), targets=["litert"]
+    )
 
 
 @pytest.mark.parametrize("phase", ["training", "evaluation"])
@@ -227,8 +232,9 @@ def test_dropout_after_a_vocabulary_gets_its_draws(tmp_path):
         layers.Dropout(0.5),
         layers.GlobalAveragePooling1D(),
     ]
-    spec = builds.make_spec(more="mode: TRAINING_ONLY")
-    built = builds.build(tmp_path, spec, tf.keras.Sequential(members), targets=["litert"])
+    built = builds.build(
+        tmp_path, spec("mode: TRAINING_ONLY"), tf.keras.Sequential(members), targets=["litert"]
+    )
     assert Case(built).manifest.draws_size == builds.BATCH * 5 * 3
 
 
@@ -237,4 +243,4 @@ def test_text_that_is_also_hashed_is_refused(tmp_path):
     ids = layers.StringLookup(vocabulary=["a"])(x) + layers.Hashing(2)(x)
     model = tf.keras.Model(x, layers.Flatten()(layers.Embedding(3, 3)(ids)))
     with pytest.raises(InputError, match="takes 'x' as text"):
-        builds.build(tmp_path, builds.make_spec(more="mode: TRAINING_ONLY"), model, targets=["litert"])
+        builds.build(tmp_path, spec("mode: TRAINING_ONLY"), model, targets=["litert"])
