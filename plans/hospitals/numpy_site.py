@@ -9,8 +9,10 @@ LEARNING_RATE = 0.5
 
 
 def read_data(model: FLModel) -> tuple[np.ndarray, np.ndarray]:
-    rows = np.loadtxt(model.meta["data"], delimiter=",", skiprows=1)
-    return rows[:, :-1], rows[:, -1:]
+    """By name, since another site may keep its columns in another order."""
+    table = np.genfromtxt(model.meta["data"], delimiter=",", names=True, encoding="utf-8-sig", ndmin=1)
+    inputs = [table[f"x{index}"] for index in range(len(model.params["trainable/0"]))]
+    return np.column_stack(inputs), table["y"][:, None]
 
 
 def predict(model: FLModel, x: np.ndarray) -> np.ndarray:
@@ -32,5 +34,6 @@ def fit(model: FLModel) -> FLModel:
 
 @evaluate
 def score(model: FLModel) -> dict[str, float]:
+    """Called only if the spec has exact_metrics: true."""
     x, y = read_data(model)
     return {"accuracy": float(np.mean((predict(model, x) > 0.5) == y))}

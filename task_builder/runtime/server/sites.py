@@ -106,7 +106,9 @@ class _Sites:
         def read(site: str, reply: Reply) -> Measurements:
             measured = replies.read_measurements(reply, runner.round, broadcast)
             if not (measured.statistics or measured.metrics):
-                raise BadReply("sent no metrics")
+                if not self._rules.noised_metrics:
+                    raise BadReply("sent no metrics")
+                _log.info(f"{site} adds zeros to the noised metrics, as a site with its own script does")
             return measured
 
         index, rounds = (

@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 import pytest
+from nvflare.apis.dxo import DataKind, MetaKey, from_shareable
 
 from task_builder.runtime.server import sites as server
 from task_builder.runtime.server.errors import JobError
@@ -40,11 +41,32 @@ def test_the_server_clips_the_vector_again_and_logs_no_zeroed_update(bundles, tm
     assert not caplog.records
 
 
-def test_a_script_s_own_metrics_never_leave_its_site(bundles, tmp_path, caplog):
-    script = training_script(RETURNS["weights"], "@evaluate\ndef score(model):\n    return 0.123456789")
-    job = Job(bundles("noised"), tmp_path, dict.fromkeys(SITES, script), evaluates=True).run()
-    assert "0.123456789" not in str(job.replies) + str(job.records())
-    assert "error" in job.records()[1] and "a site's own script does not evaluate" in caplog.text
+SCRIPT = training_script(
+    "return FLModel(params=trained(model), metrics={'a': 0.5}, meta={'NUM_STEPS_CURRENT_ROUND': 3})",
+    "@evaluate\ndef score(model):\n    return 0.123456789",
+)
+
+
+def test_a_script_sends_no_metrics_and_no_steps_and_the_task_finishes(bundles, tmp_path, caplog):
+    job = Job(bundles("noised"), tmp_path, dict.fromkeys(SITES, SCRIPT), evaluates=True).run()
+    sent = [from_shareable(reply) for reply in job.replies]
+    assert {key for dxo in sent for key in dxo.meta} == {MetaKey.FILTER_HISTORY}
+    assert [dxo.data for dxo in sent if dxo.data_kind == DataKind.METRICS] == [{}] * 9
+    assert [each["metrics"] for each in job.records() if each["phase"] == "evaluation"] == [{}] * 3
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_a_script_s_site_counts_as_zeros_and_nobody_is_asked_in_its_place(bundles, tmp_path):
+    # The second script has no @evaluate.
+    sites = {"site-1": SCRIPT, "site-2": training_script(RETURNS["weights"]), "site-3": None, "site-4": None}
+    job = Job(bundles("noised"), tmp_path, sites, evaluates=True, rounds=1).run()
+    assert job.asked == [list(SITES)] * 2
+    x, y = builds.make_clients()[2]
+    logits = x @ job.weights()["trainable/0"] + job.weights()["trainable/1"]
+    metrics = job.records()[1]["metrics"]
+    assert metrics["eval/participants"] == pytest.approx(1, abs=1e-5)
+    accuracy = np.mean(logits.argmax(1) == y[:, 0])
+    assert metrics["eval/sparse_categorical_accuracy"] == pytest.approx(accuracy, abs=1e-4)
 
 
 @pytest.mark.parametrize("drawn", [0, 2])

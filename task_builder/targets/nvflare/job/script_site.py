@@ -45,9 +45,7 @@ class ScriptSite:
 
     def evaluate(self, task: FLModel, data: pathlib.Path | None) -> FLModel:
         if self._rules.noised_metrics:
-            raise JobError(
-                "with metrics_share, a site's own script does not evaluate: its metrics would be exact"
-            )
+            return FLModel(metrics={})  # The script's own figures would be exact.
         if self._evaluate is None:
             raise JobError("the task has evaluation rounds, but the script has no function marked @evaluate")
         return FLModel(metrics=_metrics(self._evaluate(self._own_copy(task, data)), "evaluate"))
