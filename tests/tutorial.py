@@ -38,7 +38,8 @@ def main():
             for words in commands(code) if kind == "sh" else [["python", "-c", code]]:
                 if words[1] == "upload":
                     server = {settings.SERVER_DIR: str(folder / "ledgers")}
-                    cluster = stack.enter_context(local_cluster(folder / "cluster", server, {"leaf-1": {}}))
+                    leaves = {"leaf-1": {settings.EDGE_KEY: settings.NO_KEY}}
+                    cluster = stack.enter_context(local_cluster(folder / "cluster", server, leaves))
                     (folder / "admin_kit").symlink_to(cluster.admin_kit)
                 said[words[1]] = with_a_tab(words[2:]) if words[1] == "rehearse" else run(*words)
 

@@ -185,7 +185,17 @@ def test_a_key_set_can_be_replaced_while_the_job_runs(tmp_path):
         verifier.identity(jwt.encode(claims | {"iss": "them"}, new, "RS256", {"kid": "new"}))
 
 
-def test_without_a_key_it_listens_on_loopback_or_not_at_all(monkeypatch):
+@pytest.mark.parametrize("host", ["", "127.0.0.1", "localhost", "::1"])
+def test_a_leaf_needs_a_key_on_loopback_too(host, monkeypatch):
+    monkeypatch.delenv(names.EDGE_KEY, raising=False)
+    monkeypatch.setenv(names.EDGE_HOST, host)
+    with pytest.raises(JobError, match=f"set {names.EDGE_KEY} to your sign-in .* or to none"):
+        door_settings("test", "job")
+
+
+def test_a_leaf_that_says_it_has_no_key_listens_on_loopback_or_not_at_all(monkeypatch):
+    monkeypatch.setenv(names.EDGE_KEY, "none")
+    assert door_settings("test", "job").verifier is None
     with listening_socket(DoorSettings("test", "job", port=0)) as listening:
         assert listening.getsockname()[0] == door_settings("test", "job").host == "127.0.0.1"
     with pytest.raises(
@@ -208,6 +218,7 @@ def test_without_a_key_it_listens_on_loopback_or_not_at_all(monkeypatch):
 def test_a_bad_setting_is_named(variable, value, words, tmp_path, monkeypatch):
     (tmp_path / "cut.pem").write_bytes(public_pem()[:60])
     (tmp_path / "secret.json").write_text('{"keys": [{"kty": "oct", "k": "c2VjcmV0"}]}')
+    monkeypatch.setenv(names.EDGE_KEY, "none")
     monkeypatch.setenv(variable, value.format(folder=tmp_path))
     with pytest.raises(JobError, match=words):
         door_settings("test", "job")

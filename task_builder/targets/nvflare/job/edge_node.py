@@ -87,8 +87,14 @@ def door_settings(population: str, job_id: str) -> DoorSettings:
         raise JobError(
             f"{settings.EDGE_ORIGINS} lists {odd[0]!r}; write each as https://app.example.com, with no path"
         )
+    if not (named := os.environ.get(settings.EDGE_KEY, "").strip()):
+        # Listening on loopback proves nothing: that is where a proxy on the same machine forwards to.
+        raise JobError(
+            f"the leaf has no key, so anyone could pose as any device; set {settings.EDGE_KEY} to your sign-in "
+            f"service's public key, or to {settings.NO_KEY} for a trial with nothing in front of the leaf"
+        )
     verifier = None
-    if key := settings.path_setting(settings.EDGE_KEY):
+    if named.lower() != settings.NO_KEY and (key := settings.path_setting(settings.EDGE_KEY)):
         audience = os.environ.get(settings.EDGE_AUDIENCE) or population
         verifier = Verifier(key, audience, os.environ.get(settings.EDGE_ISSUER) or None)
     return DoorSettings(

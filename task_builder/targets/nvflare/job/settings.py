@@ -18,6 +18,7 @@ SITE_ENCODING = "TASK_BUILDER_SITE_ENCODING"
 SITE_SCRIPT = "TASK_BUILDER_SITE_SCRIPT"
 SITE_DIR = "TASK_BUILDER_SITE_DIR"
 SITE_BUDGET = BUDGET_SETTING
+SITE_TRUSTS_SERVER = "TASK_BUILDER_SITE_TRUSTS_SERVER"
 SERVER_DIR = "TASK_BUILDER_SERVER_DIR"
 TIMEOUT = "TASK_BUILDER_SITE_TIMEOUT"
 
@@ -26,6 +27,7 @@ ROUND_TIMEOUT = "TASK_BUILDER_ROUND_TIMEOUT"
 EDGE_HOST = "TASK_BUILDER_EDGE_HOST"
 EDGE_PORT = "TASK_BUILDER_EDGE_PORT"
 EDGE_KEY = "TASK_BUILDER_EDGE_KEY"
+NO_KEY = "none"  # The value of EDGE_KEY for a leaf that believes the names that devices give.
 EDGE_AUDIENCE = "TASK_BUILDER_EDGE_AUDIENCE"
 EDGE_ISSUER = "TASK_BUILDER_EDGE_ISSUER"
 EDGE_ORIGINS = "TASK_BUILDER_EDGE_ORIGINS"
@@ -43,6 +45,13 @@ def path_setting(variable: str, **placeholders: str) -> pathlib.Path | None:
     if not path.is_absolute():
         raise JobError(f"{variable} is {text!r}; give an absolute path, since NVFlare changes folder")
     return path
+
+
+def is_true(variable: str) -> bool:
+    text = os.environ.get(variable, "").strip()
+    if text.lower() not in ("", "true", "false"):
+        raise JobError(f"{variable} is {text!r}; give true or false")
+    return text.lower() == "true"
 
 
 def timeout_seconds() -> int:
