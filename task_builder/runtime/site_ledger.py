@@ -1,5 +1,6 @@
 """A site's own account of what its records have paid for. With it, no server can ask for more than was accounted."""
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -40,13 +41,28 @@ class Budget:
 @dataclasses.dataclass(frozen=True)
 class SiteLedger:
     folder: pathlib.Path
-    budget: Budget | None  # Without one, the site serves only the first task that it is given.
+    budget: Budget | None  # Only a simulated site has none. It serves the first task that it is given.
+
+    def take_over(self, earlier: pathlib.Path) -> None:
+        """Moves in what a ledger in another folder has counted, so that naming a new folder forgets nothing."""
+        old, new = earlier / LEDGER, self.folder / LEDGER
+        if not old.exists() or (new.exists() and old.samefile(new)):
+            return
+        with self._locked():
+            tasks, moved = _read(new), _read(old)
+            if both := [task["name"] for key, task in moved.items() if key in tasks]:
+                raise JobError(
+                    f"{old} and {new} both count the task {both[0]!r}. If the second began as a copy of the first, "
+                    "delete the first; if not, add its tasks and counts to the second, and then delete it"
+                )
+            if moved:  # Another job may have been quicker.
+                self._write(tasks | moved)
+                old.replace(old.with_suffix(".moved"))
 
     def charge(self, name: str, rules: RecordRules, phase: str) -> None:
         """Counts one round, durably, or raises JobError. The round's number and the server's word play no part."""
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with locked(self.folder / ".lock", wait=True):
-            tasks = self._read()
+        with self._locked():
+            tasks = _read(self.folder / LEDGER)
             if rules.key not in tasks:
                 self._admit(tasks, rules)
                 tasks[rules.key] = {
@@ -62,16 +78,15 @@ class SiteLedger:
                     "counting those that the server did not use"
                 )
             charged[phase] = charged.get(phase, 0) + 1
-            record = {"format_version": FORMAT_VERSION, "tasks": tasks}
-            write_private(self.folder / LEDGER, json.dumps(record, indent=2).encode())
+            self._write(tasks)
 
-    def refuse_unprotected_task(self) -> None:
-        if self.budget or (self.folder / LEDGER).exists():
-            why = f"{BUDGET_SETTING} is set" if self.budget else f"it has a ledger in {self.folder}"
-            raise JobError(
-                f"this site protects each record, since {why}, and this task has no unit: RECORD. "
-                "To run it all the same, the site's operator must give it another ledger folder and no budget"
-            )
+    def _locked(self) -> contextlib.AbstractContextManager[Any]:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return locked(self.folder / ".lock", wait=True)
+
+    def _write(self, tasks: dict[str, Any]) -> None:
+        record = {"format_version": FORMAT_VERSION, "tasks": tasks}
+        write_private(self.folder / LEDGER, json.dumps(record, indent=2).encode())
 
     def _admit(self, tasks: dict[str, Any], rules: RecordRules) -> None:
         epsilon = rules.epsilon + sum(task["epsilon"] for task in tasks.values())
@@ -88,21 +103,19 @@ class SiteLedger:
                 f"{spent}, over its {BUDGET_SETTING} of {self.budget.epsilon:g} and {self.budget.delta:g}"
             )
 
-    def _read(self) -> dict[str, Any]:
-        path = self.folder / LEDGER
-        try:
-            record = json.loads(path.read_bytes())
-            if record["format_version"] > FORMAT_VERSION:
-                raise JobError(f"a newer task_builder's job wrote {path}; build this job with that release")
-            for task in record["tasks"].values():
-                if not all(
-                    number >= 0 for number in (task["epsilon"], task["delta"], *task["charged"].values())
-                ):
-                    raise ValueError("a count is negative")
-            return record["tasks"]
-        except FileNotFoundError:
-            return {}
-        except (ValueError, KeyError, TypeError, AttributeError) as cause:
-            raise JobError(
-                f"{path} is damaged; restore it, since without it the budget would be spent again"
-            ) from cause
+
+def _read(path: pathlib.Path) -> dict[str, Any]:
+    try:
+        record = json.loads(path.read_bytes())
+        if record["format_version"] > FORMAT_VERSION:
+            raise JobError(f"a newer task_builder's job wrote {path}; build this job with that release")
+        for task in record["tasks"].values():
+            if not all(number >= 0 for number in (task["epsilon"], task["delta"], *task["charged"].values())):
+                raise ValueError("a count is negative")
+        return record["tasks"]
+    except FileNotFoundError:
+        return {}
+    except (ValueError, KeyError, TypeError, AttributeError) as cause:
+        raise JobError(
+            f"{path} is damaged; restore it, since without it the budget would be spent again"
+        ) from cause

@@ -11,6 +11,7 @@ from task_builder.diagnostics.wording import printable
 from task_builder.frontend.resolve.data import data_settings
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.runtime.data import Clients, DataError, Split, open_clients
+from task_builder.runtime.data.columns import why_sites_refuse
 from task_builder.runtime.data.doubts import STATE_ORDER
 from task_builder.runtime.data.findings import Findings
 from task_builder.runtime.data_settings import folded
@@ -53,8 +54,13 @@ def open_datasets(
     config: TaskConfig,
     options: SimulationOptions,
     shares: int | None = None,
+    *,
+    for_sites: bool = False,
 ) -> Iterator[Datasets]:
-    """Held-out data that names no clients is dealt into `shares` parts, or else into parts of a handy size."""
+    """Held-out data that names no clients is dealt into `shares` parts, or else into parts of a handy size.
+
+    With `for_sites`, a warning says so if a site would refuse a table with the data's columns.
+    """
     settings = data_settings(config)
     open_data = functools.partial(
         open_clients,
@@ -67,6 +73,8 @@ def open_datasets(
     split = Split(options.split, options.label_skew, options.seed or 0) if options.split else None
     with contextlib.closing(open_data(data, split=split)) as training:
         lines = tuple(summary("Data", training, schema, settings, pooled=False))
+        if for_sites and training.findings.by_position:
+            training.findings.warn("sites", f"{data}: {why_sites_refuse(training.findings.inputs)}")
         if options.eval_data is None:
             yield Datasets(training, training, summary=lines)
             return

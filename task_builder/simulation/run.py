@@ -161,7 +161,9 @@ class Run:
             if self.scenario.evaluation and players[0].runner.round.steps
             else None
         )
-        datasets = stack.enter_context(open_datasets(data, schema, self.config, self.options, shares))
+        for_sites = "nvflare" in self.bundle.report.task.targets
+        opened = open_datasets(data, schema, self.config, self.options, shares, for_sites=for_sites)
+        datasets = stack.enter_context(opened)
         return Course(self.scenario, datasets, Seeds(self.options.seed), trainer, evaluator).fitted()
 
     def _play_in(self, folder: pathlib.Path, course: Course, identity: run_folder.Identity) -> Simulation:

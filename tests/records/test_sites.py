@@ -16,7 +16,6 @@ from task_builder.runtime.site_ledger import LEDGER, Budget
 from task_builder.simulation.options import SimulationOptions
 from task_builder.targets.nvflare.job import settings
 from task_builder.targets.nvflare.job.executor import LEDGERS, PRIVATE_LOG
-from tests import builds
 from tests.records import tasks
 from tests.targets.nvflare.jobs import RETURNS, Job, flat, read_weights, training_script
 
@@ -110,13 +109,6 @@ def test_another_task_needs_the_operators_budget(private, quiet, tmp_path, monke
         assert answers(second) == fits
     monkeypatch.setenv(settings.SITE_DIR, str(tmp_path / "new"))
     assert not answers(Job(quiet, tmp_path / "noise off"))
-
-
-def test_a_site_that_protects_records_refuses_a_task_that_does_not(private, tmp_path, caplog):
-    whole = builds.build(tmp_path / "bundle", builds.make_spec(), targets=["nvflare"])
-    Job(whole, tmp_path / "before").run()
-    assert answers(Job(private, tmp_path / "private"))
-    assert not answers(Job(whole, tmp_path / "after")) and "has no unit: RECORD" in caplog.text
 
 
 def test_a_script_an_unplanned_evaluation_and_a_damaged_ledger_are_refused(private, tmp_path, caplog):

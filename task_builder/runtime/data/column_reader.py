@@ -168,6 +168,8 @@ class ColumnReader:
             return f", {listed(classes)}; correct it, or add it to model.class_names"
         if fault.reason != NOT_A_NUMBER:
             return ""
+        if text and (reason := text.why_garbled(str(fault.value))):
+            return f": it {reason}"
         if self.is_input:
             line = f"data {{ ignore_columns: [{spec_string(self.name)}] }}"
             return (

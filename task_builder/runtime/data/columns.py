@@ -25,6 +25,7 @@ class Wanted:
     settings: DataSettings
     needs_clients: bool  # If not, the client column may be absent, but it is still no input of the model.
     client_flag: str = ""  # It replaces the spec's client column, which is no input either.
+    by_name: bool = False  # Whether inputs that only their position identifies are refused.
 
     @property
     def client_column(self) -> str:
@@ -127,6 +128,14 @@ def find_columns(header: Names, wanted: Wanted) -> Columns:
             f"the {header.noun} {quoted(header.names[busiest])} fits two features; use their exact names"
         )
     return Columns(tuple(found[feature] for feature in schema.features), client, by_position)
+
+
+def why_sites_refuse(inputs: Sequence[str]) -> str:
+    """For inputs that were taken by position. No site sees another's header, so nobody would notice two orders."""
+    return (
+        f"the spec does not name the inputs, {listed(inputs)}, and a site takes columns only by name; check their "
+        f"order, add data {{ input_columns: [{', '.join(map(spec_string, inputs))}] }} to the spec, and build again"
+    )
 
 
 def _named_columns(header: Names, feature: Feature, wanted: Wanted) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 from ..schema import Feature
 from . import cells, doubts
 from .column_reader import ColumnReader
-from .columns import USUAL_WEIGHT_NAMES, Names, Wanted, find_columns
+from .columns import USUAL_WEIGHT_NAMES, Names, Wanted, find_columns, why_sites_refuse
 from .errors import DataError, listed, quoted, spec_string
 from .examples import chunk_rows, size_of
 from .findings import Findings
@@ -40,6 +40,10 @@ class RowReader:
             columns = find_columns(header, wanted)
         except DataError as problem:
             raise DataError(f"{table.path}: {problem}") from None
+        if columns.by_position and wanted.by_name:
+            raise DataError(
+                f"{table.path}: {why_sites_refuse([table.names[i] for i in columns.features[0]])}"
+            )
         self._features = dict(zip(self._schema.features, columns.features, strict=True))
         names = {label: settings.of_label(label.name).class_names for label in self._schema.labels}
         self._classes = {label: cells.Classes(each) for label, each in names.items() if each}

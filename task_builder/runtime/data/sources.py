@@ -12,7 +12,7 @@ from ..schema import ExampleSchema
 from . import doubts, files
 from .clients import Clients
 from .columns import USUAL_CLIENT_NAME, Names, Wanted, find_columns
-from .errors import DataError, listed, reading
+from .errors import DataError, reading
 from .examples import chunk_rows
 from .findings import Findings
 from .folder import FolderClients, record_files
@@ -65,17 +65,20 @@ def read_examples(
     settings: DataSettings = _NO_SETTINGS,
     encoding: str | None = None,
     warn: Callable[[str], None] = lambda message: None,
+    at_site: bool = False,
 ) -> list[bytes]:
-    """Reads all of one file, whatever its clients. What `warn` is told may quote the data."""
-    reader = _Reader(Wanted(schema, settings, needs_clients=False), Findings())
-    examples = [
-        each for batch in reader.whole_file(Source(*locate(path), encoding)) for each in batch.examples
-    ]
+    """Reads all of one file, whatever its clients. What `warn` is told may quote the data.
+
+    With `at_site`, columns are taken only by name, and neither the encoding nor row names are guessed: a guess
+    would let one row decide what the others hold.
+    """
+    source = Source(*locate(path), encoding)
+    if at_site:
+        source = dataclasses.replace(source, encoding=encoding or "utf-8", guesses_row_names=False)
+    reader = _Reader(Wanted(schema, settings, needs_clients=False, by_name=at_site), Findings())
+    examples = [each for batch in reader.whole_file(source) for each in batch.examples]
     for message in reader.findings.warnings.values():
         warn(message)
-    # No site sees another's header, so nothing else would notice two orders.
-    if reader.findings.by_position and len(inputs := reader.findings.inputs) > 1:
-        warn(f"{path}: the inputs are taken from left to right, {listed(inputs)}; {doubts.STATE_ORDER}")
     return examples
 
 

@@ -22,6 +22,7 @@ class Source:
     # For a CSV file, whose header may lie below titles: names to expect, and a test that raises DataError.
     expected: Sequence[str] = ()
     check_header: Callable[[Sequence[str]], object] | None = None
+    guesses_row_names: bool = True  # From its first rows: whether each starts with a cell that has no header.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,7 @@ from task_builder.diagnostics import Diagnostic, InputError, error
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.report.restating import current_report
 from task_builder.runtime.data import DataError
+from task_builder.runtime.data.columns import why_sites_refuse
 from task_builder.runtime.files import scratch, write_private
 from task_builder.runtime.graphs import EVALUATION, TRAINING
 from task_builder.runtime.schema import ExampleSchema
@@ -78,6 +79,9 @@ class Rehearsal:
                 folder = pathlib.Path(
                     self.options.run_dir or run_folder.default_folder(self.bundle, identity)
                 )
+                # A run that an earlier release began may go on: its job takes columns by position.
+                if self.target != EDGE and not (folder / run_folder.DESCRIPTION).exists():
+                    _require_named_inputs(datasets)
                 with run_folder.claimed(folder, identity):
                     run = self._play_in(folder, datasets, enter, identity)
                 return dataclasses.replace(run, warnings=(*datasets.warnings, *run.warnings))
@@ -90,7 +94,7 @@ class Rehearsal:
         if self.target != EDGE:
             sites = cast.cast_sites(datasets, rules)
             headcount.require_enough(rules, self._rounds, [site.phases for site in sites], as_devices=False)
-            return lambda folder: contextlib.nullcontext(as_sites(sites, folder))
+            return lambda folder: contextlib.nullcontext(as_sites(sites, rules, folder))
         devices = cast.cast_devices(datasets, rules)
         headcount.require_enough(rules, self._rounds, [device.phases for device in devices], as_devices=True)
         if browsers > len(devices):
@@ -162,3 +166,10 @@ class Rehearsal:
         if self.rules.evaluation:
             facts["Evaluation"] = "on held-out data" if datasets.held_out else "on the same clients"
         return facts
+
+
+def _require_named_inputs(datasets: Datasets) -> None:
+    """A rehearsal's sites get examples and not tables, so they would not refuse what a real site does."""
+    for findings in (datasets.training.findings, datasets.evaluation.findings):
+        if findings.by_position:
+            raise DataError(why_sites_refuse(findings.inputs))

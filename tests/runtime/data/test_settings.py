@@ -172,8 +172,8 @@ def test_pooled_data_and_a_sites_are_warned_of_too(saved):
     path, told = saved(with_ids("al", "al Total")), []
     assert list(open_clients(path, SCHEMA, split=Split(1)).findings.warnings) == ["totals"]
     read_examples(path, SCHEMA, settings=DataSettings(ignore_columns=("aeg",)), warn=told.append)
-    assert len(told) == 3
-    assert "no 'aeg' to ignore" in told[0] and "subtotal" in told[1] and "left to right, 'a', 'b'" in told[2]
+    assert len(told) == 2
+    assert "no 'aeg' to ignore" in told[0] and "subtotal" in told[1]
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def main(bundle, folder):
     os.environ["XDG_STATE_HOME"] = str(folder / "state")
     (folder / "site.py").write_text(SITE)
     server_settings = {settings.SERVER_DIR: str(folder / "ledgers")}
-    sites = {"site-1": {settings.SITE_SCRIPT: str(folder / "site.py")}}
+    sites = {"site-1": {settings.SITE_SCRIPT: str(folder / "site.py"), settings.SITE_TRUSTS_SERVER: "true"}}
     job = choose_job(task_builder.load_bundle(bundle), None)
     ledger = folder / "ledgers" / job.rules.name / job.rules.identity
     planned = {each.rounds: each.epsilon for each in job.bundle.report.privacy.epsilon_by_round}

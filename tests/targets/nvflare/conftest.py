@@ -74,6 +74,8 @@ def no_settings(monkeypatch):
         settings.SITE_DATA,
         settings.SITE_ENCODING,
         settings.SITE_SCRIPT,
+        settings.SITE_DIR,
+        settings.SITE_BUDGET,
         settings.SERVER_DIR,
         settings.TIMEOUT,
     ):

@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 from nvflare.apis.dxo import DXO, DataKind
+from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContextManager
 from nvflare.apis.signal import Signal
 from nvflare.fuel.utils import fobs
@@ -98,6 +99,7 @@ class Job:
     """A site is None for a compiled one, a script's text, or a function from a task to a DXO or Shareable."""
 
     timeout = 60
+    simulated = True  # Whether sites see what NVFlare's simulator tells them, and so need no settings.
 
     def __init__(self, bundle, folder, sites=None, *, evaluates=False, **training_rules):
         nvflare_fobs_initialize()
@@ -162,6 +164,7 @@ class Job:
             get_app_dir=lambda job: self.assets.parent, get_root_dir=lambda: self.folder
         )
         context = new_context(site, workspace)
+        context.set_prop(FLContextKey.SIMULATE_MODE, self.simulated, sticky=False)
         executor = self._executors.setdefault(site, SiteExecutor())
         sys.modules["federated_job"] = decorators
         try:

@@ -69,4 +69,8 @@ def open_table(source: Source) -> Table:
         )
     if text.is_doubtful and start.startswith(codecs.BOM_UTF8):
         raise DataError(f"{path} starts as UTF-8, but mixes two encodings; save all of it as UTF-8")
+    if start.startswith(codecs.BOM_UTF8) and not codecs.lookup(text.encoding).name.startswith("utf-8"):
+        raise DataError(
+            f"{path} starts as UTF-8, but its encoding is stated as {text.encoding}; correct that"
+        )
     return json_table(text) if _JSON.match(opening) else CsvTable(source, text)

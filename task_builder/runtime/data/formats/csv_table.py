@@ -40,7 +40,8 @@ class CsvTable(Table):
         # R's quotes tell its row names from a last column with no name, or a stray comma in every row.
         is_quoted = start.startswith('"')
         if (
-            header == self._header
+            source.guesses_row_names
+            and header == self._header
             and _have_names(below, len(header))
             and (is_quoted or self._delimiter != ",")
         ):
@@ -95,8 +96,8 @@ class CsvTable(Table):
                 if len(cells) < width or "".join(cells[width:]).strip():
                     raise DataError(
                         f"{self.path}: row {number} has {len(cells)} cells, but the header in row "
-                        f"{self._header_row} has {width}; remove any notes, and put quotes around a value "
-                        f"that holds {self._delimiter!r}"
+                        f"{self._header_row} has {width}; name every column, remove any notes, and put "
+                        f"quotes around a value that holds {self._delimiter!r}"
                     )
                 del cells[width:]
             yield row
@@ -143,6 +144,9 @@ class CsvTable(Table):
         if not known and _looks_like_data(cells):
             raise DataError(f"{self.path}: the file has no header; add a first row that names each column")
         if problem:
+            for cell in cells:
+                if reason := self.text.why_garbled(cell):
+                    raise DataError(f"{self.path}: row {number}: the name {quoted(cell)} {reason}")
             raise DataError(f"{self.path}: taking row {number} as the header, {problem}")
         return delimiter, number, cells
 

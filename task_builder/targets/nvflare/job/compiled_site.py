@@ -21,9 +21,9 @@ from . import messages, settings
 
 class CompiledSite:
     def __init__(
-        self, assets: pathlib.Path, rules: Rules, ledger: SiteLedger, warn: Callable[[str], None]
+        self, assets: pathlib.Path, rules: Rules, ledger: SiteLedger | None, warn: Callable[[str], None]
     ) -> None:
-        """What `warn` is told may quote the data."""
+        """A task that protects each record has a ledger. What `warn` is told may quote the data."""
         self._assets, self._rules, self._ledger, self._warn = assets, rules, ledger, warn
         self._runners: dict[str, Runner] = {}
         self._examples: dict[pathlib.Path, list[bytes]] = {}
@@ -62,6 +62,7 @@ class CompiledSite:
                 settings=DataSettings.load(self._assets),
                 encoding=os.environ.get(settings.SITE_ENCODING, "").strip() or None,
                 warn=self._warn,
+                at_site=True,
             )
         examples = self._examples[data]
         if len(examples) < (least := self._rules.min_example_count):
@@ -69,6 +70,7 @@ class CompiledSite:
         prefix = graphs.WEIGHTS.replace(graphs.STATE, graphs.BROADCAST)
         broadcast = {prefix + name: value for name, value in task.params.items()} | task.meta[messages.EXTRAS]
         if self._rules.records:
+            assert self._ledger is not None
             self._ledger.charge(self._rules.name, self._rules.records, phase)
         misfits: list[Exception] = []
         uploads = runner.client(broadcast, examples, on_misfit=misfits.append)

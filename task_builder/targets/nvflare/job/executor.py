@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nvflare.apis.executor import Executor
-from nvflare.apis.fl_constant import ReturnCode
+from nvflare.apis.fl_constant import FLContextKey, ReturnCode
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable, make_reply
 from nvflare.apis.signal import Signal
@@ -22,7 +22,7 @@ from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from ....runtime.graphs import EVALUATION, TRAINING
 from ....runtime.kernels import prefer_onednn
 from ....runtime.server.errors import JobError
-from ....runtime.server.rules import Rules
+from ....runtime.server.rules import RecordRules, Rules
 from ....runtime.site_ledger import Budget, SiteLedger
 from . import messages, settings
 from .script_site import ScriptSite
@@ -32,7 +32,8 @@ from .workspace import assets_of
 # NVFlare streams a site's error log to the server, and a traceback or a data error may quote records.
 # So those go to this file, in the site's workspace but outside the job's folder.
 PRIVATE_LOG = "task_builder_errors.txt"
-LEDGERS = "task_builder_ledgers"  # Beside that file, with a folder for the site.
+# Beside that file, with a folder for the site: the ledger of a simulated site, or one that an earlier release kept.
+LEDGERS = "task_builder_ledgers"
 
 
 class _Worker:
@@ -88,9 +89,16 @@ class SiteExecutor(Executor):
             notice = f"{name} has a warning about its data; it may quote data, so it is only in {log}"
             self.log_warning(fl_ctx, notice, fire_event=False)
 
+        # The simulator's own process sets this. A job's id or name would not do, since the server chooses those.
+        simulated = bool(fl_ctx.get_prop(FLContextKey.SIMULATE_MODE))
         try:
+            ledger = None
+            if rules.records:
+                ledger = _ledger(home, name, rules.records, simulated=simulated)
+            else:
+                _require_consent(simulated=simulated)
             result = self._worker.call(
-                lambda: self._perform(task_name, task, name, assets, rules, _ledger(home, name), warn),
+                lambda: self._perform(task_name, task, name, assets, rules, ledger, warn),
                 task.meta[messages.TIMEOUT],
                 abort_signal,
             )
@@ -110,11 +118,9 @@ class SiteExecutor(Executor):
         site: str,
         assets: pathlib.Path,
         rules: Rules,
-        ledger: SiteLedger,
+        ledger: SiteLedger | None,
         warn: Callable[[str], None],
     ) -> FLModel:
-        if not rules.records:
-            ledger.refuse_unprotected_task()
         if self._site is None:
             if script := settings.path_setting(settings.SITE_SCRIPT, site=site, task=rules.name):
                 if rules.records:
@@ -133,10 +139,40 @@ class SiteExecutor(Executor):
         return self._site.train(task, data) if task_name == TRAIN else self._site.evaluate(task, data)
 
 
-def _ledger(home: pathlib.Path, site: str) -> SiteLedger:
+def _budget() -> Budget | None:
+    return Budget.parse(os.environ.get(settings.SITE_BUDGET, ""))
+
+
+def _ledger(home: pathlib.Path, site: str, rules: RecordRules, *, simulated: bool) -> SiteLedger:
     """The folder is not named for the task, since the server chooses that name."""
-    folder = settings.path_setting(settings.SITE_DIR, site=site) or home / LEDGERS / site
-    return SiteLedger(folder, Budget.parse(os.environ.get(settings.SITE_BUDGET, "")))
+    folder, budget = settings.path_setting(settings.SITE_DIR, site=site), _budget()
+    missing = []
+    if not budget:
+        missing.append(f'{settings.SITE_BUDGET} to the ε and δ that all its tasks may spend, as in "3 1e-4"')
+    if not folder:
+        missing.append(f"{settings.SITE_DIR} to a private folder that outlives jobs, for its ledger")
+    if missing and not simulated:
+        raise JobError(
+            f"this task would spend ε = {rules.epsilon:.6g} and δ = {rules.delta:.6g} of each record's privacy, and "
+            f"this site has not agreed to that; its operator must set {', and '.join(missing)}"
+        )
+    in_workspace = home / LEDGERS / site
+    ledger = SiteLedger(folder or in_workspace, budget)
+    ledger.take_over(in_workspace)
+    return ledger
+
+
+def _require_consent(*, simulated: bool) -> None:
+    """For a task that does not protect each record."""
+    found = "this task has no unit: RECORD, so the server would see this site's results without noise"
+    consent = f"set {settings.SITE_TRUSTS_SERVER}=true"
+    if _budget():
+        raise JobError(
+            f"{found}, and {settings.SITE_BUDGET} would limit nothing; to run it all the same, the site's "
+            f"operator must unset that, and {consent}"
+        )
+    if not (settings.is_true(settings.SITE_TRUSTS_SERVER) or simulated):
+        raise JobError(f"{found}; to allow that, the site's operator must {consent}")
 
 
 def _details(failure: BaseException) -> str:
