@@ -18,8 +18,7 @@ PathLike = str | os.PathLike[str]
 # Says why the file or folder at a path may not be replaced, or nothing if it may.
 Objection = Callable[[pathlib.Path], str]
 
-MANIFEST = "manifest.json"  # It makes a folder a bundle.
-MAX_MANIFEST_BYTES = 1 << 20
+_MAX_MANIFEST_BYTES = 1 << 20
 
 
 def user_path(given: PathLike) -> pathlib.Path:
@@ -34,6 +33,18 @@ def file_path(given: PathLike, flag: str) -> pathlib.Path:
     if os.path.basename(given) in ("", ".", "..") or os.path.isdir(user_path(given)):
         raise refusal(given, f"this names a folder, and {flag} takes a file", "add the file's name")
     return user_path(given)
+
+
+def folder_of(file: pathlib.Path) -> pathlib.Path | None:
+    """What a relative path in the file starts from. None for a link into another folder, as that has two."""
+    folder = pathlib.Path(os.path.realpath(file.parent))
+    return folder if pathlib.Path(os.path.realpath(file)).parent == folder else None
+
+
+def names_beside(path: pathlib.Path) -> Iterator[pathlib.Path]:
+    """spec.new.textproto, spec.new2.textproto and so on."""
+    for number in itertools.chain([""], itertools.count(2)):
+        yield path.with_name(f"{path.stem}.new{number}{path.suffix}")
 
 
 def check_outside_bundles(folder: pathlib.Path, shown: PathLike, flag: str) -> None:
@@ -99,7 +110,7 @@ class Destination:
                 made.rename(new)
                 now = _digest(self.target)
                 if now is not None:
-                    _copy_permissions(self.target, new)
+                    copy_permissions(self.target, new)
                 if now not in (None, self.found) and now != _digest(new):
                     raise self._kept_beside(new)
 
@@ -109,9 +120,7 @@ class Destination:
     def _kept_beside(self, new: pathlib.Path) -> InputError:
         # A link's own folder may be read-only, or on another disk.
         beside = self.target if self.path.is_symlink() else self.path
-        numbers = itertools.chain([""], itertools.count(2))
-        names = (beside.with_name(f"{beside.stem}.new{n}{self.path.suffix}") for n in numbers)
-        kept = next(each for each in names if not os.path.lexists(each))
+        kept = next(each for each in names_beside(beside) if not os.path.lexists(each))
         with staged(kept) as place:
             new.rename(place)
         message = (
@@ -135,11 +144,11 @@ def refusal(path: PathLike, message: str, help: str) -> InputError:
 
 def _is_bundle(folder: pathlib.Path) -> bool:
     """Other programs have a manifest.json too, and a bundle of any format version counts."""
-    path = folder / MANIFEST
+    path = folder / "manifest.json"
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return False
     with path.open("rb") as file:
-        text = file.read(MAX_MANIFEST_BYTES)
+        text = file.read(_MAX_MANIFEST_BYTES)
     return b'"tool_versions"' in text and b'"input_hashes"' in text
 
 
@@ -167,7 +176,7 @@ def _digest(target: pathlib.Path) -> str | None:
     return digest.hexdigest()
 
 
-def _copy_permissions(old: pathlib.Path, new: pathlib.Path) -> None:
+def copy_permissions(old: pathlib.Path, new: pathlib.Path) -> None:
     if old.is_dir() == new.is_dir():
         status = old.stat()
         with contextlib.suppress(OSError):  # Only root may give a file away, as it must in a container.

@@ -10,7 +10,7 @@ SLOW = """
     test_manual test_agreement processes/test_noise processes/test_recipes processes/test_robustness litert/test_models
     litert/test_rules nvflare/test_simulator odp/test_emitting upload/test_uploading service/test_service
     simulation/test_command simulation/test_plans cli/test_process privacy/test_accountant keras2/test_keras2_files
-    keras3/test_keras3_files cli/test_surroundings
+    keras3/test_keras3_files cli/test_surroundings cli/test_user_files cli/test_init cli/test_export_output
     test_released_noise edge/test_joining edge/test_faults edge/test_groups nvflare/test_admin_server
     edge/test_joining_in_chromium test_anywhere test_browser_client
     litert/test_programs litert/test_emitting processes/test_noised_metrics simulation/test_data

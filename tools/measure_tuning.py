@@ -12,7 +12,7 @@ import tempfile
 import time
 
 import task_builder
-from task_builder.frontend.spec.editing import write_spec
+from task_builder.frontend.spec.editing import edited
 from task_builder.frontend.spec.reading import read_spec
 from task_builder.runtime.kernels import set_tensorflow_defaults
 from tools.measure_accuracy import PLANS, print_header, print_row
@@ -77,7 +77,8 @@ def digits(folder: pathlib.Path) -> None:
     for directions in DIRECTIONS:
         pairs = zip(SETTINGS.items(), directions, strict=True)
         changes = {path: float(f"{value * OFF**direction:.3g}") for (path, value), direction in pairs}
-        write_spec(read_spec(plan), changes, spec := folder / "off.textproto", "Far off.")
+        spec = folder / "off.textproto"
+        spec.write_bytes(edited(read_spec(plan), changes, spec, "Far off."))
         best, cells = tune(spec, "data")
         print_row(*cells, simulated(spec, *data, 10, SEEDS[:1]), simulated(best, *data, 10, SEEDS))
 

@@ -13,6 +13,7 @@ from task_builder.bundle.writing import staged_bundle
 from task_builder.diagnostics import InputError, error
 from task_builder.diagnostics.disk import explaining_full_disk
 from task_builder.diagnostics.wording import printable
+from task_builder.user_files import user_path
 
 Progress = Callable[[str], None]
 
@@ -44,7 +45,7 @@ def build(
     saved_model, in_memory = (model, None) if is_path else (None, model)
     checked = run_front_end(spec, options, saved_model, in_memory)
     task = checked.resolution.task
-    destination = pathlib.Path(output_dir or pathlib.Path("out", task.population_name))
+    destination = user_path(output_dir or pathlib.Path("out", task.population_name))
     given = task.model.path if in_memory is None else in_memory
     with explaining_full_disk(destination), contextlib.ExitStack() as stack:
         with checked.warnings.told_with_errors():

@@ -11,7 +11,8 @@ from collections.abc import Callable, Iterator, Mapping
 from google.protobuf import text_encoding
 
 from task_builder.api.starter_data import DataLines, DataRequest, data_lines, try_reading
-from task_builder.diagnostics import Diagnostic, InputError
+from task_builder.diagnostics import Diagnostic, InputError, warning
+from task_builder.diagnostics.wording import printable
 from task_builder.frontend.task import LabelSettings, ModelSettings, OutputSettings
 from task_builder.models.formats.keras3 import adapters
 from task_builder.models.loading import load_model
@@ -39,7 +40,7 @@ policies {
   dataset_policy { batch_size: 16 }
   model_release_policy {
     num_max_training_rounds: $rounds
-    dp_target_epsilon: 8  # The noise is calibrated to this. Lower is more private.$delta
+    dp_target_epsilon: 8  # The noise is calibrated to this. Lower is more private.
   }
 }
 
@@ -53,7 +54,7 @@ federated_learning {
     runtime_config { report_goal: $goal }  # Devices in a round. The more, the less the noise matters.
 $metrics
   }
-  # With metrics_share each evaluation spends privacy, so a few large ones are easier to read than many small ones.
+  # Each evaluation spends privacy, so a few large ones are easier to read than many small ones.
   evaluation { checkpoint_selector: "every_${every}_round"  report_goal: $evaluators  evaluation_traffic: 0.2 }
 }
 
@@ -61,7 +62,7 @@ differential_privacy {
   type: BLT  # Noise correlated over rounds. Its guarantee does not need the server to sample devices.
   noise_tuned_for: FINAL_MODEL  # Fits that correlation to the server's momentum and schedule.
   clip_norm: $clip
-  $metrics_share
+  metrics_share: 0.1  # This part of the budget pays for noise on the metrics, so ε covers them.$exact
   population_size: $population
 }
 """)
@@ -69,18 +70,27 @@ _REAL_SIZE = {
     "purpose": "",
     "separation": 100,
     "rounds": 500,
-    "delta": "",
     "goal": 1000,
     "every": 25,
     "evaluators": 5000,
     "server_rate": 0.5,
     "clip": 1.0,
-    "metrics_share": "metrics_share: 0.1  # This part of the budget pays for noise on the metrics, so ε covers them.",
-    "population": "1000000  # Set this to your number of devices. δ is one over it.",
+    "exact": "",
+    "population": "1000000  # Set this to your number of devices, which must be enough to fill the rounds.",
 }
 _FOR_NUMBERS = 'targets: ["tff", "edge"]  # edge trains in apps and browsers, and "nvflare" across sites.'
 _FOR_SITES = 'targets: ["tff", "nvflare"]  # No device program can read its inputs as this model does.'
-_FOR_TEXT = 'targets: ["tff", "odp"]  # "edge", for apps and browsers, cannot hash text. "nvflare" trains across sites.'
+_FOR_TEXT = (
+    'targets: ["tff", "nvflare"]  # "edge" cannot hash text. "odp" can, but its verdict is CONDITIONAL.'
+)
+_EXACT_METRICS = """
+  # With so few devices, that noise hides much of the metrics. This line, in place of metrics_share, shows them
+  # as they are. No ε covers them then, and the verdict is CONDITIONAL.
+  # exact_metrics: true"""
+_ADAPTED = (
+    "Every participant gets {}, and no ε covers that. The build needs the next line: "
+    "uncomment it if no private data went into them."
+)
 _FEATURES_SHOWN = 6
 _GUESS = "  # A guess from the model's output: check it."
 _WITH_LOGITS = {name for name, kind in LOSSES.items() if kind.takes_probabilities}
@@ -89,19 +99,21 @@ _WITH_LOGITS = {name for name, kind in LOSSES.items() if kind.takes_probabilitie
 def starter_spec(
     model_path: pathlib.Path,
     *,
-    spec_folder: pathlib.Path,
+    spec_folder: pathlib.Path | None,
     population_name: str,
     loss: str | None = None,
     data: DataRequest | None = None,
     clients: int | None = None,
     warn: Callable[[Diagnostic], None] = lambda _: None,
 ) -> str:
-    """With `clients`, the task is sized for a rehearsal. `warn` is told what reading `data` by the new spec finds."""
+    """With `clients`, the task is sized for a rehearsal. Without `spec_folder`, the model's path is absolute.
+
+    `warn` is told what the author must still state, and what reading `data` by the new spec finds.
+    """
     model, settings = _fitting_settings(model_path, loss)
     table = data_lines(model, data) if data else DataLines()
-    lines = [
-        f"path: {_quoted(os.path.relpath(model_path.parent.resolve() / model_path.name, spec_folder.resolve()))}"
-    ]
+    path = model_path.parent.resolve() / model_path.name
+    lines = [f"path: {_quoted(os.path.relpath(path, spec_folder.resolve()) if spec_folder else str(path))}"]
     for output in model.outputs:
         own = next((each for each in settings.outputs if each.name == output.name), settings)
         if own.loss:
@@ -118,6 +130,14 @@ def starter_spec(
         lines += block
     if any(found.field == adapters.FIELD for found in model.warnings):
         lines.append("initialize_adapters: true  # A file holds no LoRA adapters, and zeros would not train.")
+    if model.fitted_parts:
+        lines += [*_comment(_ADAPTED.format(", ".join(model.fitted_parts))), "# adapted_to_public_data: true"]
+        help = "if no private data went into that, uncomment adapted_to_public_data in the spec"
+        warn(
+            warning(
+                f"the model will not build yet: it holds {printable(', '.join(model.fitted_parts))}", help
+            )
+        )
     label_name = (
         f"label_name: {_quoted(settings.label_name)}  # Set this to the label's name in your examples.\n"
     )
@@ -131,8 +151,8 @@ def starter_spec(
         data=table.block,
         metrics="\n".join(_metric_lines(model)),
     )
-    for doubt in try_reading(model, data, text) if data else ():
-        warn(doubt)
+    for found in (*table.to_state, *(try_reading(model, data, text) if data else ())):
+        warn(found)
     return text
 
 
@@ -142,14 +162,13 @@ def _for_rehearsal(clients: int) -> dict[str, object]:
         "purpose": f"\n# It is sized for a rehearsal with {clients:,} clients. A real task needs less noise.",
         "separation": 1,
         "rounds": 10,
-        "delta": "\n    dp_delta: 1e-5",
         "goal": goal,
         "every": 5,
         "evaluators": goal,
         # The same longest step and the same noise, but a short update fills more of the clip norm.
         "server_rate": 5.0,
         "clip": 0.1,
-        "metrics_share": "# With so few devices, noised metrics would be unreadable. They are exact, and outside ε.",
+        "exact": _EXACT_METRICS,
         "population": clients,
     }
 
@@ -249,9 +268,11 @@ def _examples_comment(model: Model) -> str:
     text = (
         f"Each example holds {', '.join(shown)} and the label{'s' * bool(model.schema.more_labels)} {labels}."
     )
-    return "\n".join(
-        textwrap.wrap(text, 100, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False)
-    )
+    return "\n".join(_comment(text))
+
+
+def _comment(text: str) -> list[str]:
+    return textwrap.wrap(text, 100, initial_indent="# ", subsequent_indent="# ", break_on_hyphens=False)
 
 
 def _described(feature: Feature) -> str:

@@ -1,4 +1,7 @@
-"""Guesses a spec's `data` block and class names from a table, for the user to check."""
+"""Guesses a spec's `data` block and class names from a table, for the user to check.
+
+A spec is published with its task. So unless the table is public, the spec gets only its columns' names.
+"""
 
 import dataclasses
 import math
@@ -6,7 +9,7 @@ import os
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from task_builder.diagnostics import Diagnostic, InputError, error, warning
+from task_builder.diagnostics import Diagnostic, InputError, Location, error, warning
 from task_builder.diagnostics.wording import printable
 from task_builder.frontend.resolve.data import data_settings
 from task_builder.frontend.spec.reading import parse_spec
@@ -14,10 +17,13 @@ from task_builder.models.features import weight_feature
 from task_builder.models.model import Model
 from task_builder.models.scoring import Output
 from task_builder.runtime.data import DataError, Split, open_clients
+from task_builder.runtime.data.cells import is_missing
 from task_builder.runtime.data.columns import USUAL_CLIENT_NAME, USUAL_LABEL_NAMES, USUAL_WEIGHT_NAMES
 from task_builder.runtime.data.errors import spec_string
+from task_builder.runtime.data.numerals import is_number
 from task_builder.runtime.data.survey import Column, Survey, survey
 from task_builder.runtime.data_settings import folded
+from task_builder.runtime.schema import Feature
 
 _LABEL_NAMES = (*USUAL_LABEL_NAMES, "class", "outcome")
 _CLIENT_NAMES = [
@@ -25,6 +31,7 @@ _CLIENT_NAMES = [
     for owner in (USUAL_CLIENT_NAME, "user", "device", "site", "hospital", "patient", "subject", "writer")
     for ending in ("", "_id")
 ]
+_OR_PUBLIC = "or, if the table may be published, run init again with --public_data"
 _GUESS = "  # A guess: check it."
 
 
@@ -34,6 +41,7 @@ class DataRequest:
     label_column: str = ""
     client_column: str = ""
     encoding: str | None = None
+    is_public: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +50,7 @@ class DataLines:
         default_factory=dict
     )  # For its block in `model`.
     block: str = ""
+    to_state: Sequence[Diagnostic] = ()  # What the table needs, and the spec may not take from it.
 
 
 def data_lines(model: Model, request: DataRequest) -> DataLines:
@@ -53,6 +62,11 @@ def data_lines(model: Model, request: DataRequest) -> DataLines:
         raise InputError(error(str(problem))) from None
     if table is None:
         return DataLines(block="\n# TFRecord files hold the features by name, so they need no data block.\n")
+    known = [*(feature.name for feature in model.schema.features), *_LABEL_NAMES]
+    if not (request.is_public or _has_header(table, stated, known)):
+        message = "what was read as the columns' names may be a row of data, which must not get into the spec"
+        help = "add a header; if there is one, name a column with --label_column or --client_column"
+        raise InputError(error(message, help, location=Location(os.fspath(request.path))))
     guess = _Guess(model, request, table)
     lines = [
         *guess.label_lines(),
@@ -63,7 +77,31 @@ def data_lines(model: Model, request: DataRequest) -> DataLines:
     ]
     body = textwrap.indent("\n".join(lines), "  ")
     classes = {output.name: list(guess.class_lines(output)) for output in model.outputs}
-    return DataLines(classes, f"\n# How a table becomes examples.\ndata {{\n{body}\n}}\n")
+    return DataLines(
+        classes, f"\n# How a table becomes examples.\ndata {{\n{body}\n}}\n", tuple(guess.to_state())
+    )
+
+
+def _has_header(table: Survey, stated: Sequence[str], known: Sequence[str]) -> bool:
+    """Whether something shows that the names are no row of data. `stated` are those that the user gave."""
+    header, names = table.header, [column.name.strip() for column in table.columns]
+    if header.lists or header.of_arrays:
+        return True
+    pairs = list(zip(names, table.columns, strict=True))
+    if any(name in (column.distinct or ()) and not is_number(name) for name, column in pairs):
+        return False
+    if any(map(header.matches, stated)):
+        return True
+    # Numbers are names only where they count the columns.
+    numbers = [name for name in names if is_number(name)]
+    if numbers and not (
+        len(numbers) > 1 and any(numbers == [str(first + i) for i in range(len(numbers))] for first in (0, 1))
+    ):
+        return False
+    words_over_numbers = [
+        name for name, column in pairs if column.is_numeric and name[:1].isalpha() and not is_missing(name)
+    ]
+    return len(words_over_numbers) > 1 or numbers == names or any(map(header.matches, known))
 
 
 def try_reading(model: Model, request: DataRequest, spec: str) -> list[Diagnostic]:
@@ -127,7 +165,9 @@ class _Guess:
             yield f"client_column: {self._name(self._client)}{'' if self._request.client_column else _GUESS}"
         elif not self._table.has_own_clients:
             # It decides whose privacy is protected, so a column that merely could be it stays a comment.
-            likely = [i for i in self._free if i not in self._inputs and not self._columns[i].missing]
+            likely = [i for i in self._free if i not in self._inputs]
+            if self._request.is_public:
+                likely = [i for i in likely if not self._columns[i].missing]
             yield "# Name the column that says whose example a row is, or simulate with --split."
             yield f"# client_column: {self._name(likely[0]) if likely else spec_string('NAME')}"
 
@@ -148,32 +188,71 @@ class _Guess:
             yield from _listing("ignore_columns", dict.fromkeys(map(self._name, ignored)))
 
     def fill_lines(self) -> Iterator[str]:
+        if not self._request.is_public:
+            # Even to say which columns have gaps would tell of a single row.
+            if any(feature.dtype != "string" for feature in self._model.schema.inputs):
+                yield "# For each column in which a number may be missing, state a value that is not from private data:"
+                yield '# fill_missing { column: "NAME" value: "NUMBER" }'
+            return
+        for index, feature in self._with_gaps():
+            column = self._columns[index]
+            mean = float(f"{column.total / column.numbers:.2g}")
+            value = round(mean) if feature.stored_as == "int64_list" or mean.is_integer() else mean
+            found = f"{column.missing:,} of {column.rows:,} are missing. This is near the others' mean."
+            yield f'fill_missing {{ column: {self._name(index)} value: "{value}" }}  # {found}'
+
+    def class_lines(self, output: Output) -> Iterator[str]:
+        if not (names := self._class_names(output)):
+            return
+        if not self._request.is_public:
+            # Not a comment: a loss would take labels such as 1 and 2 as they are. One name does not build.
+            yield "# State the label of each class, in the order of the model's outputs. They are published."
+            yield 'class_names: ["NAME"]'
+        else:
+            yield "# In the order of the model's outputs. They are from your data, and are published with the task."
+            yield from _listing("class_names", map(spec_string, names))
+
+    def to_state(self) -> Iterator[Diagnostic]:
+        if self._request.is_public:
+            return
+        for output in self._model.outputs:
+            if (column := self._column_of_classes(output)) is not None and self._class_names(output):
+                message = (
+                    f"the labels in {self._name(column)} need class_names, which init does not copy from data"
+                )
+                yield warning(printable(message), f"the spec builds once you state them there, {_OR_PUBLIC}")
+        if gaps := ", ".join(self._name(index) for index, _ in self._with_gaps()):
+            message = f"the gaps in {gaps} need fill_missing, whose value init does not take from data"
+            yield warning(printable(message), f"state it in the spec, {_OR_PUBLIC}")
+
+    def _with_gaps(self) -> Iterator[tuple[int, Feature]]:
         for index in self._inputs:
             column, feature = self._columns[index], self._named.get(index, self._model.schema.inputs[0])
             if column.missing and feature.dtype != "string" and column.numbers:
-                mean = float(f"{column.total / column.numbers:.2g}")
-                value = round(mean) if feature.stored_as == "int64_list" or mean.is_integer() else mean
-                found = f"{column.missing:,} of {column.rows:,} are missing. This is near the others' mean."
-                yield f'fill_missing {{ column: {self._name(index)} value: "{value}" }}  # {found}'
+                yield index, feature
 
-    def class_lines(self, output: Output) -> Iterator[str]:
-        column = self._first_of([output.name]) if output.name else self._label
-        if column is None or not _is_classifier(output):
-            return
+    def _column_of_classes(self, output: Output) -> int | None:
+        if not _is_classifier(output):
+            return None
+        return self._first_of([output.name]) if output.name else self._label
+
+    def _class_names(self, output: Output) -> list[str]:
+        """Empty if the labels need none."""
+        if (column := self._column_of_classes(output)) is None:
+            return []
         label = self._columns[column]
         names = _distinct(label)
         if label.is_numeric:
             try:
                 values = sorted(set(map(float, names)))
             except ValueError:  # Such as true and false, which are read as 1 and 0.
-                return
+                return []
             if len(values) != output.class_count or all(0 <= value <= len(values) - 1 for value in values):
-                return
+                return []
             names = [f"{value:.15g}" for value in values]
         # More names than classes mean a wrong column, whose values must not end up in the spec.
-        if 1 < len(names) <= output.class_count and not any(name.startswith("[") for name in names):
-            yield "# In the order of the model's outputs. They are from your data, and are published with the task."
-            yield from _listing("class_names", map(spec_string, names))
+        fits = 1 < len(names) <= output.class_count and not any(name.startswith("[") for name in names)
+        return names if fits else []
 
     @property
     def _usual_labels(self) -> list[str]:

@@ -7,15 +7,18 @@ from collections.abc import Callable
 from task_builder import toolchain
 from task_builder.api.build import local_model
 from task_builder.api.check import Options, SpecSource, report_of, run_front_end
+from task_builder.bundle import layout
 from task_builder.bundle.manifest import content_hash
 from task_builder.diagnostics import Diagnostic, InputError, error
 from task_builder.diagnostics.disk import explaining_full_disk
-from task_builder.frontend.spec.editing import check_destination
+from task_builder.frontend.spec.writing import SpecOutput
+from task_builder.simulation import run_folder
 from task_builder.simulation.options import PathLike
 from task_builder.simulation.scenario import training_scenario
 from task_builder.simulation.simulate import require_data
 from task_builder.simulation.tuning.options import DEFAULT_COHORT, TuneOptions
 from task_builder.simulation.tuning.results import Trial, Tuning
+from task_builder.user_files import user_path
 
 
 def tune(
@@ -44,7 +47,7 @@ def tune(
       warn: Told each warning about the spec, the model and the data before the first trial.
 
     Raises:
-      InputError: The input is at fault, or every trial diverged.
+      InputError: The input is at fault, every trial diverged, or `output` changed during the search.
     """
     toolchain.require_supported_platform()
     options, notify, warn = options or TuneOptions(), notify or (lambda _: None), warn or (lambda _: None)
@@ -61,13 +64,18 @@ def tune(
         cohort = options.cohort or (goal if task.plan_for_records else min(goal, DEFAULT_COHORT))
         scenario = training_scenario(report_of(checked), checked.resolution.config, options.rounds, cohort)
         require_data(data, options.simulation())
-        if options.output:
-            check_destination(pathlib.Path(options.output))
+        run_folder.check_place(runs := pathlib.Path(options.simulation().run_dir or "runs"))
+        output = None
+        # The search itself writes the run folder's spec.
+        if options.output and not (
+            options.run_dir and user_path(options.output).resolve() == (runs / layout.SPEC).resolve()
+        ):
+            output = SpecOutput.claim(options.output, checked.spec, spec, "tune")
         source = stack.enter_context(local_model(task.model.path, from_spec=model is None))
         if source is not task.model.path:  # Only now can its privacy record be read.
             checked = run_front_end(spec, Options(targets=options.targets), model, source)
         held = stack.pop_all()
-    with held, explaining_full_disk(pathlib.Path(options.run_dir or "runs")):
+    with held, explaining_full_disk(runs):
         for found in checked.warnings.found:
             warn(found)
         toolchain.ensure_tff(notify)
@@ -83,4 +91,4 @@ def tune(
             on_trial or (lambda *_: None),
             warn,
         )
-        return tuner.search(source, checked.model_hash or content_hash(source), data)
+        return tuner.search(source, checked.model_hash or content_hash(source), data, output)

@@ -16,6 +16,7 @@ from task_builder.diagnostics import InputError, Location, error
 from task_builder.frontend.spec.reading import read_spec
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
+from task_builder.user_files import user_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Bundle:
 
 def load_bundle(path: Bundle | str | os.PathLike[str]) -> Bundle:
     """Opens a bundle, or verifies an open one again. InputError names each missing or changed file."""
-    folder = path.path if isinstance(path, Bundle) else pathlib.Path(path)
+    folder = path.path if isinstance(path, Bundle) else user_path(path)
     manifest = read_manifest(folder)
     report, faults = TaskReport(), list(_faults(folder, manifest))
     if not faults:
@@ -62,14 +63,9 @@ def load_bundle(path: Bundle | str | os.PathLike[str]) -> Bundle:
         except (json_format.ParseError, TypeError, ValueError):
             faults = [f"{layout.REPORT_JSON} is not a task report"]
     if faults:
-        help = "restore the bundle from a good copy, or build it again"
+        help = "restore the bundle from a good copy, or delete it and build it again"
         raise InputError(*(error(fault, help, location=Location(str(folder))) for fault in faults))
     return Bundle(folder, manifest, report)
-
-
-def is_inside(path: str | os.PathLike[str], bundle: Bundle) -> bool:
-    """Links are followed, and the path need not exist."""
-    return pathlib.Path(os.path.realpath(path)).is_relative_to(bundle.path.resolve())
 
 
 def read_config(bundle: Bundle) -> TaskConfig:

@@ -1,4 +1,4 @@
-"""Makes a bundle appear whole or not at all, and never in place of anything but an earlier bundle."""
+"""Makes a bundle appear whole or not at all, and never in place of anything but an earlier bundle as it was built."""
 
 import contextlib
 import os
@@ -6,9 +6,10 @@ import pathlib
 from collections.abc import Iterator
 
 from task_builder.bundle import layout
-from task_builder.bundle.manifest import file_names, read_manifest
+from task_builder.bundle.manifest import FileRecord, file_names, read_manifest
 from task_builder.diagnostics import InputError, Location, error
 from task_builder.runtime.files import staged
+from task_builder.user_files import check_outside_bundles, copy_permissions
 
 
 @contextlib.contextmanager
@@ -16,12 +17,15 @@ def staged_bundle(output_dir: pathlib.Path) -> Iterator[pathlib.Path]:
     """Yields an empty folder, which becomes `output_dir` if the block ends well."""
     try:
         destination = pathlib.Path(os.path.realpath(output_dir))
+        check_outside_bundles(destination.parent, output_dir, "--output_dir")
         _check_replaceable(destination, output_dir)
         destination.parent.mkdir(parents=True, exist_ok=True)
         with staged(destination, sweep=True) as folder:
             folder.mkdir()
             yield folder
             _check_replaceable(destination, output_dir)
+            if destination.exists():
+                copy_permissions(destination, folder)
     except OSError as failure:
         raise _refusal(output_dir, f"cannot write the bundle: {failure.strerror or failure}") from failure
 
@@ -42,13 +46,27 @@ def _check_replaceable(destination: pathlib.Path, shown: pathlib.Path) -> None:
     if not any(destination.iterdir()):
         return
     try:
-        known = {layout.MANIFEST, *read_manifest(destination).files}
+        built = read_manifest(destination).files
     except InputError as cause:
         raise _refusal(shown, f"the folder will not be replaced: {cause.diagnostics[0].message}") from cause
-    if added := [name for name in file_names(destination) if name not in known]:
-        more = f" and {len(added) - 1} more" if len(added) > 1 else ""
+    names = [name for name in file_names(destination) if name != layout.MANIFEST]
+    if added := [name for name in names if name not in built]:
         raise _refusal(
             shown,
-            f"replacing the bundle would lose {added[0]!r}{more}, which no build wrote",
+            f"replacing the bundle would lose {_first_of(added)}, which no build wrote",
             "move it out of the bundle, or choose another --output_dir",
         )
+    if changed := [name for name in names if not _is_as_built(destination / name, built[name])]:
+        raise _refusal(
+            shown,
+            f"replacing the bundle would lose the changes to {_first_of(changed)}, made since it was built",
+            "move what has changed out of the bundle or delete it, or choose another --output_dir",
+        )
+
+
+def _is_as_built(path: pathlib.Path, record: FileRecord) -> bool:
+    return path.is_file() and FileRecord.of(path) == record
+
+
+def _first_of(names: list[str]) -> str:
+    return repr(names[0]) + (f" and {len(names) - 1} more" if len(names) > 1 else "")

@@ -14,6 +14,10 @@ from task_builder.diagnostics import TaskBuilderError, error
 _SIGNS = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "No usable temporary directory")
 
 
+class _FullDiskError(TaskBuilderError):
+    pass
+
+
 def sign_of_full_disk(failure: BaseException | None) -> str:
     """The words that show it, in the failure or in any that led to it. Empty if there are none."""
     while failure:
@@ -30,6 +34,8 @@ def explaining_full_disk(*outputs: pathlib.Path) -> Iterator[None]:
     """A failed write seldom names its file, so the advice gives the room in each place that was written to."""
     try:
         yield
+    except _FullDiskError:  # A block within this one knew better where it was writing.
+        raise
     except Exception as failure:
         if not (sign := sign_of_full_disk(failure)):
             raise
@@ -37,7 +43,7 @@ def explaining_full_disk(*outputs: pathlib.Path) -> Iterator[None]:
         with contextlib.suppress(FileNotFoundError):
             rooms.append(f"the temporary folder (TMPDIR) has {_room(pathlib.Path(tempfile.gettempdir()))}")
         help = "; ".join(["make room, or choose another place", *rooms])
-        raise TaskBuilderError(error(f"the disk is full: {sign}", help)) from failure
+        raise _FullDiskError(error(f"the disk is full: {sign}", help)) from failure
 
 
 def _room(path: pathlib.Path) -> str:

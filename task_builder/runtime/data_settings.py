@@ -55,7 +55,8 @@ def folded(text: str) -> str:
 
 def locate(path: str | os.PathLike[str]) -> tuple[pathlib.Path, str]:
     """A data path, and the split of a TFF database that follows a # in it, if no file has that whole name."""
-    file, _, split_name = os.fspath(path).rpartition("#")
+    path = os.path.expanduser(path)
+    file, _, split_name = path.rpartition("#")
     if os.path.isfile(file) and not os.path.exists(path):
         return pathlib.Path(file), split_name
     return pathlib.Path(path), ""

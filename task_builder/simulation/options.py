@@ -37,6 +37,8 @@ class SimulationOptions:
         for name, kind in (*((name, int) for name in _LEAST), ("label_skew", float)):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, kind(value))
+        if self.run_dir:
+            object.__setattr__(self, "run_dir", os.path.expanduser(self.run_dir))
 
     def _problems(self) -> Iterator[Diagnostic]:
         for name, least in _LEAST.items():

@@ -10,11 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from task_builder.bundle import layout
-from task_builder.bundle.reading import Bundle, is_inside
+from task_builder.bundle.reading import Bundle
 from task_builder.diagnostics import Diagnostic, InputError, Location, error
 from task_builder.diagnostics.wording import printable
 from task_builder.runtime.files import locked
 from task_builder.simulation.options import SimulationOptions
+from task_builder.user_files import check_outside_bundles
 
 FORMAT_VERSION = 1
 DESCRIPTION, METRICS = "run.json", "metrics.csv"
@@ -55,9 +56,8 @@ def describe(identity: Identity, **notes: Any) -> bytes:
     return f"{json.dumps(fields, indent=2)}\n".encode()
 
 
-def check_place(folder: pathlib.Path, bundle: Bundle) -> None:
-    if is_inside(folder, bundle):
-        raise refusal(folder, "the run folder would be inside the bundle", "choose a --run_dir outside it")
+def check_place(folder: pathlib.Path) -> None:
+    check_outside_bundles(folder, folder, "--run_dir")
 
 
 def check_contents(folder: pathlib.Path, identity: Identity, may_change: str = "--rounds") -> None:

@@ -46,7 +46,7 @@ def simulate(
     require_data(data, options)
     identity = run_folder.identity_of(opened, options)
     folder = pathlib.Path(options.run_dir or run_folder.default_folder(opened, identity))
-    run_folder.check_place(folder, opened)
+    run_folder.check_place(folder)
     if options.run_dir:
         run_folder.check_contents(folder, identity)
 

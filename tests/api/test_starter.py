@@ -60,7 +60,7 @@ def test_several_outputs_and_weights_are_described_from_a_table(tmp_path):
     heads = [layers.Dense(2, name="kind")(x), layers.Dense(1, name="price")(x)]
     tf.keras.Model(x, heads).save(tmp_path / "model.h5")
     (tmp_path / "data.csv").write_text("user,size,Kind,price,sample_weight\na,1.5,dog,2,1\nb,0.5,cat,3,2\n")
-    found, data = [], DataRequest(tmp_path / "data.csv")
+    found, data = [], DataRequest(tmp_path / "data.csv", is_public=True)
     text = starter_spec(
         tmp_path / "model.h5", spec_folder=tmp_path, population_name="t", data=data, warn=found.append
     )

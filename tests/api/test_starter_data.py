@@ -28,7 +28,7 @@ def model(loss=SPARSE, outputs=3, named=False):
 
 def proposed(fitted, path, **flags):
     """The settings, and the warnings."""
-    request = DataRequest(path, **flags)
+    request = DataRequest(path, **{"is_public": True, **flags})
     lines = data_lines(fitted, request)
     text = "\n".join(["model {", *lines.by_output.get("", ()), "}", lines.block])
     spec = parse_spec(text.encode(), "spec.textproto", ".")

@@ -156,7 +156,7 @@ def test_no_aggregator_gives_no_number(run, spec):
         (["--config=spec.textproto", "--saved_model=spec.textproto"], "model"),
         (["--config=spec.textproto", "--output_dir=model.keras"], "this is a file"),
         (["--config=spec.textproto", "--population_name=../up"], "population_name"),
-        (["init", "--saved_model=model.keras"], "will not be overwritten"),
+        (["init", "--saved_model=model.keras"], "will not be replaced"),
         (["init", "--saved_model=model.keras", "--output=new", "--clients=1"], "from 2 to 10,000"),
         (
             ["init", "--saved_model=model.keras", "--output=new", "--population_name=a/../b"],

@@ -159,7 +159,7 @@ def test_penguins_go_from_init_to_an_exported_classifier(tmp_path, monkeypatch):
     tf.keras.Sequential([layers.Input([4]), scaling, layers.Dense(3, kernel_initializer="zeros")]).save(
         "in.keras"
     )
-    assert cli.run(["init", "--saved_model=in.keras", f"--data={data}"]) == 0
+    assert cli.run(["init", "--saved_model=in.keras", f"--data={data}", "--public_data"]) == 0
     spec = pathlib.Path("spec.textproto")
     text = spec.read_text().replace("# client_column", "client_column")
     text = text.replace("model {", "model { adapted_to_public_data: true", 1)

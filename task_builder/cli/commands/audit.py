@@ -25,7 +25,9 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     from task_builder.report.terminal import render_sections
     from task_builder.simulation.canaries.audit import audit
 
-    output = flags.output or f"{os.path.basename(os.path.abspath(flags.bundle))}-audit.html"
+    output = (
+        flags.output or f"{os.path.basename(os.path.abspath(os.path.expanduser(flags.bundle)))}-audit.html"
+    )
     as_json = flags.format == "json"
     found = audit(flags.bundle, output, seed=flags.seed, notify=None if as_json else console.progress)
     if as_json:
@@ -35,7 +37,7 @@ def run(flags: argparse.Namespace, console: Console) -> None:
         figures = Facts([(figure.label, figure.value) for figure in verdict.figures])
         outcome = Section(verdict.headline, [Paragraph(verdict.summary), figures])
         text = render_sections([outcome, canary_findings.section(found)])
-        console.show(f"{text}\n\nThe report page, with a chart: {printable(output)}")
+        console.show(f"{text}\n\nThe report page, with a chart: {printable(str(found.page))}")
     if not found.passed:
         help = "do not train on people's data with this bundle; build it again, and audit that"
         raise TaskBuilderError(error(f"the audit failed: {found.failures[0].detail}", help))

@@ -1,16 +1,17 @@
 """build_task init"""
 
 import argparse
-import pathlib
+import dataclasses
 import shlex
 
 from task_builder import toolchain
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
-from task_builder.diagnostics import Diagnostic, InputError, Location, error
+from task_builder.diagnostics import Diagnostic, InputError, error, has_errors
 from task_builder.diagnostics.wording import printable
 from task_builder.frontend.catalog import LOSS_NAMES
 from task_builder.runtime.data_settings import locate
+from task_builder.user_files import Destination, folder_of, refusal, user_path
 
 _MOST_CLIENTS = 10_000
 
@@ -28,26 +29,27 @@ def add_flags(parser: Parser) -> None:
     parser.flag("label_column", "with --data, in place of a guess", default="", metavar="NAME")
     parser.flag("client_column", "with --data, in place of a guess", default="", metavar="NAME")
     parser.flag("encoding", "with --data, that of its text, such as cp1251", metavar="NAME")
+    parser.switch(
+        "public_data", "the table may be published, so copy its class names and means into the spec"
+    )
     parser.flag("clients", "size the task for a rehearsal with N clients", type=int, metavar="N")
 
 
 def run(flags: argparse.Namespace, console: Console) -> None:
     from task_builder.frontend.resolve.options import ResolveOptions
     from task_builder.frontend.resolve.resolver import resolve
-    from task_builder.frontend.spec.reading import parse_spec
+    from task_builder.frontend.spec.editing import is_text
+    from task_builder.frontend.spec.reading import OTHER_LANGUAGES, parse_spec
 
-    output = pathlib.Path(flags.output)
-
-    def refusal(message: str) -> InputError:
-        return InputError(error(message, "choose another --output", location=Location(flags.output)))
-
-    if output.is_dir() or (output.is_file() and output.stat().st_size):
-        raise refusal("it exists already, and will not be overwritten")
+    output = Destination.claim(flags.output, "--output", "spec", lambda _: "it exists already")
+    if not is_text(output.path.name) or output.path.suffix.lower() in OTHER_LANGUAGES:
+        message = "init writes protobuf's text format, since its comments say what to fill in"
+        raise refusal(output.path, message, "give --output a name that ends in .textproto")
     if flags.clients is not None and not 2 <= flags.clients <= _MOST_CLIENTS:
         help = f"give a number from 2 to {_MOST_CLIENTS:,}, or leave it out for a task of real size"
         raise InputError(error(f"--clients is {flags.clients}", help))
     if flags.data is None:
-        for name in ("label_column", "client_column", "encoding"):
+        for name in ("label_column", "client_column", "encoding", "public_data"):
             if getattr(flags, name):
                 raise InputError(error(f"--{name} needs --data", "add --data with the table to read"))
     elif not (flags.data and locate(flags.data)[0].exists()):
@@ -57,25 +59,31 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     from task_builder.api.starter import starter_spec
     from task_builder.api.starter_data import DataRequest
 
-    model = pathlib.Path(flags.saved_model)
-    data = flags.data and DataRequest(flags.data, flags.label_column, flags.client_column, flags.encoding)
+    model = user_path(flags.saved_model)
+    data = flags.data and DataRequest(
+        flags.data, flags.label_column, flags.client_column, flags.encoding, flags.public_data
+    )
     warnings: list[Diagnostic] = []
     text = starter_spec(
         model,
-        spec_folder=output.parent,
+        spec_folder=folder_of(output.path),
         population_name=flags.population_name,
         loss=flags.loss,
         data=data,
         clients=flags.clients,
         warn=warnings.append,
     )
-    resolve(parse_spec(text.encode(), flags.output, output.parent), ResolveOptions())  # Checks the flags.
     try:
-        output.parent.mkdir(parents=True, exist_ok=True)
-        output.write_text(text, encoding="utf-8")
-    except OSError as failure:
-        raise refusal(f"cannot write the spec: {failure.strerror}") from None
+        resolve(parse_spec(text.encode(), "spec.textproto", output.path.parent), ResolveOptions())
+    except InputError as failure:
+        # The class names are the author's to state. Any other fault is a flag's, with no file to point into.
+        found = [each for each in failure.diagnostics if not each.field.endswith("class_names")]
+        if has_errors(found):
+            raise InputError(*(dataclasses.replace(each, location=None) for each in found)) from None
+    output.write(text.encode())
     console.show(text)
     for warning in warnings:
         console.tell(str(warning))
-    console.tell(f"Wrote {output}. Edit it, then run: build_task --config {shlex.quote(flags.output)}")
+    console.tell(
+        f"Wrote {output.path}. Edit it, then run: build_task --config {shlex.quote(str(output.path))}"
+    )

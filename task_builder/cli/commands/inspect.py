@@ -28,7 +28,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace, console: Console) -> None:
-    paths = [path for path in (flags.bundle, flags.other) if path is not None]
+    paths = [os.path.expanduser(path) for path in (flags.bundle, flags.other) if path is not None]
     if any(map(_is_run, paths)):
         _show_runs(paths, flags, console)
         return

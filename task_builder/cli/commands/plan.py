@@ -12,7 +12,6 @@ from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
 
 if TYPE_CHECKING:
-    from task_builder.report.page_file import PageFile
     from task_builder.report.plan_sections import Planning
 
 
@@ -36,39 +35,33 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     use_one_thread()
     from task_builder.api.check import load_spec
     from task_builder.api.plan import plan_spec
-    from task_builder.frontend.spec.editing import check_destination, write_spec
+    from task_builder.frontend.spec.writing import SpecOutput
     from task_builder.report import plan_sections
     from task_builder.report.page import render_plain_page
+    from task_builder.report.page_file import PageOutput
     from task_builder.report.terminal import render_sections
 
-    output = flags.output and pathlib.Path(flags.output)
-    if output:
-        check_destination(output)
-    if flags.report:
-        _page_at(flags.report).check()
+    page = None if flags.report is None else PageOutput.claim(flags.report, "plan", "--report")
     spec = load_spec(flags.config)
+    output = None if flags.output is None else SpecOutput.claim(flags.output, spec, flags.config, "plan")
     planning = plan_spec(spec, task_builder.Options(targets=flags.targets), flags.available)
     changes = dict(planning.choices[0].changes)
-    page = pathlib.Path(flags.report or pathlib.Path("runs", f"{planning.name}-plan.html"))
+    page = page or PageOutput.claim(f"runs/{planning.name}-plan.html", "plan", "--report")
     outline, sections = "A plan for the mechanism and the separation", plan_sections.sections(planning)
     drawn = render_plain_page(planning.name, outline, plan_sections.opening(planning), sections)
-    _page_at(page).write(drawn)
+    page.write(drawn)
     if output:
-        write_spec(spec, changes, output, "The mechanism and the separation are from build_task plan.")
+        output.write(changes, "The mechanism and the separation are from build_task plan.")
     for found in planning.warnings:
         console.tell(str(found))
     if flags.format == "json":
-        console.show(_as_json(planning, page))
+        console.show(_as_json(planning, page.path))
         return
     text = render_sections([plan_sections.summary(planning), *sections])
-    written = f"Spec: {output}" if output else "To write the spec with the best choice, add --output SPEC."
-    console.show(f"{text}\n\nReport: {page}\n{written}")
-
-
-def _page_at(path: str | pathlib.Path) -> "PageFile":
-    from task_builder.report.page_file import PageFile
-
-    return PageFile(pathlib.Path(path), "plan", "--report")
+    written = (
+        f"Spec: {output.path}" if output else "To write the spec with the best choice, add --output SPEC."
+    )
+    console.show(f"{text}\n\nReport: {page.path}\n{written}")
 
 
 def _as_json(planning: "Planning", page: pathlib.Path) -> str:

@@ -1,4 +1,4 @@
-"""Writes a copy of a spec with some fields changed. Text keeps its comments and its layout."""
+"""Makes a copy of a spec with some fields changed. Text keeps its comments, its layout and its encoding."""
 
 import dataclasses
 import functools
@@ -7,24 +7,34 @@ import os
 import pathlib
 import posixpath
 import re
+import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from google.protobuf import json_format
 
-from task_builder.diagnostics import InputError, Location, error
 from task_builder.diagnostics.wording import printable
-from task_builder.frontend.spec.reading import BINARY_EXTENSIONS, read_spec
+from task_builder.frontend.spec.reading import BINARY_EXTENSIONS
 from task_builder.frontend.spec.schema import all_fields, enclosing_paths, is_repeated, join
 from task_builder.frontend.spec.source import Problems, Source
 from task_builder.frontend.spec.spec import Spec, format_spec
 from task_builder.frontend.spec.syntax import Kind, tokenize
 from task_builder.proto.spec_pb2 import TaskConfig
+from task_builder.user_files import folder_of
 
 # By field path. An enum's value is its name, and None removes the field.
 Changes = Mapping[str, Any]
 
-_NOT_TEXT = (".json", *BINARY_EXTENSIONS)
+# The last line of a copy, which is not true of a changed one.
+SEAL = re.compile(r"^# build_task \w+ may replace this file, .*\n", re.MULTILINE)
+_NEWLINE = re.compile(r"\r\r?\n|\r|\n")
+_UNICODE = (
+    "utf_8",
+    "utf_32_le",
+    "utf_32_be",
+    "utf_16_le",
+    "utf_16_be",
+)  # UTF-32's mark starts with UTF-16's.
 
 
 def changed_config(config: TaskConfig, changes: Changes) -> TaskConfig:
@@ -42,68 +52,75 @@ def changed_config(config: TaskConfig, changes: Changes) -> TaskConfig:
     return copy
 
 
-def check_destination(destination: pathlib.Path) -> None:
-    """Only a spec is ever replaced."""
-    if destination.suffix.lower() in (".yaml", ".yml", ".toml"):
-        raise _refusal(destination, "a spec is written as .textproto, .json or .binpb")
-    if os.path.lexists(destination) and not _is_replaceable(destination):
-        raise _refusal(destination, "it exists already and is not a spec, so it will not be overwritten")
+def is_text(name: str) -> bool:
+    """Whether a spec of this name is in the text format."""
+    return not name.lower().endswith((".json", *BINARY_EXTENSIONS))
 
 
-def _is_replaceable(path: pathlib.Path) -> bool:
-    try:
-        return path.is_file() and not (path.stat().st_size and read_spec(path).problems)
-    except InputError:
-        return False
+@dataclasses.dataclass(frozen=True)
+class TextForm:
+    """How a file's text is stored. A comment's stray bytes come through `decode` and `encode` as they were."""
+
+    encoding: str = "utf_8"
+    mark: str = ""  # The byte-order mark, if there is one.
+    newline: str = "\n"
+
+    @classmethod
+    def of(cls, data: bytes) -> "TextForm":
+        marked = next((each for each in _UNICODE if data.startswith("\ufeff".encode(each))), None)
+        encoding = marked or Source.decode(data, "").encoding
+        endings = _NEWLINE.findall(data.decode(encoding, "replace"))
+        return cls(encoding, "\ufeff" if marked else "", statistics.mode(endings or ["\n"]))
+
+    def decode(self, data: bytes) -> str:
+        return _NEWLINE.sub("\n", data.decode(self.encoding, "surrogateescape").removeprefix(self.mark))
+
+    def encode(self, text: str) -> bytes:
+        return (self.mark + text.replace("\n", self.newline)).encode(self.encoding, "surrogateescape")
+
+    def escaped(self, text: str) -> str:
+        """New text may have characters that a code page lacks."""
+        return text.encode(self.encoding, "backslashreplace").decode(self.encoding)
 
 
-def edited(spec: Spec, changes: Changes, destination: pathlib.Path, note: str) -> bytes:
+def edited(
+    spec: Spec, changes: Changes, destination: pathlib.Path, note: str, *, in_place: bool = False
+) -> bytes:
     """The spec must have no problems. The destination's extension gives the format, and `note` heads a text."""
-    changes = {**_moved_paths(spec, destination.absolute().parent), **changes}
-    config, extension = changed_config(spec.config, changes), destination.suffix.lower()
-    if extension in BINARY_EXTENSIONS:
+    if not in_place:
+        changes = {**_moved_paths(spec, destination), **changes}
+    config, source = changed_config(spec.config, changes), spec.source
+    name = spec.name if in_place else destination.name  # A link may have another extension.
+    if name.lower().endswith(BINARY_EXTENSIONS):
         return config.SerializeToString(deterministic=True)
-    if extension == ".json":
-        return f"{json_format.MessageToJson(config, preserving_proto_field_name=True)}\n".encode()
-    if spec.source is None or spec.name.lower().endswith(_NOT_TEXT):
+    form = TextForm.of(source.data) if source and is_text(name) == is_text(spec.name) else TextForm()
+    if not is_text(name):
+        return form.encode(f"{json_format.MessageToJson(config, preserving_proto_field_name=True)}\n")
+    if source is None or not is_text(spec.name):
         return format_spec(config, [note]).encode()
-    heading = f"# {printable(note)}\n"
-    text = spec.source.text.removeprefix(heading)  # The spec may be an earlier result of the same command.
+    heading = form.escaped(f"# {printable(note)}\n")
+    # The spec may be an earlier result of the same command.
+    text = SEAL.sub("", form.decode(source.data).removeprefix(heading))
     for path, value in changes.items():
-        text = _without(text, path) if value is None else _with(text, path, _written(config, path))
-    return (heading + text).encode()
+        text = (
+            _without(text, path) if value is None else _with(text, path, form.escaped(_written(config, path)))
+        )
+    return form.encode(heading + text)
 
 
-def write_spec(spec: Spec, changes: Changes, destination: pathlib.Path, note: str) -> None:
-    check_destination(destination)
-    data, target = edited(spec, changes, destination, note), pathlib.Path(os.path.realpath(destination))
-    # Not runtime.files, whose locks Windows lacks: `plan` runs there.
-    new = target.with_name(f".{target.name[:50]}.{os.getpid()}")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            new.write_bytes(data)
-            new.replace(target)
-        finally:
-            new.unlink(missing_ok=True)
-    except OSError as failure:
-        raise _refusal(destination, f"cannot write the spec: {failure.strerror}") from None
-
-
-def _refusal(path: pathlib.Path, message: str) -> InputError:
-    return InputError(error(message, "choose another --output", location=Location(printable(str(path)))))
-
-
-def _moved_paths(spec: Spec, folder: pathlib.Path) -> Changes:
+def _moved_paths(spec: Spec, destination: pathlib.Path) -> Changes:
     """A relative path is taken from the spec's folder, so a copy elsewhere needs another."""
+    here = folder_of(destination)
 
     def moved(path: str) -> str:
         if not path or path.startswith(("gs://", "~")) or os.path.isabs(path):
             return path
         if isinstance(spec.folder, str):
             return "gs://" + posixpath.normpath(posixpath.join(spec.folder.removeprefix("gs://"), path))
-        origin, here = map(os.path.realpath, (spec.folder, folder))
-        return path if origin == here else os.path.relpath(os.path.join(origin, path), here)
+        origin = spec.folder.resolve()
+        if here is None:
+            return str(origin / path)
+        return path if origin == here else os.path.relpath(origin / path, here)
 
     model, earlier = spec.config.model.path, list(spec.config.differential_privacy.earlier_tasks)
     paths = {

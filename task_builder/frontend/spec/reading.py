@@ -24,18 +24,19 @@ from task_builder.proto import spec_pb2
 
 MAX_BYTES = 1 << 20
 BINARY_EXTENSIONS = (".binpb", ".pb", ".bin")
+OTHER_LANGUAGES = (".yaml", ".yml", ".toml")
 _FORMATS = "a spec is protobuf text (.textproto), protobuf JSON (.json) or a binary TaskConfig (.binpb)"
 
 
 def read_spec(path: str | os.PathLike[str]) -> Spec:
-    name = os.fspath(path)
+    name = os.path.expanduser(path)
     try:
-        with open(path, "rb") as file:
+        with open(name, "rb") as file:
             data = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as failure:
         reason = getattr(failure, "strerror", None) or failure
         raise _refusal(name, f"cannot read the spec: {reason}", "give the path of a spec file") from None
-    return parse_spec(data, name, pathlib.Path(path).absolute().parent)
+    return parse_spec(data, name, pathlib.Path(name).absolute().parent)
 
 
 def parse_spec(data: bytes, name: str, folder: pathlib.Path | str) -> Spec:
@@ -45,7 +46,7 @@ def parse_spec(data: bytes, name: str, folder: pathlib.Path | str) -> Spec:
     _check_size(data, name)
     if extension in BINARY_EXTENSIONS:
         return _parse_binary(data, name, folder)
-    if extension in (".yaml", ".yml", ".toml"):
+    if extension in OTHER_LANGUAGES:
         raise _refusal(name, f"a spec cannot be written in {extension[1:].upper()}", _FORMATS)
 
     source = Source.decode(data, name)

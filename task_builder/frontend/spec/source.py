@@ -19,13 +19,14 @@ class Source:
     name: str
     text: str  # Lines end in "\n" alone.
     encoding: str = "utf_8"
+    data: bytes = dataclasses.field(default=b"", repr=False)  # As it was read.
 
     @classmethod
     def decode(cls, data: bytes, name: str) -> "Source":
         """A comment may hold any bytes, so it has no say in the encoding. A stray byte becomes U+FFFD."""
         encoding = guess_encoding(_COMMENT.sub(lambda comment: b" " * len(comment[0]), data))
         text = data.decode(encoding, errors="replace").removeprefix("\ufeff")
-        return cls(name, re.sub(r"\r\r?\n|\r", "\n", text), encoding)
+        return cls(name, re.sub(r"\r\r?\n|\r", "\n", text), encoding, data)
 
     @functools.cached_property
     def _line_starts(self) -> list[int]:

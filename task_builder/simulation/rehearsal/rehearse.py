@@ -53,8 +53,8 @@ def rehearse(
         run_folder.COMMAND: "rehearse",
         "--target": job.target,
     }
-    folder = pathlib.Path(options.run_dir or run_folder.default_folder(opened, identity))
-    run_folder.check_place(folder, opened)
+    folder = pathlib.Path(shared.run_dir or run_folder.default_folder(opened, identity))
+    run_folder.check_place(folder)
     if options.run_dir:
         run_folder.check_contents(folder, identity)
     if not importlib.util.find_spec("nvflare"):

@@ -77,7 +77,7 @@ class Rehearsal:
                 enter = self._cast(datasets)
                 identity = {**identity, **datasets.identity}
                 folder = pathlib.Path(
-                    self.options.run_dir or run_folder.default_folder(self.bundle, identity)
+                    self.options.for_simulation().run_dir or run_folder.default_folder(self.bundle, identity)
                 )
                 # A run that an earlier release began may go on: its job takes columns by position.
                 if self.target != EDGE and not (folder / run_folder.DESCRIPTION).exists():

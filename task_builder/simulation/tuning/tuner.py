@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import os
 import pathlib
 import time
 from collections.abc import Callable
@@ -12,8 +13,10 @@ import sqlalchemy
 from task_builder.bundle import layout
 from task_builder.diagnostics import Diagnostic, InputError, error, warning
 from task_builder.frontend.resolve.resolver import Resolution
-from task_builder.frontend.spec.editing import changed_config, write_spec
+from task_builder.frontend.spec.editing import changed_config, edited
+from task_builder.frontend.spec.reading import MAX_BYTES
 from task_builder.frontend.spec.spec import Spec, format_spec
+from task_builder.frontend.spec.writing import SpecOutput
 from task_builder.models.adapted import require_public
 from task_builder.models.data_fit import check_data_fit
 from task_builder.models.loading import load_model
@@ -31,6 +34,7 @@ from task_builder.simulation.tuning.options import TuneOptions
 from task_builder.simulation.tuning.results import Goal, Trial, Tuning
 from task_builder.simulation.tuning.space import Space, Values
 from task_builder.simulation.tuning.study import Checks, Search, measured_space, open_study
+from task_builder.user_files import Destination, names_beside
 
 STUDY = "study.db"
 _AGAIN = "run tune again on the spec that it wrote"
@@ -47,7 +51,9 @@ class Tuner:
     on_trial: Callable[[Trial, Tuning], None]
     warn: Callable[[Diagnostic], None]
 
-    def search(self, model: pathlib.Path, model_hash: str, data: PathLike) -> Tuning:
+    def search(
+        self, model: pathlib.Path, model_hash: str, data: PathLike, output: SpecOutput | None
+    ) -> Tuning:
         options, task = self.options, self.resolution.task
         try:
             with contextlib.ExitStack() as stack:
@@ -56,7 +62,8 @@ class Tuner:
                 name = f"{task.population_name}-tune-{run_folder.digest(shared)[:8]}"
                 identity = {**shared, **bench.course.datasets.identity}
                 folder = pathlib.Path(
-                    options.run_dir or f"runs/{task.population_name}-tune-{run_folder.digest(identity)[:8]}"
+                    options.simulation().run_dir
+                    or f"runs/{task.population_name}-tune-{run_folder.digest(identity)[:8]}"
                 )
                 notes = (page.SPENDS_PRIVACY, *self._caveats(bench))
                 _open_folder(folder, identity, notes)
@@ -72,9 +79,13 @@ class Tuner:
                 search = Search(
                     study, measured_space(study, task, bench.update_norm), goal, int(options.seed)
                 )
-                return self._run(search, bench, Tuning(folder, folder / layout.SPEC, name, goal, (), notes))
+                tuning = self._run(search, bench, Tuning(folder, folder / layout.SPEC, name, goal, (), notes))
         except DataError as failure:
             raise InputError(error(str(failure))) from failure
+        if output and tuning.best:
+            output.write(search.space.changes(tuning.best.settings), _note(search.space, tuning.best))
+            tuning = dataclasses.replace(tuning, spec=output.path)
+        return tuning
 
     def _open_bench(
         self, path: pathlib.Path, data: PathLike, stack: contextlib.ExitStack
@@ -151,9 +162,6 @@ class Tuner:
         if not tuning.best:
             message = f"none of the {counted(len(tuning.trials), 'trial')} reached the last round with a finite result"
             raise InputError(error(message, "raise --trials, or check the scale of the inputs"))
-        if self.options.output:
-            tuning = dataclasses.replace(tuning, spec=pathlib.Path(self.options.output))
-            self._write_best(search.space, tuning)
         return tuning
 
     def _record(self, search: Search, bench: Bench, tuning: Tuning) -> Tuning:
@@ -166,15 +174,30 @@ class Tuner:
                 for name in edges
             )
             tuning = dataclasses.replace(tuning, warnings=tuple(warnings))
-            self._write_best(search.space, tuning)
+            if tuning.best:
+                tuning = dataclasses.replace(tuning, spec=self._write_best(search.space, tuning, tuning.best))
             text = page.render(tuning, self.resolution.task.population_name, self._settings(bench, tuning))
             write_private(tuning.path / layout.REPORT_HTML, text.encode())
         return tuning
 
-    def _write_best(self, space: Space, tuning: Tuning) -> None:
-        if best := tuning.best:
-            note = f"`build_task tune` chose {', '.join(map(space.field, best.settings))}. No ε covers that choice."
-            write_spec(self.spec, space.changes(best.settings), tuning.spec, note)
+    def _write_best(self, space: Space, tuning: Tuning, best: Trial) -> pathlib.Path:
+        """Writes the run folder's spec. One that is no trial's has been edited, so the best goes beside it."""
+
+        def spec_of(trial: Trial) -> bytes:
+            return edited(self.spec, space.changes(trial.settings), first, _note(space, trial))
+
+        def is_free(path: pathlib.Path) -> bool:
+            if not os.path.lexists(path):
+                return True
+            with path.open("rb") as file:
+                return file.read(2 * MAX_BYTES) in map(spec_of, (best, *tuning.trials))
+
+        first = tuning.path / layout.SPEC
+        path = next(filter(is_free, itertools.chain([first], names_beside(first))))
+        if path != tuning.spec:
+            self.notify(f"{first} has changed since tune wrote it, so the best spec is now at {path}.")
+        Destination.claim(path, "--run_dir", "spec", lambda _: "").write(spec_of(best))
+        return path
 
     def _settings(self, bench: Bench, tuning: Tuning) -> dict[str, str]:
         datasets, rules = bench.course.datasets, self.scenario.participation
@@ -187,6 +210,10 @@ class Tuner:
             "Noise": "the real task's, with the same draws in every trial",
             "Study": tuning.study,
         }
+
+
+def _note(space: Space, best: Trial) -> str:
+    return f"`build_task tune` chose {', '.join(map(space.field, best.settings))}. No ε covers that choice."
 
 
 def _open_folder(folder: pathlib.Path, identity: run_folder.Identity, notes: tuple[str, ...]) -> None:

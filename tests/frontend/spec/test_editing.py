@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from task_builder import InputError, TaskConfig
-from task_builder.frontend.spec.editing import changed_config, edited, write_spec
+from task_builder.frontend.spec.editing import changed_config, edited
 from task_builder.frontend.spec.reading import parse_spec, read_spec
+from task_builder.frontend.spec.writing import SpecOutput
 
 HERE = pathlib.Path.cwd()
 SEPARATION = "policies.min_separation_policy.minimum_separation"
@@ -33,6 +34,10 @@ def spec_of(text, name="spec.textproto"):
     spec = parse_spec(text if isinstance(text, bytes) else text.encode(), name, HERE)
     assert not spec.problems
     return spec
+
+
+def write_spec(source, changes, destination, note=""):
+    SpecOutput.claim(destination, read_spec(source), source, "plan").write(changes, note)
 
 
 def test_only_the_changed_fields_move():
@@ -103,20 +108,51 @@ def test_the_text_reads_back_as_the_changed_message_with_every_comment(text, cha
 @pytest.mark.parametrize("name", ["new.textproto", "new.json", "new.binpb"])
 def test_a_copy_in_another_folder_and_format_finds_the_same_files(tmp_path, name):
     (tmp_path / "spec.textproto").write_text(TEXT)
-    write_spec(read_spec(tmp_path / "spec.textproto"), {SEPARATION: 7}, tmp_path / "out" / name, "")
+    write_spec(tmp_path / "spec.textproto", {SEPARATION: 7}, tmp_path / "out" / name)
     expected = TEXT.replace('"models', '"../models').replace('"a"', '"../a"')
     config = text_format.Parse(expected, TaskConfig())
     config.policies.min_separation_policy.minimum_separation = 7
     assert read_spec(tmp_path / "out" / name).config == config
 
 
-def test_it_replaces_a_spec_and_nothing_else(tmp_path):
-    spec, path = spec_of(TEXT), tmp_path / "file"
-    path.write_text(TEXT)
-    write_spec(spec, {SEPARATION: 7}, path, "")
-    assert "minimum_separation: 7" in path.read_text()
-    path.write_text("x,y\n1,2\n")
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("encoding", "mark"),
+    [("utf_8", ""), ("utf_8", "\ufeff"), ("utf_16_le", "\ufeff"), ("utf_16_be", "\ufeff"), ("cp1252", "")],
+)
+def test_a_rewrite_keeps_the_encoding_and_the_line_endings(tmp_path, encoding, mark, newline):
+    def stored(text):
+        return (mark + text.replace("\n", newline)).encode(encoding, "backslashreplace")
+
+    text, path = TEXT.replace("models/", "modèles/").replace("May", "août"), tmp_path / "spec.textproto"
+    path.write_bytes(stored(text))
+    write_spec(path, {"differential_privacy.type": "AUTO"}, path, "No ε.")
+    assert path.read_bytes() == stored("# No ε.\n" + text.replace("BLT", "AUTO"))
+    for _ in range(2):  # The copy is known as one, and is replaced.
+        write_spec(path, {"population_name": "Жук"}, tmp_path / "copy.textproto")
+    assert read_spec(tmp_path / "copy.textproto").config.population_name == "Жук"
+
+
+def test_a_comment_in_another_encoding_keeps_its_bytes(tmp_path):
+    comment, path = "# Привет\n".encode("cp1251"), tmp_path / "spec.textproto"
+    path.write_bytes(comment + TEXT.encode())
+    for destination in (tmp_path / "copy", tmp_path / "copy", path):
+        write_spec(path, {SEPARATION: 7}, destination)
+        assert comment in destination.read_bytes()
+
+
+def test_a_spec_that_was_edited_after_it_was_read_is_kept(tmp_path):
+    (path := tmp_path / "spec.textproto").write_text(TEXT)
+    spec = read_spec(path)
+    path.write_text(TEXT + "# Mine.")
+    with pytest.raises(InputError, match="has changed since it was read"):
+        SpecOutput.claim(path, spec, path, "tune")
+
+
+def test_what_is_no_spec_is_not_replaced(tmp_path):
+    (source := tmp_path / "spec").write_text(TEXT)
+    (path := tmp_path / "file").write_text("x,y\n1,2\n")
     for refused in (path, tmp_path, path / "below", tmp_path / "spec.yaml"):
-        with pytest.raises(InputError, match="choose another --output"):
-            write_spec(spec, {}, refused, "")
-    assert [each.read_text() for each in tmp_path.iterdir()] == ["x,y\n1,2\n"]
+        with pytest.raises(InputError, match="--output"):
+            write_spec(source, {}, refused)
+    assert sorted(each.read_text() for each in tmp_path.iterdir()) == [TEXT, "x,y\n1,2\n"]

@@ -20,7 +20,7 @@ class AdminKit:
 
 
 def read_kit(path: str | os.PathLike[str]) -> AdminKit:
-    folder = pathlib.Path(path)
+    folder = pathlib.Path(os.path.expanduser(path))
 
     def refusal(reason: str) -> InputError:
         help = f"give the folder that `nvflare provision` made for an admin, which holds {_SETTINGS}"
