@@ -259,6 +259,8 @@ class _Search:
             gap = max(gap, self._gap)
         if self._privacy.noise_multiplier:  # It has a meaning only with the mechanism that it was found for.
             return [self._choice({**varied, **({_SEPARATION: gap} if gap < self._gap else {})})]
+        if not self._serving.keeps_separation:  # A longer one would lower the noise, and ε would not hold.
+            gap = min(gap, self._gap)
         kinds = ["FIXED_GAUSSIAN", "BLT", *(["BANDED"] if gap > 1 else [])]
         # Unset sampling is NONE, except with BANDED.
         return [
@@ -272,6 +274,8 @@ class _Search:
     def why_not_sampled(self) -> Iterator[str]:
         if self._privacy.noise_multiplier:
             yield "The spec gives noise_multiplier, so its mechanism stays. Remove that field to have both chosen."
+        elif not self._serving.keeps_separation:
+            yield "Sampling and a longer separation are left out: they need edge or nvflare as the only serving targets."
         elif not self._serving.samples:
             yield "Sampling is left out: it needs edge or nvflare as the only serving targets."
         elif self._privacy.sampling == spec_pb2.Sampling.NONE:

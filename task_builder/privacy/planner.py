@@ -60,7 +60,10 @@ def plan_privacy(
 
 def _choose(request: PrivacyRequest) -> Accountant:
     if request.mechanism:
-        sampling = Sampling.POISSON if request.records else request.sampling
+        is_sampled = request.records or (
+            request.sampling is Sampling.POISSON and request.mechanism.gains_from_sampling
+        )
+        sampling = Sampling.POISSON if is_sampled else Sampling.NONE
         return Accountant.for_request(request, request.mechanism, sampling)
     # AUTO compares at the budget even if the noise is given, so that writing the noise down changes nothing.
     choices = comparison.automatic_choices(request)

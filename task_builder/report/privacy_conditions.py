@@ -14,15 +14,22 @@ from task_builder.targets.target import Condition, NoiseSource, Target
 def conditions(plan: PrivacyPlan, targets: Sequence[Target]) -> tuple[list[str], list[str]]:
     """The assumptions, and what is enforced. A condition that only some targets enforce is in both."""
     assumptions, enforced = [], []
+    servers = [target for target in targets if target.server]
     for condition, text in _conditions(plan, targets):
         keepers = [target for target in targets if condition in target.enforces]
         enforced += [f"{text} {sentence(target.server)} enforces this." for target in keepers]
-        if len(keepers) == len(targets):
+        if keepers and keepers == servers:
             continue
         if keepers:
             text += f" Only {' or '.join(target.server for target in keepers)} makes sure of this."
         remarks = (_remark(condition, target) for target in targets if condition and target not in keepers)
         assumptions.append(" ".join(filter(None, [text, *remarks])))
+    if enforced:
+        assumptions += [
+            f"Whoever runs the {target.title} process must keep to what is listed as enforced."
+            for target in targets
+            if not target.server
+        ]
     return assumptions, enforced
 
 

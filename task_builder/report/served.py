@@ -102,11 +102,11 @@ def _unmet_limits(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[_Unm
     # Without the separation, a cap that it made idle is all that is left, if the target can keep one.
     uncapped = _lacking(targets, Condition.PARTICIPATION_CAP)
     if plan.gap > 1 and (target := _lacking(targets, Condition.SEPARATION)):
-        fact = f"{target.title} cannot enforce minimum_separation, which this ε counts on."
+        fact = target.remarks.get(Condition.SEPARATION, f"{target.title} cannot enforce minimum_separation.")
         yield _Unmet(
             SEPARATION,
             target,
-            " ".join(filter(None, [fact, target.remarks.get(Condition.SEPARATION)])),
+            f"{fact} This ε counts on it.",
             "build only targets that enforce it, or set it to 1 and the noise is calibrated without it",
             {"minimum_separation": 0} | ({"max_participations": None} if uncapped else {}),
         )

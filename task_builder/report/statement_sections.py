@@ -154,6 +154,21 @@ def noised_metrics(report: TaskReport) -> Section:
     return Section(title, [Paragraph(text), table])
 
 
+def metrics_noise_line(report: TaskReport) -> str:
+    """Each metric's standard error, in the phase where it is least."""
+    metrics = report.privacy.metrics
+    errors = [
+        f"{each.metric} {_percent(min(filter(None, (each.training, each.evaluation)), default=0))}"
+        + (" (the noise makes it useless)" if each.useless else "")
+        for each in metrics.standard_errors
+    ]
+    return (
+        f"{metrics.share * 100:g}% of the budget. As a share of the range: {', '.join(errors)}"
+        if errors
+        else ""
+    )
+
+
 def _percent(share: float) -> str:
     return "over 100%" if share > 1 else f"±{100 * share:.3g}%"
 

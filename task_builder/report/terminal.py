@@ -22,9 +22,13 @@ _NO_BREAK = "\N{NO-BREAK SPACE}"
 
 def render_summary(report: TaskReport) -> str:
     """About a screen. It leaves out the warnings, which go to standard error."""
-    facts = Facts.known(*task_sections.task_facts(report, brief=True), *traffic_section.totals(report))
-    details = [statement_sections.all_tasks(report), statement_sections.noised_metrics(report)]
-    return render_sections([*_verdict(report), *details, Section("The task", [facts]), swamping(report)])
+    facts = Facts.known(
+        *task_sections.task_facts(report, brief=True),
+        ("Metrics' noise", statement_sections.metrics_noise_line(report)),
+        *traffic_section.totals(report),
+    )
+    details = [statement_sections.all_tasks(report), Section("The task", [facts]), swamping(report)]
+    return render_sections([*_verdict(report), *details])
 
 
 def render_report(report: TaskReport, config: TaskConfig) -> str:

@@ -20,9 +20,7 @@ _ODP = Target(
     title="ODP",
     server="ODP's server",
     provides=frozenset({Condition.ONCE_A_ROUND, Condition.ROUND_BUDGET}),
-    remarks={
-        Condition.SEPARATION: "On ODP only the phone keeps count, and by default it forgets after 7 days."
-    },
+    remarks={Condition.SEPARATION: "ODP's phones forget the separation, by default after 7 days."},
     runs_loops=False,
     refusals=deferred(f"{__name__}.odp.android:refusals"),
     limits=deferred(f"{__name__}.odp.limits:check"),

@@ -77,6 +77,7 @@ def serving_of(targets: Sequence[Target]) -> Serving:
     servers = [target for target in targets if target.server]
     return Serving(
         samples=bool(servers) and not any(target.lacks(Condition.SAMPLING) for target in servers),
+        keeps_separation=not any(target.lacks(Condition.SEPARATION) for target in servers),
         over_selects=any(target.over_selects for target in servers or targets),
         evaluates_once=bool(servers) and all(target.evaluates_once for target in servers),
     )

@@ -1,6 +1,7 @@
 import json
 import math
 import pathlib
+import re
 
 import pytest
 
@@ -8,6 +9,7 @@ import task_builder
 from task_builder import cli
 from task_builder.frontend.spec.editing import changed_config
 from task_builder.frontend.spec.reading import read_spec
+from task_builder.frontend.spec.schema import blocks, join
 from task_builder.report.model_noise import rounded_count
 from task_builder.runtime.participation import Attendance, Limits
 
@@ -15,7 +17,7 @@ SPEC = """# A comment to keep.
 population_name: "planned"
 mode: TRAINING_ONLY
 policies {{
-  min_separation_policy {{ minimum_separation: 2 }}  # And another.
+  min_separation_policy {{ minimum_separation: {separation} }}  # And another.
   model_release_policy {{ num_max_training_rounds: {rounds} dp_target_epsilon: 2 dp_delta: 1e-9 }}
 }}
 federated_learning {{
@@ -31,8 +33,10 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def write(population=1000, goal=100, rounds=12, privacy=""):
-    text = SPEC.format(population=population, goal=goal, rounds=rounds, privacy=privacy)
+def write(population=1000, goal=100, rounds=12, privacy="", separation=1):
+    text = SPEC.format(
+        separation=separation, population=population, goal=goal, rounds=rounds, privacy=privacy
+    )
     pathlib.Path("spec.textproto").write_text(text)
 
 
@@ -62,7 +66,7 @@ def least_noise(candidates, target):
 
 @pytest.mark.parametrize(
     ("target", "population", "available", "used"),
-    [("odp", 1000, 0.5, 130), ("odp", 620, 1, 130), ("tff", 110, 1, 130), ("nvflare", 1000, 0.45, 100)],
+    [("edge", 1000, 0.5, 130), ("edge", 620, 1, 130), ("tff", 110, 1, 130), ("nvflare", 1000, 0.45, 100)],
 )
 def test_it_has_the_least_noise_of_all_that_fills(capfd, target, population, available, used):
     write(population, privacy="sampling: NONE")
@@ -81,9 +85,9 @@ def test_it_has_the_least_noise_of_all_that_fills(capfd, target, population, ava
 
 
 def test_with_sampling_it_has_the_least_noise_of_any_number_of_bands(capfd):
-    write(population=4000)
+    write(population=4000, privacy="exact_metrics: true")
     assert (
-        "set metrics_share" in plan(capfd, "--targets=edge")["notes"][0]
+        "remove exact_metrics" in plan(capfd, "--targets=edge")["notes"][0]
     )  # Sampling would cost the metrics.
     write(population=4000, privacy="release_only_noised_values: true")
     found = plan(capfd, "--targets=edge")
@@ -121,11 +125,62 @@ def test_what_it_writes_passes_a_strict_check_with_the_same_noise(capfd, target,
 
 def test_one_participation_gives_the_noise_of_the_gaussian_mechanism(capfd):
     write(population=10**6, rounds=16)
-    (gaussian,) = (each for each in plan(capfd)["choices"] if each["mechanism"] == "FIXED_GAUSSIAN")
+    (gaussian,) = (
+        each for each in plan(capfd, "--targets=tff")["choices"] if each["mechanism"] == "FIXED_GAUSSIAN"
+    )
     on_a_weight = gaussian["noise_multiplier"] * 0.5 / 100 * math.sqrt(16)
     assert gaussian["noise"] == pytest.approx(
         {"stddev": on_a_weight, "most_parameters": (8 / on_a_weight) ** 2}
     )
+
+
+def planned_privacy():
+    return task_builder.check("best.textproto").privacy
+
+
+@pytest.mark.parametrize("written", ["max_participations: 2", "sampling: NONE"])
+def test_it_keeps_a_limit_that_the_author_wrote(capfd, written):
+    write(population=4000, privacy=written)
+    plan(capfd, "--targets=edge")
+    assert written in pathlib.Path("best.textproto").read_text()
+    assert planned_privacy().participation.sampling == "NONE"
+
+
+def test_a_given_multiplier_keeps_its_mechanism_and_its_epsilon(capfd):
+    write(population=4000, privacy="noise_multiplier: 200")
+    before = task_builder.check("spec.textproto").privacy
+    assert "so its mechanism stays" in plan(capfd)["notes"][0]
+    after = planned_privacy()
+    assert (after.noise_multiplier, after.mechanism.type) == (200, "TREE_AGGREGATION")
+    assert after.epsilon == before.epsilon < 0.4
+
+
+@pytest.mark.parametrize("separation", [5, 70, 500])
+def test_it_shortens_no_separation_that_can_be_filled(capfd, separation):
+    write(population=100_000, rounds=200, separation=separation)
+    for choice in plan(capfd, "--targets=edge")["choices"]:
+        assert choice["separation"] >= separation
+        assert not choice["is_sampled"] or choice["bands"] >= separation
+
+
+@pytest.mark.parametrize("privacy", ["", "noise_multiplier: 200"])
+def test_it_mends_a_separation_that_cannot_be_filled_and_prints_each_change(capfd, privacy):
+    write(separation=12, privacy=privacy)
+    with pytest.raises(task_builder.InputError, match="cannot fill"):
+        task_builder.check("spec.textproto")
+    assert cli.run(["plan", "--config=spec.textproto", "--output=best.textproto", "--targets=edge"]) == 0
+    shown = capfd.readouterr().out
+    assert re.search(rf"{SEPARATION} +12 +7\n", shown) and planned_privacy().participation.gap == 7
+    before, after = (dict(leaves(read_spec(name).config)) for name in ("spec.textproto", "best.textproto"))
+    changed = {path for path in before | after if before.get(path) != after.get(path)}
+    assert changed == set(re.findall(r"(?m)^    (targets|\w+\.[a-z_.]+) ", shown))
+
+
+def leaves(config):
+    for path, block in blocks(config):
+        yield from (
+            (join(path, field.name), value) for field, value in block.ListFields() if not field.message_type
+        )
 
 
 def test_a_variation_that_cannot_be_filled_says_why(capfd):

@@ -83,7 +83,7 @@ def test_no_pattern_that_keeps_the_separation_exceeds_the_sensitivity(values, ga
 
 
 @pytest.mark.parametrize("gap", [0, 10])
-def test_where_nobody_samples_only_the_separation_counts(gap):
+def test_where_nobody_samples_or_keeps_the_separation_the_bands_overlap(gap):
     config = spec("bands: 10", separated(gap))
     on_edge, on_odp = (
         task_builder.check(config, Options(targets=[name])).privacy for name in ("edge", "odp")
@@ -94,7 +94,7 @@ def test_where_nobody_samples_only_the_separation_counts(gap):
     assert on_edge.epsilon_without_sampling == pytest.approx(apart.get_epsilon(1e-6), rel=1e-3)
     assert on_odp.unconditional_epsilon == on_odp.epsilon_without_sampling
     ratio = on_odp.unconditional_epsilon / on_edge.epsilon_without_sampling
-    assert ratio == pytest.approx(1) if gap else ratio > 20
+    assert ratio > 20
 
 
 def test_the_chosen_bands_are_as_good_as_any():
@@ -116,7 +116,13 @@ def test_the_chosen_bands_are_as_good_as_any():
         ("sampling: POISSON", separated(20), ["nvflare"], True, True),
         # As an earlier release wrote it.
         ("sampling: POISSON noise_multiplier: 9", "", ["edge"], True, False),
-        ("sampling: POISSON", separated(51), ["edge"], False, False),
+        (
+            "sampling: POISSON",
+            separated(65) + " differential_privacy { population_size: 20000 }",
+            ["edge"],
+            False,
+            False,
+        ),
         ("sampling: POISSON", "", ["edge", "odp"], False, False),
         ("sampling: POISSON", "", ["tff"], False, False),
         ("", separated(20), ["edge"], False, False),

@@ -21,16 +21,8 @@ def refusal(**changes):
     return problem
 
 
-def test_assumed_sampling_draws_a_warning_with_both_figures():
-    plan, (caution,) = plan_privacy(request(), allow_overspend=False)
-    assert plan.sampling is Sampling.POISSON
-    assert (caution.severity, caution.field) == (Severity.WARNING, "differential_privacy.sampling")
-    assert "ε = 10 " in caution.message
-    assert "ε = 10,852" in caution.message
-
-
 @pytest.mark.parametrize("sampling", Sampling)
-def test_stated_sampling_draws_none(sampling):
+def test_either_sampling_draws_no_warning(sampling):
     assert plan_privacy(request(sampling=sampling), allow_overspend=False)[1] == []
 
 
@@ -50,7 +42,7 @@ def test_allowed_overspending_is_a_warning():
     assert caution.severity is Severity.WARNING
 
 
-@pytest.mark.parametrize("sampling", [None, *Sampling])
+@pytest.mark.parametrize("sampling", Sampling)
 @pytest.mark.parametrize("mechanism", [None, *Mechanism])
 def test_calibrated_noise_given_back_changes_nothing(mechanism, sampling):
     changes = {"mechanism": mechanism, "sampling": sampling, "rounds": 200, "minimum_separation": 30}

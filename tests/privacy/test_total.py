@@ -31,7 +31,8 @@ SAMPLED = "sampling: POISSON population_size: 2000"
 RARELY_SAMPLED = "sampling: POISSON population_size: 10000"
 
 
-def check(privacy, earlier=(), budget="", name="stage", targets=("tff",), **options):
+def check(privacy, earlier=(), budget=None, name="stage", targets=("tff",), **options):
+    budget = ("dp_total_epsilon: 10" if earlier else "") if budget is None else budget
     spec = text_format.Parse(_SPEC, task_builder.TaskConfig())
     text_format.Merge(privacy, spec.differential_privacy)
     text_format.Merge(budget, spec.policies.model_release_policy)
@@ -123,27 +124,62 @@ def test_a_task_counts_once_however_it_is_found(tmp_path):
 
 def test_an_earlier_condition_is_inherited(tmp_path):
     first = check(SAMPLED, targets=["odp"])
-    report = check(UNSAMPLED, [saved(first, tmp_path)], targets=["odp"])
+    report = check(UNSAMPLED, [saved(first, tmp_path)], targets=["edge"])
     privacy = report.privacy
     assert privacy.verdict == PrivacyReport.CONDITIONAL and privacy.unconditional_epsilon == privacy.epsilon
     assert privacy.total_epsilon == pytest.approx(oracle(first, report), rel=1e-3)
     first.privacy.participation.ClearField("sampling_probability")
+    first.privacy.sensitivity_squared = 50  # ODP keeps no separation either.
     assert privacy.unconditional_total_epsilon == pytest.approx(oracle(first, report), rel=1e-3)
     assert "the total is conditional" in str(report.diagnostics)
 
 
-def test_an_earlier_task_with_no_guarantee_leaves_no_total(tmp_path):
-    earlier = [
-        saved(check(UNSAMPLED + " release_only_noised_values: false", skip_dp_aggregator=True), tmp_path)
-    ]
-    report = check(UNSAMPLED, earlier)
+def unprotected(folder):
+    spec = UNSAMPLED + " release_only_noised_values: false"
+    return saved(check(spec, name="trial", skip_dp_aggregator=True), folder)
+
+
+def test_an_earlier_task_with_a_guarantee_needs_a_total_budget(tmp_path):
+    for earlier in (
+        [saved(check(UNSAMPLED), tmp_path)],
+        [saved(check(UNSAMPLED), tmp_path), unprotected(tmp_path)],
+    ):
+        with pytest.raises(
+            task_builder.InputError, match=r'dp_total_epsilon is missing.*"stage" has spent ε = 3'
+        ):
+            check(UNSAMPLED, earlier, "")
+        # Those that can be counted keep to it, even where no total can be given.
+        assert check(UNSAMPLED, earlier, "dp_total_epsilon: 3.5").privacy.epsilon < 2
+
+
+def test_an_earlier_task_with_no_guarantee_is_a_condition(tmp_path):
+    earlier = [unprotected(tmp_path)]
+    report = check(UNSAMPLED, earlier, "")
+    assert report.privacy.verdict == PrivacyReport.CONDITIONAL
     assert not report.privacy.HasField("total_epsilon") and "adds no noise" in report.privacy.why_no_total
-    assert render_summary(report).startswith("[CAUTION]") and "holds for all the tasks" in str(
-        report.diagnostics
-    )
-    assert not check(UNSAMPLED, [saved(report, tmp_path)]).privacy.HasField("total_epsilon")
+    assert render_summary(report).startswith("[CAUTION] CONDITIONAL")
+    assert 'public_data_tasks: ["trial"]' in report.diagnostics[-1].help
+    assert check(UNSAMPLED, [saved(report, tmp_path)]).privacy.verdict == PrivacyReport.CONDITIONAL
     with pytest.raises(task_builder.InputError, match="dp_total_epsilon cannot be kept"):
         check(UNSAMPLED, earlier, "dp_total_epsilon: 5")
+
+
+def test_a_task_that_is_declared_public_spends_nothing_then_or_later(tmp_path):
+    report = check('public_data_tasks: "trial"', [unprotected(tmp_path)], "")
+    privacy = report.privacy
+    assert (privacy.verdict, privacy.total_epsilon) == (PrivacyReport.GUARANTEED, privacy.epsilon)
+    assert any('"trial"' in line and "public data" in line for line in privacy.assumptions)
+    # A task with a guarantee cannot be declared away.
+    later = check('public_data_tasks: "stage"', [saved(report, tmp_path)])
+    assert later.privacy.verdict == PrivacyReport.GUARANTEED
+    assert later.privacy.total_epsilon == pytest.approx(4.45, abs=0.005)
+
+
+def test_an_earlier_tasks_exact_metrics_are_a_condition(tmp_path):
+    first = check("release_only_noised_values: false exact_metrics: true")
+    privacy = check(UNSAMPLED, [saved(first, tmp_path)]).privacy
+    assert privacy.verdict == PrivacyReport.CONDITIONAL and "exact" in privacy.conditions[0].description
+    assert privacy.total_epsilon == pytest.approx(4.45, abs=0.005)
 
 
 def test_different_units_are_not_added(tmp_path):

@@ -22,17 +22,18 @@ differential_privacy { clip_norm: 0.1 }
 """
 _UNSAMPLED = "differential_privacy { sampling: NONE }"
 _CAPPED = "differential_privacy { sampling: NONE max_participations: 3 }"
+_EVERY_ROUND = " policies { min_separation_policy { minimum_separation: 1 } }"
 _SAMPLED = "differential_privacy { sampling: POISSON population_size: 10000 }"
 
 # What is merged over the spec, and the options.
 KINDS = {
     "private": (_UNSAMPLED, {}),
     "weak": (_UNSAMPLED + " policies { model_release_policy { dp_target_epsilon: 50 } }", {}),
-    "sampled_on_odp": (_SAMPLED, {}),
+    "sampled_on_odp": (_SAMPLED, {"targets": ["odp"]}),
     "sampled_on_tff": (_SAMPLED, {"targets": ["tff"]}),
-    "assumed_on_tff": ("", {"targets": ["tff"]}),
+    "exact": ("differential_privacy { exact_metrics: true }", {}),
     "sampled_on_nvflare": (_SAMPLED, {"targets": ["nvflare"]}),
-    "capped_on_odp": (_CAPPED, {}),
+    "capped_on_odp": (_CAPPED + _EVERY_ROUND, {"targets": ["odp"]}),
     "capped_on_nvflare": (_CAPPED, {"targets": ["nvflare"]}),
     "over_budget": ("differential_privacy { sampling: NONE noise_multiplier: 0.3 }", {"skip_dp_check": True}),
     "unprotected": (_UNSAMPLED, {"skip_dp_aggregator": True}),

@@ -28,6 +28,7 @@ def test_the_verdict_comes_first_and_then_each_part():
         "Within budget, but ε = 50 is a weak guarantee",
         "Warnings",
         "The task",
+        "Noised metrics",
         "ε by round",
         "Mechanisms compared",
         "The guarantee in detail",

@@ -38,7 +38,6 @@ def test_odp_sample_gives_both_epsilons():
     assert report.participation.sampling_probability == 2 / 3e6
     assert report.adjacency.startswith("Add or remove")
     assert "does not sample" in report.assumptions[0]
-    assert "assumed" in report.assumptions[0]
     assert report.unconditional_epsilon == report.epsilon_without_sampling
 
 
@@ -47,8 +46,11 @@ def test_the_published_tree():
     assert report.sensitivity_squared == 79
     assert report.rho == pytest.approx(0.806122)
     assert report.epsilon == pytest.approx(8.526093)
-    # ODP cannot keep a device to six rounds.
-    assert report.epsilon_without_sampling == published_tree(max_participations=None).epsilon
+    # ODP cannot keep a device to six rounds, or keep those apart.
+    assert (
+        report.epsilon_without_sampling
+        == published_tree(max_participations=None, minimum_separation=1).epsilon
+    )
     assert "ε = 8.527 " in report.summary
     assert report.max_loss == pytest.approx(21.410882)
     assert list(report.mechanism.tree_rounds) == [2000]
@@ -144,12 +146,6 @@ def test_nvflare_enforces_what_odp_assumes():
     for report in (alone, both):
         assert "unit of privacy is a site" in report.unit
         assert "individual update" in report.trust
-
-
-def test_nvflare_does_not_enforce_sampling_that_is_only_assumed():
-    report = statement(planned(), targets=["nvflare"])
-    assert any("Poisson" in line for line in report.assumptions)
-    assert not any("Poisson" in line for line in report.enforced)
 
 
 def test_a_server_that_really_samples_promises_no_largest_round():

@@ -19,7 +19,7 @@ from tests.report.samples import checked
         ("weak", Tone.CAUTION, "ε = 50 is a weak guarantee"),
         ("sampled_on_odp", Tone.CAUTION, "does not hold on ODP"),
         ("sampled_on_tff", Tone.PASS, "Differentially private"),
-        ("assumed_on_tff", Tone.CAUTION, "only if the server samples"),
+        ("exact", Tone.CAUTION, "does not cover the exact metrics"),
         ("sampled_on_nvflare", Tone.PASS, "Differentially private"),
         ("capped_on_odp", Tone.CAUTION, "does not hold on ODP"),
         ("capped_on_nvflare", Tone.PASS, "Differentially private"),
@@ -34,8 +34,8 @@ def test_only_a_guarantee_that_holds_as_served_passes(kind, tone, words):
 
 
 def test_a_cap_is_a_caution_only_where_it_binds():
-    assert "may join 4 rounds, but this ε counts on at most 3" in judge(checked("capped_on_odp")[0]).caution
-    report, _ = checked(more="differential_privacy { max_participations: 4 }")
+    assert "joining at most 3 of the 40 rounds" in judge(checked("capped_on_odp")[0]).caution
+    report, _ = checked("capped_on_odp", "differential_privacy { max_participations: 40 }")
     assert (judge(report).tone, judge(report).caution) == (Tone.PASS, "")
 
 
@@ -75,9 +75,13 @@ _LARGE = "federated_learning { learning_process { runtime_config { report_goal: 
 _LARGE += " evaluation { report_goal: 5000 } }"
 CONDITIONS = {
     "differential_privacy.sampling": ("sampling: POISSON population_size: 100000", ""),
+    "policies.min_separation_policy.minimum_separation": (
+        "",
+        "policies { min_separation_policy { minimum_separation: 4 } }",
+    ),
     "differential_privacy.max_participations": ("max_participations: 1", ""),
     "federated_learning.evaluation.max_participations": (
-        "metrics_share: 0.2",
+        "",
         "federated_learning { evaluation { max_participations: 1 } }",
     ),
 }
@@ -86,7 +90,8 @@ CONDITIONS = {
 @pytest.mark.parametrize("field", CONDITIONS)
 def test_a_condition_that_odp_lacks_is_the_same_everywhere_and_fails_strict(field):
     privacy, more = CONDITIONS[field]
-    spec = builds.make_spec(privacy=f"noise_multiplier: 0 {privacy}", more=_LARGE + more)
+    spec = builds.make_spec(privacy=f"noise_multiplier: 0 metrics_share: 0.2 {privacy}", more=_LARGE + more)
+    spec.targets.append("odp")
     report = task_builder.check(spec)
     stated = json.loads(to_json(report))["privacy"]
     assert stated["verdict"] == "CONDITIONAL" and [each["field"] for each in stated["conditions"]] == [field]
@@ -103,7 +108,8 @@ def test_a_condition_that_odp_lacks_is_the_same_everywhere_and_fails_strict(fiel
 def test_the_epsilon_without_a_cap_is_that_of_the_same_noise_with_none(mechanism):
     def stated(more):
         privacy = f"noise_multiplier: 7 {more}"
-        return task_builder.check(builds.make_spec(mechanism, privacy=privacy, more=_LARGE)).privacy
+        spec = builds.make_spec(mechanism, privacy=privacy, more=_LARGE)
+        return task_builder.check(spec, task_builder.Options(targets=["odp"])).privacy
 
     assert stated("max_participations: 1").unconditional_epsilon >= stated("").epsilon
     if mechanism != "BLT":  # Its buffers are fitted to the cap.

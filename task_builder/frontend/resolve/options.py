@@ -11,6 +11,7 @@ class Serving:
     """What the targets' servers do."""
 
     samples: bool = False  # There is one, and each draws a secret sample when the spec states it.
+    keeps_separation: bool = True  # None is known not to.
     over_selects: bool = True  # One invites more participants than the report goal.
     evaluates_once: bool = False  # There is one, and each runs a single round of a task that only evaluates.
 

@@ -17,50 +17,59 @@ def with_population(privacy, separation=10):
     return edited(*changes)
 
 
-def rounds_played(population, limits, goal=1000, rounds=100):
+def rounds_played(population, limits, invited, goal=1000, rounds=100):
     attendance = Attendance.empty(population)
     for done in range(rounds):
         free = attendance.in_turn(limits.free(attendance, done + 1))
         if len(free) < goal:
             return done
-        attendance = attendance.after(done + 1, np.array(free[:goal]))
+        attendance = attendance.after(done + 1, np.array(free[:invited]))
     return rounds
 
 
 @pytest.mark.parametrize(
-    ("population", "separation", "cap", "needed"),
+    ("target", "separation", "cap", "needed"),
     [
-        (9_999, 10, 0, 10_000),
-        (40_500, 500, 0, 100_000),
-        (33_333, 10, 3, 33_334),
-        (12_500, 10, 3, 33_334),
-        (4_000, 10, 3, 33_334),
+        ("nvflare", 10, 0, 10_000),
+        ("nvflare", 500, 0, 100_000),
+        ("nvflare", 10, 3, 33_334),
+        ("edge", 10, 0, 12_700),
+        ("edge", 500, 0, 129_700),
+        ("edge", 10, 3, 43_234),
+        ("tff,odp,nvflare", 10, 0, 12_700),
     ],
 )
-def test_a_population_that_cannot_fill_the_rounds_is_given_the_numbers(population, separation, cap, needed):
-    def warnings(size):
+def test_a_population_that_cannot_fill_the_rounds_is_refused_with_the_numbers(
+    target, separation, cap, needed
+):
+    def check(size):
         capped = f"max_participations: {cap}" if cap else ""
-        return diagnostics_of(with_population(f"population_size: {size} {capped}", separation))
+        text = with_population(f"population_size: {size} {capped}", separation)
+        task_builder.check(
+            text_format.Parse(text, task_builder.TaskConfig()), task_builder.Options(targets=target)
+        )
 
-    limits = Limits(separation, cap or None)
-    (found,) = warnings(population)
-    assert f"at most {rounds_played(population, limits)} of the 100 rounds" in found.message
-    assert f"needs {needed:,}" in found.message and "population_size" in found.location.source_line
-    assert not warnings(needed) and rounds_played(needed, limits) == 100
+    with pytest.raises(
+        task_builder.InputError, match=f"error: .*population_size.*cannot fill.*need {needed:,}"
+    ):
+        check(needed - 1)
+    check(needed)
+    limits, invited = Limits(separation, cap or None), 1000 if target == "nvflare" else 1300
+    assert rounds_played(needed - 1, limits, invited) < rounds_played(needed, limits, invited) == 100
 
 
-@pytest.mark.parametrize("targets", ["tff", "odp", "nvflare", "tff,odp,nvflare"])
-def test_every_target_says_so_once(targets):
-    spec = text_format.Parse(with_population("population_size: 9999"), task_builder.TaskConfig())
-    (found,) = task_builder.check(spec, task_builder.Options(targets=targets)).diagnostics
-    assert "needs 10,000" in found.message
-    with pytest.raises(task_builder.InputError, match="needs 10,000"):
-        task_builder.check(spec, task_builder.Options(targets=targets, strict=True))
+def test_evaluations_that_their_cap_leaves_short_are_refused():
+    text = with_population("population_size: 13000").replace(
+        "report_goal: 50", "report_goal: 500 max_participations: 2"
+    )
+    (found,) = diagnostics_of(text)
+    assert found.severity == "error" and "cannot fill 100 evaluations" in found.message
 
 
 def test_an_assumed_population_is_called_so():
     (found,) = diagnostics_of(edited(("report_goal: 1000", "report_goal: 400000")))
-    assert re.search("assumed to be 3,000,000.* 7 of the 100 rounds.*needs 4,000,000", found.message)
+    assert found.severity == "warning"
+    assert re.search("assumed to be 3,000,000.*520,000 are invited.*need 5,080,000", found.message)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +90,7 @@ def test_a_null_in_a_privacy_field_is_pointed_at(path, outcome):
     for each in blocks:
         block = block[each]
     block[name] = None
-    (found,) = diagnostics_of(json.dumps(document, indent=1), "spec.json")
+    found, *_ = diagnostics_of(json.dumps(document, indent=1), "spec.json")
     assert (found.severity, found.field) == ("warning", path)
     assert found.message.startswith(f"{path} is null") and found.message.endswith(outcome)
     assert f'"{name}": null' in found.location.source_line

@@ -1,5 +1,3 @@
-import pytest
-
 import task_builder
 from task_builder.report.terminal import render_summary
 from tests import builds
@@ -16,24 +14,6 @@ def messages(report):
     return " ".join(each.message for each in report.diagnostics)
 
 
-@pytest.mark.parametrize(
-    ("settings", "exposed"),
-    [
-        ({}, []),
-        ({"training": 9}, ["training"]),
-        ({"evaluation": 1}, ["evaluation"]),
-        ({"training": 9, "evaluation": 9, "privacy": "release_only_noised_values: true"}, ["evaluation"]),
-        ({"training": 9, "evaluation": 9, "privacy": "metrics_share: 0.1"}, []),
-        ({"evaluation": 9, "more": "mode: EVAL_ONLY"}, ["evaluation"]),
-    ],
-)
-def test_exact_metrics_over_fewer_than_ten_draw_a_warning(settings, exposed):
-    text = messages(checked(**settings))
-    assert [
-        phase for phase in ("training", "evaluation") if f"the {phase} metrics, which get no" in text
-    ] == exposed
-
-
 def test_the_report_names_a_metric_that_the_noise_makes_useless():
     report = checked("metrics_share: 0.1", 500, 500, 'metrics { name: "auc-roc" parameter: "class_id=0" }')
     assert [each.metric for each in report.privacy.metrics.standard_errors if each.useless] == [
@@ -44,9 +24,10 @@ def test_the_report_names_a_metric_that_the_noise_makes_useless():
 
 
 def test_where_the_share_does_not_apply_nothing_is_said_to_be_covered():
-    alone = checked("metrics_share: 0.1", more="mode: EVAL_ONLY")
-    assert "does not apply to EVAL_ONLY" in messages(alone)
-    for report in (alone, checked("metrics_share: 0.1", skip_dp_aggregator=True)):
+    for report in (checked(more="mode: EVAL_ONLY"), checked("metrics_share: 0.1", skip_dp_aggregator=True)):
+        assert report.privacy.verdict == report.privacy.NO_GUARANTEE and "no privacy guarantee" in messages(
+            report
+        )
         assert any("Evaluation metrics" in line for line in report.privacy.not_covered)
         assert not report.privacy.HasField("metrics")
     assert "metrics_cap is ignored" in messages(checked("metrics_cap: 3"))

@@ -1,6 +1,5 @@
 import dataclasses
 import pathlib
-import re
 import subprocess
 import sys
 
@@ -16,6 +15,7 @@ from task_builder.frontend.spec.spec import format_spec
 from task_builder.frontend.task import Algorithm, Cohort, Mode, Optimizer
 from task_builder.privacy.plan import Mechanism, Sampling
 from task_builder.privacy.server_steps import Decay, Schedule
+from task_builder.proto.spec_pb2 import DifferentialPrivacy
 from tests.frontend.spec.diagnosing import CLEAN, FOLDER, diagnostics_of, edited, resolved
 from tests.outside import SHARED
 
@@ -24,6 +24,7 @@ ODP_CONFIGS = SHARED / "odp-sample" / "configs"
 needs_odp = pytest.mark.skipif(
     not ODP_CONFIGS.is_dir(), reason="ODP's sample specs are not beside the checkout"
 )
+ODPS_OWN = DifferentialPrivacy(sampling="POISSON", population_size=3_000_000, exact_metrics=True)
 EVAL_ONLY = [
     ("TRAINING_AND_EVAL", "EVAL_ONLY"),
     ("report_goal: 50", "report_goal: 50 source_training_task_id: 7"),
@@ -41,10 +42,12 @@ def privacy(fields):
 
 
 def summary(diagnostics):
-    return [f"{diagnostic.severity} {diagnostic.field.rpartition('.')[2]}" for diagnostic in diagnostics]
+    """Less the warning of unreadable metrics, which any change to the noise can bring."""
+    kept = (each for each in diagnostics if "useless" not in each.message)
+    return [f"{each.severity} {each.field.rpartition('.')[2]}" for each in kept]
 
 
-def test_the_defaults_are_odps():
+def test_the_defaults():
     task = resolved("""
         population_name: "p"
         policies { model_release_policy { num_max_training_rounds: 10 } }
@@ -66,9 +69,9 @@ def test_the_defaults_are_odps():
     assert training.client_optimizer == Optimizer("SGD", 0.1, {"momentum": 0})
     assert training.server_optimizer == Optimizer("SGD", 1.0, {"momentum": 0})
     assert training.cohort == Cohort(100, 130, "")
-    assert (plan.mechanism, plan.sampling) == (Mechanism.FIXED_GAUSSIAN, Sampling.POISSON)
+    assert (plan.mechanism, plan.sampling) == (Mechanism.FIXED_GAUSSIAN, Sampling.NONE)
     assert (plan.request.target_epsilon, plan.request.delta) == (10, 1 / 3_000_000)
-    assert (plan.request.sampling, plan.request.population_size) == (None, None)
+    assert (plan.request.metrics.share, plan.request.population_size) == (0.1, None)
 
 
 def test_a_recipe_reaches_the_task():
@@ -144,13 +147,13 @@ def test_metrics_count_once_and_an_unknown_one_is_only_rejected():
         ([privacy("sampling: NONE population_size: 1000"), EVERY_ROUND], {}, []),
         ([privacy("sampling: NONE population_size: 999")], {}, ["error report_goal"]),
         ([privacy("sampling: POISSON population_size: 1000"), EVERY_ROUND], {}, ["warning report_goal"]),
-        ([privacy("sampling: POISSON noise_multiplier: 2")], {}, ["warning population_size"]),
+        ([privacy("sampling: POISSON noise_multiplier: 2")], {}, ["error population_size"]),
         (
-            [privacy("sampling: NONE population_size: 50"), ("1000", "50"), EVERY_ROUND],
+            [("dp_target_epsilon: 8", "dp_delta: 1e-5")],
             {},
             ["warning dp_delta"],
         ),
-        ([("1000", "2900000")], {}, ["error report_goal"]),
+        ([("1000", "2900000")], {}, ["warning population_size"]),
         (
             [privacy("sampling: NONE noise_multiplier: 0.1")],
             {"skip_dp_check": True},
@@ -163,7 +166,7 @@ def test_metrics_count_once_and_an_unknown_one_is_only_rejected():
             ["warning differential_privacy", "error release_only_noised_values"],
         ),
         (
-            [privacy("sampling: NONE release_only_noised_values: true"), TRAINING_ONLY],
+            [("metrics_share: 0.5", "release_only_noised_values: true"), TRAINING_ONLY],
             {},
             ["warning metrics", "warning evaluation"],
         ),
@@ -173,7 +176,7 @@ def test_metrics_count_once_and_an_unknown_one_is_only_rejected():
             {"build_artifact_only": True},
             ["error checkpoint_url", "error client_plan_url", "warning evaluation"],
         ),
-        ([*EVAL_ONLY, ("0.5", "-1")], {}, ["error clip_norm"]),
+        ([*EVAL_ONLY, ("clip_norm: 0.5", "clip_norm: -1")], {}, ["error clip_norm"]),
         (
             [*EVAL_ONLY, privacy("type: BLT"), ("separation: 10", "separation: 0")],
             {},
@@ -217,7 +220,7 @@ def test_the_model_is_found_from_the_specs_folder(folder, path, joined):
 def test_eval_only_keeps_the_training_only_if_it_is_described_in_full():
     full = resolved(edited(*EVAL_ONLY, privacy("sampling: NONE noise_multiplier: 0.01")))
     assert full.task.training.privacy and full.task.built_training is None
-    assert full.warnings == ()
+    assert summary(full.warnings) == []
     assert resolved(edited(*EVAL_ONLY, ("clip_norm: 0.5", ""))).task.training is None
 
 
@@ -256,14 +259,16 @@ def test_the_resolved_spec_resolves_to_the_same_task(changes, options):
     assert summary(again.warnings) == summary(lasting)
 
 
-def test_an_assumption_is_written_as_a_comment():
-    resolution = resolved(edited(privacy("")))
+def test_the_resolved_spec_states_the_noise_and_what_it_rests_on():
+    resolution = resolved(edited(privacy(""), ("metrics_share: 0.5", "")))
     text = format_spec(resolution.config, resolution.notes)
-    assert f"  noise_multiplier: {resolution.task.training.privacy.noise_multiplier}\n" in text
-    assert [line[0] for line in text.splitlines() if re.search("sampling|population_size", line)] == [
-        "#",
-        "#",
-    ]
+    for line in (
+        f"noise_multiplier: {resolution.task.privacy.noise_multiplier}",
+        "sampling: NONE",
+        "metrics_share: 0.1",
+    ):
+        assert f"  {line}\n" in text
+    assert "population_size" not in text
 
 
 def test_resolving_changes_neither_the_message_nor_the_spec():
@@ -296,17 +301,20 @@ except InputError:
 def test_odps_keras_specs_resolve_unchanged(suffix):
     spec = read_spec(ODP_CONFIGS / f"keras_task_config{suffix}.pbtxt")
     resolution = resolve(spec, ResolveOptions(build_artifact_only=bool(suffix)))
-    assert 0.2220 <= round(resolution.task.training.privacy.noise_multiplier, 4) <= 0.2220 * 1.005
-    # Its report goals are 2, so its exact metrics give devices away.
-    assert summary(resolution.warnings) == ["warning report_goal", "warning report_goal", "warning sampling"]
+    assert resolution.warnings == () and resolution.task.privacy.sampling is Sampling.NONE
+
+    spec.config.differential_privacy.MergeFrom(ODPS_OWN)
+    assert round(resolve(spec, ResolveOptions()).task.privacy.noise_multiplier, 6) == 0.222005
 
 
 @needs_odp
 def test_odps_mnist_spec_is_over_budget():
+    spec = read_spec(ODP_CONFIGS / "mnist_cnn_task_config.pbtxt")
+    spec.config.differential_privacy.MergeFrom(ODPS_OWN)
     with pytest.raises(
         InputError, match=r":43:5: error: differential_privacy.noise_multiplier gives ε = 66\."
     ):
-        resolve(read_spec(ODP_CONFIGS / "mnist_cnn_task_config.pbtxt"), ResolveOptions())
+        resolve(spec, ResolveOptions())
 
 
 @pytest.mark.parametrize("setting", ["clip_norm: 1e-25", "type: ADAPTIVE_GAUSSIAN init_clip_norm: 1e-25"])
