@@ -34,6 +34,6 @@ def fit(model: FLModel) -> FLModel:
 
 @evaluate
 def score(model: FLModel) -> dict[str, float]:
-    """Called only if the spec has exact_metrics: true."""
+    """Called only if the spec has exact_metrics: true, in place of release_only_noised_values."""
     x, y = read_data(model)
     return {"accuracy": float(np.mean((predict(model, x) > 0.5) == y))}

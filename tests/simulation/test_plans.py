@@ -30,19 +30,19 @@ def test_it_reaches_ninety_percent_on_held_out_data_with_its_real_noise(name, tm
     data = tmp_path / "data"
     options = SimulationOptions(cohort=10, seed=1, eval_data=data / "held_out.npz", run_dir=tmp_path / "run")
     metrics, accuracy = simulate(bundle, data, options).metrics, "eval/sparse_categorical_accuracy"
-    if name == "digits":
-        assert not privacy.not_covered
-        curves = (metrics[accuracy + ending] for ending in ("", "_exact", "_standard_error"))
-        for (_, noised), (_, exact), (_, error) in zip(*curves, strict=True):
-            assert 0 < abs(noised - exact) < 3 * error < 0.08
-        accuracy += "_exact"
-    assert metrics[accuracy][-1][1] >= 0.9
+    assert not privacy.not_covered
+    curves = (metrics[accuracy + ending] for ending in ("", "_exact", "_standard_error"))
+    for (_, noised), (_, exact), (_, error) in zip(*curves, strict=True):
+        assert 0 < abs(noised - exact) < 3 * error < 0.08
+    assert metrics[accuracy + "_exact"][-1][1] >= 0.9
 
 
 @pytest.mark.parametrize(
     "spec", sorted(PLANS.glob("*/*.textproto")), ids=lambda path: str(path.relative_to(PLANS))
 )
-def test_its_noise_does_not_swamp_it(spec, tmp_path):
+def test_it_is_guaranteed_and_its_noise_does_not_swamp_it(spec, tmp_path):
+    privacy = task_builder.check(spec, task_builder.Options(strict=True)).privacy
+    assert privacy.verdict == privacy.GUARANTEED
     script = runpy.run_path(str(spec.with_name("make_inputs.py")))
     text = ["".join(f"Speaker {n}:\nA horse!\n\n" * 9 for n in range(9))] * (spec.parent.name == "keyboard")
     script.get("make_inputs", script.get("write_inputs"))(tmp_path, *text)
