@@ -31,7 +31,7 @@ def scores_in_keras(model: tf.keras.Model, held_out: pathlib.Path) -> tuple[floa
 
 
 def federated(model: pathlib.Path, changes: str = "") -> tuple[float, float]:
-    """What `simulate` reports after the last round. Fails unless the exported model scores the same in Keras."""
+    """What `simulate` finds after the last round, without noise. Fails unless the export scores the same in Keras."""
     data, folder = model.parent / "data", pathlib.Path(tempfile.mkdtemp(dir=model.parent))
     spec = text_format.Merge(changes, read_spec(PLAN / "spec.textproto").config)
     options = task_builder.Options(targets=["tff"], skip_dp_check=changes == NO_NOISE, strict=not changes)
@@ -40,7 +40,7 @@ def federated(model: pathlib.Path, changes: str = "") -> tuple[float, float]:
         seed=1, cohort=COHORT, eval_data=data / "held_out.npz", run_dir=folder / "run"
     )
     run = task_builder.simulate(bundle, data / "training.npz", settings)
-    accuracy, perplexity = (run.metrics[f"eval/{name}"][-1][1] for name in ("accuracy", "perplexity"))
+    accuracy, perplexity = (run.metrics[f"eval/{name}_exact"][-1][1] for name in ("accuracy", "perplexity"))
     task_builder.export(bundle, run.checkpoint, folder / "trained.keras")
     expected = scores_in_keras(tf.keras.models.load_model(folder / "trained.keras"), data / "held_out.npz")
     np.testing.assert_allclose((accuracy, perplexity), expected, rtol=1e-4)

@@ -12,11 +12,10 @@ BUILD_TASK = pathlib.Path(sys.executable).with_name("build_task")
 
 
 def _build(
-    folder: pathlib.Path, spec: pathlib.Path, model: pathlib.Path, *flags: str
+    folder: pathlib.Path, spec: pathlib.Path, model: pathlib.Path, targets: str = "tff,odp"
 ) -> Callable[[], Figure]:
-    return command(
-        BUILD_TASK, "--config", spec, "--saved_model", model, "--output_dir", folder / "bundle", *flags
-    )
+    places = "--config", spec, "--saved_model", model, "--output_dir", folder / "bundle"
+    return command(BUILD_TASK, *places, "--targets", targets)
 
 
 def start_up(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
@@ -25,7 +24,7 @@ def start_up(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     digits = inputs.PLANS / "digits/spec.textproto", folder / "digits/model.keras"
     goals = {
         "Cold build of the sample": (_build(folder, spec, model), 1.7),
-        "Cold build of plans/digits for `tff,edge`": (_build(folder, *digits, "--targets=tff,edge"), 1.3),
+        "Cold build of plans/digits for `tff,edge`": (_build(folder, *digits, "tff,edge"), 1.3),
         "Cold build of a 50-layer model": (_build(folder, spec, folder / "50_layers.keras"), 3),
         "`check` on the sample": (command(BUILD_TASK, "check", "--config", spec), 0.25),
         "`--help`": (command(BUILD_TASK, "--help"), 0.06),
@@ -61,7 +60,7 @@ def largest(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
 
 def recurrent(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     spec = inputs.write_spec(folder / "recurrent.textproto")
-    builds = [_build(folder, spec, folder / f"{n}_steps.keras", "--targets=tff,nvflare") for n in (20, 200)]
+    builds = [_build(folder, spec, folder / f"{n}_steps.keras", "tff,nvflare") for n in (20, 200)]
     short, long = in_turns(builds, repeats)
     yield at_most("Build for `tff,nvflare`, from an LSTM of 20 steps to 200", long, short, 2)
 
