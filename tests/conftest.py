@@ -20,7 +20,8 @@ SLOW = """
     rehearsal/test_real simulation/test_tuning simulation/test_rounds simulation/test_simulating
     simulation/test_rewrites
     models/test_vocabularies models/test_keras_model keras3/test_keras3_tasks keras3/test_keras3_steps
-    released/test_stored_files released/test_second_release nvflare/test_emitting nvflare/test_participation nvflare/test_server
+    released/test_stored_files released/test_second_release released/test_rebuilds test_checkpoint_origin
+    nvflare/test_emitting nvflare/test_participation nvflare/test_server
     nvflare/test_noised_metrics nvflare/test_status nvflare/test_example upload/test_racing
     audit/test_auditor models/test_functional_model edge/test_root cli/test_plan odp/test_limits
 """.split()  # noqa: SIM905

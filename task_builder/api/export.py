@@ -5,7 +5,7 @@ import gzip
 import os
 import pathlib
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from task_builder import toolchain
@@ -26,7 +26,7 @@ def export(bundle: Bundle | PathLike, checkpoint: PathLike, output: PathLike) ->
     It replaces only an earlier export of a task with the same name.
 
     Raises:
-      InputError: The bundle is damaged, the checkpoint is not of its model, or `output` cannot be written.
+      InputError: The bundle is damaged, the checkpoint is not of its task, or `output` cannot be written.
     """
     with explaining_full_disk(user_path(output)):
         return _export(load_bundle(bundle), file_path(checkpoint, "--checkpoint"), output)
@@ -46,14 +46,10 @@ def claim_model(bundle: Bundle, output: PathLike) -> Destination:
 
 
 def _export(opened: Bundle, checkpoint: pathlib.Path, output: PathLike) -> tuple[Diagnostic, ...]:
-    def refusal(message: str, help: str) -> InputError:
-        return InputError(error(message, help, location=Location(os.fspath(checkpoint))))
-
-    help = "give a server checkpoint of this task: a .ckp file from a run folder, or one from the server"
     try:
         data = _checkpoint_bytes(checkpoint)
     except OSError as failure:
-        raise refusal(f"cannot read the checkpoint: {failure.strerror or failure}", help) from None
+        raise _refusal(f"cannot read the checkpoint: {failure.strerror or failure}", checkpoint) from None
 
     destination = claim_model(opened, output)
     from task_builder.runtime.checkpoints import CheckpointError, decode_checkpoint
@@ -61,8 +57,15 @@ def _export(opened: Bundle, checkpoint: pathlib.Path, output: PathLike) -> tuple
     try:
         state = decode_checkpoint(data)
     except CheckpointError as failure:
-        raise refusal(f"cannot read the checkpoint: {failure}", help) from None
-    return export_weights(opened, state, destination, lambda message: refusal(message, help))
+        raise _refusal(f"cannot read the checkpoint: {failure}", checkpoint) from None
+    return export_weights(opened, state, destination, checkpoint)
+
+
+def _refusal(message: str, checkpoint: pathlib.Path | None) -> InputError:
+    if not checkpoint:
+        return InputError(error(message))
+    help = "give a server checkpoint of this task: a .ckp file from a run folder, or one from the server"
+    return InputError(error(message, help, location=Location(os.fspath(checkpoint))))
 
 
 def _checkpoint_bytes(path: pathlib.Path) -> bytes:
@@ -80,36 +83,40 @@ def export_weights(
     bundle: Bundle,
     state: Mapping[str, Any] | None,
     output: Destination,
-    refusal: Callable[[str], Exception] = lambda message: InputError(error(message)),
+    checkpoint: pathlib.Path | None = None,
 ) -> tuple[Diagnostic, ...]:
-    """Writes the weights in a server's state or, without one, those that the task starts from."""
+    """Writes the weights in a server's state or, without one, those that the task starts from.
+
+    `checkpoint` is the file that held the state. Without one, the state is from the ledger of the bundle's job.
+    """
     toolchain.ensure_tff(lambda message: None)
+    from task_builder.api.checkpoint_record import checkpoint_record
     from task_builder.bundle.contents import initial_weights
     from task_builder.models.export import export_model
-    from task_builder.report.earlier_tasks import bundle_records
-    from task_builder.report.totals import simulated
     from task_builder.runtime import graphs
-    from task_builder.runtime.checkpoints import SIMULATION
 
     expected = initial_weights(bundle)
     found = expected if state is None else {n: v for n, v in state.items() if n.startswith(graphs.WEIGHTS)}
     if found.keys() != expected.keys():
-        raise refusal(
-            f"the checkpoint has {len(found)} weight tensors, and the bundle's model {len(expected)}"
+        raise _refusal(
+            f"the checkpoint has {len(found)} weight tensors, and the bundle's model {len(expected)}",
+            checkpoint,
         )
     for name, weight in expected.items():
         if found[name].shape != weight.shape:
-            raise refusal(f"{name} has shape {found[name].shape}, but {weight.shape} in the bundle's model")
+            raise _refusal(
+                f"{name} has shape {found[name].shape}, but {weight.shape} in the bundle's model", checkpoint
+            )
     trainable, non_trainable = (
         [found[name] for name in expected if name.startswith(f"{graphs.WEIGHTS}{kind}/")]
         for kind in ("trainable", "non_trainable")
     )
-    *earlier, own = bundle_records(bundle)
-    if any(name.startswith(SIMULATION) for name in state or ()):
-        own = simulated(own)
+    tasks, warnings = checkpoint_record(bundle, state or {}, checkpoint)
     with output.staged() as new:
-        export_model(bundle.path / layout.MODEL, trainable, non_trainable, new, [*earlier, own])
-    return _needed_tensorflow_ops(output.path) if output.path.suffix.lower() == ".tflite" else ()
+        export_model(bundle.path / layout.MODEL, trainable, non_trainable, new, tasks)
+    if output.path.suffix.lower() == ".tflite":
+        warnings += _needed_tensorflow_ops(output.path)
+    return warnings
 
 
 def _needed_tensorflow_ops(path: pathlib.Path) -> tuple[Diagnostic, ...]:

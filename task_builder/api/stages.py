@@ -19,6 +19,7 @@ from task_builder.models.data_fit import check_data_fit
 from task_builder.models.loading import load_model
 from task_builder.models.metrics.fitting import Metric, fit_metrics
 from task_builder.models.saving import save_model
+from task_builder.privacy.model_record import write_record
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.report import assembling
 from task_builder.report.page import render_page
@@ -59,6 +60,7 @@ def fill_bundle(
     add_total(
         report, checked.resolution, checked.history, checked.model_hash or content_hash(folder / layout.MODEL)
     )
+    write_record(folder / layout.PRIVACY_RECORD, report.privacy.tasks)
     for name, phase in compiled.phases.items():
         save_round(phase.round, folder / layout.ROUNDS / name)
 

@@ -7,6 +7,7 @@ SPEC = "spec.textproto"
 REPORT_TEXT = "report.textproto"
 REPORT_JSON = "report.json"
 REPORT_HTML = "report.html"
+PRIVACY_RECORD = "privacy_record.json"  # What the targets name their checkpoints with.
 MODEL = "model"
 ROUNDS = "rounds"
 

@@ -1,9 +1,11 @@
 """The privacy record in a model's file, kept where Keras and TensorFlow do not look."""
 
+import json
 import pathlib
 import zipfile
 import zlib
 from collections.abc import Sequence
+from typing import Any
 
 from google.protobuf import json_format
 
@@ -17,21 +19,36 @@ EXTRA_ASSETS = "assets.extra"  # The folder that a SavedModel keeps for other pr
 _MAX_BYTES = 1 << 20
 
 
+class NewerRecordError(Exception):
+    """A later release wrote the record."""
+
+
+def record_fields(tasks: Sequence[TaskRecord]) -> dict[str, Any]:
+    record = PrivacyRecord(format_version=FORMAT_VERSION, tasks=tasks)
+    return json_format.MessageToDict(record, preserving_proto_field_name=True)
+
+
+def write_record(path: pathlib.Path, tasks: Sequence[TaskRecord]) -> None:
+    path.write_text(_text(tasks), encoding="utf-8")
+
+
+def _text(tasks: Sequence[TaskRecord]) -> str:
+    return json.dumps(record_fields(tasks), indent=2)
+
+
 def attach_record(model: pathlib.Path, tasks: Sequence[TaskRecord]) -> None:
     """A form that no task can be built from, such as .tflite, is left as it is."""
-    record = PrivacyRecord(format_version=FORMAT_VERSION, tasks=tasks)
-    text = json_format.MessageToJson(record, preserving_proto_field_name=True)
     if model.is_dir():
         (model / EXTRA_ASSETS).mkdir(exist_ok=True)
-        (model / EXTRA_ASSETS / NAME).write_text(text, encoding="utf-8")
+        write_record(model / EXTRA_ASSETS / NAME, tasks)
     elif model.suffix == ".keras":
         with zipfile.ZipFile(model, "a") as archive:
-            archive.writestr(zipfile.ZipInfo(NAME), text)
+            archive.writestr(zipfile.ZipInfo(NAME), _text(tasks))
     elif model.suffix == ".h5":
         import h5py
 
         with h5py.File(model, "r+", locking=False) as file:
-            file.attrs[NAME] = text
+            file.attrs[NAME] = _text(tasks)
 
 
 def read_record(model: pathlib.Path) -> list[TaskRecord]:
@@ -41,17 +58,25 @@ def read_record(model: pathlib.Path) -> list[TaskRecord]:
         return InputError(error(f"the model's privacy record {fault}", help, location=Location(str(model))))
 
     try:
-        if (text := _stored_text(model)) is None:
-            return []
-        record = json_format.Parse(text, PrivacyRecord(), ignore_unknown_fields=True)
-    except (json_format.ParseError, ValueError, TypeError, RuntimeError, zipfile.BadZipFile, zlib.error):
+        return [] if (text := _stored_text(model)) is None else parse_record(text)
+    except NewerRecordError:
+        raise refusal("is from a newer task_builder", "upgrade task_builder") from None
+    except (ValueError, TypeError, RuntimeError, zipfile.BadZipFile, zlib.error):
         raise refusal("is damaged") from None
     except OSError as failure:
         raise refusal(f"cannot be read: {failure.strerror or failure}") from None
+
+
+def parse_record(text: str | bytes) -> list[TaskRecord]:
+    """Raises NewerRecordError, or ValueError if it is damaged."""
+    try:
+        record = json_format.Parse(text, PrivacyRecord(), ignore_unknown_fields=True)
+    except json_format.ParseError as cause:
+        raise ValueError("it is no privacy record") from cause
     if record.format_version > FORMAT_VERSION:
-        raise refusal("is from a newer task_builder", "upgrade task_builder")
+        raise NewerRecordError
     if not (record.tasks and all(map(is_sound, record.tasks))):
-        raise refusal("is damaged")
+        raise ValueError("no build writes such figures")
     return list(record.tasks)
 
 

@@ -1,20 +1,46 @@
 """Checkpoints in TensorFlow's single-file (V1) format, the one that ODP's server and devices use."""
 
+import dataclasses
 import glob
 import gzip
+import json
 import pathlib
 import tempfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 SIMULATION = "simulation/"  # Starts the names of what only a simulation or a rehearsal keeps in a checkpoint.
+ORIGIN = "origin"  # The tensor that names a checkpoint's task. The first two releases wrote none.
 
 
 class CheckpointError(Exception):
     """The bytes are not a checkpoint."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """The task that made a checkpoint."""
+
+    # The privacy record, in its JSON form, of each build that ran some of the rounds.
+    builds: Sequence[Mapping[str, Any]]
+    key: str = ""  # Shared by all the builds that may go on from the checkpoint's ledger or run folder.
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        return {ORIGIN: np.array(json.dumps(dataclasses.asdict(self), sort_keys=True).encode())}
+
+    @classmethod
+    def of(cls, values: Mapping[str, np.ndarray]) -> "Origin | None":
+        if ORIGIN not in values:
+            return None
+        try:
+            fields = json.loads(np.asarray(values[ORIGIN]).item())
+            return cls([dict(each) for each in fields["builds"]], str(fields["key"]))
+        except (ValueError, KeyError, TypeError, RecursionError) as cause:
+            raise CheckpointError("the name of its task is damaged") from cause
 
 
 # Both directions go through a private folder: TensorFlow reads a path as a pattern, and creates files that

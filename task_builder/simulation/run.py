@@ -55,9 +55,9 @@ class Course:
             self._training_selector(rules).require_enough(self.scenario.rounds)
 
     def start(self, weights: Values) -> Snapshot:
-        state = weights
-        if self.trainer:
-            state = self.trainer.runner.initialize(weights, self.seeds.of(Use.INITIAL_STATE))
+        player = self.trainer or self.evaluator
+        assert player
+        state = player.runner.initialize(weights, self.seeds.of(Use.INITIAL_STATE))
         names = self.metric_names
         attendance = Attendance.empty(len(self.datasets.training.ids))
         return Snapshot(0, state, attendance, blank_table(self.scenario.rounds, names), names)
@@ -194,7 +194,7 @@ class Run:
         return dataclasses.replace(simulation, warnings=(*course.datasets.warnings, *warnings))
 
     def _play_rounds(self, folder: pathlib.Path, course: Course, snapshot: Snapshot) -> Snapshot:
-        saved, next_save = snapshot.rounds_done, 0.0
+        saved, next_save, origin = snapshot.rounds_done, 0.0, snapshots.origin_of(self.bundle)
         with run_folder.writing(folder):
             files = MetricFiles(folder, snapshot)
         with contextlib.closing(files):
@@ -204,12 +204,12 @@ class Run:
                     with run_folder.writing(folder):
                         files.add(snapshot, first_round=snapshot.rounds_done)
                         if (began := time.monotonic()) >= next_save:
-                            snapshots.save_snapshot(folder, snapshot)
+                            snapshots.save_snapshot(folder, snapshot, origin)
                             saved, took = snapshot.rounds_done, time.monotonic() - began
                             next_save = began + max(_LEAST_PAUSE_SECONDS, _PAUSE_PER_SAVE * took)
                     self.on_round(snapshot.rounds_done, self.scenario.rounds, metrics)
             finally:  # An interruption or a bad client loses no finished round.
                 if snapshot.rounds_done > saved:
                     with run_folder.writing(folder):
-                        snapshots.save_snapshot(folder, snapshot)
+                        snapshots.save_snapshot(folder, snapshot, origin)
         return snapshot

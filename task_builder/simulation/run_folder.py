@@ -30,6 +30,16 @@ _ELSEWHERE = "choose another --run_dir"
 
 def identity_of(bundle: Bundle, options: SimulationOptions) -> Identity:
     """Lacks the data, which takes TensorFlow to read."""
+    flags = ("cohort", "client_column", "split", "label_skew", "device_runtime")
+    return {
+        "bundle": bundle_key(bundle),
+        "--seed": None if options.seed is None else digest(options.seed),
+        **{f"--{flag}": getattr(options, flag) for flag in flags},
+    }
+
+
+def bundle_key(bundle: Bundle) -> str:
+    """The same for all the builds that may go on with one run."""
     # Two builds of one spec and model differ in their checkpoints' seeds, which a simulation does not use.
     used = {
         name: record.sha256
@@ -38,12 +48,7 @@ def identity_of(bundle: Bundle, options: SimulationOptions) -> Identity:
     }
     # The resolved spec has the model's absolute path, which makes no difference.
     spec = (bundle.path / layout.SPEC).read_text(encoding="utf-8").splitlines()
-    flags = ("cohort", "client_column", "split", "label_skew", "device_runtime")
-    return {
-        "bundle": digest([used, [line for line in spec if not line.lstrip().startswith("path:")]]),
-        "--seed": None if options.seed is None else digest(options.seed),
-        **{f"--{flag}": getattr(options, flag) for flag in flags},
-    }
+    return digest([used, [line for line in spec if not line.lstrip().startswith("path:")]])
 
 
 def default_folder(bundle: Bundle, identity: Identity) -> pathlib.Path:

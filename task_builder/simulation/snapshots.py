@@ -8,8 +8,17 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from task_builder.bundle.reading import Bundle
+from task_builder.privacy.model_record import record_fields
+from task_builder.report.earlier_tasks import bundle_records
 from task_builder.runtime import graphs
-from task_builder.runtime.checkpoints import SIMULATION, CheckpointError, decode_checkpoint, encode_checkpoint
+from task_builder.runtime.checkpoints import (
+    SIMULATION,
+    CheckpointError,
+    Origin,
+    decode_checkpoint,
+    encode_checkpoint,
+)
 from task_builder.runtime.files import remove, write_private
 from task_builder.runtime.participation import Attendance
 from task_builder.runtime.runner import Values
@@ -57,7 +66,12 @@ def checkpoint_path(folder: pathlib.Path, rounds_done: int) -> pathlib.Path:
     return folder / _FOLDER / f"round_{rounds_done:07}.ckp"
 
 
-def save_snapshot(folder: pathlib.Path, snapshot: Snapshot) -> None:
+def origin_of(bundle: Bundle) -> Origin:
+    """For the checkpoints in a run folder."""
+    return Origin([record_fields(bundle_records(bundle))], run_folder.bundle_key(bundle))
+
+
+def save_snapshot(folder: pathlib.Path, snapshot: Snapshot, origin: Origin) -> None:
     """A server checkpoint, with the simulator's own records beside the state."""
     records = {
         f"{SIMULATION}joined": snapshot.attendance.joined,
@@ -67,7 +81,7 @@ def save_snapshot(folder: pathlib.Path, snapshot: Snapshot) -> None:
     }
     path = checkpoint_path(folder, snapshot.rounds_done)
     path.parent.mkdir(exist_ok=True)
-    write_private(path, encode_checkpoint(snapshot.state | records))
+    write_private(path, encode_checkpoint(snapshot.state | records | origin.tensors()))
     remove(*_checkpoints(folder)[:-KEPT], *path.parent.glob(".round_*.ckp.*"))
 
 

@@ -5,7 +5,8 @@ import sys
 
 from task_builder import cli
 from task_builder.bundle.contents import initial_weights
-from task_builder.runtime.checkpoints import encode_checkpoint
+from task_builder.privacy.model_record import record_fields
+from task_builder.runtime.checkpoints import Origin, encode_checkpoint
 from tests import builds
 from tests.models.builders import layers, sequential
 
@@ -21,7 +22,8 @@ def export_tflite(model, folder, capfd):
     """Returns what the command wrote to standard error, and a run of the file in LiteRT."""
     spec = builds.make_spec(more="mode: TRAINING_ONLY")
     bundle = builds.build(folder / "bundle", spec, model, targets=["tff"])
-    (folder / "state.ckp").write_bytes(encode_checkpoint(initial_weights(bundle)))
+    origin = Origin([record_fields(bundle.report.privacy.tasks)])
+    (folder / "state.ckp").write_bytes(encode_checkpoint(initial_weights(bundle) | origin.tensors()))
     capfd.readouterr()
     flags = [f"--checkpoint={folder / 'state.ckp'}", f"--output={folder / 'model.tflite'}"]
     assert cli.run(["export", str(bundle.path), *flags]) == 0

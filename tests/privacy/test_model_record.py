@@ -1,7 +1,6 @@
 """The privacy record goes from a bundle into an exported model, and from there into the next build."""
 
 import json
-import shutil
 import zipfile
 
 import numpy as np
@@ -11,7 +10,7 @@ import tensorflow as tf
 import task_builder
 from task_builder.bundle.contents import initial_weights
 from task_builder.privacy import model_record
-from task_builder.runtime.checkpoints import encode_checkpoint
+from task_builder.runtime.checkpoints import Origin, encode_checkpoint
 from task_builder.simulation.options import SimulationOptions
 from tests import builds
 from tests.released.conftest import released
@@ -22,14 +21,22 @@ __all__ = ["emulator", "released", "storage"]
 OPTIONS = task_builder.Options(targets=["tff"])
 
 
-def spec(model=None, *earlier):
+def spec(model=None, *earlier, total=10):
     config = builds.make_spec(
         privacy="noise_multiplier: 0",
         more="mode: TRAINING_ONLY policies { model_release_policy { dp_target_epsilon: 3 dp_delta: 5e-6 } }",
     )
+    if total:
+        config.policies.model_release_policy.dp_total_epsilon = total
     config.model.path = str(model or "")
     config.differential_privacy.earlier_tasks.extend(map(str, earlier))
     return config
+
+
+def write_checkpoint(bundle):
+    weights = {name: weight + 1 for name, weight in initial_weights(bundle).items()}
+    origin = Origin([model_record.record_fields(bundle.report.privacy.tasks)])
+    bundle.path.with_name("server.ckp").write_bytes(encode_checkpoint(weights | origin.tensors()))
 
 
 @pytest.fixture(scope="module")
@@ -37,8 +44,7 @@ def first(tmp_path_factory):
     """A bundle, and a server's checkpoint beside it."""
     folder = tmp_path_factory.mktemp("first")
     bundle = builds.build(folder / "bundle", spec(), targets=["tff"])
-    weights = {name: weight + 1 for name, weight in initial_weights(bundle).items()}
-    (folder / "server.ckp").write_bytes(encode_checkpoint(weights))
+    write_checkpoint(bundle)
     return bundle
 
 
@@ -67,7 +73,7 @@ def test_a_build_counts_a_model_from_a_bucket_and_passes_both_records_on(first, 
     second = task_builder.build(spec("gs://tasks/model.keras"), OPTIONS, output_dir=tmp_path / "bundle")
     assert second.report.privacy.total_epsilon == pytest.approx(4.45, abs=0.005)
     assert "The total over tasks" in (second.path / "report.html").read_text()
-    shutil.copy(first.path.with_name("server.ckp"), tmp_path)
+    write_checkpoint(second)
     tasks = model_record.read_record(exported(second, tmp_path / "second.keras"))
     assert [task.id for task in tasks] == [b.report.privacy.tasks[-1].id for b in (first, second)]
 
@@ -83,7 +89,7 @@ def test_a_simulated_model_has_no_guarantee(first, tmp_path):
 
 def test_a_bundle_of_format_1_has_no_guarantee(released):
     for entry in ("bundles/blt", "bundles/blt/report.json"):
-        privacy = task_builder.check(spec(None, entry), OPTIONS).privacy
+        privacy = task_builder.check(spec(None, entry, total=None), OPTIONS).privacy
         assert "format 1" in privacy.why_no_total
 
 

@@ -14,6 +14,7 @@ from nvflare.apis.dxo import DXO, DataKind
 import task_builder
 from task_builder import SimulationOptions, UploadOptions, cli
 from task_builder.bundle.contents import read_round
+from task_builder.bundle.reading import read_config
 from task_builder.proto.tasks_pb2 import Task
 from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.ledger import open_ledger
@@ -30,6 +31,7 @@ from tests.tff_executor import kernels_from_tff
 
 __all__ = ["emulator", "storage"]
 SIMULATED = ("blt", "adaptive_gaussian", "adaptive_tree", "tree_aggregation", "no_privacy")
+AS_IT_IS = {"allow_no_guarantee": True, "allow_over_budget": True}
 
 
 def assert_ends_as_it_did(run, name):
@@ -62,9 +64,9 @@ def test_a_bundle_is_inspected_and_simulates_as_it_did(released, name, capfd):
 @pytest.mark.parametrize("name", SIMULATED[1:])
 def test_its_spec_builds_and_its_ports_have_the_roles_that_lowering_gives(released, name):
     old = task_builder.load_bundle(f"bundles/{name}")
-    new = builds.build(
-        "new", old.path / "spec.textproto", targets=["tff"], skip_dp_aggregator=name == "no_privacy"
-    )
+    spec = read_config(old)
+    spec.differential_privacy.exact_metrics = name != "no_privacy"  # The step that upgrades it.
+    new = builds.build("new", spec, targets=["tff"], skip_dp_aggregator=name == "no_privacy")
     assert new.report.privacy.epsilon == pytest.approx(old.report.privacy.epsilon)
     for phase in ("training", "evaluation"):
         stored, built = (read_round(bundle, phase) for bundle in (old, new))
@@ -132,7 +134,9 @@ def journal_of(released, kind, monkeypatch):
 def test_an_upload_of_artifacts_goes_on_with_its_own_checkpoint(released, storage, monkeypatch):
     checkpoint = (journal_of(released, "artifacts", monkeypatch) / "checkpoint.ckp").read_bytes()
     storage.put("training/checkpoint", checkpoint)
-    assert len(task_builder.upload("bundles/blt", UploadOptions(build_artifact_only=True)).urls) == 6
+    assert (
+        len(task_builder.upload("bundles/blt", UploadOptions(build_artifact_only=True, **AS_IT_IS)).urls) == 6
+    )
     assert len(storage.urls()) == 6 and storage.get("gs://tasks/training/checkpoint") == checkpoint
 
 
@@ -146,7 +150,9 @@ def test_an_upload_to_a_server_goes_on_and_creates_no_task(released, storage, mo
         folder.rename(
             journal_folder(read_shipment(task_builder.load_bundle("bundles/blt")).fingerprint, server.url)
         )
-        done = task_builder.upload("bundles/blt", UploadOptions(task_management_server=server.url))
+        done = task_builder.upload(
+            "bundles/blt", UploadOptions(task_management_server=server.url, **AS_IT_IS)
+        )
         assert done.task_ids == {"training": 3, "evaluation": 4} and len(server.tasks) == 2
         assert server.artifacts(server.tasks[3])[0] == checkpoint
 

@@ -3,12 +3,14 @@
 import contextlib
 import json
 import pathlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from .rules import Rules
 
 LEDGER, METRICS, PENDING, LOCK = "ledger.json", "metrics.jsonl", ".pending", ".lock"
+IDENTITY = re.compile(r"[0-9a-f]{16}")  # The name of a task's folder.
 
 
 def task_folder(server_dir: pathlib.Path, rules: Rules) -> pathlib.Path:

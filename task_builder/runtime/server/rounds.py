@@ -12,6 +12,7 @@ import numpy as np
 from .. import graphs
 from ..graphs import EVALUATION, TRAINING
 from ..runner import Runner
+from . import layout
 from .errors import JobError, TooFewParticipants
 from .ledger import Ledger, open_ledger
 from .replies import Arrays
@@ -46,6 +47,11 @@ def run_rounds(
                 f"all {rules.training.rounds} rounds of this task have run, so its privacy budget is spent; "
                 f"the result is {ledger.checkpoint(ledger.rounds_done)}"
             )
+        if not rules.training and rules.noised_metrics and ledger.has_evaluated:
+            raise JobError(
+                "this task's evaluation has run, so its privacy budget is spent; "
+                f"the result is in {ledger.folder / layout.METRICS}"
+            )
         _Server(assets, rules, ledger, participants(rules, ledger)).run()
 
 
@@ -62,7 +68,9 @@ class _Server:
         if self.rules.training:
             self._train(self.rules.training, weights)
         else:
-            self._evaluate(weights)
+            with Runner(graphs.load_round(self.assets / EVALUATION)) as runner:
+                state = runner.initialize(weights)  # Noised metrics have a state of their own.
+            self._evaluate(state)
 
     def _train(self, rules: TrainingRules, weights: Arrays) -> None:
         ledger = self.ledger

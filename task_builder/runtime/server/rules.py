@@ -1,6 +1,7 @@
 """What the build tells the job, and where it puts it."""
 
 import dataclasses
+import hashlib
 import json
 import pathlib
 from typing import Any
@@ -69,7 +70,7 @@ class EvaluationRules:
 class RecordRules:
     """What a site's own ledger keeps, with record-level privacy."""
 
-    key: str  # Names the task together with all that its ε rests on.
+    key: str  # The task's Rules.key.
     epsilon: float
     delta: float
     rounds: int  # The most that one site runs.
@@ -89,6 +90,13 @@ class Rules:
     noise: dict[str, Any] = dataclasses.field(default_factory=dict)
     noised_metrics: bool = False
     records: RecordRules | None = None
+    # This build's, in its JSON form, for the checkpoints. Empty in a job of the first two releases.
+    privacy_record: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def key(self) -> str:
+        """Names the task together with all that its ε rests on. Sites' ledgers are filed under it."""
+        return hashlib.sha256(json.dumps([self.name, self.identity, self.noise]).encode()).hexdigest()[:32]
 
     @property
     def groups(self) -> Groups:

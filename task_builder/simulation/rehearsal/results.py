@@ -15,7 +15,7 @@ from task_builder.simulation import caveats
 from task_builder.simulation.metric_files import MetricFiles
 from task_builder.simulation.rehearsal.records import LedgerFolder
 from task_builder.simulation.run_folder import Simulation
-from task_builder.simulation.snapshots import Snapshot, blank_table, checkpoint_path
+from task_builder.simulation.snapshots import Snapshot, blank_table, checkpoint_path, origin_of
 
 
 def write_results(folder: pathlib.Path, ledger: LedgerFolder, rounds: int, bundle: Bundle) -> Simulation:
@@ -37,7 +37,8 @@ def write_results(folder: pathlib.Path, ledger: LedgerFolder, rounds: int, bundl
         if ledger.rules.training
         else initial_weights(bundle)
     )
-    write_private(checkpoint, encode_checkpoint(state | {f"{SIMULATION}rehearsed": np.array(True)}))
+    marks = {f"{SIMULATION}rehearsed": np.array(True), **origin_of(bundle).tensors()}
+    write_private(checkpoint, encode_checkpoint(state | marks))
 
     left_out = (
         warning(f"the evaluation after round {record.round:,} was left out: {record.error}")

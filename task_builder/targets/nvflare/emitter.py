@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import task_builder
+from task_builder.bundle import layout
 from task_builder.compiler.phases import Compiled, Emitted
 from task_builder.runtime.device.manifest import FIRST_BROADCAST
 from task_builder.runtime.edge.programs import LITERT
@@ -47,7 +48,8 @@ def _write_job(compiled: Compiled, folder: pathlib.Path) -> Rules:
     rules = dataclasses.replace(
         job_rules(task), identity=identity(task, compiled.weights, loss, vocabularies)
     )
-    rules = dataclasses.replace(rules, records=record_rules(task, rules.identity))
+    own = json.loads(folder.with_name(layout.PRIVACY_RECORD).read_bytes())
+    rules = dataclasses.replace(rules, records=record_rules(task, rules.key), privacy_record=own)
     assets = folder / "app" / ASSETS
     for name, phase in compiled.phases.items():
         save_round(phase.round, assets / name)

@@ -56,7 +56,7 @@ def _evaluation(task: Task) -> EvaluationRules | None:
 
 
 def _noise(task: Task) -> dict[str, Any]:
-    if not (plan := task.built_training and task.built_training.privacy):
+    if not (plan := task.privacy):
         return {}
     buffers = {"blt_decays": list(plan.blt.decays), "blt_scales": list(plan.blt.scales)} if plan.blt else {}
     noise: dict[str, Any] = {"noise_multiplier": plan.noise_multiplier, **buffers}
@@ -70,13 +70,10 @@ def _noise(task: Task) -> dict[str, Any]:
     return noise
 
 
-def record_rules(task: Task, task_identity: str) -> RecordRules | None:
+def record_rules(task: Task, key: str) -> RecordRules | None:
+    """A build with other noise has another key, and so is another task to a site."""
     if not (plan := task.plan_for_records):
         return None
-    # A build with other noise is another task to a site, though a server's ledger would refuse it as the same.
-    key = hashlib.sha256(
-        json.dumps([task.population_name, task_identity, _noise(task)]).encode()
-    ).hexdigest()[:32]
     evaluations = plan.request.metrics.participations if plan.request.metrics else 0
     return RecordRules(key, plan.epsilon, plan.request.delta, plan.participations, evaluations)
 
@@ -120,4 +117,8 @@ def identity(
             if label.ignore_class is not None or label.class_weights
         ]
         meaning += ["weighted examples"] * bool(task.model.weight_name)
+    elif plan := task.privacy:
+        meaning.append(
+            ["EVAL_ONLY", plan.request.target_epsilon, plan.request.delta, bool(plan.request.records)]
+        )
     return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()[:16]

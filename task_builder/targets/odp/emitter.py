@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 import pathlib
 
 from google.protobuf import text_format
@@ -12,9 +13,9 @@ from task_builder.diagnostics import Diagnostic, InputError, Severity
 from task_builder.frontend.task import Training
 from task_builder.proto import plan_pb2
 from task_builder.proto.report_pb2 import TaskReport
-from task_builder.runtime.checkpoints import encode_checkpoint
+from task_builder.runtime.checkpoints import ORIGIN, Origin, encode_checkpoint
 from task_builder.runtime.files import write_private
-from task_builder.runtime.graphs import Role, with_role
+from task_builder.runtime.graphs import Port, Role, with_role
 from task_builder.runtime.runner import Runner
 from task_builder.targets.odp import limits, server_v1, server_v2, tasks
 from task_builder.targets.odp.android import AndroidCheck, check_android
@@ -29,8 +30,9 @@ from task_builder.targets.odp.trial import try_on_device
 
 
 def emit(compiled: Compiled, folder: pathlib.Path) -> Emitted:
+    origin = Origin([json.loads(folder.with_name(layout.PRIVACY_RECORD).read_bytes())])
     checks, warnings = zip(
-        *(_emit_phase(compiled, name, folder / name) for name in compiled.phases), strict=True
+        *(_emit_phase(compiled, name, folder / name, origin) for name in compiled.phases), strict=True
     )
     android = TaskReport.Android(
         min_client_version=max((check.min_client_version for check in checks), key=int),
@@ -47,7 +49,9 @@ def emit(compiled: Compiled, folder: pathlib.Path) -> Emitted:
     return Emitted(tuple(dict.fromkeys(itertools.chain(*warnings))), report)
 
 
-def _emit_phase(compiled: Compiled, name: str, folder: pathlib.Path) -> tuple[AndroidCheck, list[Diagnostic]]:
+def _emit_phase(
+    compiled: Compiled, name: str, folder: pathlib.Path, origin: Origin
+) -> tuple[AndroidCheck, list[Diagnostic]]:
     task, round_ = compiled.task, compiled.phases[name].round.self_drawing()
     settings = task.training if name == layout.TRAINING else task.evaluation
     assert settings is not None
@@ -68,7 +72,10 @@ def _emit_phase(compiled: Compiled, name: str, folder: pathlib.Path) -> tuple[An
     if has_secret:
         round_ = with_constant_state(round_, state)
     client_plan = plan_pb2.ClientOnlyPlan(phase=_client_phase(selector), tflite_graph=program.flatbuffer)
-    plan = (server_v2 if task.use_daf else server_v1).server_plan(round_)
+    # The server only runs these graphs, so they hand the task's name on from each checkpoint to the next. An
+    # evaluation saves none, and may be given an earlier release's.
+    carried = [Port(ORIGIN, "", "string", ())] if name == layout.TRAINING else []
+    plan = (server_v2 if task.use_daf else server_v1).server_plan(round_, carried)
     plan.version, plan.client_tflite_graph_bytes = 1, program.flatbuffer
     plan.phase[0].client_phase.CopyFrom(client_plan.phase)
     if isinstance(settings, Training):
@@ -83,7 +90,7 @@ def _emit_phase(compiled: Compiled, name: str, folder: pathlib.Path) -> tuple[An
     write = write_private if has_secret else pathlib.Path.write_bytes
     write(folder / layout.ODP_PLAN, plan.SerializeToString(deterministic=True))
     (folder / layout.ODP_CLIENT_PLAN).write_bytes(client_plan.SerializeToString(deterministic=True))
-    write_private(folder / layout.ODP_CHECKPOINT, encode_checkpoint(state))
+    write_private(folder / layout.ODP_CHECKPOINT, encode_checkpoint(state | origin.tensors()))
     return check, warnings
 
 

@@ -58,10 +58,11 @@ def _checkpoint_op(
     return plan_pb2.CheckpointOp(saver_def=saver)
 
 
-def server_plan(round_: Round) -> plan_pb2.Plan:
+def server_plan(round_: Round, carried: Sequence[Port]) -> plan_pb2.Plan:
+    """`carried` are in a checkpoint beside the round's state, and never change."""
     graph = ServerGraph()
     uploads = round_.client.outputs
-    state = _Variables(graph, "state", round_.state)
+    state = _Variables(graph, "state", [*round_.state, *carried])
     incoming = _Variables(graph, "incoming", uploads)
     sums = _Variables(graph, "sums", uploads)
     metrics = _Variables(graph, "metrics", round_.metrics)
@@ -76,7 +77,7 @@ def server_plan(round_: Round) -> plan_pb2.Plan:
     # No variable may be overwritten while another output still has to read it.
     computed = [graph.group("results", results.values())]
     writes = [
-        *state.write("AssignVariableOp", results, computed),
+        *state.write("AssignVariableOp", state.values | results, computed),
         *metrics.write("AssignVariableOp", results),
     ]
 
@@ -94,7 +95,7 @@ def server_plan(round_: Round) -> plan_pb2.Plan:
             for port in round_.metrics
         ],
     )
-    savepoint = _checkpoint_op(graph, "state", round_.state, save=state.values, restore_into=state)
+    savepoint = _checkpoint_op(graph, "state", state.ports, save=state.values, restore_into=state)
     return plan_pb2.Plan(
         server_savepoint=savepoint,
         phase=[plan_pb2.Phase(server_phase=phase)],

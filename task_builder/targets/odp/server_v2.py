@@ -11,16 +11,18 @@ from task_builder.targets.odp.server_graph import ServerGraph, metric_name, tens
 Phase = plan_pb2.ServerPhaseV2
 
 
-def server_plan(round_: Round) -> plan_pb2.Plan:
+def server_plan(round_: Round, carried: Sequence[Port]) -> plan_pb2.Plan:
+    """`carried` are in a checkpoint beside the round's state, and never change."""
+    kept = [*round_.state, *carried]
     phase = Phase(aggregations=[_sum(port) for port in round_.client.outputs])
 
     # The intermediate state is the state itself. Preparing draws no noise, so it can be run again.
     prepare = ServerGraph()
     paths = [prepare.path_input(f"{name}_path") for name in ("state", "broadcast", "intermediate")]
-    state = prepare.restore(paths[0], round_.state)
+    state = prepare.restore(paths[0], kept)
     saves = [
         prepare.save(paths[1], round_.prepare.outputs, prepare.call(round_.prepare, "prepare", state)),
-        prepare.save(paths[2], round_.state, state),
+        prepare.save(paths[2], kept, state),
     ]
     phase.tensorflow_spec_prepare.CopyFrom(_spec(paths, prepare.group("prepare", saves)))
     phase.prepare_router.CopyFrom(
@@ -31,7 +33,7 @@ def server_plan(round_: Round) -> plan_pb2.Plan:
 
     result = ServerGraph()
     paths = [result.path_input(f"{name}_path") for name in ("intermediate", "sums", "state")]
-    inputs = {**result.restore(paths[0], round_.state), **result.restore(paths[1], round_.client.outputs)}
+    inputs = {**result.restore(paths[0], kept), **result.restore(paths[1], round_.client.outputs)}
     outputs = result.call(round_.result, "result", inputs)
     metrics = [
         tensor_spec(
@@ -39,7 +41,7 @@ def server_plan(round_: Round) -> plan_pb2.Plan:
         )
         for p in round_.metrics
     ]
-    target = result.group("result", [result.save(paths[2], round_.state, outputs)])
+    target = result.group("result", [result.save(paths[2], kept, inputs | outputs)])
     phase.tensorflow_spec_result.CopyFrom(_spec(paths, target, metrics))
     phase.result_router.CopyFrom(
         Phase.ResultRouter(

@@ -100,7 +100,7 @@ def test_only_weights_and_metrics_leave_the_server(ended, bundles, kit, session)
     left = progress.Progress(**json.loads(text)["progress"])
     state = decode_checkpoint((job.home / "round_000003.ckp").read_bytes())
     weights = {f"server/global_model_weights/{name}" for name in job.initial}
-    assert left.arrays().keys() == weights < state.keys() and "site-" not in text
+    assert left.arrays().keys() == {*weights, "origin"} < state.keys() and "site-" not in text
     task_builder.status(bundles("blt"), kit, output="model.npz")
     np.testing.assert_equal(dict(np.load("model.npz")), job.weights())
 

@@ -80,9 +80,9 @@ def test_a_device_gets_its_selector_and_no_server_state(bundle, tmp_path):
     ]
 
 
-def test_an_evaluation_checkpoint_holds_only_the_weights(bundle):
+def test_an_evaluation_checkpoint_holds_only_the_weights_and_the_tasks_name(bundle):
     state = decode_checkpoint((bundle.path / "odp/evaluation/checkpoint.ckp").read_bytes())
-    assert sorted(state) == [f"server/global_model_weights/trainable/{index}" for index in range(2)]
+    assert sorted(state) == ["origin", *(f"server/global_model_weights/trainable/{n}" for n in range(2))]
 
 
 def test_frozen_weights_stay_identical_under_noise_and_regularization_counts(tmp_path):

@@ -34,7 +34,7 @@ class Progress:
     noise: dict[str, Any]  # The parameters that the task began with, as in its report.
     rounds_done: int
     records: list[dict[str, Any]]  # Each has a round, a phase and metrics.
-    weights: str = dataclasses.field(default="", repr=False)  # A .npz file in base64.
+    weights: str = dataclasses.field(default="", repr=False)  # A .npz file in base64, with their origin.
 
     def arrays(self) -> dict[str, np.ndarray]:
         with np.load(io.BytesIO(base64.b64decode(self.weights))) as file:
@@ -88,8 +88,9 @@ def _checkpoint(folder: pathlib.Path, rounds_done: int, digest: str) -> bytes:
 
 def _weights(checkpoint: bytes) -> str:
     """The rest of a checkpoint is secret: with correlated noise it holds earlier noise."""
-    from ....runtime.checkpoints import decode_checkpoint  # `status` starts without TensorFlow.
+    from ....runtime.checkpoints import ORIGIN, decode_checkpoint  # `status` starts without TensorFlow.
 
     state = decode_checkpoint(checkpoint)
-    np.savez(file := io.BytesIO(), **{n: v for n, v in state.items() if n.startswith(graphs.WEIGHTS)})
+    public = {n: v for n, v in state.items() if n.startswith(graphs.WEIGHTS) or n == ORIGIN}
+    np.savez(file := io.BytesIO(), **public)
     return base64.b64encode(file.getvalue()).decode()

@@ -66,11 +66,13 @@ def read_shipment(bundle: Bundle) -> Shipment:
 def fresh_checkpoint(bundle: Bundle) -> bytes:
     """A whole new training state. Two tasks that began from one checkpoint would share its secret."""
     from task_builder.bundle.contents import initial_weights, read_round
-    from task_builder.runtime.checkpoints import encode_checkpoint
+    from task_builder.runtime.checkpoints import ORIGIN, decode_checkpoint, encode_checkpoint
     from task_builder.runtime.runner import Runner
 
+    built = decode_checkpoint(_read(bundle, layout.TRAINING, CHECKPOINT.file))
+    origin = {name: value for name, value in built.items() if name == ORIGIN}
     with Runner(read_round(bundle, layout.TRAINING).self_drawing()) as runner:
-        return encode_checkpoint(runner.initialize(initial_weights(bundle)))
+        return encode_checkpoint(runner.initialize(initial_weights(bundle)) | origin)
 
 
 def _read(bundle: Bundle, phase: str, file: str) -> bytes:
