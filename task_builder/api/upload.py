@@ -24,7 +24,7 @@ from task_builder.targets.odp.upload.journal import (
     locked_journal,
     read_record,
 )
-from task_builder.targets.odp.upload.population import refuse_if_blocked
+from task_builder.targets.odp.upload.population import refuse_if_begun_earlier, refuse_if_blocked
 from task_builder.targets.odp.upload.shipment import Shipment, Slot, read_shipment, slots_in_spec
 from task_builder.targets.odp.upload.task_server import TaskServer
 
@@ -169,7 +169,10 @@ def _to_odp(
     with locked_journal(folder) as journal:
         if not _to_resume(journal.earlier, options):
             if server:  # While the record of an earlier upload is still there.
-                refuse_if_blocked(server.tasks_of(shipment.population), shipment.tasks, Record())
+                existing = server.tasks_of(shipment.population)
+                refuse_if_blocked(existing, shipment.tasks, Record())
+                if not options.allow_repeat:
+                    refuse_if_begun_earlier(existing, shipment.tasks)
             journal.start_again()
         journal.note(stage=Stage.UNDER_WAY)
         delivery = Delivery(shipment, journal, progress)

@@ -26,7 +26,8 @@ class Stage(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True)
 class Record:
-    upload_id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(16))
+    # The first two releases' had no prefix, which tells their tasks on a server from later ones.
+    upload_id: str = dataclasses.field(default_factory=lambda: f"2-{secrets.token_hex(15)}")
     stage: Stage = Stage.UNDER_WAY
     unanswered: str = ""  # The phase whose task was asked for, and may or may not exist.
     tasks: dict[str, Task] = dataclasses.field(default_factory=dict)  # By phase, as the server answered.

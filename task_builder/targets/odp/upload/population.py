@@ -1,11 +1,14 @@
 """ODP's server allows a population one active task of each kind, and answers a second create with a bare 500."""
 
+import re
 from collections.abc import Iterable, Mapping
 
 from task_builder.bundle import layout
-from task_builder.diagnostics import Diagnostic, TaskBuilderError, error
+from task_builder.diagnostics import Diagnostic, InputError, TaskBuilderError, error
 from task_builder.proto.tasks_pb2 import Task
 from task_builder.targets.odp.upload.journal import Record
+
+_FROM_AN_EARLIER_RELEASE = re.compile(r"task_builder-[0-9a-f]{32}-training")  # A correlation_id.
 
 
 class BlockedError(TaskBuilderError):
@@ -29,6 +32,21 @@ def refuse_if_blocked(existing: Iterable[Task], wanted: Mapping[str, Task], reco
         refusal = BlockedError(*(_in_the_way(phase, task, to_create) for phase, task in blockers.items()))
         refusal.phases = frozenset(blockers)
         raise refusal
+
+
+def refuse_if_begun_earlier(existing: Iterable[Task], wanted: Mapping[str, Task]) -> None:
+    """A spec that an earlier release built gives other files now, so no journal knows that it was uploaded."""
+    for task in existing:
+        if layout.TRAINING in wanted and _FROM_AN_EARLIER_RELEASE.fullmatch(task.correlation_id):
+            message = (
+                f"an earlier release uploaded training task {task.task_id} of the population {task.population_name}, "
+                "so this upload cannot tell whether it is the same task, and would spend its privacy budget again"
+            )
+            help = (
+                "to start a new task on purpose, whose privacy cost adds to the old one's, "
+                "add --allow_repeat, or build with another --population_name"
+            )
+            raise InputError(error(message, help))
 
 
 def _in_the_way(phase: str, task: Task, to_create: Mapping[str, Task]) -> Diagnostic:
