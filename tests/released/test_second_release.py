@@ -184,3 +184,11 @@ def test_a_half_finished_study_is_inspected_and_goes_on(computed, capfd):
     assert cli.run(["inspect", "studies/exact_study"]) == 0
     assert "of build_task tune" in capfd.readouterr().out
     assert_study_goes_on("noised_study", computed)
+
+
+def test_a_study_with_exact_metrics_goes_on_once_its_spec_states_them(second_release, computed):
+    with pytest.raises(InputError, match="another noise"):
+        assert_study_goes_on("exact_study", computed)
+    spec = second_release / "specs/exact_study.textproto"
+    spec.write_text(spec.read_text().replace("type: BLT", "type: BLT exact_metrics: true"))
+    assert_study_goes_on("exact_study", computed)

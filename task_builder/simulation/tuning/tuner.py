@@ -113,9 +113,9 @@ class Tuner:
         training = self.resolution.task.built_training
         assert self.scenario.participation and training and training.privacy
         # As written, since the calibrated noise differs in its last digits between processors.
-        placeless = changed_config(
-            self.spec.config, {"model.path": None, "differential_privacy.earlier_tasks": None}
-        )
+        # Exact metrics show in the noise, and a study from before they had to be stated goes on once they are.
+        left_out = ("model.path", "differential_privacy.earlier_tasks", "differential_privacy.exact_metrics")
+        placeless = changed_config(self.spec.config, dict.fromkeys(left_out))
         flags = self.options.simulation()
         return {
             run_folder.COMMAND: "tune",
