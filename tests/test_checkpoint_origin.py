@@ -147,9 +147,8 @@ def test_a_task_that_two_builds_ran_has_the_earlier_tasks_of_both(built, tmp_pat
     ]
 
 
-def test_status_gives_weights_the_record_of_the_build_that_ran(built, kit, session, tmp_path, monkeypatch):
-    _, listing = with_an_earlier_task(built)
-    job = Job(listing, tmp_path / "job").run()
+def end(job, status, session, monkeypatch):
+    """As NVFlare would."""
     monkeypatch.setenv(settings.SERVER_DIR, str(job.folder / "server"))
     session.workspace.mkdir()
     context = FLContextManager(identity_name="server", job_id="job-1").new_context()
@@ -157,9 +156,12 @@ def test_status_gives_weights_the_record_of_the_build_that_ran(built, kit, sessi
         get_app_dir=lambda _: job.assets.parent, get_run_dir=lambda _: session.workspace
     )
     ProgressReporter().handle_event(EventType.END_RUN, context)
-    session.listed.append(
-        {"job_id": "job-1", "name": "test", "status": "FINISHED:COMPLETED", "start_time": "then"}
-    )
+    session.listed.append({"job_id": "job-1", "name": "test", "status": status, "start_time": "then"})
+
+
+def test_status_gives_weights_the_record_of_the_build_that_ran(built, kit, session, tmp_path, monkeypatch):
+    _, listing = with_an_earlier_task(built)
+    end(Job(listing, tmp_path / "job").run(), "FINISHED:COMPLETED", session, monkeypatch)
     task_builder.status(built(8, "nvflare"), kit, output=MODEL)
     assert read_record(MODEL) == list(listing.report.privacy.tasks)
     with pytest.raises(InputError, match="another model, spec or noise"):
@@ -183,12 +185,15 @@ def test_a_name_that_cannot_be_read_is_refused(built, origin, fault):
         task_builder.export(bundle, "bad.ckp", MODEL)
 
 
-def test_a_task_that_only_evaluates_spends_its_budget_once(built, tmp_path):
+def test_a_task_that_only_evaluates_spends_its_budget_once(built, kit, session, tmp_path, monkeypatch):
     job = Job(built(8, "nvflare", mode="EVAL_ONLY"), tmp_path / "first", evaluates=True).run()
     job.members = dict.fromkeys("abc", lambda task: pytest.fail("a site was asked again"))
     with pytest.raises(JobError, match="evaluation has run, so its privacy budget is spent"):
         job.run()
     assert len(job.records()) == 1
+    end(job, "FINISHED:EXECUTION_EXCEPTION", session, monkeypatch)
+    found = task_builder.status(built(8, "nvflare", mode="EVAL_ONLY"), kit)
+    assert found.epsilon == pytest.approx(8, abs=0.01) and not found.warnings
     other = Job(built(0.5, "nvflare", mode="EVAL_ONLY"), tmp_path / "second", evaluates=True)
     (job.folder / "server").rename(other.folder / "server")
     assert other.home.name != job.home.name and len(other.run().records()) == 1

@@ -78,9 +78,8 @@ def status(
     curves = _curves(progress) if progress else {}
     rounds = job.rules.training.rounds if job.rules.training else 0
     notes = list(found.notes)
-    if found.job.state in (State.STOPPED, State.LOST) and not (
-        progress and progress.rounds_done >= rounds > 0
-    ):
+    is_finished = progress and (progress.rounds_done >= rounds if rounds else progress.records)
+    if found.job.state in (State.STOPPED, State.LOST) and not is_finished:
         help = "run `build_task upload` again: the new job goes on from the server's ledger, and repeats no round"
         notes.append(warning("the job ended before it had finished", help))
 

@@ -162,9 +162,10 @@ def test_a_ledger_that_a_rebuild_went_on_from_is_still_its_first_jobs(second_rel
     finish_with_the_frozen_job("exact")
 
 
+@pytest.mark.parametrize("by_hand", [False, True])
 @pytest.mark.parametrize("more", ["", OTHER_DELTA])
 def test_the_old_bundle_finds_its_task_after_a_rebuild_was_refused(
-    second_release, rebuilt, session, more, monkeypatch
+    second_release, rebuilt, session, more, by_hand, monkeypatch
 ):
     monkeypatch.setenv("XDG_STATE_HOME", str(second_release / "uploads/nvflare"))
     monkeypatch.setenv(settings.SERVER_DIR, str(second_release / "nvflare_server"))
@@ -172,6 +173,8 @@ def test_the_old_bundle_finds_its_task_after_a_rebuild_was_refused(
     options = UploadOptions(nvflare="kit", target="nvflare", allow_no_guarantee=True)
     task_builder.upload(new := rebuilt("exact", more), options)
     session.listed[-1] |= {"status": "FINISHED:EXECUTION_EXCEPTION", "start_time": "then"}
+    if by_hand:
+        del session.listed[-1]["task_builder"]
     workspaces = {"job-1": session.workspace, "job-2": second_release / "second"}
     workspaces["job-2"].mkdir()
     context = FLContextManager(identity_name="server", job_id="job-2").new_context()

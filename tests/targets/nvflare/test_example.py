@@ -27,7 +27,10 @@ def test_the_example_builds_and_its_script_trains_as_a_compiled_site_does(tmp_pa
     runpy.run_path(str(PLAN / "make_inputs.py"))["write_inputs"](tmp_path)
     assert not task_builder.check(PLAN / "site_level.textproto").diagnostics
     spec = read_spec(PLAN / "site_level.textproto").config
-    spec.differential_privacy.release_only_noised_values, spec.differential_privacy.exact_metrics = False, True
+    spec.differential_privacy.release_only_noised_values, spec.differential_privacy.exact_metrics = (
+        False,
+        True,
+    )
     bundle = task_builder.build(spec, model=tmp_path / "model.keras", output_dir=tmp_path / "bundle")
     sites = {f"site-{number}": None for number in range(1, 7)}
     sites["site-2"] = (PLAN / "numpy_site.py").read_text()

@@ -42,6 +42,10 @@ def _enquire(server: Server, folder: JobFolder, with_weights: bool) -> Found:
         message = f"{server.kit.server} has no job of this bundle's task"
         raise InputError(error(message, "submit it with `build_task upload`, or give the bundle that was"))
     jobs.sort(key=lambda job: job.state is State.RUNNING)
+    return _latest(server, folder, jobs, with_weights)
+
+
+def _latest(server: Server, folder: JobFolder, jobs: list[Job], with_weights: bool) -> Found:
     current = jobs[-1]
     # A job that never started has left the ledger as it was.
     last_run = next((job for job in reversed(jobs) if job.has_started), None)
@@ -59,6 +63,9 @@ def _enquire(server: Server, folder: JobFolder, with_weights: bool) -> Found:
         message = f"job {last_run.id} left no account of its rounds; the next job reads it from the ledger"
         return Found(current, None, (warning(message),))
     progress, failure = _read(answer, last_run)
+    if progress and progress.identity != folder.rules.identity and len(jobs) > 1:
+        # Such as a rebuild that the ledger refused. It must not hide the task's own jobs.
+        return _latest(server, folder, [job for job in jobs if job is not last_run], with_weights)
     if progress and (progress.identity, progress.noise) != (folder.rules.identity, folder.rules.noise):
         message = f"job {last_run.id} has this task's name, but another model, spec or noise than this bundle"
         raise InputError(error(message, "give the bundle that began the task"))
