@@ -204,6 +204,15 @@ def test_no_default_place_is_inside_a_bundle(run, here, monkeypatch, command):
     assert content_hash(here / "other") == content_hash(here / "bundle")
 
 
+def test_no_artifact_is_uploaded_into_a_bundle(run, here, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(here / "state"))
+    urls = 'artifact_building { plan_url: "bundle/a" client_plan_url: "bundle/b" checkpoint_url: "bundle/c" }'
+    (here / "spec.textproto").write_text(SPEC.replace("runtime_config", f"{urls} runtime_config"))
+    assert run("--config=spec.textproto --targets=odp --output_dir=for_odp")[0] == 0
+    status, err = run("upload for_odp --build_artifact_only")
+    assert (status, "inside the bundle" in err, (here / "bundle/a").exists()) == (2, True, False)
+
+
 def test_a_rebuild_keeps_an_edit_inside_the_bundle(run, here):
     spec = here / "bundle/spec.textproto"
     spec.write_text(edit := spec.read_text().replace('"mine"', '"ours"'))

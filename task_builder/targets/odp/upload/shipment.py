@@ -15,6 +15,7 @@ from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.proto.tasks_pb2 import Task
 from task_builder.storage.places import BucketPath, Place, is_under, parse_place
 from task_builder.targets.odp.upload.journal import StuckError
+from task_builder.user_files import check_outside_bundles
 
 _ODP = "odp"
 
@@ -133,12 +134,13 @@ def slots_in_spec(
         message = f"--storage_path would be ignored: no artifact_building URL in the spec holds {PLACEHOLDER}"
         raise InputError(error(message, "leave it out, or change the URLs and build again"))
     root = os.fspath(storage_path or "").rstrip("/")
-    return _in_order(
-        [
-            Slot(phase, artifact, parse_place(url.replace(PLACEHOLDER, root)))
-            for phase, artifact, url in written
-        ]
-    )
+    slots = [
+        Slot(phase, artifact, parse_place(url.replace(PLACEHOLDER, root))) for phase, artifact, url in written
+    ]
+    for slot in slots:
+        if not isinstance(slot.place, BucketPath):
+            check_outside_bundles(slot.place, slot.place, "place for the artifacts")
+    return _in_order(slots)
 
 
 def slots_in_replies(tasks: Mapping[str, Task], local_folders: tuple[Place, ...]) -> list[Slot]:
