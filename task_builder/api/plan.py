@@ -275,7 +275,7 @@ class _Search:
         if self._privacy.noise_multiplier:
             yield "The spec gives noise_multiplier, so its mechanism stays. Remove that field to have both chosen."
         elif not self._serving.keeps_separation:
-            yield "Sampling and a longer separation are left out: they need edge or nvflare as the only serving targets."
+            yield "Sampling and a longer separation are left out: they need edge or nvflare as the only servers."
         elif not self._serving.samples:
             yield "Sampling is left out: it needs edge or nvflare as the only serving targets."
         elif self._privacy.sampling == spec_pb2.Sampling.NONE:

@@ -163,7 +163,7 @@ def _for_rehearsal(clients: int) -> dict[str, object]:
         "separation": 1,
         "rounds": 10,
         "goal": goal,
-        "every": 5,
+        "every": 10,
         "evaluators": goal,
         # The same longest step and the same noise, but a short update fills more of the clip norm.
         "server_rate": 5.0,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import pathlib
 from collections.abc import Callable, Mapping, Sequence
 
 from task_builder import toolchain
@@ -27,6 +28,7 @@ from task_builder.targets.odp.upload.journal import (
 from task_builder.targets.odp.upload.population import refuse_if_begun_earlier, refuse_if_blocked
 from task_builder.targets.odp.upload.shipment import Shipment, Slot, read_shipment, slots_in_spec
 from task_builder.targets.odp.upload.task_server import TaskServer
+from task_builder.user_files import check_outside_bundles
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -160,6 +162,9 @@ def _to_odp(
         config = read_config(shipment.bundle)
         slots = slots_in_spec(config, shipment.tasks, options.storage_path)
     local_folders = (parse_place(os.fspath(options.storage_path)),) if options.storage_path else ()
+    for place in local_folders:
+        if isinstance(place, pathlib.Path):
+            check_outside_bundles(place, place, "--storage_path")
     folder = journal_folder(shipment.fingerprint, server.url if server else "\n".join(_urls(slots)))
 
     if options.dry_run:

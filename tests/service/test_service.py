@@ -24,7 +24,7 @@ NAMES = ("checkpoint", "client_plan", "plan")
 INVALID_REQUEST, TASK_MANAGEMENT_ERROR, ARTIFACT_BUILDING_ERROR = 1, 2, 3
 
 
-def spec(place="gs://tasks/out", mode=1):
+def spec(place="gs://tasks/out", mode=1, separation=1):
     """Eight rounds of three devices, by tree aggregation, which keeps a seed in its checkpoint."""
 
     def urls(phase):
@@ -32,7 +32,7 @@ def spec(place="gs://tasks/out", mode=1):
 
     learning = {1: {6: {1: 3}, 8: urls("training")}, 2: {4: 3, 7: urls("evaluation")}}
     privacy = encode({1: 2}) + bytes([3 << 3 | 1]) + struct.pack("<d", 0.5)
-    return {1: mode, 2: "people", 4: {1: {2: 2}, 3: {3: 8}}, 5: learning, 6: privacy}
+    return {1: mode, 2: "people", 4: {1: {2: separation}, 3: {3: 8}}, 5: learning, 6: privacy}
 
 
 @pytest.fixture(scope="module")
@@ -112,6 +112,15 @@ def test_garbage_and_an_oversized_body_are_refused(site):
     # The refusal comes from the header alone.
     announced = {"Content-Length": str((1 << 20) + 1)}
     assert site.service.ask("POST", "/taskbuilder/v1:build-artifacts", None, **announced).status_code == 413
+
+
+def test_an_epsilon_that_does_not_hold_on_odp_is_refused_before_anything_is_sent(site):
+    before = site.tasks.storage.urls()
+    kind, message = error_in(
+        post(site, {1: {1: str(site.model)}, 2: spec("gs://tasks/out/weak", separation=2)})
+    )
+    assert kind == INVALID_REQUEST and "forget the separation" in message and "skip_dp_check" in message
+    assert site.tasks.storage.urls() == before
 
 
 def test_no_uri_leads_outside_the_prefixes(site):

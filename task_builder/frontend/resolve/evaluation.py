@@ -50,13 +50,5 @@ def _checkpoint_period(section: Section) -> tuple[int, str]:
 
 
 def _traffic_weight(section: Section) -> int:
-    traffic = section.message.evaluation_traffic
-    share = serving.as_written(traffic)
-    weight = MAX_WEIGHT if share == 1 else min(math.floor(TRAINING_WEIGHT * share / (1 - share)), MAX_WEIGHT)
-    if weight == 0:
-        section.warn(
-            "evaluation_traffic",
-            f"is {shown(traffic)}, which gives a traffic weight of 0: no device would run the evaluation",
-            "use a share from 0.01 to 1, such as 0.2",
-        )
-    return weight
+    share = serving.as_written(section.message.evaluation_traffic)
+    return MAX_WEIGHT if share == 1 else min(math.floor(TRAINING_WEIGHT * share / (1 - share)), MAX_WEIGHT)

@@ -80,7 +80,7 @@ def _emit_phase(
     plan.phase[0].client_phase.CopyFrom(client_plan.phase)
     if isinstance(settings, Training):
         updates = with_role(round_.client.outputs, Role.UPDATE)
-        warnings += limits.check_bands(task, max(port.fixed_shape[0] for port in updates))
+        limits.check_bands(task, max(port.fixed_shape[0] for port in updates))
         message = tasks.training_task(task, settings, check.min_client_version)
     else:
         message = tasks.evaluation_task(task, settings, check.min_client_version)

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 
-from task_builder.diagnostics import Diagnostic, warning
+from task_builder.diagnostics import Diagnostic, InputError, error, warning
 from task_builder.frontend.task import Task
 
 MOST_CHECKPOINT_BYTES = 50_000_000
@@ -24,6 +24,10 @@ def check(task: Task) -> Iterator[Diagnostic]:
         )
         message = f"the population's name has {length} characters, and {outcome}"
         yield warning(message, f"use at most {most} characters", field="population_name")
+    if task.evaluation and not task.evaluation.traffic_weight:
+        field = "federated_learning.evaluation.evaluation_traffic"
+        message = f"{field} gives a traffic weight of 0, so on ODP no device would run the evaluation"
+        yield warning(message, "use a share from 0.01 to 1, such as 0.2", field=field)
 
 
 def check_download(size: int) -> Iterator[Diagnostic]:
@@ -37,16 +41,17 @@ def check_download(size: int) -> Iterator[Diagnostic]:
         )
 
 
-def check_bands(task: Task, longest_vector: int) -> Iterator[Diagnostic]:
+def check_bands(task: Task, longest_vector: int) -> None:
     """For each vector of the update, one tensor gains a float64 row in each round, up to one less than the bands."""
     most = 1 + _MOST_TENSOR_BYTES // (8 * longest_vector)
     if task.bands > most and not task.use_daf:
-        yield warning(
+        found = error(
             f"the noise of {task.bands} bands would outgrow the 500 MiB that ODP's server allows a tensor, "
             f"so the task would stall after about {most} rounds",
             f"set bands to {most} or fewer, use BLT, or leave odp out of --targets",
             field="differential_privacy.bands",
         )
+        raise InputError(found)
 
 
 def stored_metric_name(name: str) -> str:

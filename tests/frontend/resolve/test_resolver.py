@@ -115,7 +115,6 @@ def test_the_cohort_is_sized_in_decimal_arithmetic(goal, rate, most):
 def test_the_traffic_weight_is_exact(traffic, weight):
     resolution = resolved(edited(("0.2", str(traffic))))
     assert resolution.task.evaluation.traffic_weight == weight
-    assert summary(resolution.warnings) == ([] if weight else ["warning evaluation_traffic"])
 
 
 def test_an_hourly_selector():

@@ -1,5 +1,7 @@
 """What ODP's server and phones accept at first, and fail on later."""
 
+import contextlib
+
 import pytest
 import tensorflow as tf
 
@@ -78,7 +80,7 @@ def test_a_long_population_name_draws_a_warning_for_odp_alone(length, rounds, ou
         return [
             each.message
             for each in task_builder.check(spec, options).diagnostics
-            if "report_goal" not in each.field
+            if "exact_metrics" not in each.field
         ]
 
     assert [f"{length} characters" in each and outcome in each for each in warnings("odp")] == [True] * bool(
@@ -88,13 +90,22 @@ def test_a_long_population_name_draws_a_warning_for_odp_alone(length, rounds, ou
 
 
 @pytest.mark.parametrize(
-    ("rows", "use_daf", "warns"), [(1, False, True), (2, False, False), (1, True, False)]
+    ("rows", "use_daf", "is_refused"), [(1, False, True), (2, False, False), (1, True, False)]
 )
-def test_bands_that_outgrow_a_tensor_draw_a_warning(rows, use_daf, warns, tmp_path, monkeypatch):
+def test_bands_that_outgrow_a_tensor_are_refused(rows, use_daf, is_refused, tmp_path, monkeypatch):
     """Three bands keep two rows."""
     monkeypatch.setattr(limits, "_MOST_TENSOR_BYTES", rows * 8 * builds.linear_model().count_params())
     spec = builds.make_spec(
         "BANDED", privacy="noise_multiplier: 1", more=f"mode: TRAINING_ONLY use_daf: {str(use_daf).lower()}"
     )
-    found = builds.build(tmp_path / "bundle", spec, targets=["odp"]).report.diagnostics
-    assert any("set bands to 2 or fewer" in each.help for each in found) == warns
+    refusal = pytest.raises(task_builder.InputError, match="set bands to 2 or fewer")
+    with refusal if is_refused else contextlib.nullcontext():
+        assert builds.build(tmp_path / "bundle", spec, targets=["odp"]).has("odp")
+
+
+@pytest.mark.parametrize(("target", "warns"), [("odp", True), ("edge", False)])
+def test_an_evaluation_with_no_traffic_draws_a_warning_only_on_odp(target, warns):
+    spec = builds.make_spec(privacy="noise_multiplier: 0")
+    spec.federated_learning.evaluation.ClearField("evaluation_traffic")
+    found = task_builder.check(spec, task_builder.Options(targets=[target])).diagnostics
+    assert any("no device would run" in each.message for each in found) == warns

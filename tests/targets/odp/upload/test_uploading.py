@@ -23,7 +23,7 @@ from task_builder.targets.odp.upload import delivery, journal
 from tests import builds
 from tests.targets.odp.upload.stand_in import TaskManagement, outside_round
 
-NOISE = "noise_multiplier: 5"
+NOISE = "noise_multiplier: 5 metrics_share: 0.1"
 NAMES = ("checkpoint", "client_plan", "plan")
 URLS = (
     "artifact_building { " + " ".join(f'{name}_url: "{{storage_path}}/PHASE/{name}"' for name in NAMES) + "}"
@@ -359,7 +359,10 @@ def test_a_damaged_bundle_is_not_uploaded(bundle, server, send, tmp_path):
 )
 def test_a_weak_guarantee_takes_its_own_flag(server, send, tmp_path, options, flag):
     weak = builds.build(
-        tmp_path / "weak", builds.make_spec(more="mode: TRAINING_ONLY"), targets=["odp"], **options
+        tmp_path / "weak",
+        builds.make_spec(privacy="metrics_share: 0.1", more="mode: TRAINING_ONLY"),
+        targets=["odp"],
+        **options,
     )
     with pytest.raises(InputError, match=f"--{flag}"):
         send(weak, **{"allow_over_budget": True, "allow_no_guarantee": True, flag: False})
@@ -367,17 +370,25 @@ def test_a_weak_guarantee_takes_its_own_flag(server, send, tmp_path, options, fl
     assert send(weak, **{flag: True}).task_ids == {"training": 3}
 
 
-def test_an_epsilon_that_does_not_hold_on_odp_draws_a_warning(send, tmp_path):
+SAMPLED = "noise_multiplier: 0 sampling: POISSON population_size: 1000 metrics_share: 0.1"
+
+
+def test_an_epsilon_that_does_not_hold_on_odp_takes_a_flag_and_draws_a_warning(send, tmp_path):
     assert not send(dry_run=True).warnings
-    spec = builds.make_spec(privacy="noise_multiplier: 1 sampling: POISSON", more="mode: TRAINING_ONLY")
-    (caution,) = send(builds.build(tmp_path / "sampled", spec, targets=["odp"]), dry_run=True).warnings
+    spec = builds.make_spec(privacy=SAMPLED, more="mode: TRAINING_ONLY")
+    sampled = builds.build(tmp_path / "sampled", spec, targets=["odp"])
+    with pytest.raises(
+        InputError, match=r"over its budget of 10. ODP's server does not sample(?s:.*)--allow_over_budget"
+    ):
+        send(sampled, dry_run=True)
+    (caution,) = send(sampled, dry_run=True, allow_over_budget=True).warnings
     assert "ODP's server does not sample" in caution.message
 
 
 def test_warnings_come_before_anything_is_sent(server, tmp_path, quick_noise):
-    spec = builds.make_spec(privacy="noise_multiplier: 1 sampling: POISSON", more="mode: TRAINING_ONLY")
+    spec = builds.make_spec(privacy=SAMPLED, more="mode: TRAINING_ONLY")
     bundle, requests_so_far = builds.build(tmp_path / "sampled", spec, targets=["odp"]), []
-    options = UploadOptions(task_management_server=server.url)
+    options = UploadOptions(task_management_server=server.url, allow_over_budget=True)
     upload(bundle, options, notify=lambda _: requests_so_far.append(len(server.seen)))
     assert requests_so_far == [0]
     assert server.seen
@@ -390,11 +401,13 @@ def test_artifacts_alone_come_with_the_task_that_was_accounted_for(bundle, tmp_p
 
 def test_an_evaluation_alone_keeps_its_source_and_needs_no_flag(server, send, tmp_path):
     evaluation = 'source_training_task_id: 42 source_training_population: "other" evaluation_traffic: 0.001'
-    spec = builds.make_spec(more=f"mode: EVAL_ONLY federated_learning {{ evaluation {{ {evaluation} }} }}")
+    spec = builds.make_spec(
+        privacy=NOISE, more=f"mode: EVAL_ONLY federated_learning {{ evaluation {{ {evaluation} }} }}"
+    )
     done = send(builds.build(tmp_path / "evaluation", spec, targets=["odp"]))
     source = server.tasks[3].info.evaluation_info
     assert (source.training_population_name, source.training_task_id) == ("other", 42)
-    assert "without noise" in done.warnings[0].message and "weight of 0" in done.warnings[1].message
+    assert server.tasks[3].total_iteration == 8 and "weight of 0" in done.warnings[0].message
 
 
 def test_the_journal_is_locked_and_versioned(server, send, quick_noise):
