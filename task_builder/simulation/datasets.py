@@ -12,7 +12,6 @@ from task_builder.frontend.resolve.data import data_settings
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.runtime.data import Clients, DataError, Split, open_clients
 from task_builder.runtime.data.columns import why_sites_refuse
-from task_builder.runtime.data.doubts import STATE_ORDER
 from task_builder.runtime.data.findings import Findings
 from task_builder.runtime.data_settings import folded
 from task_builder.runtime.schema import ExampleSchema
@@ -79,20 +78,20 @@ def open_datasets(
             yield Datasets(training, training, summary=lines)
             return
         held_out, pooled = _open_held_out(options.eval_data, open_data, config, shares)
+        if _is_reordered(training.findings, held_out.findings):
+            held_out.close()
+            named = dataclasses.replace(settings, input_columns=tuple(training.findings.inputs))
+            by_name = functools.partial(open_data, settings=named)
+            held_out, pooled = _open_held_out(options.eval_data, by_name, config, shares)
         with contextlib.closing(held_out):
-            _compare_inputs(training.findings, held_out.findings, options.eval_data)
             lines += tuple(summary("Held-out data", held_out, schema, settings, pooled=pooled))
             yield Datasets(training, held_out, pooled, lines)
 
 
-def _compare_inputs(training: Findings, held_out: Findings, path: PathLike) -> None:
+def _is_reordered(training: Findings, held_out: Findings) -> bool:
+    """Whether held-out inputs that were taken from left to right are the training data's, in another order."""
     first, second = ([folded(name) for name in each.inputs] for each in (training, held_out))
-    if held_out.by_position and first != second and sorted(first) == sorted(second):
-        held_out.warn(
-            "order",
-            f"{path} has the training data's inputs in another order, and they are taken from left to right; "
-            f"{STATE_ORDER}",
-        )
+    return held_out.by_position and first != second and sorted(first) == sorted(second)
 
 
 def _open_held_out(

@@ -119,7 +119,7 @@ def test_warnings_come_once_before_the_first_round_and_go_in_no_file(tmp_path, c
     )
 
 
-def test_held_out_data_is_summed_up_and_its_order_of_columns_checked(tmp_path):
+def test_held_out_data_is_summed_up_and_read_in_the_training_datas_order(tmp_path):
     for name, columns in {"train": "client,a,b,c,d,e", "held_out": "id,b,a,c,d,e"}.items():
         (tmp_path / name).write_text(
             f"{columns},y\n" + "".join(f"{i},1,2,3,4,5,{i % 2}\n" for i in range(12))
@@ -128,10 +128,10 @@ def test_held_out_data_is_summed_up_and_its_order_of_columns_checked(tmp_path):
         [],
         SimulationOptions(rounds=1, eval_data=tmp_path / "held_out", run_dir=tmp_path / "run"),
     )
-    (warning,) = simulate(runs.bundle("BLT"), tmp_path / "train", options, notify=notes.append).warnings
-    assert "inputs in another order" in warning.message
+    assert not simulate(runs.bundle("BLT"), tmp_path / "train", options, notify=notes.append).warnings
     assert notes[0] == "Data: 12 clients by 'client', with 12 examples: 1 each."
     assert notes[3] == "Held-out data: 12 examples, with no clients."
+    assert notes[4].startswith("  Inputs: 'a', 'b', 'c', 'd', 'e'.")
 
 
 def test_a_large_folder_of_records_is_sampled(tmp_path):
