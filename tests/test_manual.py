@@ -14,7 +14,7 @@ from tests import tutorial
 from tests.namespace import run_isolated
 
 ROOT = tutorial.ROOT
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def test_the_tutorial_runs(tmp_path):

@@ -88,7 +88,6 @@ def from_keras(source: KerasSource, settings: ModelSettings, *, unroll: bool = T
             *_unanswered(origin.warnings, outputs.values()),
             *warnings,
             *name_warnings,
-            *_lost_behaviour(model),
             *_constant_normalizations(model),
         ),
         lookups=lookups.found,
@@ -173,6 +172,7 @@ def _trace(
             graph, specs = flattening.trace(call, tf.nest.flatten(x_spec), variables, model.name)
     except op_rules.StateError:
         _refuse_batch_normalization(model)
+        _refuse_lost_behaviour(model)
         raise
     finally:
         clear_losses(model)  # They are tensors of the traced graph.
@@ -216,15 +216,14 @@ def _refuse_batch_normalization(model: tf.keras.Model) -> None:
         )
 
 
-def _lost_behaviour(model: tf.keras.Model) -> Iterator[Diagnostic]:
-    """Yields a warning for each thing that Keras's fit() would do and a task does not."""
+def _refuse_lost_behaviour(model: tf.keras.Model) -> None:
+    """What Keras's fit() would do and a task does not, so that the task would train another model."""
     if constrained := [weight.name for weight in model.trainable_weights if weight.constraint is not None]:
-        yield warning(
-            f"the constraints on {', '.join(map(repr, constrained))} are not applied in federated training",
-            "remove them, or use a regularizer",
-        )
+        message = f"a task cannot keep the constraints on {', '.join(map(repr, constrained))}"
+        raise InputError(error(message, "remove them, or use a regularizer"))
     if type(model).train_step is not tf.keras.Model.train_step:
-        yield warning("the model's own train_step is not used", "put extra terms of the loss in add_loss()")
+        help = "remove it, and put extra terms of the loss in add_loss()"
+        raise InputError(error("a task cannot run the model's own train_step", help))
 
 
 def _constant_normalizations(model: tf.keras.Model) -> Iterator[Diagnostic]:

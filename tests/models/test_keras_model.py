@@ -170,9 +170,22 @@ def test_refusals(make, expected):
 
 
 def test_what_training_leaves_out_is_warned_of():
-    members = layers.Embedding(3, 2, mask_zero=True), layers.Dense(2, kernel_constraint="non_neg")
-    mask, constraints = load(sequential(*members), "dice").warnings
-    assert "constraints" in constraints.message and "count the padding too" in mask.message
+    members = layers.Embedding(3, 2, mask_zero=True), layers.Dense(2)
+    (mask,) = load(sequential(*members), "dice").warnings
+    assert "count the padding too" in mask.message
+
+
+def test_what_fit_would_do_and_a_task_would_not_is_refused():
+    class OwnStep(tf.keras.Sequential):
+        def train_step(self, data):
+            return {}
+
+    with pytest.raises(InputError, match="cannot keep the constraints on 'kept/kernel"):
+        load(sequential(layers.Dense(2, kernel_constraint="non_neg", name="kept")), "mean_squared_error")
+    with pytest.raises(InputError, match="own train_step"):
+        load(OwnStep([tf.keras.Input([3]), layers.Dense(2)]), "mean_squared_error")
+    frozen = layers.Dense(2, kernel_constraint="non_neg", trainable=False)
+    assert not load(sequential(frozen, layers.Dense(2)), "mean_squared_error").warnings
 
 
 @pytest.mark.parametrize(

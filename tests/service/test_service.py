@@ -210,9 +210,11 @@ def test_both_routes_give_artifacts_that_run(site, storage, tmp_path):
 
     for artifacts in (created, uploaded):
         state, metrics = outside_round(tmp_path, *artifacts)
-        assert metrics["server/client_work/train/loss"] > 0
+        assert metrics["server/client_work/train/loss_standard_error"] > 0
     assert (
-        outside_round(tmp_path, state, *site.tasks.artifacts(site.tasks.tasks[4])[1:])[1]["server/eval/loss"]
+        outside_round(tmp_path, state, *site.tasks.artifacts(site.tasks.tasks[4])[1:])[1][
+            "server/eval/loss_standard_error"
+        ]
         > 0
     )
 

@@ -233,7 +233,7 @@ def _options(
             if config.get("trainable", True):
                 options[key] = values.regularizer(value, name)
         elif key.endswith("_constraint"):
-            options[key] = tf.keras.constraints.Constraint()  # Never applied; it is there to be warned of.
+            options[key] = tf.keras.constraints.Constraint()  # Never applied; it is there to be refused.
         elif key not in required or required[key] != value:
             raise unsupported(name, f"has the setting {key!r} = {value!r:.60}")
     return options

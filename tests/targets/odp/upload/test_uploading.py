@@ -116,7 +116,10 @@ def test_uploaded_artifacts_run_and_each_upload_has_its_own_noise(bundle, server
     one, again, other = (decode_checkpoint(state)[name] for state in states)
     assert np.mean(one != again) > 0.5 and np.mean(one != other) > 0.5
     assert (
-        outside_round(tmp_path, states[0], *server.artifacts(server.tasks[4])[1:])[1]["server/eval/loss"] > 0
+        outside_round(tmp_path, states[0], *server.artifacts(server.tasks[4])[1:])[1][
+            "server/eval/loss_standard_error"
+        ]
+        > 0
     )
 
 
@@ -336,7 +339,7 @@ def test_artifacts_alone_go_to_the_spec_s_urls(bundle, storage, tmp_path):
     send(tmp_path / "local")
     assert (tmp_path / "local/training/plan").read_bytes() == artifacts[2]
     assert (tmp_path / "local/training/checkpoint").read_bytes() != artifacts[0]
-    assert outside_round(tmp_path, *artifacts)[1]["server/client_work/train/loss"] > 0
+    assert outside_round(tmp_path, *artifacts)[1]["server/client_work/train/loss_standard_error"] > 0
 
 
 def test_the_command_s_dry_run_touches_nothing(bundle, server, storage, capfd):
