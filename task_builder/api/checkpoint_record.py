@@ -1,5 +1,6 @@
 """Which task made a checkpoint, and so which privacy record a model with its weights may carry."""
 
+import copy
 import hashlib
 import json
 import os
@@ -61,6 +62,13 @@ def checkpoint_record(
             )
             help = "give the bundle that made it. A copy in another folder exports with no guarantee"
             raise InputError(error(message, help, location=place))
+        # That ledger does not say whether its job sent exact metrics, and a rebuild may send none at the same noise.
+        privacy = bundle.report.privacy
+        if bundle.manifest.format_version > 2 and not (
+            privacy.HasField("metrics") or privacy.HasField("records")
+        ):
+            tasks[-1] = copy.deepcopy(tasks[-1])
+            tasks[-1].releases_exact_values = True
     return [*tasks[:-1], simulated(tasks[-1]) if is_simulated else tasks[-1]], ()
 
 

@@ -23,8 +23,10 @@ from task_builder.frontend.spec.schema import all_fields, is_repeated
 from task_builder.frontend.spec.spec import Spec
 from task_builder.privacy.figures import at_most
 from task_builder.privacy.plan import MOST_CHOSEN_BANDS, PrivacyPlan, PrivacyRequest, Sampling
+from task_builder.privacy.planner import plan_privacy
 from task_builder.proto import spec_pb2
 from task_builder.report.plan_sections import Choice, Planning, Variation
+from task_builder.runtime.participation import Limits
 from task_builder.targets import records
 from task_builder.targets.target import serving_of
 
@@ -94,7 +96,14 @@ def plan_spec(spec: Spec, options: Options, available: float) -> Planning:
             sampled = []
     choices = _ranked([*unsampled, *sampled])
     bands = _ranked(sampled)[0].bands or 1 if sampled else 0
-    request = search.request({})
+    request, best = search.request({}), choices[0]
+    changed = [
+        (path, _shown(_value(spec.config, path)), _shown(value)) for path, value in best.changes.items()
+    ]
+    if request.noise_multiplier and _SEPARATION in best.changes:
+        changed.append(
+            ("ε, with this noise_multiplier", at_most(search.own_epsilon()), at_most(best.epsilon))
+        )
     return Planning(
         name=checked.resolution.task.population_name,
         targets=checked.targets,
@@ -104,10 +113,7 @@ def plan_spec(spec: Spec, options: Options, available: float) -> Planning:
         variations=[search.variation(label, changes, bands) for label, changes in _variations(request)],
         notes=[*notes, *_notes(spec.config, request, choices[0])],
         warnings=warnings_of(choices[0]),
-        changed=[
-            (path, _shown(_value(spec.config, path)), _shown(value))
-            for path, value in choices[0].changes.items()
-        ],
+        changed=changed,
     )
 
 
@@ -177,14 +183,14 @@ def _variations(request: PrivacyRequest) -> Iterator[tuple[str, Changes]]:
         for other in (value // 2, value * 2):
             if other:
                 yield f"{label} {other:,}", {path: other}
-    for epsilon in (request.target_epsilon / 2, request.target_epsilon * 2):
+    for epsilon in (
+        () if request.noise_multiplier else (request.target_epsilon / 2, request.target_epsilon * 2)
+    ):
         yield f"ε = {epsilon:g}", {f"{_BUDGET}.dp_target_epsilon": epsilon}
 
 
 def _notes(config: spec_pb2.TaskConfig, request: PrivacyRequest, best: Choice) -> Iterator[str]:
-    if config.differential_privacy.noise_multiplier:
-        yield f"With its noise_multiplier, the planned spec has ε = {at_most(best.epsilon)}."
-    elif _adapts(config):
+    if _adapts(config) and not request.noise_multiplier:
         yield "The plan has a fixed clip norm, at your initial one. `build_task tune` finds a good one."
     if best.bands:
         yield f"For its bands, the server keeps {8 * (best.bands - 1):,} bytes for each trainable parameter."
@@ -255,10 +261,17 @@ class _Search:
         used = request.max_aggregation_size if self._serving.over_selects else request.report_goal
         # While each earlier round's devices rest, the others must still make up a goal.
         gap = min((pool - request.report_goal) // used + 1, request.rounds)
+        limits = Limits(gap, request.max_participations)
+        if pool < (needed := limits.fewest_participants(request.report_goal, request.rounds, used)):
+            message = (
+                f"max_participations leaves the {pool:,} that are available short: the rounds need {needed:,}"
+            )
+            help = "raise it or --available, or lower report_goal or the rounds"
+            raise InputError(self._spec.locate(error(message, help, field=f"{_PRIVACY}.max_participations")))
         if gap == request.rounds:  # Each joins once, however long it is.
             gap = max(gap, self._gap)
         if self._privacy.noise_multiplier:  # It has a meaning only with the mechanism that it was found for.
-            return [self._choice({**varied, **({_SEPARATION: gap} if gap < self._gap else {})})]
+            return [self._choice(varied) if gap >= self._gap else self._shortened(varied, gap)]
         if not self._serving.keeps_separation:  # A longer one would lower the noise, and ε would not hold.
             gap = min(gap, self._gap)
         kinds = ["FIXED_GAUSSIAN", "BLT", *(["BANDED"] if gap > 1 else [])]
@@ -270,6 +283,21 @@ class _Search:
             )
             for kind in kinds
         ]
+
+    def _shortened(self, varied: Changes, gap: int) -> Choice:
+        try:
+            return self._choice({**varied, _SEPARATION: gap})
+        except InputError as failure:
+            message = f"the rounds fill only if minimum_separation is {gap:,} or less, and with that:"
+            raise InputError(
+                self._spec.locate(error(message, field=_SEPARATION)), *failure.diagnostics
+            ) from None
+
+    def own_epsilon(self) -> float:
+        """Of the spec as it is, whether or not its rounds can be filled."""
+        request = draft_task(self._spec, self._options).request
+        found = request and plan_privacy(request, allow_overspend=True)[0]
+        return found.epsilon if found else math.inf
 
     def why_not_sampled(self) -> Iterator[str]:
         if self._privacy.noise_multiplier:

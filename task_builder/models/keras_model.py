@@ -166,13 +166,13 @@ def _trace(
         results = [*outputs, regularization, *(mask for mask in masks if mask is not None)]
         return [tf.cast(result, tf.float32) for result in results]
 
+    _refuse_lost_behaviour(model)
     variables = [weight for group in vocabularies.task_weights(model) for weight in group]
     try:
         with plain_forms(all_layers(model), unroll=unroll):
             graph, specs = flattening.trace(call, tf.nest.flatten(x_spec), variables, model.name)
     except op_rules.StateError:
         _refuse_batch_normalization(model)
-        _refuse_lost_behaviour(model)
         raise
     finally:
         clear_losses(model)  # They are tensors of the traced graph.

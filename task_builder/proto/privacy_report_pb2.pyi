@@ -21,14 +21,16 @@ class PrivacyReport(_message.Message):
     NO_GUARANTEE: PrivacyReport.Verdict
     CONDITIONAL: PrivacyReport.Verdict
     class Condition(_message.Message):
-        __slots__ = ("field", "target", "description")
+        __slots__ = ("field", "target", "description", "unbounded")
         FIELD_FIELD_NUMBER: _ClassVar[int]
         TARGET_FIELD_NUMBER: _ClassVar[int]
         DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+        UNBOUNDED_FIELD_NUMBER: _ClassVar[int]
         field: str
         target: str
         description: str
-        def __init__(self, field: _Optional[str] = ..., target: _Optional[str] = ..., description: _Optional[str] = ...) -> None: ...
+        unbounded: bool
+        def __init__(self, field: _Optional[str] = ..., target: _Optional[str] = ..., description: _Optional[str] = ..., unbounded: bool = ...) -> None: ...
     class Metrics(_message.Message):
         __slots__ = ("share", "cap", "bound", "training_noise_multiplier", "evaluation_noise_multiplier", "evaluations", "max_evaluations_joined", "standard_errors")
         class Error(_message.Message):
@@ -228,7 +230,7 @@ class PrivacyReport(_message.Message):
     def __init__(self, verdict: _Optional[_Union[PrivacyReport.Verdict, str]] = ..., summary: _Optional[str] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., target_epsilon: _Optional[float] = ..., noise_multiplier: _Optional[float] = ..., epsilon_without_sampling: _Optional[float] = ..., rho: _Optional[float] = ..., sensitivity_squared: _Optional[float] = ..., max_loss: _Optional[float] = ..., assumptions: _Optional[_Iterable[str]] = ..., not_covered: _Optional[_Iterable[str]] = ..., enforced: _Optional[_Iterable[str]] = ..., trust: _Optional[str] = ..., unit: _Optional[str] = ..., adjacency: _Optional[str] = ..., accountant: _Optional[str] = ..., mechanism: _Optional[_Union[PrivacyReport.Mechanism, _Mapping]] = ..., participation: _Optional[_Union[PrivacyReport.Participation, _Mapping]] = ..., noise: _Optional[_Union[PrivacyReport.Noise, _Mapping]] = ..., epsilon_by_round: _Optional[_Iterable[_Union[PrivacyReport.Spend, _Mapping]]] = ..., comparison: _Optional[_Iterable[_Union[PrivacyReport.Candidate, _Mapping]]] = ..., conditions: _Optional[_Iterable[_Union[PrivacyReport.Condition, _Mapping]]] = ..., unconditional_epsilon: _Optional[float] = ..., unconditional_delta: _Optional[float] = ..., metrics: _Optional[_Union[PrivacyReport.Metrics, _Mapping]] = ..., total_epsilon: _Optional[float] = ..., total_target_epsilon: _Optional[float] = ..., unconditional_total_epsilon: _Optional[float] = ..., tasks: _Optional[_Iterable[_Union[TaskRecord, _Mapping]]] = ..., why_no_total: _Optional[str] = ..., initial_weights: _Optional[str] = ..., records: _Optional[_Union[PrivacyReport.Records, _Mapping]] = ...) -> None: ...
 
 class TaskRecord(_message.Message):
-    __slots__ = ("id", "name", "units", "epsilon", "delta", "cost", "conditions", "unconditional_cost", "no_guarantee", "simulated", "releases_exact_values", "total_so_far", "public_data")
+    __slots__ = ("id", "name", "units", "epsilon", "delta", "cost", "conditions", "unconditional_cost", "no_guarantee", "simulated", "releases_exact_values", "total_so_far", "public_data", "targets", "only_evaluates")
     class Sampled(_message.Message):
         __slots__ = ("noise_multiplier", "probability", "times")
         NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
@@ -258,6 +260,8 @@ class TaskRecord(_message.Message):
     RELEASES_EXACT_VALUES_FIELD_NUMBER: _ClassVar[int]
     TOTAL_SO_FAR_FIELD_NUMBER: _ClassVar[int]
     PUBLIC_DATA_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    ONLY_EVALUATES_FIELD_NUMBER: _ClassVar[int]
     id: str
     name: str
     units: _containers.RepeatedScalarFieldContainer[str]
@@ -271,7 +275,9 @@ class TaskRecord(_message.Message):
     releases_exact_values: bool
     total_so_far: float
     public_data: bool
-    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., units: _Optional[_Iterable[str]] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., cost: _Optional[_Union[TaskRecord.Cost, _Mapping]] = ..., conditions: _Optional[_Iterable[str]] = ..., unconditional_cost: _Optional[_Union[TaskRecord.Cost, _Mapping]] = ..., no_guarantee: _Optional[str] = ..., simulated: bool = ..., releases_exact_values: bool = ..., total_so_far: _Optional[float] = ..., public_data: bool = ...) -> None: ...
+    targets: _containers.RepeatedScalarFieldContainer[str]
+    only_evaluates: bool
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., units: _Optional[_Iterable[str]] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., cost: _Optional[_Union[TaskRecord.Cost, _Mapping]] = ..., conditions: _Optional[_Iterable[str]] = ..., unconditional_cost: _Optional[_Union[TaskRecord.Cost, _Mapping]] = ..., no_guarantee: _Optional[str] = ..., simulated: bool = ..., releases_exact_values: bool = ..., total_so_far: _Optional[float] = ..., public_data: bool = ..., targets: _Optional[_Iterable[str]] = ..., only_evaluates: bool = ...) -> None: ...
 
 class PrivacyRecord(_message.Message):
     __slots__ = ("format_version", "tasks")

@@ -30,7 +30,7 @@ def read_history(
     origin = UNKNOWN_ORIGIN
     try:
         if model and (tasks := read_record(model)):
-            origin = _origin(tasks[-1])
+            origin = next((_origin(task) for task in reversed(tasks) if not task.only_evaluates), origin)
     except InputError as failure:
         problems += failure.diagnostics
 
@@ -54,8 +54,7 @@ def read_history(
     distinct: dict[str, TaskRecord] = {}
     for task in tasks:
         # A model and a bundle may have one task's record from different releases. The later knows more conditions.
-        first = distinct.setdefault(task.id, task)
-        if len(task.conditions) > len(first.conditions):
+        if task.targets or task.id not in distinct:
             distinct[task.id] = task
     declared = {task.id for task in tasks if task.public_data}
     reasons, counted = [], []
@@ -111,6 +110,7 @@ def _records_in_report(path: pathlib.Path) -> list[TaskRecord]:
     if not report.privacy.verdict:
         raise ValueError("it has no verdict")
     if report.privacy.tasks and not _misses_a_condition(report):
+        report.privacy.tasks[-1].targets[:] = report.task.targets
         return list(report.privacy.tasks)
     if path.name != layout.REPORT_JSON or not path.with_name(layout.MANIFEST).is_file():
         raise InputError(error("this report is from an earlier release", "give its whole bundle"))

@@ -61,9 +61,10 @@ class Planning:
 def opening(planning: Planning) -> Verdict:
     request, best = planning.request, planning.choices[0]
     rule = "" if best.is_sampled else f", at a separation of {best.separation:,}"
+    epsilon = at_most(best.epsilon) if request.noise_multiplier else exactly(request.target_epsilon)
     summary = (
         f"For {counted(request.rounds, 'round')} with a report goal of {request.report_goal:,}, at "
-        f"ε = {exactly(request.target_epsilon)} and δ = {at_most(request.delta)}, on {', '.join(planning.targets)}. "
+        f"ε = {epsilon} and δ = {at_most(request.delta)}, on {', '.join(planning.targets)}. "
         f"Every round fills{' on average' * best.is_sampled} if {100 * planning.available:g}% of the population of "
         f"{request.population:,} is available, even if that is always the same part."
     )

@@ -106,4 +106,9 @@ def _noise_assumptions(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator
             yield f"{target.title}'s process is opened with load_bundle: its files alone give that secret only 32 bits."
     held = ["the noise of earlier rounds"] * plan.mechanism.correlated + ["that secret"] * bool(self_drawing)
     if held:
-        yield f"Server checkpoints stay secret: they hold {' and '.join(held)}."
+        plans = (
+            " and the server's plan"
+            if plan.request.only_evaluates and any(t.server for t in self_drawing)
+            else ""
+        )
+        yield f"Server checkpoints{plans} stay secret: they hold {' and '.join(held)}."

@@ -2,7 +2,7 @@
 
 from task_builder.bundle.reading import Bundle, read_config
 from task_builder.diagnostics import Diagnostic, Location, warning
-from task_builder.diagnostics.wording import printable
+from task_builder.diagnostics.wording import printable, sentence
 from task_builder.privacy.history import History
 from task_builder.privacy.plan import (
     BltBuffers,
@@ -18,7 +18,7 @@ from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskMode
 from task_builder.report.assembling import diagnostic_entry
-from task_builder.report.verdict import has_guarantee
+from task_builder.report.verdict import ADAPTED, FORMAT, has_guarantee
 from task_builder.targets import records
 
 
@@ -56,11 +56,19 @@ def current_report(bundle: Bundle) -> TaskReport:
     as_served(plan, targets).write_into(privacy)
     if privacy.tasks:
         own, restated = privacy.tasks[-1], task_record("", report, plan, targets)
-        own.conditions[:] = restated.conditions
+        own.conditions[:], own.targets[:] = restated.conditions, restated.targets
         if restated.conditions:
             own.unconditional_cost.CopyFrom(restated.unconditional_cost)
+        if own.releases_exact_values and not plan.request.exact_metrics:
+            privacy.conditions.add(
+                field=ADAPTED, description=f"Not covered: {privacy.not_covered[0]}", unbounded=True
+            )
         add_conditions(privacy, plan, stored_history(report), targets)
-    report.diagnostics.extend(map(diagnostic_entry, weaknesses(bundle)))
+    for found in weaknesses(bundle):
+        privacy.conditions.add(field=FORMAT, description=f"{sentence(found.message)}.", unbounded=True)
+        report.diagnostics.append(diagnostic_entry(found))
+    if privacy.conditions and privacy.verdict == PrivacyReport.GUARANTEED:
+        privacy.verdict = PrivacyReport.CONDITIONAL
     return report
 
 

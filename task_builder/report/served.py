@@ -22,7 +22,7 @@ class _Unmet:
     target: Target | None
     description: str
     help: str
-    without: dict[str, object]  # The changes to the request that stop counting on it.
+    without: dict[str, object]  # The changes to the request that stop counting on it. Empty if none can.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +40,10 @@ class Served:
         privacy.unconditional_epsilon, privacy.unconditional_delta = self.epsilon, self.delta
         for each in self.unmet:
             privacy.conditions.add(
-                field=each.field, target=each.target and each.target.title, description=each.description
+                field=each.field,
+                target=each.target and each.target.title,
+                description=each.description,
+                unbounded=not each.without,
             )
         if privacy.verdict == PrivacyReport.GUARANTEED:
             privacy.verdict = PrivacyReport.CONDITIONAL

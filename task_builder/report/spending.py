@@ -4,12 +4,13 @@ import dataclasses
 from collections.abc import Iterator
 
 from task_builder.bundle.reading import Bundle
+from task_builder.diagnostics.wording import quoted
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.privacy.plan import PrivacyPlan
 from task_builder.report.restating import stored_history, stored_plan, weaknesses
 from task_builder.report.served import Served, as_served
-from task_builder.report.totals import holding_total
+from task_builder.report.totals import holding_total, may_miss_a_condition
 from task_builder.report.verdict import has_guarantee
 from task_builder.targets import records
 
@@ -56,6 +57,11 @@ def objections(bundle: Bundle, target: str) -> Iterator[Objection]:
     if history.why_no_total:
         message = f"no ε holds for all the tasks together, since {history.why_no_total}"
         yield Objection(uncovered, message, "build it from another model or with public_data_tasks")
+    elif unsure := next(filter(may_miss_a_condition, history.counted), None):
+        message = (
+            f"the record of the earlier task {quoted(unsure.name)} may count on a separation that ODP forgets"
+        )
+        yield Objection(uncovered, message, "build it with that task's bundle in earlier_tasks")
 
     place, unmet = records([target])[0].server, [each for each in served.unmet if each.without]
     help = (

@@ -16,7 +16,7 @@ from task_builder.proto.privacy_report_pb2 import PrivacyReport, TaskRecord
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig, TaskMode
 from task_builder.report.served import Served, as_served
-from task_builder.report.verdict import EXACT_METRICS, PUBLIC_DATA_TASKS
+from task_builder.report.verdict import PUBLIC_DATA_TASKS
 from task_builder.targets import records
 from task_builder.targets.target import Target, units_of
 
@@ -30,11 +30,16 @@ def task_record(
 ) -> TaskRecord:
     by_record = bool(plan and plan.request.records)
     record = TaskRecord(
-        id=task_id, name=report.task.population_name, units=units_of(targets, by_record=by_record)
+        id=task_id,
+        name=report.task.population_name,
+        units=units_of(targets, by_record=by_record),
+        targets=report.task.targets,
+        only_evaluates=report.task.mode == TaskMode.EVAL_ONLY,
     )
     if not plan:
-        only_evaluates = report.task.mode == TaskMode.EVAL_ONLY
-        record.no_guarantee = "it only evaluates, without noise" if only_evaluates else "it adds no noise"
+        record.no_guarantee = (
+            "it only evaluates, without noise" if record.only_evaluates else "it adds no noise"
+        )
         return record
     served = as_served(plan, targets)
     stated, holding = (
@@ -114,10 +119,14 @@ def holding_total(served: Served, plan: PrivacyPlan, earlier: Sequence[TaskRecor
     return accountant.epsilon_of(unconditional_cost(earlier) + accountant.cost(plan.noise_multiplier))
 
 
+def may_miss_a_condition(task: TaskRecord) -> bool:
+    return "device" in task.units and not task.targets
+
+
 def _inherited(history: History) -> Iterator[PrivacyReport.Condition]:
     if history.why_no_total:
         description = f"No ε holds for all the tasks together, since {history.why_no_total}."
-        yield PrivacyReport.Condition(field=PUBLIC_DATA_TASKS, description=description)
+        yield PrivacyReport.Condition(field=PUBLIC_DATA_TASKS, description=description, unbounded=True)
     for task in history.counted:
         name = f"The earlier task {quoted(task.name)}"
         if task.conditions:
@@ -127,7 +136,13 @@ def _inherited(history: History) -> Iterator[PrivacyReport.Condition]:
             description = (
                 f"{name} released exact values, such as its metrics, which the total does not cover."
             )
-            yield PrivacyReport.Condition(field=EXACT_METRICS, description=description)
+            yield PrivacyReport.Condition(field=EARLIER_TASKS, description=description, unbounded=True)
+        if may_miss_a_condition(task):
+            description = (
+                f"{name} has a record from an earlier release, which does not show whether its ε counts on a "
+                "separation that ODP does not keep. If earlier_tasks lists its bundle, that is worked out."
+            )
+            yield PrivacyReport.Condition(field=EARLIER_TASKS, description=description, unbounded=True)
 
 
 def inherited_warnings(
@@ -135,10 +150,10 @@ def inherited_warnings(
 ) -> Iterator[Diagnostic]:
     for each in _inherited(history):
         fact = each.description.removesuffix(".")
-        help = "tell your privacy reviewer: nothing in this task can take that back"
+        help = "tell your privacy reviewer that the total may not cover all of that task"
         if each.field == PUBLIC_DATA_TASKS:
             help = way_to_a_total(history)
-        elif each.field == EARLIER_TASKS:
+        elif not each.unbounded:
             served = as_served(plan, targets)
             total = at_most(holding_total(served, plan, history.counted))
             fact += f". What holds is a total of ε = {total} at δ = {at_most(served.delta)}"

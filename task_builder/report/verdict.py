@@ -15,8 +15,8 @@ SEPARATION = "policies.min_separation_policy.minimum_separation"
 DELTA = "policies.model_release_policy.dp_delta"
 EXACT_METRICS = "differential_privacy.exact_metrics"
 PUBLIC_DATA_TASKS = "differential_privacy.public_data_tasks"
-# No ε holds for what these name, so no figure is given without them.
-_UNBOUNDED = (EXACT_METRICS, PUBLIC_DATA_TASKS)
+ADAPTED = "model.adapted_to_public_data"
+FORMAT = "format_version"  # The bundle's.
 
 
 class Tone(enum.StrEnum):
@@ -85,27 +85,32 @@ def judge(report: TaskReport) -> Verdict:
         if has_total(report):
             headline += f": ε = {epsilon} for this task, and {total} in total"
 
-    cautions = [each.description for each in privacy.conditions if each.field not in _UNBOUNDED]
+    cautions = [each.description for each in privacy.conditions if not each.unbounded]
     if cautions:
         holds = f"ε = {at_most(privacy.unconditional_epsilon)} at δ = {at_most(privacy.unconditional_delta)}"
         if privacy.HasField("unconditional_total_epsilon"):
             holds += f", and ε = {at_most(privacy.unconditional_total_epsilon)} in total"
         cautions.append(f"Without {'these' if cautions[1:] else 'that'}, the guarantee is {holds}.")
-    cautions += [each.description for each in privacy.conditions if each.field in _UNBOUNDED]
+    cautions += [each.description for each in privacy.conditions if each.unbounded]
     caution = " ".join(cautions)
     return Verdict(tone, headline, privacy.summary, caution, _figures(report))
 
 
 def _what_fails(privacy: PrivacyReport) -> str:
     first, epsilon = privacy.conditions[0], at_most(privacy.epsilon)
+    if any(each.field == FORMAT for each in privacy.conditions):
+        return f"the noise has a weakness, so ε = {epsilon} does not hold"
     if first.target:
         return f"ε = {epsilon} does not hold on {first.target}"
     if first.field == EARLIER_TASKS:
         return f"the total of ε = {at_most(privacy.total_epsilon)} rests on an earlier task's condition"
-    if first.field == EXACT_METRICS:
-        return f"ε = {epsilon} does not cover the exact metrics"
-    if first.field == PUBLIC_DATA_TASKS:
-        return f"ε = {epsilon} does not cover an earlier task, and there is no total"
+    uncovered = {
+        EXACT_METRICS: "the exact metrics",
+        ADAPTED: "what adapt() left in the model",
+        PUBLIC_DATA_TASKS: "an earlier task, and there is no total",
+    }
+    if first.field in uncovered:
+        return f"ε = {epsilon} does not cover {uncovered[first.field]}"
     if first.field == DELTA:
         return f"δ = {at_most(privacy.delta)} is a weak guarantee"
     return f"ε = {epsilon} holds only if the server samples"
@@ -115,7 +120,7 @@ def _figures(report: TaskReport) -> tuple[Figure, ...]:
     privacy = report.privacy
     stated = Figure("ε", at_most(privacy.epsilon), privacy.epsilon > privacy.target_epsilon)
     figures = [stated]
-    if any(condition.field not in (EARLIER_TASKS, *_UNBOUNDED) for condition in privacy.conditions):
+    if any(condition.field != EARLIER_TASKS and not condition.unbounded for condition in privacy.conditions):
         holding = privacy.unconditional_epsilon
         figures = [
             Figure("ε without the condition", at_most(holding), holding > privacy.target_epsilon),
@@ -124,7 +129,7 @@ def _figures(report: TaskReport) -> tuple[Figure, ...]:
     if is_sampled(report) and not any(condition.field == SAMPLING for condition in privacy.conditions):
         figures.append(Figure("ε without sampling", at_most(privacy.epsilon_without_sampling)))
     limit = privacy.total_target_epsilon
-    is_bounded = any(condition.field not in _UNBOUNDED for condition in privacy.conditions)
+    is_bounded = any(not condition.unbounded for condition in privacy.conditions)
     if privacy.HasField("unconditional_total_epsilon") and is_bounded:
         holding = privacy.unconditional_total_epsilon
         figures.append(Figure("Total ε without the condition", at_most(holding), 0 < limit < holding))

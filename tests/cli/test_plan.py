@@ -176,6 +176,15 @@ def test_it_mends_a_separation_that_cannot_be_filled_and_prints_each_change(capf
     assert changed == set(re.findall(r"(?m)^    (targets|\w+\.[a-z_.]+) ", shown))
 
 
+def test_it_says_what_mending_costs_with_a_given_multiplier(capfd):
+    write(separation=12, privacy="noise_multiplier: 200")
+    assert cli.run(["plan", "--config=spec.textproto", "--output=best.textproto"]) == 0
+    before, after = map(
+        float, re.search(r"ε, with this noise_multiplier +(\S+) +(\S+)", capfd.readouterr().out).groups()
+    )
+    assert before < after == pytest.approx(planned_privacy().epsilon, rel=1e-3)
+
+
 def leaves(config):
     for path, block in blocks(config):
         yield from (
@@ -195,6 +204,7 @@ def test_a_variation_that_cannot_be_filled_says_why(capfd):
         ({}, "--available=20", "0.2 means 20%"),
         ({}, "--available=nan", "--available is nan"),
         ({}, "--available=0.05", "50 of the 1,000 are available, which cannot fill one round"),
+        ({"privacy": "max_participations: 2"}, "--available=0.5", "leaves the 500 that are available short"),
         ({}, "--report=spec.textproto", "must end in .html"),
         ({"population": 0}, "--report=spec.textproto", "must end in .html"),  # Before any planning.
         ({}, "--targets=phone", "phone"),

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import task_builder
 from task_builder.runtime.schema import Feature
 from tests.models.builders import (
     NAMED_X,
@@ -180,9 +181,9 @@ def test_what_fit_would_do_and_a_task_would_not_is_refused():
         def train_step(self, data):
             return {}
 
-    with pytest.raises(InputError, match="cannot keep the constraints on 'kept/kernel"):
+    with pytest.raises(task_builder.InputError, match="cannot keep the constraints on 'kept/kernel"):
         load(sequential(layers.Dense(2, kernel_constraint="non_neg", name="kept")), "mean_squared_error")
-    with pytest.raises(InputError, match="own train_step"):
+    with pytest.raises(task_builder.InputError, match="own train_step"):
         load(OwnStep([tf.keras.Input([3]), layers.Dense(2)]), "mean_squared_error")
     frozen = layers.Dense(2, kernel_constraint="non_neg", trainable=False)
     assert not load(sequential(frozen, layers.Dense(2)), "mean_squared_error").warnings

@@ -1,6 +1,7 @@
 """A spec of the second release builds to other noise now. Its task's budget is not spent again, nor its ε changed."""
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import os
@@ -18,7 +19,9 @@ from nvflare.apis.fl_context import FLContextManager
 
 import task_builder
 from task_builder import InputError, UploadOptions
+from task_builder.api.checkpoint_record import checkpoint_record
 from task_builder.privacy.model_record import read_record
+from task_builder.runtime.checkpoints import decode_checkpoint
 from task_builder.runtime.edge.root import Root, Timeouts
 from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.rules import Rules
@@ -223,6 +226,14 @@ def test_a_rebuild_makes_no_second_task_on_odp_unless_asked(second_release, rebu
         assert len(server.tasks) == 2
         task_builder.upload(bundle, UploadOptions(**options, allow_repeat=True))
         assert len(server.tasks) == 4
+
+
+def test_a_rebuild_that_sends_no_metrics_does_not_hide_those_of_the_ledgers_job(second_release):
+    old = task_builder.load_bundle("bundles/exact")
+    silent = dataclasses.replace(old, manifest=dataclasses.replace(old.manifest, format_version=3))
+    silent.report.privacy.tasks[-1].releases_exact_values = False
+    state = decode_checkpoint(frozen_checkpoint().read_bytes())
+    assert checkpoint_record(silent, state, frozen_checkpoint())[0][-1].releases_exact_values
 
 
 def frozen_checkpoint(number=3):

@@ -6,7 +6,10 @@ import pytest
 
 import task_builder
 from task_builder import InputError, UploadOptions, cli
+from task_builder.privacy.model_record import attach_record
+from task_builder.report.restating import current_report
 from task_builder.report.spending import objections
+from task_builder.report.verdict import judge
 from tests import builds
 
 
@@ -60,6 +63,31 @@ def test_a_total_inherits_the_condition_that_its_report_left_out(second_release,
     privacy = task_builder.check(spec).privacy
     assert (
         privacy.verdict == privacy.CONDITIONAL and privacy.unconditional_total_epsilon > privacy.total_epsilon
+    )
+
+
+def test_a_record_that_does_not_show_its_targets_is_a_condition_until_its_bundle_is_listed(second_release):
+    model = second_release / "old.keras"
+    builds.linear_model().save(model)
+    attach_record(model, task_builder.load_bundle("bundles/blt_odp").report.privacy.tasks)
+    budget = "policies { model_release_policy { dp_total_epsilon: 20 } }"
+    spec = builds.make_spec(privacy="noise_multiplier: 0 metrics_share: 0.1", more=budget)
+    (alone,) = task_builder.check(spec, model=model).privacy.conditions
+    assert alone.unbounded and "lists its bundle" in alone.description
+    spec.differential_privacy.earlier_tasks.append("bundles/blt_odp")
+    privacy = task_builder.check(spec, model=model).privacy
+    assert len(privacy.tasks) == 2 and [each.unbounded for each in privacy.conditions] == [False]
+
+
+def test_what_an_earlier_release_left_uncovered_is_no_pass(second_release):
+    bundle = task_builder.load_bundle("bundles/records")
+    bundle.report.privacy.tasks[-1].releases_exact_values = True  # As for a model that adapt() had filled.
+    assert "does not cover what adapt() left" in judge(current_report(bundle)).headline
+
+
+def test_the_weak_noise_of_format_1_heads_its_verdict(released):
+    assert (
+        "the noise has a weakness" in judge(current_report(task_builder.load_bundle("bundles/blt"))).headline
     )
 
 
