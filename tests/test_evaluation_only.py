@@ -8,6 +8,8 @@ import pytest
 import task_builder
 from task_builder.bundle.contents import initial_weights, read_round
 from task_builder.runtime.checkpoints import encode_checkpoint
+from task_builder.runtime.runner import Program, Runner
+from task_builder.targets.odp.server_graph import with_constant_state
 from task_builder.targets.odp.upload.shipment import read_shipment
 from tests import builds
 from tests.odp_server import OdpTask
@@ -53,6 +55,22 @@ def test_its_plan_has_a_secret_of_its_own_and_a_rebuild_is_still_the_same_upload
     first, second = (bundle.path / "odp/evaluation/plan.pb" for bundle in bundles)
     assert first.read_bytes() != second.read_bytes() and stat.S_IMODE(first.stat().st_mode) == 0o600
     assert len({read_shipment(bundle).fingerprint for bundle in bundles}) == 1
+
+
+def test_two_checkpoints_get_other_noise_even_from_the_same_fresh_words(tmp_path):
+    bundle = builds.build(
+        tmp_path / "bundle", builds.make_spec(privacy="noise_multiplier: 1 metrics_share: 0.1")
+    )
+    round_, weights = read_round(bundle, "evaluation").self_drawing(), initial_weights(bundle)
+    with Runner(round_) as runner:
+        result = with_constant_state(round_, runner.initialize(weights)).result
+    sums = {port.name: np.ones(port.fixed_shape) for port in round_.client.outputs}
+    moved = {name: weight + 1 for name, weight in weights.items()}
+    program = Program(result)
+    one, again, other = (
+        program.run(w | sums, seed=[1])["metric/eval/participants"] for w in (weights, weights, moved)
+    )
+    assert one == again != other
 
 
 def test_the_simulator_gives_it_that_noise(tmp_path):

@@ -16,6 +16,8 @@ def simulated(folder, name, model="", more=""):
     text = (CASES / name / "spec.textproto").read_text().replace('"model.keras"', f'"model.keras" {model}')
     if name == "random_flip":  # Its training is random, so the model is evaluated as it was.
         text = text.replace("client_learning_rate: 0.1", "client_learning_rate: 1e-12")
+    text = text.replace("sampling: NONE", "exact_metrics: true")
+    text = text.replace('"model.keras"', '"model.keras" adapted_to_public_data: true')
     (spec := folder / "spec.textproto").write_text(text + more)
     options = task_builder.Options(skip_dp_check=True, targets=["litert"])
     bundle = task_builder.build(

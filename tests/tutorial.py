@@ -43,7 +43,7 @@ def main():
                     (folder / "admin_kit").symlink_to(cluster.admin_kit)
                 said[words[1]] = with_a_tab(words[2:]) if words[1] == "rehearse" else run(*words)
 
-    assert re.match(r"The least noise: BANDED.*sampled", said["plan"])
+    assert re.match(r"The least noise: BLT, at a separation of 154", said["plan"])
     assert float(re.search(rf"{ACCURACY}_exact .* → ([\d.]+)", said["simulate"])[1]) > 0.9
     assert "trained, sent" in said["rehearse"]["page"]
     assert said["rehearse"]["metrics"][ACCURACY][-1][1] > 0.7

@@ -204,7 +204,7 @@ def _check_guarantee(bundle: Bundle, target: str, options: UploadOptions) -> tup
     refusals = [
         error(
             each.message,
-            f"{each.help}, or upload it as it is with --{each.flag}",
+            f"{each.help}. To upload it as it is, pass --{each.flag}",
             location=Location(str(bundle.path)),
         )
         for each in objections(bundle, target)

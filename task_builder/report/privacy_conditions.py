@@ -107,8 +107,8 @@ def _noise_assumptions(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator
     held = ["the noise of earlier rounds"] * plan.mechanism.correlated + ["that secret"] * bool(self_drawing)
     if held:
         plans = (
-            " and the server's plan"
-            if plan.request.only_evaluates and any(t.server for t in self_drawing)
+            " and the evaluation's plan"
+            if plan.metrics and plan.metrics.evaluation and any(t.server for t in self_drawing)
             else ""
         )
         yield f"Server checkpoints{plans} stay secret: they hold {' and '.join(held)}."

@@ -65,7 +65,7 @@ def objections(bundle: Bundle, target: str) -> Iterator[Objection]:
 
     place, unmet = records([target])[0].server, [each for each in served.unmet if each.without]
     help = (
-        "; ".join(each.help for each in unmet) + ", and build again"
+        "change the spec and build again: " + "; ".join(each.help for each in unmet)
         if unmet
         else "build it without --skip_dp_check"
     )

@@ -140,7 +140,9 @@ def _check_guarantee(bundle: Bundle, request: BuildTaskRequest) -> None:
     if request.flags.skip_dp_check or request.flags.skip_dp_aggregator:
         return
     if found := list(objections(bundle, "odp")):
-        raise InputError(*(error(each.message, f"{each.help}, or set skip_dp_check") for each in found))
+        raise InputError(
+            *(error(each.message, f"{each.help}. To upload it as it is, set skip_dp_check") for each in found)
+        )
 
 
 def _deliver(

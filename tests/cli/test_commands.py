@@ -34,10 +34,12 @@ def spec(tmp_path):
     """Calibrated, and free of warnings."""
     builds.linear_model().save(tmp_path / "model.keras")
     config = builds.make_spec(
-        "BLT", privacy="noise_multiplier: 0 sampling: UNKNOWN", more='model { path: "model.keras" }'
+        "BLT",
+        privacy="noise_multiplier: 0 metrics_share: 0.1",
+        more='model { path: "model.keras" } targets: ["tff", "odp"]',
     )
     learning = config.federated_learning
-    learning.learning_process.runtime_config.report_goal = learning.evaluation.report_goal = 10
+    learning.learning_process.runtime_config.report_goal = learning.evaluation.report_goal = 1000
     (tmp_path / "spec.textproto").write_text(text_format.MessageToString(config))
     return tmp_path / "spec.textproto"
 
@@ -82,12 +84,15 @@ def test_a_mode_builds_only_its_own_process(run, spec, mode, phase, tmp_path):
     assert [[path.name for path in (tmp_path / "b" / target).iterdir()] for target in ("tff", "odp")] == [
         [phase]
     ] * 2
-    assert task_builder.load_bundle("b").report.privacy.HasField("epsilon") == (phase == "training")
+    assert task_builder.load_bundle("b").report.privacy.epsilon == pytest.approx(10, rel=1e-3)
 
 
-def test_eval_only_takes_the_state_of_the_training_that_its_spec_describes(tmp_path):
+@pytest.mark.parametrize("privacy", ["", "metrics_share: 0.1"])
+def test_eval_only_takes_the_state_of_the_training_that_its_spec_describes(tmp_path, privacy):
     trained, evaluating = (
-        builds.build(tmp_path / mode, builds.make_spec("BLT", more=f"mode: {mode}"), targets=["tff"])
+        builds.build(
+            tmp_path / mode, builds.make_spec("BLT", privacy=privacy, more=f"mode: {mode}"), targets=["tff"]
+        )
         for mode in ("TRAINING_ONLY", "EVAL_ONLY")
     )
     assert evaluating.evaluation_process().state_type == trained.training_process().state_type
@@ -98,6 +103,7 @@ def test_eval_only_takes_the_state_of_the_training_that_its_spec_describes(tmp_p
 def test_eval_only_needs_no_training_settings(tmp_path):
     spec = builds.make_spec(more="mode: EVAL_ONLY")
     spec.ClearField("differential_privacy")
+    spec.differential_privacy.exact_metrics = True
     spec.federated_learning.ClearField("learning_process")
     bundle = builds.build(tmp_path / "bundle", spec)
     task, client = OdpTask(bundle.path / "odp/evaluation", tmp_path), builds.make_clients()[1]
@@ -242,13 +248,15 @@ def test_export(run, spec, tmp_path):
 def test_odps_mnist_spec_stops_with_its_real_epsilon(run):
     status, _, err = run("--config", outside.ODP_SAMPLE / "configs/mnist_cnn_task_config.pbtxt")
     assert status == 2
-    assert "ε = 66.2" in err
-    assert "0.216" in err
+    assert "over the budget of 10, given that devices are not sampled" in err and "help: remove it" in err
 
 
 @outside.needs_shared
 @pytest.mark.parametrize("name", ["cnn", "mlp_dropout"])
 def test_files_from_keras_3_build_with_no_skip_flags(run, name):
     assert run("init", "--saved_model", outside.SHARED / "keras3" / f"{name}.keras")[0] == 0
-    assert run("--config=spec.textproto", "--strict", "--targets=edge,odp")[0] == 0
+    status, out, _ = run("--config=spec.textproto", "--targets=edge,odp", "--format=json")
+    assert status == 0 and [each["field"][-18:] for each in json.loads(out)["diagnostics"]] == [
+        "minimum_separation"
+    ]
     assert all(task_builder.load_bundle("out/my_task").has(each, "training") for each in ("litert", "odp"))

@@ -27,8 +27,8 @@ def folder(tmp_path_factory):
     root, model = tmp_path_factory.mktemp("task"), builds.linear_model(FEATURES)
     model.save(root / "model.keras")
     urls = 'artifact_building { plan_url: "up/a" client_plan_url: "up/b" checkpoint_url: "up/c" }'
-    more = 'mode: TRAINING_ONLY model { path: "model.keras" }'
-    spec = builds.make_spec(privacy="noise_multiplier: 0", process=urls, more=more)
+    more = 'mode: TRAINING_ONLY model { path: "model.keras" } targets: ["tff", "odp"]'
+    spec = builds.make_spec(privacy="noise_multiplier: 0 metrics_share: 0.1", process=urls, more=more)
     (root / "spec.textproto").write_text(text_format.MessageToString(spec))
     task_builder.build(root / "spec.textproto", model=model, output_dir=root / "bundle")
     x = np.random.default_rng(0).normal(size=(3, FEATURES)).astype(np.float32)

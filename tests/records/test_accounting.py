@@ -73,6 +73,7 @@ def test_noised_metrics_and_an_earlier_task_are_counted(tmp_path):
     assert first.privacy.epsilon == pytest.approx(losses.get_epsilon_for_delta(1e-5), rel=1e-3)
     (tmp_path / "first.json").write_text(to_json(first))
     earlier = f'differential_privacy {{ earlier_tasks: "{tmp_path}/first.json" }}'
+    earlier += " policies { model_release_policy { dp_total_epsilon: 10 } }"
     total = task_builder.check(sized(71, 16, 5, 10, 6, earlier)).privacy.total_epsilon
     assert total == pytest.approx(
         losses.compose(sampled(6, 16 / 71, 50)).get_epsilon_for_delta(1e-5), rel=1e-3
@@ -101,9 +102,8 @@ def test_the_report_says_who_is_protected_from_whom():
     ("change", "message"),
     [
         ('targets: ["odp", "edge", "tff"]', "cannot be built for tff, litert, odp, edge"),
-        (METRICS + "differential_privacy { metrics_share: 0 }", "exact metrics would give records away"),
-        ('federated_learning { learning_process { metrics { name: "accuracy" } } }', "exact metrics"),
-        (METRICS + "mode: EVAL_ONLY", "EVAL_ONLY, whose exact metrics"),
+        ("differential_privacy { exact_metrics: true }", "exact metrics would give records away"),
+        (METRICS + "mode: EVAL_ONLY", "EVAL_ONLY, which protects whole participants"),
         ("policies { data_availability_policy { min_example_count: 1 } }", "whether one record is there"),
         (
             "policies { dataset_policy { max_training_batches_per_client: -1 } }",
@@ -124,3 +124,13 @@ def test_the_report_says_who_is_protected_from_whom():
 def test_what_would_void_it_is_refused(change, message):
     with pytest.raises(task_builder.InputError, match=message):
         task_builder.check(text_format.Merge(change, spec()))
+
+
+def test_metrics_that_it_asks_for_are_noised_by_default():
+    asked = 'federated_learning { learning_process { metrics { name: "accuracy" } } }'
+    assert (
+        task_builder.check(
+            text_format.Merge(asked, spec()), task_builder.Options(skip_dp_check=True)
+        ).privacy.metrics.share
+        == 0.1
+    )

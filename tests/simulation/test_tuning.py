@@ -64,7 +64,8 @@ def test_the_written_spec_builds_and_simulates_as_its_trial_did(inputs, capfd):
     assert tuning.goal.value(tuning.best) < tuning.goal.value(tuning.start)
     assert "# A comment to keep." in tuning.spec.read_text()
 
-    bundle = task_builder.build(tuning.spec, task_builder.Options(strict=True), output_dir="bundle")
+    bundle = task_builder.build(tuning.spec, output_dir="bundle")
+    assert bundle.report.privacy.verdict == bundle.report.privacy.GUARANTEED
     same = SimulationOptions(cohort=4, eval_data="held_out.npz", seed=3)
     run = task_builder.simulate(bundle, "data.npz", same)
     tried = dict(tuning.best.curves["loss"])

@@ -50,9 +50,9 @@ def test_it_is_built_and_described_by_its_record(add_target, tmp_path):
 def test_the_verdict_follows_the_record(add_target, condition):
     def verdict(enforces):
         add_target(enforces=enforces)
-        return judge(
-            task_builder.check(builds.make_spec(**RESTS_ON[condition]), task_builder.Options(targets=["toy"]))
-        )
+        spec = builds.make_spec(**RESTS_ON[condition])
+        spec.differential_privacy.exact_metrics = False
+        return judge(task_builder.check(spec, task_builder.Options(targets=["toy"])))
 
     assert verdict(frozenset(Condition)).tone is Tone.PASS
     lacking = verdict(frozenset(Condition) - {condition})

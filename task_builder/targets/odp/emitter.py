@@ -67,8 +67,8 @@ def _emit_phase(
         if name == next(iter(compiled.phases)):  # An evaluation beside it gets the same weights.
             warnings += limits.check_download(len(encode_checkpoint(runner.broadcast(state))))
 
-    # Such a task runs on another's checkpoints, so its plan itself holds the rest of its state, with the secret.
-    has_secret = task.privacy and not task.built_training
+    # An evaluation may run on any task's checkpoints, so its plan itself holds the rest of its state, with the secret.
+    has_secret = name == layout.EVALUATION and task.plan_with_noised_metrics
     if has_secret:
         round_ = with_constant_state(round_, state)
     client_plan = plan_pb2.ClientOnlyPlan(phase=_client_phase(selector), tflite_graph=program.flatbuffer)

@@ -8,7 +8,7 @@ import tensorflow as tf
 from google.protobuf import any_pb2
 
 from task_builder.graph.internals import GraphDef
-from task_builder.graph.nodes import constant, node_name
+from task_builder.graph.nodes import constant, make_node, node_name
 from task_builder.graph.pool import NodePool
 from task_builder.proto import plan_pb2
 from task_builder.runtime import graphs
@@ -42,6 +42,8 @@ def with_constant_state(round_: Round, state: Mapping[str, np.ndarray]) -> Round
         for node in graph_def.node:
             if port := fixed.get(node.name):
                 node.CopyFrom(constant(node.name, state[port.name], port.dtype))
+        for port in with_role(graph.inputs, Role.SECRET):
+            _vary_with(graph_def, node_name(port.tensor), with_role(graph.inputs, Role.WEIGHTS)[0].tensor)
         names = {port.name for port in fixed.values()}
         inputs, outputs = (
             tuple(port for port in ports if port.name not in names) for ports in (graph.inputs, graph.outputs)
@@ -49,6 +51,23 @@ def with_constant_state(round_: Round, state: Mapping[str, np.ndarray]) -> Round
         return Graph(graph_def.SerializeToString(deterministic=True), inputs, outputs)
 
     return dataclasses.replace(round_, prepare=frozen(round_.prepare), result=frozen(round_.result))
+
+
+def _vary_with(graph_def: GraphDef, secret: str, weight: str) -> None:
+    """The count of rounds stands still too, so a hash of the model keeps two checkpoints' noise apart."""
+    (own,) = (node for node in graph_def.node if node.name == secret)
+    own.name = f"{secret}/own"
+    shape, method, row, digest, word = (f"{secret}/{n}" for n in ("shape", "method", "row", "digest", "word"))
+    graph_def.node.extend(
+        [
+            constant(shape, [1, -1], tf.int32),
+            constant(method, "farmhash64", tf.string),
+            make_node(row, "Reshape", [weight, shape], T=tf.float32, Tshape=tf.int32),
+            make_node(digest, "Fingerprint", [row, method], T=tf.float32),
+            make_node(word, "Bitcast", [digest], T=tf.uint8, type=tf.int64),
+            make_node(secret, "BitwiseXor", [own.name, word], T=tf.int64),
+        ]
+    )
 
 
 class ServerGraph(NodePool):

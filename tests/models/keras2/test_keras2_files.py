@@ -85,8 +85,8 @@ def test_a_layer_shared_by_two_inner_models_stays_one_layer(name, tmp_path):
     model = load(save(keras_model, tmp_path / name))
     assert_trains_like_keras(model, keras_model, floats(3, 4), floats(3, 4))
     save_model(model, tmp_path / "bundle")
-    export_model(tmp_path / "bundle", model.trainable, [], tmp_path / name)
-    np.testing.assert_equal(load(tmp_path / name).trainable, model.trainable)
+    export_model(tmp_path / "bundle", model.trainable, [], tmp_path / f"new_{name}")
+    np.testing.assert_equal(load(tmp_path / f"new_{name}").trainable, model.trainable)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -36,7 +36,7 @@ def test_devices_are_drawn_in_their_groups_rounds_at_the_stated_rate(tmp_path):
         min_separation_policy {{ minimum_separation: {GROUPS} }}
         model_release_policy {{ num_max_training_rounds: {ROUNDS} }} }}"""
     process = f"runtime_config {{ report_goal: {COHORT} over_selection_rate: 1e-9 }}"
-    privacy = f"bands: {GROUPS} sampling: POISSON population_size: {DEVICES}"
+    privacy = f"bands: {GROUPS} sampling: POISSON population_size: {DEVICES} release_only_noised_values: true"
     spec = builds.make_spec("BANDED", process=process, privacy=privacy, more=more)
     bundle = builds.build(tmp_path / "bundle", spec, targets=["edge"])
     command = [sys.executable, "-m", "tests.runtime.edge.test_groups", bundle.path, tmp_path / "run"]

@@ -178,7 +178,9 @@ def test_a_sampled_round_takes_whoever_was_drawn_by_its_deadline_and_tells_nobod
 
 def test_the_report_says_what_is_enforced_and_who_is_trusted():
     more = "policies { min_separation_policy { minimum_separation: 2 } }"
-    spec = builds.make_spec("BLT", privacy="noise_multiplier: 0 max_participations: 2", more=more)
+    spec = builds.make_spec(
+        "BLT", privacy="noise_multiplier: 0 max_participations: 2 metrics_share: 0.1", more=more
+    )
     report = task_builder.check(spec, task_builder.Options(targets=["edge"]))
     privacy = report.privacy
     assert list(report.task.targets) == ["litert", "edge"] and privacy.verdict == privacy.GUARANTEED

@@ -73,7 +73,7 @@ def main(bundle, folder):
         kit = cluster.admin_kit
 
         def upload():
-            return task_builder.upload(bundle, UploadOptions(nvflare=kit))
+            return task_builder.upload(bundle, UploadOptions(nvflare=kit, allow_no_guarantee=True))
 
         def status_once(state, rounds_done):
             deadline = time.monotonic() + 240
@@ -94,7 +94,17 @@ def main(bundle, folder):
             task_builder.status(bundle, kit)
 
         for moment in ("before", "after"):
-            command = [sys.executable, "-c", KILLED, moment, "upload", bundle, "--nvflare", kit]
+            command = [
+                sys.executable,
+                "-c",
+                KILLED,
+                moment,
+                "upload",
+                bundle,
+                "--nvflare",
+                kit,
+                "--allow_no_guarantee",
+            ]
             assert subprocess.run(command, timeout=120).returncode == -signal.SIGKILL
         first = upload()
         assert first.summary.startswith("An earlier attempt submitted")

@@ -27,7 +27,6 @@ _SPECS = {
     "sampled": {"privacy": "sampling: POISSON population_size: 6"},
     "banded": {"mechanism": "BANDED", "privacy": "bands: 2 sampling: POISSON population_size: 12"},
     "frozen": {},
-    "assumed": {"privacy": "noise_multiplier: 1"},
     "private": {"privacy": "noise_multiplier: 2 metrics_share: 0.1"},
     "noised": {"privacy": "metrics_share: 0.1"},
     "noised_sampled": {"privacy": "metrics_share: 0.1 sampling: POISSON population_size: 6"},
@@ -41,8 +40,6 @@ def bundles(tmp_path_factory):
     @functools.cache
     def bundle(name):
         spec = builds.make_spec(**_SPECS[name], more=_THREE_ROUNDS)
-        if name == "assumed":
-            spec.differential_privacy.ClearField("sampling")
         model = None
         if name == "frozen":
             model = _partly_frozen()

@@ -11,14 +11,17 @@ from nvflare.apis.fl_context import FLContextManager
 
 import task_builder
 from task_builder import InputError, TaskBuilderError, cli
+from task_builder.privacy import gaussian
 from task_builder.report.spending import spent_after
 from task_builder.runtime.checkpoints import decode_checkpoint
 from task_builder.runtime.files import locked
 from task_builder.runtime.server.errors import JobError
 from task_builder.targets.nvflare.job import progress, settings
 from task_builder.targets.nvflare.job.reporter import ProgressReporter
-from tests import builds
+from tests.released.conftest import second_release
 from tests.targets.nvflare.jobs import Job
+
+__all__ = ["second_release"]
 
 
 @pytest.fixture
@@ -75,17 +78,19 @@ def test_the_epsilon_of_each_round_is_the_one_that_the_build_planned(bundles, na
     assert stated == pytest.approx([0, *planned], rel=1e-9)
 
 
-def test_a_conditional_verdict_is_shown_with_the_epsilon_that_holds(ended, bundles, kit):
-    ended("assumed", "FINISHED:ABORTED", rounds=2)
-    found, privacy = task_builder.status(bundles("assumed"), kit), bundles("assumed").report.privacy
-    two_rounds = builds.make_spec(
-        privacy=f"noise_multiplier: {privacy.noise_multiplier}",
-        more="policies { model_release_policy { num_max_training_rounds: 2 } }",
-    )
-    unsampled = task_builder.check(two_rounds, task_builder.Options(skip_dp_check=True)).privacy
-    assert found.epsilon == pytest.approx(unsampled.epsilon)
-    assert found.conditional_epsilon < found.epsilon < privacy.unconditional_epsilon
-    assert "CONDITIONAL" in found.summary
+def test_a_conditional_verdict_is_shown_with_the_epsilon_that_holds(second_release):
+    """That release counted on sampling which its server did not do."""
+    bundle = task_builder.load_bundle("bundles/assumed")
+    spent, privacy = spent_after(bundle, "nvflare", 2), bundle.report.privacy
+    mu = 2**0.5 / privacy.noise_multiplier
+    assert spent.epsilon == pytest.approx(gaussian.epsilon(mu, privacy.delta))
+    assert spent.conditional_epsilon < spent.epsilon < privacy.unconditional_epsilon
+
+
+def test_exact_metrics_are_shown_as_a_condition(ended, bundles, kit):
+    ended("blt", "FINISHED:ABORTED", rounds=2)
+    summary = " ".join(task_builder.status(bundles("blt"), kit).summary.split())
+    assert "CONDITIONAL" in summary and "The metrics are exact" in summary
 
 
 def test_only_weights_and_metrics_leave_the_server(ended, bundles, kit, session):

@@ -47,9 +47,11 @@ def test_a_task_over_budget_or_without_a_guarantee_needs_its_flag(send, bundles,
     assert send(plain, allow_no_guarantee=True).job_id == "job-1"
 
 
-def test_an_epsilon_that_counts_on_assumed_sampling_draws_a_warning(send, bundles, session):
-    (warning,) = send(bundles("assumed"), dry_run=True).warnings
-    assert "conditional" in warning.message and "What holds is ε" in warning.message
+def test_exact_metrics_need_their_flag_and_still_draw_a_warning(send, bundles, session):
+    with pytest.raises(InputError, match=r"metrics are exact(?s:.*)--allow_no_guarantee"):
+        send(bundles("blt"), allow_over_budget=True)
+    (warning,) = send(bundles("blt"), dry_run=True, allow_no_guarantee=True, allow_over_budget=True).warnings
+    assert "conditional" in warning.message and not session.connections
     assert send(dry_run=True).warnings == ()
 
 
@@ -60,7 +62,7 @@ def test_an_active_job_is_in_the_way_whatever_the_flags(send, bundles, session, 
     with pytest.raises(InputError, match="already been uploaded there: job job-1"):
         send(allow_repeat=True)
     with pytest.raises(InputError, match="job job-1 has the same name"):
-        send(bundles("blt"), allow_over_budget=True)
+        send(bundles("blt"), allow_over_budget=True, allow_no_guarantee=True)
     assert len(session.listed) == 1
 
 

@@ -5,6 +5,7 @@ from google.protobuf import text_format
 
 from task_builder import InputError
 from task_builder.bundle.contents import read_round
+from task_builder.frontend.spec.reading import read_spec
 from task_builder.litert.rules import table
 from task_builder.proto import plan_pb2, tasks_pb2
 from task_builder.runtime.checkpoints import decode_checkpoint
@@ -148,7 +149,11 @@ def test_a_flatbuffer_with_wrong_numbers_draws_a_warning(tmp_path, monkeypatch):
 @pytest.mark.parametrize("config", ["keras_task_config", "keras_task_config_build_artifact_only"])
 def test_odps_sample(config, tmp_path):
     sample, odp_round = outside.ODP_SAMPLE, outside.load_odp_round()
-    spec = sample / "configs" / f"{config}.pbtxt"
+    spec = read_spec(sample / "configs" / f"{config}.pbtxt").config
+    unchanged = builds.build(tmp_path / "unchanged", spec, sample / "keras_model", skip_dp_check=False)
+    assert unchanged.report.privacy.verdict == unchanged.report.privacy.GUARANTEED
+    privacy = spec.differential_privacy
+    privacy.sampling, privacy.population_size, privacy.exact_metrics = "POISSON", 3_000_000, True
     bundle = builds.build(tmp_path / "bundle", spec, sample / "keras_model", skip_dp_check=False)
     assert 0.222 <= bundle.report.privacy.noise_multiplier <= 0.222 * 1.005
     assert bundle.manifest.files["odp/training/client_only_plan.pb"].size <= 31_698
@@ -173,3 +178,5 @@ def test_odps_sample(config, tmp_path):
     # ODP's own plan loses devices when there are two layers of aggregators.
     theirs = loss(sample / "plans/eval_plan.pb", sample / "plans/eval_client_only_plan.pb", flat=True)
     assert loss(ours / "plan.pb", ours / "client_only_plan.pb", flat=False) == pytest.approx(theirs, abs=1e-5)
+    noised = unchanged.path / "odp/evaluation"
+    assert 0 <= loss(noised / "plan.pb", noised / "client_only_plan.pb", flat=False) <= 10

@@ -85,8 +85,8 @@ def _fingerprint(bundle: Bundle) -> str:
     # Journals of format 1 bundles are filed under a hash that takes in the evaluation's checkpoint.
     phases = [layout.TRAINING, *[layout.EVALUATION] * (bundle.manifest.format_version > 1)]
     checkpoints = {f"{_ODP}/{phase}/{CHECKPOINT.file}" for phase in phases}
-    if bundle.manifest.format_version > 2 and not bundle.has(_ODP, layout.TRAINING):
-        checkpoints.add(f"{_ODP}/{layout.EVALUATION}/{layout.ODP_PLAN}")  # It holds that task's secret.
+    if bundle.manifest.format_version > 2:
+        checkpoints.add(f"{_ODP}/{layout.EVALUATION}/{layout.ODP_PLAN}")  # It may hold a secret too.
     files = {
         name: record
         for name, record in bundle.manifest.files.items()
