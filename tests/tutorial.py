@@ -7,6 +7,8 @@ import shlex
 import subprocess
 import sys
 
+import numpy as np
+
 from task_builder.simulation.rehearsal.cluster import local_cluster
 from task_builder.targets.nvflare.job import settings
 from tests.simulation.rehearsal.scenes import with_a_tab
@@ -46,7 +48,22 @@ def main():
     assert re.match(r"The least noise: BLT, at a separation of 154", said["plan"])
     assert float(re.search(rf"{ACCURACY}_exact .* → ([\d.]+)", said["simulate"])[1]) > 0.9
     assert "trained, sent" in said["rehearse"]["page"]
-    assert said["rehearse"]["metrics"][ACCURACY][-1][1] > 0.7
+    # The server's own figure is noised, so the model is scored here.
+    run(
+        "build_task",
+        "export",
+        "out/my_task",
+        "--checkpoint",
+        said["rehearse"]["checkpoint"],
+        "--output",
+        "model.npz",
+    )
+    rows, weights = np.loadtxt("examples.csv", delimiter=",", skiprows=1), np.load("model.npz")
+    accuracy = np.mean(
+        (rows[:, :-1] @ weights["trainable/0"] + weights["trainable/1"]).argmax(1) == rows[:, -1]
+    )
+    print(f"The rehearsed model scores {accuracy:.1%}")
+    assert accuracy > 0.7 and said["rehearse"]["metrics"][ACCURACY]
     assert re.search(r"waiting|running", said["status"])
 
 

@@ -118,6 +118,7 @@ def test_eval_only_needs_no_training_settings(tmp_path):
 
 def test_metrics_that_do_not_fit_are_rejected_with_the_reason(run, spec, tmp_path):
     names = ("auc-roc", "mean_squared_error", "acuracy", "accuracy", "accuracy")
+    edit(spec, "metrics_share: 0.1", "metrics_share: 0.9")  # So that each is readable.
     edit(spec, "metrics {", "".join(f'metrics {{ name: "{name}" }}\n' for name in names) + "metrics {")
     status, out, err = run("--config", spec, "--targets=tff", "--format", "json")
     results = json.loads(out)["metric_results"]

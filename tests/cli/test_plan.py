@@ -170,7 +170,10 @@ def test_it_mends_a_separation_that_cannot_be_filled_and_prints_each_change(capf
         task_builder.check("spec.textproto")
     assert cli.run(["plan", "--config=spec.textproto", "--output=best.textproto", "--targets=edge"]) == 0
     shown = capfd.readouterr().out
-    assert re.search(rf"{SEPARATION} +12 +7\n", shown) and planned_privacy().participation.gap == 7
+    assert (
+        re.search(rf"{SEPARATION}\s+(In the spec: )?12(; In the plan:)? +7\n", shown)
+        and planned_privacy().participation.gap == 7
+    )
     before, after = (dict(leaves(read_spec(name).config)) for name in ("spec.textproto", "best.textproto"))
     changed = {path for path in before | after if before.get(path) != after.get(path)}
     assert changed == set(re.findall(r"(?m)^    (targets|\w+\.[a-z_.]+) ", shown))

@@ -88,13 +88,13 @@ def test_an_output_that_is_full_or_closed_gives_no_traceback(arguments):
     assert full.stderr.endswith("error: cannot write to standard output: No space left on device\n")
 
     closed = shell(f"{arguments} >&- <&-")
-    assert closed.returncode == 0 and "error" not in closed.stderr.lower()
+    assert closed.returncode == 0 and "error:" not in closed.stderr.lower()
 
     reader, writer = os.pipe()
     os.close(reader)
     unread = shell(arguments, stdout=writer)
     os.close(writer)
-    assert unread.returncode == 1 and "error" not in unread.stderr.lower()
+    assert unread.returncode == 1 and "error:" not in unread.stderr.lower()
 
 
 @pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full"])

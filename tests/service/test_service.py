@@ -114,13 +114,12 @@ def test_garbage_and_an_oversized_body_are_refused(site):
     assert site.service.ask("POST", "/taskbuilder/v1:build-artifacts", None, **announced).status_code == 413
 
 
-def test_an_epsilon_that_does_not_hold_on_odp_is_refused_before_anything_is_sent(site):
-    before = site.tasks.storage.urls()
+def test_an_epsilon_that_does_not_hold_on_odp_is_refused_before_anything_is_sent(site, storage):
     kind, message = error_in(
         post(site, {1: {1: str(site.model)}, 2: spec("gs://tasks/out/weak", separation=2)})
     )
     assert kind == INVALID_REQUEST and "forget the separation" in message and "skip_dp_check" in message
-    assert site.tasks.storage.urls() == before
+    assert not storage.urls()
 
 
 def test_no_uri_leads_outside_the_prefixes(site):

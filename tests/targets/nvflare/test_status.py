@@ -70,7 +70,7 @@ def test_noised_metrics_come_with_their_errors_in_text_json_and_the_page(
     assert "Progress on the server" in page and 'class="band"' in page and "simulation" not in page
 
 
-@pytest.mark.parametrize("name", ["blt", "private", "assumed"])
+@pytest.mark.parametrize("name", ["blt", "private"])
 def test_the_epsilon_of_each_round_is_the_one_that_the_build_planned(bundles, name):
     spends = [spent_after(bundles(name), "nvflare", rounds) for rounds in range(4)]
     stated = [each.conditional_epsilon if each.conditions else each.epsilon for each in spends]

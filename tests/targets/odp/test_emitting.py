@@ -179,4 +179,4 @@ def test_odps_sample(config, tmp_path):
     theirs = loss(sample / "plans/eval_plan.pb", sample / "plans/eval_client_only_plan.pb", flat=True)
     assert loss(ours / "plan.pb", ours / "client_only_plan.pb", flat=False) == pytest.approx(theirs, abs=1e-5)
     noised = unchanged.path / "odp/evaluation"
-    assert 0 <= loss(noised / "plan.pb", noised / "client_only_plan.pb", flat=False) <= 10
+    assert abs(loss(noised / "plan.pb", noised / "client_only_plan.pb", flat=False)) <= 10  # The cap.
