@@ -18,6 +18,7 @@ from tools.measure_accuracy import COHORT, NO_NOISE, PLANS, print_header, print_
 
 PLAN = PLANS / "keyboard"
 MODELS = {"GRU": "model.keras", "Transformer": "transformer.keras"}
+EXACT = " differential_privacy { exact_metrics: true }"
 CENTRAL_EPOCHS, CENTRAL_BATCH, CENTRAL_RATE = 3, 32, 0.005
 
 
@@ -31,20 +32,21 @@ def scores_in_keras(model: tf.keras.Model, held_out: pathlib.Path) -> tuple[floa
 
 
 def federated(model: pathlib.Path, changes: str = "") -> tuple[float, float]:
-    """What `simulate` finds after the last round, without noise. Fails unless the export scores the same in Keras."""
+    """What the exported model scores in Keras. With exact metrics, fails unless `simulate` reported the same."""
     data, folder = model.parent / "data", pathlib.Path(tempfile.mkdtemp(dir=model.parent))
     spec = text_format.Merge(changes, read_spec(PLAN / "spec.textproto").config)
-    options = task_builder.Options(targets=["tff"], skip_dp_check=changes == NO_NOISE, strict=not changes)
+    options = task_builder.Options(targets=["tff"], skip_dp_check=NO_NOISE in changes, strict=not changes)
     bundle = task_builder.build(spec, options, model=model, output_dir=folder / "bundle")
     settings = task_builder.SimulationOptions(
         seed=1, cohort=COHORT, eval_data=data / "held_out.npz", run_dir=folder / "run"
     )
     run = task_builder.simulate(bundle, data / "training.npz", settings)
-    accuracy, perplexity = (run.metrics[f"eval/{name}_exact"][-1][1] for name in ("accuracy", "perplexity"))
     task_builder.export(bundle, run.checkpoint, folder / "trained.keras")
-    expected = scores_in_keras(tf.keras.models.load_model(folder / "trained.keras"), data / "held_out.npz")
-    np.testing.assert_allclose((accuracy, perplexity), expected, rtol=1e-4)
-    return accuracy, perplexity
+    scores = scores_in_keras(tf.keras.models.load_model(folder / "trained.keras"), data / "held_out.npz")
+    if spec.differential_privacy.exact_metrics:
+        reported = [run.metrics[f"eval/{name}"][-1][1] for name in ("accuracy", "perplexity")]
+        np.testing.assert_allclose(reported, scores, rtol=1e-4)
+    return scores
 
 
 def central(path: pathlib.Path) -> tuple[float, float]:
@@ -68,7 +70,11 @@ def main(play: pathlib.Path) -> None:
         )
         print_header("Model", "Centrally, in Keras", "Without noise", "As specified")
         for name, file in MODELS.items():
-            found = central(folder / file), federated(folder / file, NO_NOISE), federated(folder / file)
+            found = (
+                central(folder / file),
+                federated(folder / file, NO_NOISE + EXACT),
+                federated(folder / file),
+            )
             print_row(name, *(f"{accuracy:.1%}, {perplexity:.2f}" for accuracy, perplexity in found))
     print(f"\n{time.process_time():.0f} CPU seconds")
 

@@ -73,5 +73,5 @@ def test_the_keyboard_learns_and_reports_what_its_export_scores_in_keras(model, 
     runpy.run_path(str(PLANS / "keyboard" / "make_inputs.py"))["make_inputs"](tmp_path, play)
     short = """policies { model_release_policy { num_max_training_rounds: 8 } }
         federated_learning { evaluation { checkpoint_selector: "every_8_round" } }"""
-    accuracy, perplexity = measure_keyboard.federated(tmp_path / model, short)
+    accuracy, perplexity = measure_keyboard.federated(tmp_path / model, short + measure_keyboard.EXACT)
     assert accuracy > 0.5 and perplexity < 5
