@@ -176,7 +176,7 @@ def test_it_mends_a_separation_that_cannot_be_filled_and_prints_each_change(capf
     )
     before, after = (dict(leaves(read_spec(name).config)) for name in ("spec.textproto", "best.textproto"))
     changed = {path for path in before | after if before.get(path) != after.get(path)}
-    assert changed == set(re.findall(r"(?m)^    (targets|\w+\.[a-z_.]+) ", shown))
+    assert changed == set(re.findall(r"(?m)^    (targets|\w+\.[a-z_.]+)\s", shown))
 
 
 def test_it_says_what_mending_costs_with_a_given_multiplier(capfd):

@@ -69,7 +69,7 @@ def test_the_written_spec_builds_and_simulates_as_its_trial_did(inputs, capfd):
     same = SimulationOptions(cohort=4, eval_data="held_out.npz", seed=3)
     run = task_builder.simulate(bundle, "data.npz", same)
     tried = dict(tuning.best.curves["loss"])
-    assert dict(run.metrics["eval/loss"]) == pytest.approx({5: tried[5], 10: tried[10]}, rel=1e-5)
+    assert dict(run.metrics["eval/loss_exact"]) == pytest.approx({5: tried[5], 10: tried[10]}, rel=1e-5)
 
     page = (tuning.path / "report.html").read_text()
     assert "spends privacy that no ε here covers" in page
