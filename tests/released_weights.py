@@ -34,7 +34,7 @@ def from_simulator(bundle, folder):
 
 def from_nvflare(bundle, folder):
     sites = dict.fromkeys(SITES, lambda task: DXO(DataKind.WEIGHTS, task["DXO"]["data"]))
-    kernels = [Job(bundle, folder / "first", sites, rounds=1).run().weights()["trainable/0"]]
+    kernels = [Job(bundle, folder / "first", sites).run(until=1).weights(1)["trainable/0"]]
     for name in ("one", "other"):
         shutil.copytree(folder / "first/server", folder / name / "server")
         kernels.append(Job(bundle, folder / name, sites, rounds=2).run().weights()["trainable/0"])

@@ -137,7 +137,7 @@ def test_a_rebuild_that_shares_the_ledger_exports_the_checkpoints_own_record(bui
 
 def test_a_task_that_two_builds_ran_has_the_earlier_tasks_of_both(built, tmp_path):
     earlier, listing = with_an_earlier_task(built)
-    Job(listing, tmp_path / "first", rounds=1).run()
+    Job(listing, tmp_path / "first").run(until=1)
     job = Job(built(8, "nvflare"), tmp_path / "second")
     (tmp_path / "first/server").rename(job.folder / "server")
     assert len(job.run().asked) == 1

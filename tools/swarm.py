@@ -80,6 +80,7 @@ class Swarm:
     phases: tuple[str, ...] = ("training",)
     polls: int = 0
     vanished: int = 0
+    reported: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # Each round and device.
 
     @contextlib.asynccontextmanager
     async def of(self, devices: int) -> AsyncIterator[None]:
@@ -122,6 +123,7 @@ class Swarm:
                     self.vanished += 1
                     answer = {"retry_wait": 10}
                 elif "task_id" in answer:
+                    self.reported.append((answer["task_data"]["round"], number))
                     async with self._session.get(f"{url}/{answer['task_data']['broadcast']}") as response:
                         await response.read()
                     answer = await post("result", task_id=answer["task_id"], result={"upload": self._upload})

@@ -18,7 +18,7 @@ from task_builder.report.restating import current_report, weaknesses
 from task_builder.report.simulation_section import Curves, metric_charts
 from task_builder.report.spending import Spent, spent_after
 from task_builder.report.terminal import render_sections
-from task_builder.runtime.graphs import STANDARD_ERROR, TRAINING
+from task_builder.runtime.graphs import EVALUATION, STANDARD_ERROR, TRAINING
 from task_builder.simulation.metric_names import EVAL, TRAIN, is_score, short_name
 from task_builder.targets.nvflare.admin.job_folder import JobFolder, choose_job
 from task_builder.targets.nvflare.admin.jobs import State
@@ -79,6 +79,8 @@ def status(
     rounds = job.rules.training.rounds if job.rules.training else 0
     notes = list(found.notes)
     is_finished = progress and (progress.rounds_done >= rounds if rounds else progress.records)
+    if progress and job.rules.evaluates_after(rounds):
+        is_finished = any((each["round"], each["phase"]) == (rounds, EVALUATION) for each in progress.records)
     if found.job.state in (State.STOPPED, State.LOST) and not is_finished:
         help = "run `build_task upload` again: the new job goes on from the server's ledger, and repeats no round"
         notes.append(warning("the job ended before it had finished", help))

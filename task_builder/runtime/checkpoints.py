@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from .graphs import WEIGHTS
+
 SIMULATION = "simulation/"  # Starts the names of what only a simulation or a rehearsal keeps in a checkpoint.
 ORIGIN = "origin"  # The tensor that names a checkpoint's task. The first two releases wrote none.
 
@@ -41,6 +43,11 @@ class Origin:
             return cls([dict(each) for each in fields["builds"]], str(fields["key"]))
         except (ValueError, KeyError, TypeError, RecursionError) as cause:
             raise CheckpointError("the name of its task is damaged") from cause
+
+
+def public_part(state: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The weights and their origin. The rest is secret: with correlated noise it holds earlier rounds' noise."""
+    return {name: value for name, value in state.items() if name.startswith(WEIGHTS) or name == ORIGIN}
 
 
 # Both directions go through a private folder: TensorFlow reads a path as a pattern, and creates files that

@@ -142,7 +142,7 @@ class Root:
         self._hold_open(attempt, notice, None if odds else rules.report_goal)
 
         sums = known.manifest.upload.unpack(attempt.total.astype(np.float32))
-        if training and training.records_participants:
+        if training and not odds:
             self._ledger.list_cohort(attempt.counted)
         # Exact figures would show how many were drawn.
         withheld = known.zeros(Role.STATISTIC, Role.ZEROED_COUNT) if odds else {}

@@ -21,9 +21,14 @@ def checkpoint(folder: pathlib.Path, rounds_done: int) -> pathlib.Path:
     return folder / f"round_{rounds_done:06d}.ckp"
 
 
-def newest_checkpoint_round(folder: pathlib.Path) -> int:
+def checkpoint_rounds(folder: pathlib.Path) -> list[int]:
+    """In order."""
     numbers = (path.stem.removeprefix("round_") for path in folder.glob("round_*.ckp"))
-    return max((int(number) for number in numbers if number.isdecimal()), default=0)
+    return sorted(int(number) for number in numbers if number.isdecimal())
+
+
+def newest_checkpoint_round(folder: pathlib.Path) -> int:
+    return max(checkpoint_rounds(folder), default=0)
 
 
 def metric_records(folder: pathlib.Path) -> Iterator[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -11,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoints import ORIGIN, Origin, decode_checkpoint, encode_checkpoint
-from ..files import locked, write_private
+from ..checkpoints import ORIGIN, CheckpointError, Origin, decode_checkpoint, encode_checkpoint, public_part
+from ..files import locked, remove, write_private
+from ..graphs import EVALUATION, TRAINING
 from ..participation import Attendance
 from . import layout
 from .errors import JobError
@@ -24,6 +26,8 @@ FORMAT_VERSION = 2
 # The privacy record of each build that has run a round. A ledger that the second release began has no such entry
 # and gets none, and its checkpoints get no origin, so that the job that began it can still finish it.
 _BUILDS = "builds"
+_LATEST = "latest"  # The newest line of metrics.jsonl, which a crash may have kept from that file.
+_COHORT = ".cohort.json"
 _NO_WAY_BACK = "restore it; starting from anywhere else would spend privacy that is not accounted for"
 
 _log = logging.getLogger(__name__)
@@ -34,6 +38,9 @@ class Ledger:
 
     Its checkpoint is written before that under a hidden name, and gets its real one afterwards. So a crash at any
     point leaves either a round that is recorded and can be continued from, or one that nobody has seen.
+
+    Two checkpoints with correlated noise give a round's noise away. So only the newest has more than the weights, and
+    none does once the task is finished.
     """
 
     def __init__(self, folder: pathlib.Path, rules: Rules) -> None:
@@ -61,10 +68,24 @@ class Ledger:
             raise JobError(
                 f"{folder / layout.LEDGER} is missing or older than the checkpoints; {_NO_WAY_BACK}"
             )
+        if (latest := self._record.get(_LATEST)) and not self._has_metrics(latest["round"], latest["phase"]):
+            self._add_metrics(latest)
+        self._remove_old_secrets()
 
     @property
     def rounds_done(self) -> int:
         return self._record["rounds_done"]
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether the last round of training is done. Its evaluation may still be due."""
+        return bool(self._rules.training and self.rounds_done >= self._rules.training.rounds)
+
+    @property
+    def owes_evaluation(self) -> bool:
+        """Whether the last round that was done is to be evaluated, and that has neither run nor been given up."""
+        is_due = self.rounds_done > 0 and self._rules.evaluates_after(self.rounds_done)
+        return is_due and not self._has_metrics(self.rounds_done, EVALUATION)
 
     def attendance(self, sites: Sequence[str]) -> Attendance:
         entries = [self._record["sites"].get(site, {"count": 0, "last_round": -1}) for site in sites]
@@ -80,36 +101,73 @@ class Ledger:
         """None before the first round. `names` are those of the tensors that the job's graphs keep."""
         if not self.rounds_done:
             return None
-        path = self.checkpoint(self.rounds_done)
-        if not path.is_file() or _digest(data := path.read_bytes()) != self._record["checkpoint_sha256"]:
-            raise JobError(f"{path} is missing or has changed; {_NO_WAY_BACK}")
-        state = {name: value for name, value in decode_checkpoint(data).items() if name != ORIGIN}
-        if state.keys() != set(names):
+        state = {name: value for name, value in self._newest().items() if name != ORIGIN}
+        if state.keys() != set(names) and not self.is_finished:
+            path = self.checkpoint(self.rounds_done)
             raise JobError(
                 f"{path} is from a build that keeps another state. To go on, {_other_ways(self.folder)}"
             )
         return state
 
-    def commit(self, state: Arrays, joined: Sequence[str]) -> None:
+    def _newest(self) -> Arrays:
+        path = self.checkpoint(self.rounds_done)
+        if not path.is_file() or _digest(data := path.read_bytes()) != self._record["checkpoint_sha256"]:
+            raise JobError(f"{path} is missing or has changed; {_NO_WAY_BACK}")
+        return decode_checkpoint(data)
+
+    def commit(self, state: Arrays, joined: Sequence[str], metrics: Mapping[str, float]) -> None:
         counts = zip(joined, self.attendance(joined).joined.tolist(), strict=True)
         record, own = dict(self._record), self._rules.privacy_record
         if own and _BUILDS in record:
             record[_BUILDS] = [*(each for each in record[_BUILDS] if each != own), own]
             state = {**state, **Origin(record[_BUILDS], self._rules.key).tensors()}
-        data = encode_checkpoint(state)
         record |= {
             "rounds_done": self.rounds_done + 1,
-            "checkpoint_sha256": _digest(data),
             "sites": self._record["sites"]
             | {s: {"count": n + 1, "last_round": self.rounds_done} for s, n in counts},
+            _LATEST: {"round": self.rounds_done + 1, "phase": TRAINING, "metrics": metrics},
         }
-        write_private(self.folder / layout.PENDING, data)
-        self._write(record)
+        self._write_with_checkpoint(record, state)
+        self._add_metrics(record[_LATEST])
+        self._keep_only_weights(self.rounds_done - 1)
+
+    def _write_with_checkpoint(self, record: dict[str, Any], state: Arrays) -> None:
+        training = self._rules.training
+        if training and record["rounds_done"] >= training.rounds:
+            state = public_part(state)
+            if training.sampling_odds:  # No limit is left to enforce, and the counts show the draws.
+                record = record | {"sites": {}}
+        write_private(self.folder / layout.PENDING, data := encode_checkpoint(state))
+        self._write(record | {"checkpoint_sha256": _digest(data)})
         (self.folder / layout.PENDING).replace(self.checkpoint(self.rounds_done))
+
+    def _keep_only_weights(self, rounds_done: int) -> None:
+        if state := self._with_secrets(rounds_done):
+            write_private(self.checkpoint(rounds_done), encode_checkpoint(public_part(state)))
+
+    def _with_secrets(self, rounds_done: int) -> Arrays | None:
+        """That checkpoint, if it has more than the weights. One that is gone or unreadable is its operator's."""
+        try:
+            state = decode_checkpoint(self.checkpoint(rounds_done).read_bytes())
+        except (FileNotFoundError, CheckpointError):
+            return None
+        return state if state.keys() != public_part(state).keys() else None
+
+    def _remove_old_secrets(self) -> None:
+        """Those that a crash, or the job of an earlier release, has left."""
+        older = [number for number in layout.checkpoint_rounds(self.folder) if number < self.rounds_done]
+        # Oldest first, so that all before a checkpoint with only weights have only weights.
+        for number in reversed(list(itertools.takewhile(self._with_secrets, reversed(older)))):
+            self._keep_only_weights(number)
+        if self.is_finished and self._with_secrets(self.rounds_done):
+            self._write_with_checkpoint(self._record, self._newest())
+        remove(*self.folder.glob(".*.building-*"))  # What a killed writer had not yet put in place.
+        if self._rules.training and self._rules.training.sampling_odds:
+            remove(*self.folder.glob(f"*{_COHORT}"))
 
     def list_cohort(self, devices: Iterable[str]) -> None:
         """Of the round about to be committed. It is a record for the operator; no rule is enforced from it."""
-        path = self.checkpoint(self.rounds_done + 1).with_suffix(".cohort.json")
+        path = self.checkpoint(self.rounds_done + 1).with_suffix(_COHORT)
         write_private(path, json.dumps(sorted(devices)).encode())
 
     @property
@@ -119,20 +177,32 @@ class Ledger:
     def evaluations_joined(self, site: str) -> int:
         return self._record["evaluations"].get(site, 0)
 
-    def commit_evaluation(self, joined: Iterable[str]) -> None:
+    def commit_evaluation(self, joined: Iterable[str], **outcome: object) -> None:
+        """`outcome` is its `metrics`, or the `error` that it was given up for."""
+        line = {"round": self.rounds_done, "phase": EVALUATION, **outcome}
         counts = self._record["evaluations"] | {site: self.evaluations_joined(site) + 1 for site in joined}
-        self._write(self._record | {"evaluations": counts})
+        self._write(self._record | {"evaluations": counts, _LATEST: line})
+        self._add_metrics(line)
 
     def _write(self, record: dict[str, Any]) -> None:
         record = record | {"format_version": FORMAT_VERSION}
         write_private(self.folder / layout.LEDGER, json.dumps(record).encode())
         self._record = record
 
-    def add_metrics(self, record: Mapping[str, object]) -> None:
+    def _has_metrics(self, round_number: int, phase: str) -> bool:
+        lines = layout.metric_records(self.folder)
+        return any((line.get("round"), line.get("phase")) == (round_number, phase) for line in lines)
+
+    def _add_metrics(self, record: Mapping[str, object]) -> None:
         with open(
-            os.open(self.folder / layout.METRICS, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600), "a"
+            os.open(self.folder / layout.METRICS, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600), "a+b"
         ) as file:
-            file.write(json.dumps(record) + "\n")
+            file.seek(max(file.tell() - 1, 0))
+            start = b"" if file.read() in (b"", b"\n") else b"\n"  # A crash may have cut the last line short.
+            file.write(start + json.dumps(record).encode() + b"\n")
+            file.flush()
+            os.fsync(file.fileno())  # The ledger keeps only the newest line.
+        _log.info(json.dumps(record))
 
 
 @contextlib.contextmanager
@@ -229,6 +299,8 @@ def _read(path: pathlib.Path) -> dict[str, Any]:
         evaluations = {site: int(count) for site, count in record.get("evaluations", {}).items()}
         if not (isinstance(record["noise"], dict) and isinstance(record.get(_BUILDS, []), list)):
             raise TypeError("an entry has another form")
+        if _LATEST in record and not record[_LATEST].keys() >= {"round", "phase"}:
+            raise KeyError(_LATEST)
         return record | {
             "rounds_done": rounds_done,
             "checkpoint_sha256": digest,

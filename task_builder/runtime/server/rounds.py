@@ -1,7 +1,6 @@
 """A task's rounds and their ledger, whoever takes part in them."""
 
 import dataclasses
-import json
 import logging
 import pathlib
 from collections.abc import Callable, Mapping, Sequence
@@ -42,7 +41,7 @@ def run_rounds(
     """Runs the rounds that are left. Raises JobError if it cannot finish them."""
     rules = Rules.load(assets)
     with open_ledger(server_dir, rules) as ledger:
-        if rules.training and ledger.rounds_done >= rules.training.rounds:
+        if rules.training and ledger.is_finished and not ledger.owes_evaluation:
             raise JobError(
                 f"all {rules.training.rounds} rounds of this task have run, so its privacy budget is spent; "
                 f"the result is {ledger.checkpoint(ledger.rounds_done)}"
@@ -68,9 +67,7 @@ class _Server:
         if self.rules.training:
             self._train(self.rules.training, weights)
         else:
-            with Runner(graphs.load_round(self.assets / EVALUATION)) as runner:
-                state = runner.initialize(weights)  # Noised metrics have a state of their own.
-            self._evaluate(state)
+            self._evaluate(weights)
 
     def _train(self, rules: TrainingRules, weights: Arrays) -> None:
         ledger = self.ledger
@@ -78,29 +75,30 @@ class _Server:
             state = ledger.latest_state(port.name for port in runner.round.state) or runner.initialize(
                 weights
             )
-            while ledger.rounds_done < rules.rounds:
+            if ledger.owes_evaluation:  # A restart came in between.
+                self._evaluate_or_give_up(state)
+            while not ledger.is_finished:
                 gathered = self.participants.gather(TRAINING, runner, state)
                 state, metrics = _finish(runner, state, gathered)
-                ledger.commit(state, gathered.participants if rules.records_participants else ())
-                self._record(TRAINING, metrics=metrics)
+                ledger.commit(state, gathered.participants if rules.records_participants else (), metrics)
                 if self.rules.evaluates_after(ledger.rounds_done):
-                    try:
-                        self._evaluate(state)
-                    except TooFewParticipants as failure:
-                        _log.error(f"the evaluation after round {ledger.rounds_done} is left out: {failure}")
-                        self._record(EVALUATION, error=str(failure))
+                    self._evaluate_or_give_up(state)
         _log.info(f"Training is done. The result is {ledger.checkpoint(ledger.rounds_done)}")
 
-    def _evaluate(self, state: Arrays) -> None:
-        with Runner(graphs.load_round(self.assets / EVALUATION)) as runner:
-            gathered = self.participants.gather(EVALUATION, runner, state)
-            self.ledger.commit_evaluation(gathered.participants)
-            self._record(EVALUATION, metrics=_finish(runner, state, gathered)[1])
+    def _evaluate_or_give_up(self, weights: Arrays) -> None:
+        try:
+            self._evaluate(weights)
+        except TooFewParticipants as failure:
+            _log.error(f"the evaluation after round {self.ledger.rounds_done} is left out: {failure}")
+            self.ledger.commit_evaluation((), error=str(failure))
 
-    def _record(self, phase: str, **outcome: object) -> None:
-        record = {"round": self.ledger.rounds_done, "phase": phase, **outcome}
-        self.ledger.add_metrics(record)
-        _log.info(json.dumps(record))
+    def _evaluate(self, weights: Arrays) -> None:
+        """It needs no other part of training's state, which a finished task no longer has."""
+        with Runner(graphs.load_round(self.assets / EVALUATION)) as runner:
+            state = runner.initialize(weights)
+            gathered = self.participants.gather(EVALUATION, runner, state)
+            metrics = _finish(runner, state, gathered)[1]
+        self.ledger.commit_evaluation(gathered.participants, metrics=metrics)
 
 
 def _finish(runner: Runner, state: Arrays, gathered: Gathered) -> tuple[Arrays, dict[str, float]]:

@@ -32,13 +32,10 @@ class TrainingRules:
         return Limits(self.gap, self.max_participations)
 
     @property
-    def limits_participation(self) -> bool:
-        return self.gap > 1 or self.max_participations < self.rounds
-
-    @property
     def records_participants(self) -> bool:
-        """A secret cohort is written down only where a limit must be enforced from it."""
-        return self.limits_participation or not self.sampling_odds
+        """A secret sample is written down only for a limit that taking turns in groups does not keep."""
+        turns = -(-self.rounds // self.groups)
+        return not self.sampling_odds or self.gap > self.groups or self.max_participations < turns
 
     @property
     def quorum(self) -> int:

@@ -46,11 +46,12 @@ def _training(task: Task) -> TrainingRules | None:
 def _evaluation(task: Task) -> EvaluationRules | None:
     if not task.evaluation:
         return None
-    evaluation = task.evaluation
+    evaluation, asked = task.evaluation, task.privacy and task.privacy.request.metrics
     return EvaluationRules(
         evaluation.cohort.report_goal,
         evaluation.every_rounds,
-        evaluation.max_participations,
+        # All that ε pays for, whatever restarts and rebuilds do to the schedule.
+        asked.participations if asked else evaluation.max_participations,
         evaluation.cohort.max_aggregation_size,
     )
 

@@ -4,12 +4,15 @@ import asyncio
 import json
 import os
 import pathlib
+import re
 import sys
 
 import numpy as np
 import pytest
 
 import task_builder
+from task_builder.targets.nvflare.admin.kit import read_kit
+from task_builder.targets.nvflare.admin.server import connect
 from tests.namespace import run_isolated
 from tools import swarm
 
@@ -21,17 +24,26 @@ async def finish(deployment):
 
     bundle, kit = deployment.job.parent, deployment.cluster.admin_kit
     options = task_builder.UploadOptions(nvflare=kit, allow_over_budget=True)
-    async with swarm.Swarm(deployment).of(DEVICES):
+    async with (devices := swarm.Swarm(deployment)).of(DEVICES):
         job = (await asyncio.to_thread(task_builder.upload, bundle, options)).job_id
         await deployment.until(lambda: has_ended(deployment.cluster.status(job)), 500)
     found = await asyncio.to_thread(task_builder.status, bundle, kit, report=bundle.parent / "status.html")
     assert (found.job_id, found.state, found.rounds_done) == (job, "completed", ROUNDS)
+    (bundle.parent / "reported.json").write_text(json.dumps(devices.reported))
+
+    with connect(read_kit(kit)) as server:
+        downloaded = pathlib.Path(server.session.download_job_result(job, str(bundle.parent / "downloaded")))
+    for folder in (downloaded, *map(deployment.cluster.workspace, swarm.LEAVES)):
+        summaries = [json.loads(path.read_text()) for path in folder.rglob("stats_pool_summary.json")]
+        assert summaries and not any(summaries), (folder, summaries)
+    for path in (*downloaded.rglob("*"), *deployment.home.rglob("*")):
+        assert not path.is_file() or not re.search(rb"device-\d", path.read_bytes()), path
 
 
 def test_devices_are_drawn_in_their_groups_rounds_at_the_stated_rate(tmp_path):
     from tests import builds
 
-    # The separation is the groups' own. It only makes the server list each round's devices.
+    # The separation is the groups' own, so the server has no need to write a draw down.
     more = f"""mode: TRAINING_ONLY policies {{
         min_separation_policy {{ minimum_separation: {GROUPS} }}
         model_release_policy {{ num_max_training_rounds: {ROUNDS} }} }}"""
@@ -46,8 +58,9 @@ def test_devices_are_drawn_in_their_groups_rounds_at_the_stated_rate(tmp_path):
     )
     assert status == 0, (tmp_path / "log").read_text()[-3000:]
 
-    cohorts = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("run/ledger/*/*/*.cohort.json"))]
-    joined = np.array([[f"device-{number}" in each for number in range(DEVICES)] for each in cohorts])
+    joined = np.zeros((ROUNDS, DEVICES), bool)
+    for number, device in json.loads((tmp_path / "reported.json").read_text()):
+        joined[number - 1, device] = True
     by_group = joined.reshape(ROUNDS // GROUPS, GROUPS, DEVICES).sum(axis=0)
     assert np.count_nonzero(by_group, axis=0).max() == 1
     rate = bundle.report.privacy.participation.sampling_probability

@@ -1,5 +1,6 @@
 """Runs a job in one process: the real server logic, executor, filters and serialization, with no sockets."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -95,10 +96,14 @@ def new_context(site="site-1", workspace=None):
     return FLContextManager(engine=engine, identity_name=site, job_id="job").new_context()
 
 
+class _Stopped(Exception):
+    pass
+
+
 class Job:
     """A site is None for a compiled one, a script's text, or a function from a task to a DXO or Shareable."""
 
-    timeout = 60
+    timeout, _until = 60, None
     simulated = True  # Whether sites see what NVFlare's simulator tells them, and so need no settings.
 
     def __init__(self, bundle, folder, sites=None, *, evaluates=False, **training_rules):
@@ -120,8 +125,11 @@ class Job:
         with np.load(self.assets / "weights.npz") as weights:
             self.initial = weights_of(weights)
 
-    def run(self):
-        run_task(self.assets, self.folder / "server", self)
+    def run(self, until=None):
+        """With `until`, the server stops as it is about to ask for the round after that one."""
+        self._until = until
+        with contextlib.suppress(_Stopped):
+            run_task(self.assets, self.folder / "server", self)
         return self
 
     def weights(self, rounds_done=None):
@@ -139,6 +147,8 @@ class Job:
         return sorted(self.members)
 
     def ask(self, request, sites):
+        if request.phase == "training" and request.index == self._until:
+            raise _Stopped
         self.asked.append(list(sites))
         task_name = settings.TRAIN if request.phase == "training" else settings.VALIDATE
         message = messages.task_message(request, self.timeout)

@@ -81,7 +81,7 @@ def test_a_resolved_spec_gives_the_same_task_on_another_processor(tmp_path, monk
 
 def test_a_build_with_other_noise_stops_and_its_advice_works(tmp_path, monkeypatch):
     with open_ledger(tmp_path, rules(spec())) as ledger:
-        ledger.commit(WEIGHTS, ["a"])
+        ledger.commit(WEIGHTS, ["a"], {})
     fit_as_another_processor_does(monkeypatch)
     with (
         pytest.raises(JobError, match="began with other noise") as failure,
@@ -97,7 +97,7 @@ def test_a_build_with_other_noise_stops_and_its_advice_works(tmp_path, monkeypat
 
 def test_a_ledger_from_a_later_release_is_refused(tmp_path):
     with open_ledger(tmp_path, rules(spec())) as ledger:
-        ledger.commit(WEIGHTS, [])
+        ledger.commit(WEIGHTS, [], {})
     path = ledger.folder / "ledger.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
     with pytest.raises(JobError, match="a newer task_builder"), open_ledger(tmp_path, rules(spec())):

@@ -81,9 +81,9 @@ def test_the_evaluation_s_cap_holds_across_restarts(tmp_path):
     spec = builds.make_spec(more="federated_learning { evaluation { max_participations: 2 report_goal: 2 } }")
     bundle, outcomes = builds.build(tmp_path / "bundle", spec, targets=["nvflare"]), []
     for done in range(1, 5):
-        job = Job(bundle, tmp_path / str(done), evaluates=True, rounds=done)
+        job = Job(bundle, tmp_path / str(done), evaluates=True)
         (job.folder / "server").symlink_to(tmp_path)
-        outcomes.append(job.run().records()[-1])
+        outcomes.append(job.run(until=done).records()[-1])
     assert ["metrics" in each for each in outcomes] == [True, True, True, False]
     assert "max_participations keeps 3 out" in outcomes[-1]["error"]
 

@@ -93,7 +93,7 @@ def test_a_finished_task_does_not_run_again(bundles, tmp_path):
 
 def test_a_restart_keeps_the_memory_of_correlated_noise(bundles, tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "NoiseStream", lambda seed: NoiseStream((1,)))
-    first = Job(bundles("blt"), tmp_path / "first", marking_sites(), rounds=1).run()
+    first = Job(bundles("blt"), tmp_path / "first", marking_sites()).run(until=1)
     whole, stopped = (Job(bundles("blt"), tmp_path / name, marking_sites()) for name in ("whole", "stopped"))
     for job in (whole, stopped):
         job.home.mkdir(parents=True)
@@ -108,7 +108,7 @@ def test_no_checkpoint_appears_before_its_round_is_recorded(tmp_path, monkeypatc
     with monkeypatch.context() as patch, pytest.raises(Crash), open_book(tmp_path) as book:
         patch.setattr(ledger, "write_private", lambda *arguments: next(real, _crash)(*arguments))
         patch.setattr(book, "checkpoint", _crash)  # Asked for last, to give the checkpoint its real name.
-        book.commit({"w": np.ones(2)}, ["a"])
+        book.commit({"w": np.ones(2)}, ["a"], {})
     assert not list(tmp_path.glob("*.ckp"))
     with open_book(tmp_path) as book:
         assert (book.rounds_done, book.attendance(["a"]).joined[0], len(list(tmp_path.glob("*.ckp")))) == (
@@ -133,7 +133,7 @@ def test_no_checkpoint_appears_before_its_round_is_recorded(tmp_path, monkeypatc
 def test_the_server_never_goes_back(tmp_path, damage, message):
     with open_book(tmp_path) as book:
         for value in (1.0, 2.0):
-            book.commit({"w": np.array([value])}, SITES)
+            book.commit({f"{graphs.WEIGHTS}trainable/0": np.array([value])}, SITES, {})
     damage(tmp_path)
     with pytest.raises(JobError, match=message), open_book(tmp_path) as book:
         book.latest_state(["w"])

@@ -7,6 +7,7 @@ import re
 import socket
 import time
 
+from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_constant import FLContextKey, ReturnCode
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable, make_reply
@@ -22,7 +23,7 @@ from ....runtime.server.errors import JobError
 from ....runtime.server.rules import Rules
 from . import settings
 from .settings import PAYLOAD
-from .workspace import assets_of
+from .workspace import assets_of, drop_message_statistics
 
 _REPORT_SECONDS = 60
 _GIVE_UP_SECONDS = 120  # Without a word from the parent; and of waiting for an earlier job to free the port.
@@ -50,6 +51,7 @@ class NodeExecutor(HierarchicalUpdateGatherer):
     def __init__(self) -> None:
         super().__init__(learner_id="", updater_id="", update_timeout=_REPORT_SECONDS)
         self._own_updater = _NodeUpdater()
+        self.register_event_handler(EventType.END_RUN, lambda event, fl_ctx: drop_message_statistics())
 
     def get_updater(self, fl_ctx: FLContext) -> Updater:
         return self._own_updater

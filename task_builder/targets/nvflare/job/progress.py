@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from ....runtime import graphs
 from ....runtime.files import locked
 from ....runtime.server import layout
 from ....runtime.server.errors import JobError
@@ -83,14 +82,13 @@ def _checkpoint(folder: pathlib.Path, rounds_done: int, digest: str) -> bytes:
         with contextlib.suppress(FileNotFoundError):
             if hashlib.sha256(data := path.read_bytes()).hexdigest() == digest:
                 return data
+    if json.loads((folder / layout.LEDGER).read_bytes())["rounds_done"] > rounds_done:
+        return named.read_bytes()  # A round was committed meanwhile, so this one now has only its weights.
     raise JobError(f"{named} is missing or has changed")
 
 
 def _weights(checkpoint: bytes) -> str:
-    """The rest of a checkpoint is secret: with correlated noise it holds earlier noise."""
-    from ....runtime.checkpoints import ORIGIN, decode_checkpoint  # `status` starts without TensorFlow.
+    from ....runtime.checkpoints import decode_checkpoint, public_part  # `status` starts without TensorFlow.
 
-    state = decode_checkpoint(checkpoint)
-    public = {n: v for n, v in state.items() if n.startswith(graphs.WEIGHTS) or n == ORIGIN}
-    np.savez(file := io.BytesIO(), **public)
+    np.savez(file := io.BytesIO(), **public_part(decode_checkpoint(checkpoint)))
     return base64.b64encode(file.getvalue()).decode()

@@ -14,7 +14,7 @@ from ....runtime.files import write_private
 from ....runtime.server.errors import JobError
 from ....runtime.server.rules import Rules
 from . import progress
-from .workspace import assets_of, server_dir_of
+from .workspace import assets_of, drop_message_statistics, server_dir_of
 
 
 class ProgressReporter(FLComponent):
@@ -30,6 +30,7 @@ class ProgressReporter(FLComponent):
         elif event_type == EventType.FATAL_SYSTEM_ERROR:
             self._failure = self._failure or str(fl_ctx.get_prop(FLContextKey.EVENT_DATA))
         elif event_type == EventType.END_RUN:
+            drop_message_statistics()
             answer = self._answer(fl_ctx, with_weights=True, is_last=True)
             folder = fl_ctx.get_workspace().get_run_dir(fl_ctx.get_job_id())
             write_private(pathlib.Path(folder, progress.FILE), json.dumps(answer).encode())

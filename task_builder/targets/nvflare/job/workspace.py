@@ -1,8 +1,9 @@
-"""Where a running job finds its own files, and where its server keeps tasks."""
+"""Where a running job finds its own files, where its server keeps tasks, and what its workspace must not get."""
 
 import pathlib
 
 from nvflare.apis.fl_context import FLContext
+from nvflare.fuel.f3.stats_pool import StatsPoolManager
 
 from ....runtime.server.errors import JobError
 from . import settings
@@ -23,3 +24,9 @@ def server_dir_of(fl_ctx: FLContext) -> pathlib.Path:
         f"set {settings.SERVER_DIR} on the server to a private folder that outlives jobs: "
         "it holds the checkpoints, and the ledger that keeps a task within its privacy budget"
     )
+
+
+def drop_message_statistics() -> None:
+    """Call this as the job ends. NVFlare would then write its messages' sizes, which show how many were drawn."""
+    for name in list(StatsPoolManager.pools):
+        StatsPoolManager.delete_pool(name)
