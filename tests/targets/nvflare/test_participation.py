@@ -133,7 +133,7 @@ def test_no_checkpoint_appears_before_its_round_is_recorded(tmp_path, monkeypatc
 def test_the_server_never_goes_back(tmp_path, damage, message):
     with open_book(tmp_path) as book:
         for value in (1.0, 2.0):
-            book.commit({f"{graphs.WEIGHTS}trainable/0": np.array([value])}, SITES, {})
+            book.commit({"server/global_model_weights/trainable/0": np.array([value])}, SITES, {})
     damage(tmp_path)
     with pytest.raises(JobError, match=message), open_book(tmp_path) as book:
         book.latest_state(["w"])

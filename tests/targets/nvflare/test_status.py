@@ -30,8 +30,10 @@ def ended(bundles, session, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv(settings.SERVER_DIR, str(tmp_path / "job/server"))
 
-    def run(name, status="FINISHED:COMPLETED", failure=None, before_end=lambda job: None, **rules):
-        job = Job(bundles(name), tmp_path / "job", evaluates=True, **rules).run()
+    def run(
+        name, status="FINISHED:COMPLETED", failure=None, before_end=lambda job: None, until=None, **rules
+    ):
+        job = Job(bundles(name), tmp_path / "job", evaluates=True, **rules).run(until)
         before_end(job)
         session.workspace.mkdir()
         workspace = types.SimpleNamespace(
@@ -97,17 +99,17 @@ def test_only_weights_and_metrics_leave_the_server(ended, bundles, kit, session)
     def add_lines(job):
         with (job.home / "metrics.jsonl").open("a") as file:
             file.write(
-                '{"round": 3, "phase": "evaluation", "error": "site-2 did not answer"}\n{"round": 3, "ph'
+                '{"round": 2, "phase": "evaluation", "error": "site-2 did not answer"}\n{"round": 3, "ph'
             )
 
-    job = ended("blt", before_end=add_lines)
+    job = ended("blt", before_end=add_lines, until=2)  # Only an unfinished task has more than its weights.
     text = (session.workspace / progress.FILE).read_text()
     left = progress.Progress(**json.loads(text)["progress"])
-    state = decode_checkpoint((job.home / "round_000003.ckp").read_bytes())
+    state = decode_checkpoint((job.home / "round_000002.ckp").read_bytes())
     weights = {f"server/global_model_weights/{name}" for name in job.initial}
     assert left.arrays().keys() == {*weights, "origin"} < state.keys() and "site-" not in text
     task_builder.status(bundles("blt"), kit, output="model.npz")
-    np.testing.assert_equal(dict(np.load("model.npz")), job.weights())
+    np.testing.assert_equal(dict(np.load("model.npz")), job.weights(2))
 
 
 def test_a_round_is_read_whole_while_its_checkpoint_awaits_its_name(bundles, tmp_path):
