@@ -48,7 +48,8 @@ def record_statement(plan: PrivacyPlan, records: RecordSteps) -> PrivacyReport:
             f"Each step draws each record independently, with probability {chance}, however many the site really has.",
             f"A site's ledger allows {counted(plan.participations, 'round')} of {counted(records.steps, 'step')}"
             + (f" and {counted(request.metrics.participations, 'evaluation')}" if request.metrics else "")
-            + ", whatever the server asks. It counts retries, and lasts through restarts.",
+            + ", whatever the server asks. It lasts through restarts. A request that repeats the last one gets "
+            "the stored reply again, at no cost, and any other retry is counted.",
             "A site refuses its own script, and any other task unless its operator has set a budget that fits it.",
         ],
         not_covered=NOT_COVERED,

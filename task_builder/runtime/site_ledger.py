@@ -2,19 +2,27 @@
 
 import contextlib
 import dataclasses
+import hashlib
+import io
 import json
 import math
 import pathlib
+import zipfile
+from collections.abc import Callable
 from typing import Any
 
-from .files import locked, write_private
+import numpy as np
+
+from .files import locked, remove, write_private
 from .graphs import TRAINING
 from .server.errors import JobError
+from .server.replies import Arrays
 from .server.rules import RecordRules
 
 FORMAT_VERSION = 1
 LEDGER = "site_ledger.json"
 BUDGET_SETTING = "TASK_BUILDER_SITE_BUDGET"
+_REQUEST = "request"  # In a stored reply, beside the uploads.
 _SLACK = 1 + 1e-9  # So that δ = 1e-5 fits three times into 3e-5.
 
 
@@ -59,26 +67,42 @@ class SiteLedger:
                 self._write(tasks | moved)
                 old.replace(old.with_suffix(".moved"))
 
-    def charge(self, name: str, rules: RecordRules, phase: str) -> None:
-        """Counts one round, durably, or raises JobError. The round's number and the server's word play no part."""
+    def answer(
+        self, name: str, rules: RecordRules, phase: str, request: str, compute: Callable[[], Arrays]
+    ) -> Arrays:
+        """The uploads for a request, which is a hash of all that they depend on but the data. Or raises JobError.
+
+        The phase's latest reply is given again at no cost, since the same bytes tell nothing new. Any other is
+        counted and then stored, both durably, before it is given.
+        """
+        task = hashlib.sha256(rules.key.encode()).hexdigest()[:32]  # The server chooses the key.
+        path = self.folder / f"reply_{task}_{phase}.npz"
         with self._locked():
             tasks = _read(self.folder / LEDGER)
-            if rules.key not in tasks:
-                self._admit(tasks, rules)
-                tasks[rules.key] = {
-                    "name": name,
-                    "epsilon": rules.epsilon,
-                    "delta": rules.delta,
-                    "charged": {},
-                }
-            charged = tasks[rules.key]["charged"]
-            if charged.get(phase, 0) >= (most := rules.rounds if phase == TRAINING else rules.evaluations):
-                raise JobError(
-                    f"this site has run all {most} {phase} rounds that the task's privacy budget allows it, "
-                    "counting those that the server did not use"
-                )
-            charged[phase] = charged.get(phase, 0) + 1
-            self._write(tasks)
+            if (uploads := _stored_reply(path, request)) is not None:
+                return uploads
+            self._count(tasks, name, rules, phase)
+            try:
+                uploads = compute()
+            finally:  # A job that is killed meanwhile has sent nothing. A failure is seen, so it counts.
+                self._write(tasks)
+            remove(*self.folder.glob(".reply_*"))
+            np.savez(stored := io.BytesIO(), **uploads, **{_REQUEST: np.array(request)})
+            write_private(path, stored.getvalue())
+            return uploads
+
+    def _count(self, tasks: dict[str, Any], name: str, rules: RecordRules, phase: str) -> None:
+        """The round's number and the server's word play no part."""
+        if rules.key not in tasks:
+            self._admit(tasks, rules)
+            tasks[rules.key] = {"name": name, "epsilon": rules.epsilon, "delta": rules.delta, "charged": {}}
+        charged = tasks[rules.key]["charged"]
+        if charged.get(phase, 0) >= (most := rules.rounds if phase == TRAINING else rules.evaluations):
+            raise JobError(
+                f"this site has run all {most} {phase} rounds that the task's privacy budget allows it, "
+                "counting those that the server did not use"
+            )
+        charged[phase] = charged.get(phase, 0) + 1
 
     def _locked(self) -> contextlib.AbstractContextManager[Any]:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -102,6 +126,15 @@ class SiteLedger:
             raise JobError(
                 f"{spent}, over its {BUDGET_SETTING} of {self.budget.epsilon:g} and {self.budget.delta:g}"
             )
+
+
+def _stored_reply(path: pathlib.Path, request: str) -> Arrays | None:
+    try:
+        with np.load(io.BytesIO(path.read_bytes())) as file:
+            uploads = dict(file)
+    except (FileNotFoundError, zipfile.BadZipFile, ValueError, EOFError):  # Losing one only costs a round.
+        return None
+    return uploads if str(uploads.pop(_REQUEST, "")) == request else None
 
 
 def _read(path: pathlib.Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A job with record-level privacy: what sites send, and what their ledgers refuse."""
 
 import dataclasses
+import itertools
 import logging
 import shutil
 
@@ -36,9 +37,12 @@ def one_ledger_for_each_site(monkeypatch, tmp_path):
     monkeypatch.delenv(settings.SITE_BUDGET, raising=False)
 
 
+ROUNDS = itertools.count()
+
+
 def answers(job, phase="training", **extras):
-    """Whether site-1 serves what always claims to be the first round."""
-    reply = job.ask(Request(phase, 0, 99, job.initial, extras), ["site-1"])["site-1"]
+    """Whether site-1 serves a round that it has not seen."""
+    reply = job.ask(Request(phase, next(ROUNDS), 99, job.initial, extras), ["site-1"])["site-1"]
     return not isinstance(reply, BadReply)
 
 

@@ -204,10 +204,10 @@ def test_a_site_counts_a_rebuild_as_the_same_task_or_against_its_budget(second_r
         Rules.load(rebuilt("records", more).path / "nvflare/app/task") for more in (OTHER_DELTA, "")
     )
     with pytest.raises(JobError, match="total to ε = 4"):
-        ledger.charge(other.name, other.records, "training")
-    ledger.charge(same.name, same.records, "training")
+        ledger.answer(other.name, other.records, "training", "third", dict)
+    ledger.answer(same.name, same.records, "training", "third", dict)
     with pytest.raises(JobError, match="all 3 training rounds"):
-        ledger.charge(same.name, same.records, "training")
+        ledger.answer(same.name, same.records, "training", "fourth", dict)
 
 
 def test_a_rebuild_makes_no_second_task_on_odp_unless_asked(second_release, rebuilt, storage, monkeypatch):

@@ -97,9 +97,9 @@ def test_todays_server_finishes_a_task_from_its_ledger(second_release):
 def test_a_sites_ledger_allows_only_the_round_that_is_left(second_release):
     rules = Rules.load(second_release / "bundles/records/nvflare/app/task")
     ledger = SiteLedger(second_release / "sites/site-1", Budget(2, 1e-5))
-    ledger.charge(rules.name, rules.records, "training")
+    ledger.answer(rules.name, rules.records, "training", "third", dict)
     with pytest.raises(JobError, match="all 3 training rounds"):
-        ledger.charge(rules.name, rules.records, "training")
+        ledger.answer(rules.name, rules.records, "training", "fourth", dict)
 
 
 def test_status_reads_a_jobs_progress_and_fetches_its_model(second_release, computed, session):

@@ -1,6 +1,7 @@
 """Outside NVFlare's simulator, a site runs only what its operator has agreed to."""
 
 import dataclasses
+import itertools
 import json
 import shutil
 
@@ -32,13 +33,16 @@ def private(tmp_path_factory):
 
 @pytest.fixture
 def serves(monkeypatch):
+    rounds = itertools.count()
+
     def ask(job, settings, *, simulated=False):
         for name in (BUDGET, FOLDER, CONSENT):
             monkeypatch.setenv(name, str(settings.get(name, "")))
         job.simulated = simulated
         job._executors.clear()
         return not isinstance(
-            job.ask(Request("training", 0, 3, job.initial, job_extras(job)), ["site-1"])["site-1"], BadReply
+            job.ask(Request("training", next(rounds), 3, job.initial, job_extras(job)), ["site-1"])["site-1"],
+            BadReply,
         )
 
     return ask

@@ -1,5 +1,6 @@
 """A site that runs the compiled client graph on a data file."""
 
+import hashlib
 import os
 import pathlib
 from collections.abc import Callable
@@ -21,10 +22,16 @@ from . import messages, settings
 
 class CompiledSite:
     def __init__(
-        self, assets: pathlib.Path, rules: Rules, ledger: SiteLedger | None, warn: Callable[[str], None]
+        self,
+        site: str,
+        assets: pathlib.Path,
+        rules: Rules,
+        ledger: SiteLedger | None,
+        warn: Callable[[str], None],
     ) -> None:
         """A task that protects each record has a ledger. What `warn` is told may quote the data."""
         self._assets, self._rules, self._ledger, self._warn = assets, rules, ledger, warn
+        self._site = site
         self._runners: dict[str, Runner] = {}
         self._examples: dict[pathlib.Path, list[bytes]] = {}
 
@@ -69,16 +76,33 @@ class CompiledSite:
             raise JobError(f"this site stays out: it has fewer than min_example_count ({least}) examples")
         prefix = graphs.WEIGHTS.replace(graphs.STATE, graphs.BROADCAST)
         broadcast = {prefix + name: value for name, value in task.params.items()} | task.meta[messages.EXTRAS]
-        if self._rules.records:
-            assert self._ledger is not None
-            self._ledger.charge(self._rules.name, self._rules.records, phase)
+        if not (records := self._rules.records):
+            return self._compute(runner, broadcast, examples), len(examples)
+        assert self._ledger is not None
+        request = self._request(phase, task.current_round, broadcast)
+        uploads = self._ledger.answer(
+            self._rules.name, records, phase, request, lambda: self._compute(runner, broadcast, examples)
+        )
+        return uploads, len(examples)
+
+    def _request(self, phase: str, index: int | None, broadcast: Arrays) -> str:
+        """It covers the graphs, since a rebuild with other metrics is the same task with other uploads."""
+        files = sorted(path for path in (self._assets / phase).rglob("*") if path.is_file())
+        arrays = {name: np.asarray(broadcast[name]) for name in sorted(broadcast)}
+        layout = [(name, array.dtype.str, array.shape) for name, array in arrays.items()]
+        digest = hashlib.sha256(repr((self._site, index, DataSettings.load(self._assets), layout)).encode())
+        for content in (*map(pathlib.Path.read_bytes, files), *(each.tobytes() for each in arrays.values())):
+            digest.update(content)
+        return digest.hexdigest()
+
+    def _compute(self, runner: Runner, broadcast: Arrays, examples: list[bytes]) -> Arrays:
         misfits: list[Exception] = []
         uploads = runner.client(broadcast, examples, on_misfit=misfits.append)
         if misfits:
             self._warn(
                 f"{len(misfits)} times, the model could not take a record, which counted as zero: {misfits[0]}"
             )
-        return {name: np.asarray(value) for name, value in uploads.items()}, len(examples)
+        return {name: np.asarray(value) for name, value in uploads.items()}
 
     def _steps(self, examples: int) -> int:
         rules = self._rules

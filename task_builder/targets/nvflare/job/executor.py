@@ -133,7 +133,7 @@ class SiteExecutor(Executor):
                 prefer_onednn()
                 from .compiled_site import CompiledSite  # Imports TensorFlow.
 
-                self._site = CompiledSite(assets, rules, ledger, warn)
+                self._site = CompiledSite(site, assets, rules, ledger, warn)
         phase = TRAINING if task_name == TRAIN else EVALUATION
         data = settings.path_setting(settings.SITE_DATA, site=site, task=rules.name, phase=phase)
         return self._site.train(task, data) if task_name == TRAIN else self._site.evaluate(task, data)
