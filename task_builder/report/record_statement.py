@@ -11,7 +11,12 @@ from task_builder.report.privacy_conditions import ideal_noise
 
 NOT_COVERED = (
     "Whether a site answers, and how long it takes. The time grows with its real number of records and with the sizes "
-    "of its batches, and a data file that cannot be read makes it fail.",
+    "of its batches. A row that cannot be used counts as nothing, but a data file that cannot be read makes it fail.",
+    "A row that breaks its whole file: bad syntax in a single JSON document, a broken first line of JSON Lines in a "
+    "file not named .jsonl or .ndjson, a value that changes the type or length of an array or a Parquet column, a bad "
+    "row in HDF5 or SQLite, or bytes that put UTF-16, UTF-32 or an encoding with shifts out of step.",
+    "A record with line breaks in a CSV file. A site reads each line as a row, so a line inside it that looks like a "
+    "whole row counts as another record.",
     "What a site's records have in common, such as how frequent a disease is there. The model is meant to learn that.",
 )
 _TRUST = (

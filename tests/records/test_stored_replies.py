@@ -1,7 +1,6 @@
 """A site sends its latest reply again at no cost, and no other reply goes out uncounted."""
 
 import concurrent.futures
-import contextlib
 import dataclasses
 import json
 import os
@@ -17,7 +16,7 @@ from task_builder.runtime.server.replies import Request
 from task_builder.runtime.server.rules import RecordRules
 from task_builder.runtime.site_ledger import LEDGER, SiteLedger
 from task_builder.targets.nvflare.job import settings
-from task_builder.targets.nvflare.job.executor import LEDGERS
+from task_builder.targets.nvflare.job.executor import LEDGERS, PRIVATE_LOG
 from tests.records import tasks
 from tests.targets.nvflare.jobs import SITES, Job, flat
 
@@ -68,6 +67,8 @@ class Crashing(Job):
 def test_restarts_of_the_server_cost_no_site_any_budget(bundle, tmp_path):
     job = Crashing(bundle, tmp_path, evaluates=True)
     job.seen = {}
+    with (tmp_path / "data/site-1.csv").open("a") as file:
+        file.write("\n1,2,,4,5,0")
     for _ in range(6):
         job._executors.clear()
         with pytest.raises(Crash):
@@ -77,6 +78,18 @@ def test_restarts_of_the_server_cost_no_site_any_budget(bundle, tmp_path):
     for site in SITES:
         assert charged(tmp_path / LEDGERS / site) == {"training": 3, "evaluation": 3}
         assert len(list((tmp_path / LEDGERS / site).glob("reply_*"))) == 2
+
+
+def test_an_empty_cell_and_a_site_with_no_usable_row_stop_nothing(bundle, tmp_path, caplog):
+    job = Job(bundle, tmp_path, evaluates=True)
+    with (tmp_path / "data/site-1.csv").open("a") as file:
+        file.write("\n1,2,,4,5,0")
+    (tmp_path / "data/site-2.csv").write_text("x0,x1,x2,x3,x4,y\n1,2,3")
+    assert len(job.run().checkpoints()) == 3 and not caplog.text
+    log = (tmp_path / PRIVATE_LOG).read_text()
+    assert "1 of 4 rows cannot be used" in log and "no row can be used" in log
+    for site in SITES:
+        assert charged(tmp_path / LEDGERS / site) == {"training": 3, "evaluation": 3}
 
 
 def test_another_round_or_broadcast_is_counted(bundle, tmp_path):
@@ -121,7 +134,7 @@ def test_a_kill_while_computing_costs_nothing_and_a_failure_is_counted(tmp_path)
         f"SiteLedger(pathlib.Path(sys.argv[1]), None).answer('task', {RULES}, 'training', 'a', lambda: os._exit(9))"
     )
     assert subprocess.run([sys.executable, "-c", program, tmp_path], check=False).returncode == 9
-    with contextlib.suppress(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError):
         answer(tmp_path, "a", lambda: 1 / 0)
     assert charged(tmp_path) == {"training": 1}
 

@@ -95,7 +95,7 @@ def test_a_sites_warning_stays_in_its_private_log(bundle, tmp_path, monkeypatch,
         write_table(job.data.format(site=site), [row | {"client": "Jane Total"} for row in ROWS])
     monkeypatch.setenv(settings.SITE_ENCODING, "cp1251")
     job.run()
-    assert "has a warning about its data" in caplog.text and "Jane" not in caplog.text + repr(job.replies)
+    assert "about its data" not in caplog.text and "Jane" not in caplog.text + repr(job.replies)
     assert "'Jane Total' looks like a subtotal" in (tmp_path / "task_builder_errors.txt").read_text()
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import decimal
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,17 +19,19 @@ from .table import Cells
 MISSING = "is missing"
 NOT_A_CLASS = "is not among the spec's class names"
 _PLAIN = b"0123456789eE+-., "
+_LONG_EXPONENT = re.compile("[eE][+-]?[0-9]{5}")
 _ANY_NUMBER = Feature("", "float64", ())
 
-# Finding it may read the whole file, so it is asked for only when a number has a point or a comma.
-DecimalMark = Callable[[], str | None]
+# For a cell, or for most cells if given none. Finding it may read the whole file, so it is asked for only when a
+# number has a point or a comma.
+DecimalMark = Callable[[str], str | None]
 
 
 def is_missing(cell: Any, *, in_text: bool = False) -> bool:
     """In a column of text, "NA" and "none" may be meant."""
     if isinstance(cell, str):
         return not cell if in_text else means_missing(cell)
-    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+    return cell is None or (isinstance(cell, float | np.floating) and math.isnan(cell))
 
 
 def as_list(cells: Cells) -> list[Any]:
@@ -116,9 +119,11 @@ def _number(cell: Any, feature: Feature, decimal_mark: DecimalMark) -> Any:
     if is_missing(cell):
         raise DataError(MISSING)
     if isinstance(cell, str):
-        cell = read_number(cell, decimal_mark() if "." in cell or "," in cell else None)
-    elif not isinstance(cell, int | float | decimal.Decimal):
+        cell = read_number(cell, decimal_mark(cell) if "." in cell or "," in cell else None)
+    elif not isinstance(cell, int | float | np.floating | decimal.Decimal):
         raise DataError(NOT_A_NUMBER)
+    if isinstance(cell, decimal.Decimal | np.floating) and _python_type(feature) is float:
+        cell = float(cell)  # As among plain numbers, so that its neighbours do not decide whether it fits.
     if unfit := why_unfit(feature, cell):
         raise DataError(unfit)
     return _python_type(feature)(cell)
@@ -130,8 +135,10 @@ def plain_numbers(cells: Sequence[Any], kind: type, decimal_mark: DecimalMark) -
         if not isinstance(cells[0], str):
             return np.array(cells, kind) if set(map(type, cells)) <= {int, bool, kind} else None
         text = "".join(cells)
+        if ("e" in text or "E" in text) and _LONG_EXPONENT.search(",".join(cells)):
+            return None  # read_number refuses it.
         marks = [mark for mark in ".," if mark in text]
-        if not text.encode().translate(None, _PLAIN) and (not marks or marks == [decimal_mark()]):
+        if not text.encode().translate(None, _PLAIN) and (not marks or marks == [decimal_mark("")]):
             if marks == [","]:
                 cells = [cell.replace(",", ".") for cell in cells]
             return np.fromiter(map(kind, cells), kind, len(cells))

@@ -88,7 +88,7 @@ class ColumnReader:
             numbers = cells.read_numbers(values, feature, decimal_mark, classes)
         if holes:
             try:
-                numbers[holes] = cells.read_numbers([self.fill], feature, lambda: ".", classes)
+                numbers[holes] = cells.read_numbers([self.fill], feature, lambda _: ".", classes)
             except CellError as fault:
                 raise DataError(
                     f"the spec's fill_missing value {_shown(self.fill)} for {quoted(self.name)} {fault.reason}"

@@ -7,9 +7,38 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 
+_MOST_REASONS = 20
+_LONGEST_REASON = 1000
+
 
 class DataError(Exception):
     """Its str() gives the place, what was found there and a way out. It may quote the data."""
+
+
+class LeftOut:
+    """The rows that a site cannot use: how many, and why for the first few. It quotes the data."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.reasons: list[str] = []
+
+    def add(self, reason: str, rows: int = 1) -> None:
+        self.count += rows
+        if len(self.reasons) < _MOST_REASONS:
+            self.reasons.append(reason[:_LONGEST_REASON])
+
+    def summary(self, path: pathlib.Path, used: int) -> str:
+        found = f"{self.count:,} of {self.count + used:,} rows cannot be used, and count as nothing"
+        if not used:
+            found = f"no row can be used, of {self.count:,}, so this site learns from nothing"
+        return "\n  ".join([f"{path}: {found}", *self.reasons])
+
+
+def refuse_row(reason: str, left_out: LeftOut | None) -> None:
+    """Raises DataError, except at a site."""
+    if left_out is None:
+        raise DataError(reason) from None
+    left_out.add(reason)
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import tensorflow as tf
 from ..files import staged
 from ..schema import ExampleSchema, Feature
 from . import files
-from .errors import DataError, reading
+from .errors import DataError, LeftOut, reading, refuse_row
 from .examples import why_record_unfit
 
 # The one reader that needs neither eager mode nor a session. Unwrapped, it logs no deprecation notice.
@@ -49,7 +49,9 @@ def raw_records(path: pathlib.Path) -> Iterator[bytes]:
         raise DataError(f"cannot read {path}: {problem.message}") from problem
 
 
-def checked_records(path: pathlib.Path, schema: ExampleSchema) -> Iterator[bytes]:
+def checked_records(
+    path: pathlib.Path, schema: ExampleSchema, left_out: LeftOut | None = None
+) -> Iterator[bytes]:
     with reading(path):
         if files.is_gzip(path):
             # TensorFlow takes a gzip stream that stops between two records for a whole one.
@@ -58,8 +60,11 @@ def checked_records(path: pathlib.Path, schema: ExampleSchema) -> Iterator[bytes
                     pass
     for number, record in enumerate(raw_records(path), 1):
         if reason := why_record_unfit(schema, record):
-            raise DataError(f"{path}: record {number} does not fit the report's example schema: {reason}")
-        yield record
+            refuse_row(
+                f"{path}: record {number} does not fit the report's example schema: {reason}", left_out
+            )
+        else:
+            yield record
 
 
 def labels_of(examples: Sequence[bytes], label: Feature) -> np.ndarray:

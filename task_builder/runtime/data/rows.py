@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -10,9 +11,10 @@ from ..schema import Feature
 from . import cells, doubts
 from .column_reader import ColumnReader
 from .columns import USUAL_WEIGHT_NAMES, Names, Wanted, find_columns, why_sites_refuse
-from .errors import DataError, listed, quoted, spec_string
+from .errors import DataError, LeftOut, listed, quoted, spec_string
 from .examples import chunk_rows, size_of
 from .findings import Findings
+from .numerals import mark_shown_by
 from .serializing import serialize
 from .table import Chunk, Table
 
@@ -29,10 +31,23 @@ def names_of(table: Table) -> Names:
     return Names(table.names, table.noun, lists=table.lists, indices=table.indices, of_arrays=table.of_arrays)
 
 
+def _is_single(cell: Any) -> bool:
+    return (len(cell) if isinstance(cell, list) else np.size(cell)) == 1
+
+
 class RowReader:
-    def __init__(self, table: Table, wanted: Wanted, findings: Findings, *, read_clients: bool) -> None:
+    def __init__(
+        self,
+        table: Table,
+        wanted: Wanted,
+        findings: Findings,
+        *,
+        read_clients: bool,
+        left_out: LeftOut | None = None,
+    ) -> None:
         """With `read_clients`, a client column is read if there is one."""
         self._table, self._findings, self._schema = table, findings, wanted.schema
+        self._left_out = left_out
         header, settings = names_of(table), wanted.settings
         if table.groups_clients:
             wanted = dataclasses.replace(wanted, needs_clients=False)
@@ -86,13 +101,32 @@ class RowReader:
     def batches(self) -> Iterator[Batch]:
         chunks = self._table.chunks(sorted({*self._readers, *self._row_names}), chunk_rows(self._schema))
         for number, chunk in enumerate(chunks):
-            self._look_for_totals(chunk)
-            clients = self._clients(chunk)
-            tables = [self._values(chunk, feature) for feature in self._features]
-            if number == 0 and self._findings.by_position:
-                self._look_for_an_index(tables[0])
-            self._findings.labels.add(tables[len(self._schema.inputs)])
-            yield Batch(serialize(self._schema.features, tables), clients)
+            yield from self._usable(chunk) if self._left_out else [self._batch(chunk, is_first=number == 0)]
+
+    def _usable(self, chunk: Chunk) -> Iterator[Batch]:
+        """Halves a chunk that cannot be read, until each row that is at fault stands alone."""
+        assert self._left_out is not None
+        try:
+            yield self._batch(chunk)
+        except (
+            Exception
+        ) as problem:  # Of any kind, since a failure would tell the server that the row is there.
+            if len(chunk.rows) > 1:
+                for half in chunk.halves():
+                    yield from self._usable(half)
+            elif isinstance(problem, DataError):
+                self._left_out.add(str(problem))
+            else:
+                self._left_out.add(f"{self._table.path}: row {chunk.rows[0]} cannot be read ({problem!r})")
+
+    def _batch(self, chunk: Chunk, *, is_first: bool = False) -> Batch:
+        self._look_for_totals(chunk)
+        clients = self._clients(chunk)
+        tables = [self._values(chunk, feature) for feature in self._features]
+        if is_first and self._findings.by_position:
+            self._look_for_an_index(tables[0])
+        self._findings.labels.add(tables[len(self._schema.inputs)])
+        return Batch(serialize(self._schema.features, tables), clients)
 
     def _clients(self, chunk: Chunk) -> Sequence[str] | None:
         if not self._table.groups_clients:
@@ -108,10 +142,10 @@ class RowReader:
         classes = self._classes.get(feature)
         makes_one_hot = False
         if classes and size > 1:
-            first = chunk.cells[columns[0]][0]
-            is_one_class = (
-                len(columns) == 1 and (len(first) if isinstance(first, list) else np.size(first)) == 1
-            )
+            given = chunk.cells[columns[0]]
+            is_one_class = len(columns) == 1 and _is_single(given[0])
+            if self._left_out and len(columns) == 1 and len(set(map(_is_single, given))) > 1:
+                raise DataError("the first row may not decide for the others")  # So the chunk is halved.
             makes_one_hot = is_one_class and size == len(classes.names)
             if makes_one_hot:
                 shape = ()
@@ -120,11 +154,15 @@ class RowReader:
         parts = [
             reader.texts(chunk, shape)
             if feature.dtype == "string"
-            else reader.numbers(chunk, shape, feature, classes, lambda: self._decimal_mark)
+            else reader.numbers(chunk, shape, feature, classes, self._mark_for)
             for reader in map(self._readers.__getitem__, columns)
         ]
         table = np.hstack([part.reshape(len(chunk.rows), -1) for part in parts])
         return (table == np.arange(size)).astype(table.dtype) if makes_one_hot else table
+
+    def _mark_for(self, cell: str) -> str | None:
+        """At a site, a number that can be read only one way is read so, whatever the other rows have."""
+        return (mark_shown_by(cell) if self._left_out else None) or self._decimal_mark
 
     @functools.cached_property
     def _decimal_mark(self) -> str | None:

@@ -12,7 +12,7 @@ from ..schema import ExampleSchema
 from . import doubts, files
 from .clients import Clients
 from .columns import USUAL_CLIENT_NAME, Names, Wanted, find_columns
-from .errors import DataError, reading
+from .errors import DataError, LeftOut, reading
 from .examples import chunk_rows
 from .findings import Findings
 from .folder import FolderClients, record_files
@@ -70,15 +70,18 @@ def read_examples(
     """Reads all of one file, whatever its clients. What `warn` is told may quote the data.
 
     With `at_site`, columns are taken only by name, and neither the encoding nor row names are guessed: a guess
-    would let one row decide what the others hold.
+    would let one row decide what the others hold. A row that cannot be used is left out, and only `warn` hears
+    of it. So there may be no examples.
     """
     source = Source(*locate(path), encoding)
     if at_site:
-        source = dataclasses.replace(source, encoding=encoding or "utf-8", guesses_row_names=False)
+        source = dataclasses.replace(source, encoding=encoding or "utf-8", left_out=LeftOut())
     reader = _Reader(Wanted(schema, settings, needs_clients=False, by_name=at_site), Findings())
     examples = [each for batch in reader.whole_file(source) for each in batch.examples]
     for message in reader.findings.warnings.values():
         warn(message)
+    if source.left_out and (source.left_out.count or not examples):
+        warn(source.left_out.summary(source.path, len(examples)))
     return examples
 
 
@@ -88,7 +91,7 @@ class _Reader:
     findings: Findings
 
     def whole_file(self, source: Source) -> Iterator[Batch]:
-        """At least one example."""
+        """At least one example, except at a site, where failing would tell one usable row from none."""
         path = source.path
         with reading(path):
             require_a_file(path)
@@ -100,11 +103,11 @@ class _Reader:
                     "or have this one split into clients"
                 )
             else:
-                batches = self.records(checked_records(path, self.wanted.schema))
-            first = next(batches, None)
-            if first is None:
+                batches = self.records(checked_records(path, self.wanted.schema, source.left_out))
+            if first := next(batches, None):
+                yield first
+            elif not source.left_out:
                 raise DataError(f"{path} has a header but no examples; add a row for each")
-            yield first
             yield from batches
 
     def records(self, records: Iterable[bytes]) -> Iterator[Batch]:
@@ -140,9 +143,16 @@ class _Reader:
             expected=wanted.names,
             check_header=lambda names: find_columns(Names(names, "column"), wanted),
         )
-        return RowReader(
-            open_table(source), wanted, self.findings, read_clients=self.wanted.needs_clients
-        ).batches()
+        read_clients, left_out = self.wanted.needs_clients, source.left_out
+        for table in open_table(source).parts(list(wanted.settings.fill_missing)):
+            try:
+                reader = RowReader(table, wanted, self.findings, read_clients=read_clients, left_out=left_out)
+            except DataError as problem:
+                if not (left_out and (rows := table.row_numbers)):
+                    raise
+                left_out.add(f"{problem} (from row {rows[0]} to row {rows[-1]})", len(rows))
+            else:
+                yield from reader.batches()
 
 
 def require_a_file(path: pathlib.Path) -> None:

@@ -42,7 +42,7 @@ class Column:
 
     def add(self, values: Cells, mark: str) -> None:
         values = cells.as_list(values)
-        plain = cells.plain_numbers(values, float, lambda: mark)
+        plain = cells.plain_numbers(values, float, lambda _: mark)
         if plain is not None and np.isfinite(plain).all():
             present, numbers = values, plain.tolist()
         else:

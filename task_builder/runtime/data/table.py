@@ -5,7 +5,7 @@ import pathlib
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
-from .errors import quoted
+from .errors import LeftOut, quoted
 from .text import TextFile
 
 # A NumPy array with a row for each example, or Python values: text, numbers, None and lists of them.
@@ -22,7 +22,8 @@ class Source:
     # For a CSV file, whose header may lie below titles: names to expect, and a test that raises DataError.
     expected: Sequence[str] = ()
     check_header: Callable[[Sequence[str]], object] | None = None
-    guesses_row_names: bool = True  # From its first rows: whether each starts with a cell that has no header.
+    # At a site, where no row may stop the reading or decide how another is read.
+    left_out: LeftOut | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +31,11 @@ class Chunk:
     rows: Sequence[int]  # Each row's number, as messages give it.
     cells: Mapping[int, Cells]  # By column.
     client: str = ""  # In a format that groups its examples by client.
+
+    def halves(self) -> Iterator["Chunk"]:
+        middle = len(self.rows) // 2
+        for half in (slice(middle), slice(middle, None)):
+            yield Chunk(self.rows[half], {i: each[half] for i, each in self.cells.items()}, self.client)
 
 
 class Table:
@@ -42,7 +48,12 @@ class Table:
     groups_clients = False  # Each chunk names its client.
     untyped = False  # Every cell is text, and the spaces around it mean nothing.
     text: TextFile | None = None
+    row_numbers: Sequence[int] = ()  # Of a part whose rows, and no header, named its columns.
     doubt: str = ""  # A warning, if the reader had to guess which column is which.
+
+    def parts(self, optional: Sequence[str] = ()) -> Iterator["Table"]:
+        """Runs of rows that have the same columns. Where rows name their own, they may omit the optional ones."""
+        yield self
 
     def chunks(self, columns: Sequence[int], size: int) -> Iterator[Chunk]:
         raise NotImplementedError

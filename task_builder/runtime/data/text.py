@@ -1,5 +1,6 @@
 """A data file's bytes, as text."""
 
+import codecs
 import contextlib
 import io
 import pathlib
@@ -13,23 +14,25 @@ from .errors import DataError
 STATE_ENCODING = "state its encoding with --encoding, or at a site with TASK_BUILDER_SITE_ENCODING"
 _BLOCK = 1 << 16
 _UNDECODED = re.compile("[\ud800-\udfff]")
+# Unlike surrogateescape, it takes any bytes, as a broken character of UTF-16 needs.
+_MARK_UNDECODED = "task_builder.mark_undecoded"
+codecs.register_error(_MARK_UNDECODED, lambda fault: ("\udcff", fault.end))  # type: ignore[attr-defined]
 
 
 class TextFile:
     """Bytes that do not decode are kept as surrogates, since they do no harm in a column that is not used."""
 
-    def __init__(self, path: pathlib.Path, stated: str | None) -> None:
+    def __init__(self, path: pathlib.Path, stated: str | None, *, never_fails: bool = False) -> None:
         if stated and (problem := why_no_encoding(stated)):
             raise DataError(problem)
         self.path = path
+        self._errors = _MARK_UNDECODED if never_fails else "surrogateescape"
         self.encoding = stated or guess_encoding(_sample(path))
         self.is_doubtful = not stated and not is_unicode(self.encoding)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[io.TextIOWrapper]:
-        with io.TextIOWrapper(
-            files.open_bytes(self.path), self.encoding, "surrogateescape", newline=""
-        ) as text:
+        with io.TextIOWrapper(files.open_bytes(self.path), self.encoding, self._errors, newline="") as text:
             try:
                 if text.read(1) != "\ufeff":
                     text.seek(0)

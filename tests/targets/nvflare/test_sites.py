@@ -126,7 +126,7 @@ def test_a_marked_function_can_still_be_called():
 )
 def test_what_may_quote_data_is_neither_sent_nor_in_nvflares_log(bundles, tmp_path, caplog, script):
     job = one_site(bundles("fed_avg"), tmp_path, script)
-    (tmp_path / "data/site-1.csv").write_text("x0,x1,x2,x3,x4,y\n1,2,3,4,5,0\n1,2,Jane Doe,4,5,0\n")
+    (tmp_path / "data/site-1.csv").write_text("x0,x1,Jane Doe,x3,x4,z\n1,2,3,4,5,0\n")
     reply = ask(job)
     log = tmp_path / "task_builder_errors.txt"
     assert reply.get_return_code() == "EXECUTION_EXCEPTION"
@@ -134,6 +134,22 @@ def test_what_may_quote_data_is_neither_sent_nor_in_nvflares_log(bundles, tmp_pa
     assert str(log) in caplog.text
     assert "Jane Doe" in log.read_text()
     assert stat.S_IMODE(log.stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("keeps_good_rows", [True, False])
+def test_bad_rows_leave_a_sites_reply_and_log_as_they_were(bundles, tmp_path, caplog, keeps_good_rows):
+    clean, spoilt = (
+        Job(bundles("fed_avg"), tmp_path / name, evaluates=True, rounds=1) for name in ("clean", "spoilt")
+    )
+    header, *rows = (clean.folder / "data/site-3.csv").read_text().splitlines()
+    rows = rows if keeps_good_rows else []
+    (clean.folder / "data/site-3.csv").write_text("\n".join([header, *rows]))
+    bad = ["1,2,Jane Doe,4,5,0", '"1,2,3,4,5,0', "1,2,3,4,5,77"]
+    (spoilt.folder / "data/site-3.csv").write_text("\n".join([header, *bad, *rows]))
+    assert repr(spoilt.run().replies) == repr(clean.run().replies) and not caplog.text
+    np.testing.assert_array_equal(flat(spoilt.weights()), flat(clean.weights()))
+    log = (spoilt.folder / "task_builder_errors.txt").read_text()
+    assert "Jane Doe" in log and "the model cannot take 1 of" in log
 
 
 def test_a_site_that_hangs_gives_up_and_later_recovers(bundles, tmp_path, caplog, monkeypatch):

@@ -1,4 +1,4 @@
-"""The table of readers. A file's content chooses one, whatever its name."""
+"""The table of readers. A file's content chooses one, whatever its name, but for JSON Lines at a site."""
 
 import codecs
 import re
@@ -10,7 +10,7 @@ from ..table import Source, Table
 from ..text import STATE_ENCODING, TextFile
 from .csv_table import CsvTable
 from .hdf5 import Hdf5Table
-from .json_tables import json_table
+from .json_tables import json_table, site_lines
 from .npz import NpzTable
 from .parquet import ParquetTable
 from .sqlite import SqliteTable
@@ -46,11 +46,16 @@ _NOT_READ = {
     rb"(?i)\s*<(!doctype|html|\?xml)": "a web page or XML, as a failed download leaves; fetch the data file itself",
     rb"version https://git-lfs": "a Git LFS pointer; run git lfs pull",
 }
+_JSON_LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
 _JSON = re.compile(r'(\s*(#|//|```).*\n)*\s*(\{\s*["\'“}]|\[\s*([\[{]|\]\s*\Z))')
 
 
 def open_table(source: Source) -> Table:
     path, start = source.path, files.first_bytes(source.path)
+    at_site = source.left_out is not None
+    # JSON Lines has no header, so only the name can tell the format if the first row is broken.
+    if source.left_out and _JSON_LINES_NAME.search(path.name):
+        return site_lines(TextFile(path, source.encoding, never_fails=True), source.left_out)
     reader = next((each for mark, each in _BINARY_READERS.items() if re.match(mark, start)), None)
     if source.split_name and reader is not SqliteTable:
         raise DataError(f"{path} is not a TFF database, so it has no splits; leave out #{source.split_name}")
@@ -58,11 +63,15 @@ def open_table(source: Source) -> Table:
         if files.is_gzip(path):
             raise DataError(f"{path} is gzipped, and only text and TFRecord files can be read so; unpack it")
         return reader(source)
+    if at_site:  # Only the first line may say what kind of file this is.
+        start = b"".join(start.splitlines(keepends=True)[:1])
     for mark, kind in _NOT_READ.items():
         if re.match(mark, start, re.DOTALL):
             raise DataError(f"{path} is {kind}")
-    text = TextFile(path, source.encoding)
-    if "\0" in (opening := text.start()):
+    text = TextFile(path, source.encoding, never_fails=at_site)
+    opening = text.start()
+    is_json = _JSON.match(opening) and not (at_site and opening.lstrip()[0] not in "{[")
+    if "\0" in (re.split("[\r\n]", opening)[0] if at_site else opening):
         raise DataError(
             f"{path} is binary, or text that is cut short or in an unknown encoding; give {KINDS}, "
             f"or {STATE_ENCODING}"
@@ -73,4 +82,4 @@ def open_table(source: Source) -> Table:
         raise DataError(
             f"{path} starts as UTF-8, but its encoding is stated as {text.encoding}; correct that"
         )
-    return json_table(text) if _JSON.match(opening) else CsvTable(source, text)
+    return json_table(text, source.left_out) if is_json else CsvTable(source, text)

@@ -2,12 +2,13 @@
 
 import collections
 import csv
+import functools
 import itertools
 import re
 from collections.abc import Iterator, Sequence
 
 from ..columns import Names
-from ..errors import DataError, quoted
+from ..errors import DataError, quoted, refuse_row
 from ..numerals import is_number, mark_shown_by, reads_two_ways
 from ..table import Chunk, Source, Table
 from ..text import TextFile
@@ -27,7 +28,7 @@ class CsvTable(Table):
     text: TextFile
 
     def __init__(self, source: Source, text: TextFile) -> None:
-        self.path, self.text = source.path, text
+        self.path, self.text, self._left_out = source.path, text, source.left_out
         start = text.start()
         stated = _SEPARATOR_LINE.match(start)
         samples = {
@@ -40,7 +41,7 @@ class CsvTable(Table):
         # R's quotes tell its row names from a last column with no name, or a stray comma in every row.
         is_quoted = start.startswith('"')
         if (
-            source.guesses_row_names
+            not source.left_out
             and header == self._header
             and _have_names(below, len(header))
             and (is_quoted or self._delimiter != ",")
@@ -65,7 +66,9 @@ class CsvTable(Table):
             yield Chunk(numbers, {column: flat[column::width] for column in columns})
 
     def decimal_mark(self, numeric: Sequence[int]) -> tuple[str | None, str]:
-        """The mark of the first number that can be read only one way."""
+        """The mark of the first number that can be read only one way. At a site, the separator's usual one."""
+        if self._left_out:
+            return "," if self._delimiter == ";" else ".", ""
         doubtful: list[tuple[int, str]] = []
         for number, cells in self._rows():
             for column in numeric:
@@ -87,20 +90,42 @@ class CsvTable(Table):
     def _rows(self) -> Iterator[Row]:
         """The rows below the header, each with a cell for every column."""
         width, last_name = len(self.names), self.names[-1]
-        for row in self._all_rows(self._delimiter, after=self._header_row):
+        rows = self._lines() if self._left_out else self._all_rows(self._delimiter, after=self._header_row)
+        for row in rows:
             number, cells = row
             if len(cells) != width or cells[-1] == last_name:
                 # Joined files repeat the header, and its byte-order mark, which hides a first quote.
                 if [cells[0].lstrip("\ufeff").strip('"'), *cells[1 : len(self._header)]] == self._header:
                     continue
                 if len(cells) < width or "".join(cells[width:]).strip():
-                    raise DataError(
+                    refuse_row(
                         f"{self.path}: row {number} has {len(cells)} cells, but the header in row "
                         f"{self._header_row} has {width}; name every column, remove any notes, and put "
-                        f"quotes around a value that holds {self._delimiter!r}"
+                        f"quotes around a value that holds {self._delimiter!r}",
+                        self._left_out,
                     )
+                    continue
                 del cells[width:]
             yield row
+
+    def _lines(self) -> Iterator[Row]:
+        """A row for each line below the header, since a stray quote would otherwise swallow the rows after it."""
+        split = functools.partial(csv.reader, delimiter=self._delimiter, skipinitialspace=True)
+        with self.text.open() as text:
+            collections.deque(itertools.islice(split(text), self._header_row), maxlen=0)
+            for number, line in enumerate(text, self._header_row + 1):
+                try:
+                    if line.count('"') % 2:  # The end of a cell of several lines could pass for a row.
+                        raise csv.Error("a quote has no partner")
+                    cells = next(split([line], strict=True))
+                except csv.Error as problem:
+                    way_out = "look for a stray quote, or a line break inside a cell"
+                    refuse_row(
+                        f"{self.path}: row {number} cannot be read ({problem}); {way_out}", self._left_out
+                    )
+                    continue
+                if any(map(str.strip, cells)):
+                    yield number, cells
 
     def _all_rows(self, delimiter: str, after: int | None = None) -> Iterator[Row]:
         """Skips blank rows. Bad quoting is an error only after a header's row: a title may hold anything."""

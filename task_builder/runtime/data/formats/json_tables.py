@@ -6,7 +6,8 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ..errors import DataError, quoted
+from ..columns import Names
+from ..errors import DataError, LeftOut, quoted, refuse_row
 from ..examples import require_equal_lengths
 from ..table import Chunk, Table, sliced
 from ..text import TextFile
@@ -17,7 +18,7 @@ _CHUNK_ROWS = 250  # Each has the values of unused keys too.
 Numbered = Iterator[tuple[int, Any]]
 
 
-def json_table(text: TextFile) -> Table:
+def json_table(text: TextFile, left_out: LeftOut | None) -> Table:
     with text.open() as file:
         lines = filter(str.strip, file)
         first_line, has_more = next(lines), any(lines)
@@ -28,14 +29,17 @@ def json_table(text: TextFile) -> Table:
             document = _decode(text, file.read())
     else:
         if isinstance(document, dict) and "user_data" not in document:
-            return ObjectsTable(text, lambda: _lines(text))
+            return site_lines(text, left_out) if left_out else ObjectsTable(text, lambda: _lines(text))
         if has_more:
             raise DataError(
                 f"{text.path} goes on after its first JSON document; write one array, or one object on each line"
             )
     if isinstance(document, dict) and "user_data" in document:
         return LeafTable(text, document)
-    return ObjectsTable(text, lambda: enumerate(document if isinstance(document, list) else [document], 1))
+    rows = document if isinstance(document, list) else [document]
+    if left_out:
+        return SiteObjectsTable(text, lambda: enumerate(rows, 1), left_out)
+    return ObjectsTable(text, lambda: enumerate(rows, 1))
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -60,15 +64,29 @@ def _decode(text: TextFile, content: str, line: int | None = None) -> Any:
         raise DataError(f"{text.path}{f': line {line}' if line else ''} cannot be read: {problem}") from None
 
 
-def _lines(text: TextFile) -> Numbered:
+def _lines(text: TextFile, left_out: LeftOut | None = None) -> Numbered:
     with text.open() as file:
         for number, line in enumerate(file, 1):
             if content := line.lstrip("\ufeff").rstrip():  # Joined files repeat the byte-order mark.
-                yield number, _decode(text, content, number)
+                try:
+                    yield number, _decode(text, content, number)
+                except DataError as problem:
+                    refuse_row(str(problem), left_out)
+
+
+def _objects(text: TextFile, values: Numbered, left_out: LeftOut | None = None) -> Numbered:
+    for number, row in values:
+        if isinstance(row, dict):
+            yield number, row
+        else:
+            way_out = 'write each example as {"x": [1, 2], "y": 0}'
+            refuse_row(f"{text.path}: row {number} is not an object; {way_out}", left_out)
 
 
 class ObjectsTable(Table):
     """An object for each example. In JSON Lines, a row's number is its line's."""
+
+    text: TextFile
 
     def __init__(self, text: TextFile, values: Callable[[], Numbered]) -> None:
         self.path, self.text, self._values = text.path, text, values
@@ -77,6 +95,9 @@ class ObjectsTable(Table):
             keys |= {key: keys.get(key) or isinstance(value, list) for key, value in row.items()}
         if not keys:
             raise DataError(f"{self.path} has no examples; write an object for each")
+        self._name_columns(keys)
+
+    def _name_columns(self, keys: dict[str, bool]) -> None:
         self.names = list(keys)
         self.lists = {column for column, is_list in enumerate(keys.values()) if is_list}
 
@@ -87,12 +108,37 @@ class ObjectsTable(Table):
             yield Chunk(numbers, {i: [each.get(self.names[i]) for each in objects] for i in columns})
 
     def _rows(self) -> Numbered:
-        for number, row in self._values():
-            if not isinstance(row, dict):
-                raise DataError(
-                    f'{self.path}: row {number} is not an object; write each example as {{"x": [1, 2], "y": 0}}'
-                )
-            yield number, row
+        return _objects(self.text, self._values())
+
+
+class SiteObjectsTable(Table):
+    """Each object's own keys are its columns, so that an odd key changes nothing for the others."""
+
+    text: TextFile
+
+    def __init__(self, text: TextFile, values: Callable[[], Numbered], left_out: LeftOut) -> None:
+        self.path, self.text, self._values, self._left_out = text.path, text, values, left_out
+
+    def parts(self, optional: Sequence[str] = ()) -> Iterator[Table]:
+        def columns(numbered: tuple[int, Any]) -> list[tuple[str, bool]]:
+            return [(key, value is None or isinstance(value, list)) for key, value in numbered[1].items()]
+
+        for keys, run in itertools.groupby(_objects(self.text, self._values(), self._left_out), columns):
+            header = Names([key for key, _ in keys], self.noun)
+            absent = [(name, True) for name in optional if not header.matches(name)]
+            while rows := list(itertools.islice(run, _CHUNK_ROWS)):
+                yield _Run(self.text, dict(keys + absent), rows)
+
+
+class _Run(ObjectsTable):
+    def __init__(self, text: TextFile, keys: dict[str, bool], rows: list[tuple[int, Any]]) -> None:
+        self.path, self.text, self._values = text.path, text, lambda: iter(rows)
+        self._name_columns(keys)
+        self.row_numbers = [number for number, _ in rows]
+
+
+def site_lines(text: TextFile, left_out: LeftOut) -> Table:
+    return SiteObjectsTable(text, lambda: _lines(text, left_out), left_out)
 
 
 class LeafTable(Table):

@@ -12,7 +12,7 @@ _BUFFER_BYTES = 1 << 16  # Without a buffer, pyarrow holds a whole row group.
 
 class ParquetTable(Table):
     def __init__(self, source: Source) -> None:
-        self.path = source.path
+        self.path, self._left_out = source.path, source.left_out
         with self._open() as file:
             schema = file.schema_arrow
             indices = (schema.pandas_metadata or {}).get("index_columns", ())
@@ -28,7 +28,25 @@ class ParquetTable(Table):
         with self._open() as file:
             for batch in file.iter_batches(size, columns=list(names.values()), use_threads=False):
                 rows = range(first, first := first + len(batch))
-                yield Chunk(rows, {column: _cells(batch.column(name)) for column, name in names.items()})
+                yield from self._converted(batch, rows, names)
+
+    def _converted(self, batch: Any, rows: range, names: dict[int, str]) -> Iterator[Chunk]:
+        import pyarrow
+
+        try:
+            yield Chunk(rows, {column: _cells(batch.column(name)) for column, name in names.items()})
+        except (
+            pyarrow.ArrowException,
+            ValueError,
+            OverflowError,
+        ) as problem:  # As for text that is not UTF-8.
+            if not self._left_out:
+                raise
+            if len(rows) == 1:
+                self._left_out.add(f"{self.path}: row {rows[0]} cannot be read ({quoted(str(problem))})")
+                return
+            for half in (slice(len(rows) // 2), slice(len(rows) // 2, None)):
+                yield from self._converted(batch[half], rows[half], names)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[Any]:

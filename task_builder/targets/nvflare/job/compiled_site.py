@@ -12,7 +12,7 @@ from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
 from ....runtime import graphs
 from ....runtime.data import DataSettings, read_examples
 from ....runtime.graphs import EVALUATION, TRAINING
-from ....runtime.runner import Runner
+from ....runtime.runner import MISFITS, Runner
 from ....runtime.server.errors import JobError
 from ....runtime.server.replies import Arrays, trainable
 from ....runtime.server.rules import Rules
@@ -77,13 +77,42 @@ class CompiledSite:
         prefix = graphs.WEIGHTS.replace(graphs.STATE, graphs.BROADCAST)
         broadcast = {prefix + name: value for name, value in task.params.items()} | task.meta[messages.EXTRAS]
         if not (records := self._rules.records):
-            return self._compute(runner, broadcast, examples), len(examples)
+            try:
+                return self._compute(runner, broadcast, examples), len(examples)
+            except MISFITS:  # This graph takes all the examples at once, so it cannot pass over one.
+                fitting = self._fitting(runner, broadcast, examples)
+                uploads = self._compute(runner, broadcast, fitting)
+                self._examples[data] = fitting
+                return uploads, len(fitting)
         assert self._ledger is not None
         request = self._request(phase, task.current_round, broadcast)
         uploads = self._ledger.answer(
             self._rules.name, records, phase, request, lambda: self._compute(runner, broadcast, examples)
         )
         return uploads, len(examples)
+
+    def _fitting(self, runner: Runner, broadcast: Arrays, examples: list[bytes]) -> list[bytes]:
+        """Tries one batch at a time, since the graph may stop after so many."""
+        misfits: list[Exception] = []
+
+        def kept(some: list[bytes]) -> list[bytes]:
+            try:
+                runner.client(broadcast, some)
+            except MISFITS as failure:
+                if len(some) > 1:
+                    return kept(some[: len(some) // 2]) + kept(some[len(some) // 2 :])
+                misfits.append(failure.with_traceback(None))
+                return []
+            return some
+
+        size = self._rules.batch_size
+        fitting = [each for i in range(0, len(examples), size) for each in kept(examples[i : i + size])]
+        if misfits:
+            self._warn(
+                f"the model cannot take {len(misfits):,} of {len(examples):,} rows, which count as nothing: "
+                f"{misfits[0]}"
+            )
+        return fitting
 
     def _request(self, phase: str, index: int | None, broadcast: Arrays) -> str:
         """It covers the graphs, since a rebuild with other metrics is the same task with other uploads."""

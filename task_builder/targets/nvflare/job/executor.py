@@ -83,11 +83,8 @@ class SiteExecutor(Executor):
         heading = f"job {fl_ctx.get_job_id()}, task {task_name}"
 
         def warn(message: str) -> None:
+            # One row can cause a warning, so even that there is one stays at the site.
             _note_privately(log, heading, f"warning: {message}\n")
-            if rules.records:  # One record can cause a warning, so even that there is one stays at the site.
-                return
-            notice = f"{name} has a warning about its data; it may quote data, so it is only in {log}"
-            self.log_warning(fl_ctx, notice, fire_event=False)
 
         # The simulator's own process sets this. A job's id or name would not do, since the server chooses those.
         simulated = bool(fl_ctx.get_prop(FLContextKey.SIMULATE_MODE))
