@@ -11,10 +11,11 @@ from task_builder.report.privacy_conditions import ideal_noise
 
 NOT_COVERED = (
     "Whether a site answers, and how long it takes. The time grows with its real number of records and with the sizes "
-    "of its batches. A row that cannot be used counts as nothing, but a data file that cannot be read makes it fail.",
-    "A row that breaks its whole file: bad syntax in a single JSON document, a broken first line of JSON Lines in a "
-    "file not named .jsonl or .ndjson, a value that changes the type or length of an array or a Parquet column, a bad "
-    "row in HDF5 or SQLite, or bytes that put UTF-16, UTF-32 or an encoding with shifts out of step.",
+    "of its batches. A row that cannot be used counts as nothing, but a data file that is empty or cannot be read may "
+    "make it fail. Requests that the server abandons are not counted, so it can time a site as often as it likes.",
+    "A row that breaks its whole file: a bad row in JSON that is not named .jsonl or .ndjson, a value that changes "
+    "the type or length of an array or a Parquet column, a bad row in HDF5 or SQLite, or bytes that put UTF-16, UTF-32 "
+    "or an encoding with shifts out of step.",
     "A record with line breaks in a CSV file. A site reads each line as a row, so a line inside it that looks like a "
     "whole row counts as another record.",
     "What a site's records have in common, such as how frequent a disease is there. The model is meant to learn that.",
@@ -54,7 +55,7 @@ def record_statement(plan: PrivacyPlan, records: RecordSteps) -> PrivacyReport:
             f"A site's ledger allows {counted(plan.participations, 'round')} of {counted(records.steps, 'step')}"
             + (f" and {counted(request.metrics.participations, 'evaluation')}" if request.metrics else "")
             + ", whatever the server asks. It lasts through restarts. A request that repeats the last one gets "
-            "the stored reply again, at no cost, and any other retry is counted.",
+            "the stored reply again, at no cost, and every other reply is counted.",
             "A site refuses its own script, and any other task unless its operator has set a budget that fits it.",
         ],
         not_covered=NOT_COVERED,

@@ -85,7 +85,13 @@ class Ledger:
     def owes_evaluation(self) -> bool:
         """Whether the last round that was done is to be evaluated, and that has neither run nor been given up."""
         is_due = self.rounds_done > 0 and self._rules.evaluates_after(self.rounds_done)
-        return is_due and not self._has_metrics(self.rounds_done, EVALUATION)
+        return is_due and self._is_recorded() and not self._has_metrics(self.rounds_done, EVALUATION)
+
+    def _is_recorded(self) -> bool:
+        """Whether the checkpoints' records cover this build's evaluation, which a rebuild may have added."""
+        if _BUILDS not in self._record:
+            return self.has_evaluated or not self.is_finished
+        return not self._rules.privacy_record or self._rules.privacy_record in self._record[_BUILDS]
 
     def attendance(self, sites: Sequence[str]) -> Attendance:
         entries = [self._record["sites"].get(site, {"count": 0, "last_round": -1}) for site in sites]
@@ -142,24 +148,26 @@ class Ledger:
         (self.folder / layout.PENDING).replace(self.checkpoint(self.rounds_done))
 
     def _keep_only_weights(self, rounds_done: int) -> None:
-        if state := self._with_secrets(rounds_done):
+        if _has_secrets(state := self._state(rounds_done)):
             write_private(self.checkpoint(rounds_done), encode_checkpoint(public_part(state)))
 
-    def _with_secrets(self, rounds_done: int) -> Arrays | None:
-        """That checkpoint, if it has more than the weights. One that is gone or unreadable is its operator's."""
+    def _state(self, rounds_done: int) -> Arrays:
+        """Empty for a checkpoint that is gone or unreadable, which is its operator's."""
         try:
-            state = decode_checkpoint(self.checkpoint(rounds_done).read_bytes())
+            return decode_checkpoint(self.checkpoint(rounds_done).read_bytes())
         except (FileNotFoundError, CheckpointError):
-            return None
-        return state if state.keys() != public_part(state).keys() else None
+            return {}
+
+    def _may_follow_secrets(self, rounds_done: int) -> bool:
+        return not (state := self._state(rounds_done)) or _has_secrets(state)
 
     def _remove_old_secrets(self) -> None:
         """Those that a crash, or the job of an earlier release, has left."""
         older = [number for number in layout.checkpoint_rounds(self.folder) if number < self.rounds_done]
         # Oldest first, so that all before a checkpoint with only weights have only weights.
-        for number in reversed(list(itertools.takewhile(self._with_secrets, reversed(older)))):
+        for number in reversed(list(itertools.takewhile(self._may_follow_secrets, reversed(older)))):
             self._keep_only_weights(number)
-        if self.is_finished and self._with_secrets(self.rounds_done):
+        if self.is_finished and _has_secrets(self._state(self.rounds_done)):
             self._write_with_checkpoint(self._record, self._newest())
         remove(*self.folder.glob(".*.building-*"))  # What a killed writer had not yet put in place.
         if self._rules.training and self._rules.training.sampling_odds:
@@ -230,6 +238,10 @@ def open_ledger(server_dir: pathlib.Path, rules: Rules) -> Iterator[Ledger]:
                 f"another job is running this task from {folder}; wait for it or abort it"
             ) from None
         yield Ledger(folder, rules)
+
+
+def _has_secrets(state: Arrays) -> bool:
+    return state.keys() != public_part(state).keys()
 
 
 def _refuse_if_from_an_earlier_release(path: pathlib.Path) -> None:

@@ -45,6 +45,11 @@ class LedgerFolder:
             records.append(Record(max(fields["round"], 1), fields["phase"], metrics, fields.get("error", "")))
         return records
 
+    def owes_evaluation(self, rounds: int) -> bool:
+        """Whether the job was stopped between that round and its evaluation."""
+        is_due = rounds == self.rounds_done() and rounds in evaluated_rounds(self.rules, rounds)
+        return is_due and not have_reached(self.records(), self.rules, rounds)
+
 
 def evaluated_rounds(rules: Rules, rounds: int) -> list[int]:
     """Those of the first `rounds` after which the server evaluates."""

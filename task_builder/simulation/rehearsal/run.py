@@ -113,7 +113,8 @@ class Rehearsal:
             write_private(folder / run_folder.DESCRIPTION, description)
         for caveat in notes:
             self.notify(caveat)
-        if (done := ledger.rounds_done()) >= self._rounds:
+        done = ledger.rounds_done()
+        if done >= self._rounds and not ledger.owes_evaluation(self._rounds):
             self.notify(f"The run in {folder} has already reached round {done:,}.")
         else:
             if done:

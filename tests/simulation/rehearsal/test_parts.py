@@ -48,7 +48,10 @@ def test_a_round_is_reached_with_its_evaluation_and_a_torn_line_is_passed_over(t
     ledger = LedgerFolder(tmp_path, rules)
     assert [record.metrics for record in ledger.records()] == [{"train/loss": 0.5}, {"train/loss": 1.0}]
     assert [have_reached(ledger.records(), rules, number) for number in (1, 2)] == [True, False]
+    ledger.checkpoint(2).touch()
+    assert [ledger.owes_evaluation(number) for number in (1, 2)] == [False, True]
     file.write_text(file.read_text() + evaluation[20:])
+    assert not ledger.owes_evaluation(2)
     assert [have_reached(ledger.records(), rules, number) for number in (2, 3)] == [True, False]
 
 

@@ -1,5 +1,6 @@
 """What a server keeps of a task: no secret for longer than it is needed, and every evaluation."""
 
+import dataclasses
 import json
 import shutil
 
@@ -62,6 +63,16 @@ def test_an_earlier_releases_checkpoints_lose_their_noise_and_still_export(secon
     assert task_builder.export("bundles/exact", folder / "round_000001.ckp", "first.keras") == ()
 
 
+def test_an_unreadable_checkpoint_does_not_keep_the_noise_in_older_ones(second_release):
+    (folder,) = (second_release / "nvflare_server/exact").iterdir()
+    (folder / "round_000002.ckp").write_bytes(b"cut short")
+    with open_ledger(
+        second_release / "nvflare_server", Rules.load(second_release / "bundles/exact/nvflare/app/task")
+    ):
+        (folder / "round_000002.ckp").unlink()
+        assert hold_secrets(folder) == [False, True]
+
+
 def test_status_gets_the_weights_of_a_round_that_has_just_been_overtaken(bundles, tmp_path):
     job = Job(bundles("blt"), tmp_path).run(until=1)
     digest = json.loads((job.home / "ledger.json").read_text())["checkpoint_sha256"]
@@ -113,6 +124,17 @@ def test_an_evaluation_that_a_restart_interrupts_is_run_once(bundles, tmp_path, 
     )
     with pytest.raises(JobError, match="all 3 rounds of this task have run"):
         job.run()
+
+
+def test_a_rebuild_cannot_add_an_evaluation_that_no_record_covers(bundles, tmp_path):
+    job = Job(bundles("noised"), tmp_path, evaluates=True).run()
+    rules, path = Rules.load(job.assets), job.home / "metrics.jsonl"
+    record = json.loads((job.home / "ledger.json").read_text())
+    del record["latest"]
+    (job.home / "ledger.json").write_text(json.dumps(record))
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:-1]))
+    assert Ledger(job.home, rules).owes_evaluation
+    assert not Ledger(job.home, dataclasses.replace(rules, privacy_record={"epsilon": 1})).owes_evaluation
 
 
 @pytest.mark.parametrize("kept", [0, 20])

@@ -177,6 +177,13 @@ def test_a_compiled_site_says_why_it_cannot_train(bundles, tmp_path, caplog, dat
     assert message in caplog.text
 
 
+def test_min_example_count_counts_the_rows_that_were_read_in_every_round(bundles, tmp_path):
+    job = Job(bundles("fed_avg"), tmp_path, {"site-1": None}, report_goal=1)
+    (tmp_path / "data/site-1.csv").write_text("x0,x1,x2,x3,x4,y\n1,2,3,4,5,0\n1,2,3,4,5,77\n")
+    dataclasses.replace(job.rules, min_example_count=2).save(job.assets)
+    assert [reply.get_return_code() for reply in job.run().replies] == ["OK"] * 3
+
+
 def test_only_known_placeholders_are_filled(monkeypatch):
     monkeypatch.setenv(settings.SITE_DATA, "/a b/{old}/{site}{.csv")
     assert str(settings.path_setting(settings.SITE_DATA, site="{old}é")) == "/a b/{old}/{old}é{.csv"

@@ -63,7 +63,7 @@ class CompiledSite:
             self._runners[phase] = Runner(graphs.load_round(self._assets / phase))
         runner = self._runners[phase]
         if data not in self._examples:
-            self._examples[data] = read_examples(
+            examples = read_examples(
                 data,
                 runner.round.schema,
                 settings=DataSettings.load(self._assets),
@@ -71,9 +71,10 @@ class CompiledSite:
                 warn=self._warn,
                 at_site=True,
             )
+            if len(examples) < (least := self._rules.min_example_count):
+                raise JobError(f"this site stays out: it has fewer than min_example_count ({least}) examples")
+            self._examples[data] = examples
         examples = self._examples[data]
-        if len(examples) < (least := self._rules.min_example_count):
-            raise JobError(f"this site stays out: it has fewer than min_example_count ({least}) examples")
         prefix = graphs.WEIGHTS.replace(graphs.STATE, graphs.BROADCAST)
         broadcast = {prefix + name: value for name, value in task.params.items()} | task.meta[messages.EXTRAS]
         if not (records := self._rules.records):
