@@ -39,7 +39,8 @@ def checkpoint_record(
     place, tasks = Location(os.fspath(path)) if path else None, bundle_records(bundle)
     job = next((choose_job(bundle, name).rules for name in JOB_TARGETS if bundle.has(name)), None)
     path = path.resolve() if path else None
-    is_simulated = any(name.startswith(SIMULATION) for name in state) or bool(path and _is_rehearsed(path))
+    is_marked = any(name.startswith(SIMULATION) for name in state)
+    is_simulated = is_marked or bool(path and _is_rehearsed(path))
 
     key, builds = _origin(state, place)
     if builds:
@@ -52,11 +53,12 @@ def checkpoint_record(
             raise InputError(error(message, _OWN_BUNDLE, location=place))
         tasks = _merged(own or builds[-1], builds)
     elif path:
-        shown = _is_in_run_of(path, bundle) if _is_in_run(state, path) else is_checkpoint_of(path, job)
+        is_in_run = is_marked and path.match("checkpoints/round_*.ckp")
+        shown = _is_in_run_of(path, bundle) if is_in_run else is_checkpoint_of(path, job)
         if shown is None:
             return _unknown(tasks[-1], state, place, is_simulated=is_simulated)
         if not shown:
-            witness = "run folder" if _is_in_run(state, path) else "ledger"
+            witness = "run folder" if is_in_run else "ledger"
             message = (
                 f"the checkpoint is of another task than this bundle's, as the {witness} beside it shows"
             )
@@ -91,8 +93,7 @@ def _described(task: TaskRecord) -> str:
 def _merged(own: Sequence[TaskRecord], builds: Sequence[Sequence[TaskRecord]]) -> list[TaskRecord]:
     """Builds that share a ledger have one noise, but may list other earlier tasks, or release other values."""
     earlier = {task.id: task for build in (*builds, own) for task in build[:-1]}
-    last = TaskRecord()
-    last.CopyFrom(own[-1])
+    last = copy.deepcopy(own[-1])
     last.releases_exact_values = any(build[-1].releases_exact_values for build in builds)
     if len(earlier) > len(own) - 1:
         last.ClearField("total_so_far")
@@ -102,11 +103,6 @@ def _merged(own: Sequence[TaskRecord], builds: Sequence[Sequence[TaskRecord]]) -
 def _is_rehearsed(path: pathlib.Path) -> bool:
     """A rehearsal's server keeps its ledgers in <run folder>/server/<population>/<identity>."""
     return path.match("server/*/*/*") and (path.parents[3] / run_folder.DESCRIPTION).is_file()
-
-
-def _is_in_run(state: Mapping[str, np.ndarray], path: pathlib.Path) -> bool:
-    marked = any(name.startswith(SIMULATION) for name in state)
-    return marked and path.match("checkpoints/round_*.ckp")
 
 
 def _is_in_run_of(path: pathlib.Path, bundle: Bundle) -> bool | None:

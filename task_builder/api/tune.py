@@ -13,12 +13,11 @@ from task_builder.diagnostics import Diagnostic, InputError, error
 from task_builder.diagnostics.disk import explaining_full_disk
 from task_builder.frontend.spec.writing import SpecOutput
 from task_builder.simulation import run_folder
-from task_builder.simulation.options import PathLike
 from task_builder.simulation.scenario import training_scenario
 from task_builder.simulation.simulate import require_data
 from task_builder.simulation.tuning.options import DEFAULT_COHORT, TuneOptions
 from task_builder.simulation.tuning.results import Trial, Tuning
-from task_builder.user_files import user_path
+from task_builder.user_files import PathLike, user_path
 
 
 def tune(

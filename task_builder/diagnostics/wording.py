@@ -1,9 +1,10 @@
 """How diagnostics quote the user's text and guess at what was meant."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _LONGEST_QUOTE = 60
+_MOST_PHRASES = 10
 
 
 def printable(text: str) -> str:
@@ -17,6 +18,11 @@ def shortened(text: str) -> str:
 
 def quoted(text: str) -> str:
     return f'"{shortened(text)}"'
+
+
+def first_few(phrases: Sequence[str]) -> str:
+    rest = len(phrases) - _MOST_PHRASES
+    return "; ".join(phrases[:_MOST_PHRASES]) + (f"; and {rest:,} more" if rest > 0 else "")
 
 
 def sentence(text: str) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import tensorflow as tf
 
 from task_builder.diagnostics import InputError, error
+from task_builder.diagnostics.wording import first_few
 from task_builder.frontend.task import ModelSettings
 from task_builder.graph.internals import all_layers
 from task_builder.graph.nodes import node_name
@@ -17,7 +18,6 @@ from task_builder.models.vocabularies import lookup_layers
 from task_builder.runtime.seeding import all_nodes
 
 _MOMENTS, _BINS = "mean and variance", "bin boundaries"
-_PARTS_SHOWN = 10
 
 
 def parts_of_layers(model: tf.keras.Model) -> tuple[str, ...]:
@@ -51,11 +51,9 @@ def _adapted_ops(graph: PureGraph) -> Iterator[tuple[str, str]]:
 def require_public(parts: Sequence[str], settings: ModelSettings) -> None:
     if not parts or settings.adapted_to_public_data:
         return
-    rest = len(parts) - _PARTS_SHOWN
-    listed = "; ".join(parts[:_PARTS_SHOWN]) + (f"; and {rest:,} more" if rest > 0 else "")
     raise InputError(
         error(
-            f"the model holds values that may come from private data, as after adapt(): {listed}. "
+            f"the model holds values that may come from private data, as after adapt(): {first_few(parts)}. "
             "Every participant could read them, and ε would not cover them",
             "if they come from public data, or from no data, add model { adapted_to_public_data: true } to the "
             "spec; if not, adapt those layers to public data first",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from google.protobuf import json_format
 
 from task_builder.diagnostics import Diagnostic, Location
+from task_builder.diagnostics.wording import first_few
 from task_builder.frontend.task import Algorithm, Task, Training
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.proto.report_pb2 import TaskReport
@@ -93,7 +94,6 @@ if TYPE_CHECKING:
     from task_builder.compiler.audit.traffic import Traffic
     from task_builder.models.model import Model
 
-_PARTS_SHOWN = 10
 _UNNOISED = {
     Role.STATISTIC: "Training metrics (the loss, the number of examples and of devices with non-finite results, "
     "and each requested metric) leave devices without noise.",
@@ -112,10 +112,8 @@ def unnoised_values(traffic: "Traffic") -> list[str]:
 
 def fitted_to_data(parts: Sequence[str]) -> str:
     """`parts` are a model's, such as "the vocabulary of the layer 'words'"."""
-    rest = len(parts) - _PARTS_SHOWN
-    listed = "; ".join(parts[:_PARTS_SHOWN]) + (f"; and {rest:,} more" if rest > 0 else "")
     return (
-        f"These hold nothing from private data, as the spec declares with adapted_to_public_data: {listed}. "
+        f"These hold nothing from private data, as the spec declares with adapted_to_public_data: {first_few(parts)}. "
         "Every participant can read them."
     )
 

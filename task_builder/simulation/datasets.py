@@ -16,7 +16,8 @@ from task_builder.runtime.data.findings import Findings
 from task_builder.runtime.data_settings import folded
 from task_builder.runtime.schema import ExampleSchema
 from task_builder.simulation.data_summary import summary
-from task_builder.simulation.options import PathLike, SimulationOptions
+from task_builder.simulation.options import SimulationOptions
+from task_builder.user_files import PathLike
 
 _POOLED_SHARE = 256  # The most pooled held-out examples that are evaluated as one client.
 

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 from task_builder.diagnostics import Diagnostic, InputError, error
 from task_builder.runtime.text_encoding import why_no_encoding
-
-PathLike = str | os.PathLike[str]
+from task_builder.user_files import PathLike
 
 DEVICE_RUNTIMES = ("tensorflow", "tflite", "litert")
 _LEAST = {"rounds": 1, "seed": 0, "split": 1, "cohort": 1}

@@ -22,13 +22,14 @@ from task_builder.simulation import caveats, run_folder, snapshots
 from task_builder.simulation.cohorts import Selector
 from task_builder.simulation.datasets import Datasets, open_datasets
 from task_builder.simulation.metric_files import MetricFiles
-from task_builder.simulation.options import PathLike, SimulationOptions
+from task_builder.simulation.options import SimulationOptions
 from task_builder.simulation.player import RoundPlayer, Seeds, Use
 from task_builder.simulation.run_folder import Simulation
 from task_builder.simulation.run_page import write_page
 from task_builder.simulation.scenario import EvaluationSchedule, Participation, Scenario
 from task_builder.simulation.snapshots import Snapshot, blank_table
 from task_builder.simulation.stored_run import recorded
+from task_builder.user_files import PathLike
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,13 +9,13 @@ import pathlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from task_builder import user_files
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle
-from task_builder.diagnostics import Diagnostic, InputError, Location, error
+from task_builder.diagnostics import Diagnostic, InputError
 from task_builder.diagnostics.wording import printable
 from task_builder.runtime.files import locked
 from task_builder.simulation.options import SimulationOptions
-from task_builder.user_files import check_outside_bundles
 
 FORMAT_VERSION = 1
 DESCRIPTION, METRICS = "run.json", "metrics.csv"
@@ -62,7 +62,7 @@ def describe(identity: Identity, **notes: Any) -> bytes:
 
 
 def check_place(folder: pathlib.Path) -> None:
-    check_outside_bundles(folder, folder, "--run_dir")
+    user_files.check_outside_bundles(folder, folder, "--run_dir")
 
 
 def check_contents(folder: pathlib.Path, identity: Identity, may_change: str = "--rounds") -> None:
@@ -118,7 +118,7 @@ def writing(folder: pathlib.Path) -> Iterator[None]:
 
 
 def refusal(path: pathlib.Path, message: str, help: str = _ELSEWHERE) -> InputError:
-    return InputError(error(message, help, location=Location(printable(str(path)))))
+    return user_files.refusal(path, message, help)
 
 
 @contextlib.contextmanager

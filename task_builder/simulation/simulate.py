@@ -11,9 +11,10 @@ from task_builder.diagnostics.disk import explaining_full_disk
 from task_builder.diagnostics.wording import printable
 from task_builder.runtime.data_settings import locate
 from task_builder.simulation import run_folder
-from task_builder.simulation.options import PathLike, SimulationOptions
+from task_builder.simulation.options import SimulationOptions
 from task_builder.simulation.run_folder import Simulation
 from task_builder.simulation.scenario import plan_scenario
+from task_builder.user_files import PathLike
 
 
 def simulate(

@@ -16,7 +16,7 @@ from google.protobuf import json_format
 from task_builder.diagnostics.wording import printable
 from task_builder.frontend.spec.reading import BINARY_EXTENSIONS
 from task_builder.frontend.spec.schema import all_fields, enclosing_paths, is_repeated, join
-from task_builder.frontend.spec.source import Problems, Source
+from task_builder.frontend.spec.source import NEWLINE, Problems, Source
 from task_builder.frontend.spec.spec import Spec, format_spec
 from task_builder.frontend.spec.syntax import Kind, tokenize
 from task_builder.proto.spec_pb2 import TaskConfig
@@ -27,14 +27,8 @@ Changes = Mapping[str, Any]
 
 # The last line of a copy, which is not true of a changed one.
 SEAL = re.compile(r"^# build_task \w+ may replace this file, .*\n", re.MULTILINE)
-_NEWLINE = re.compile(r"\r\r?\n|\r|\n")
-_UNICODE = (
-    "utf_8",
-    "utf_32_le",
-    "utf_32_be",
-    "utf_16_le",
-    "utf_16_be",
-)  # UTF-32's mark starts with UTF-16's.
+# UTF-32's mark starts with UTF-16's.
+_UNICODE = ("utf_8", "utf_32_le", "utf_32_be", "utf_16_le", "utf_16_be")
 
 
 def changed_config(config: TaskConfig, changes: Changes) -> TaskConfig:
@@ -69,11 +63,11 @@ class TextForm:
     def of(cls, data: bytes) -> "TextForm":
         marked = next((each for each in _UNICODE if data.startswith("\ufeff".encode(each))), None)
         encoding = marked or Source.decode(data, "").encoding
-        endings = _NEWLINE.findall(data.decode(encoding, "replace"))
+        endings = NEWLINE.findall(data.decode(encoding, "replace"))
         return cls(encoding, "\ufeff" if marked else "", statistics.mode(endings or ["\n"]))
 
     def decode(self, data: bytes) -> str:
-        return _NEWLINE.sub("\n", data.decode(self.encoding, "surrogateescape").removeprefix(self.mark))
+        return NEWLINE.sub("\n", data.decode(self.encoding, "surrogateescape").removeprefix(self.mark))
 
     def encode(self, text: str) -> bytes:
         return (self.mark + text.replace("\n", self.newline)).encode(self.encoding, "surrogateescape")

@@ -9,6 +9,7 @@ from task_builder.diagnostics import Diagnostic, InputError, Location, error
 from task_builder.runtime.text_encoding import guess_encoding
 
 MAX_PROBLEMS = 50
+NEWLINE = re.compile(r"\r\r?\n|\r|\n")
 _EXCERPT_WIDTH = 120
 # At the start, or after a blank or UTF-8's byte-order mark. In UTF-16, a NUL lies beside each #.
 _COMMENT = re.compile(rb"(?<![^\s\xbf])#(?!\0)[^\r\n]*")
@@ -26,7 +27,7 @@ class Source:
         """A comment may hold any bytes, so it has no say in the encoding. A stray byte becomes U+FFFD."""
         encoding = guess_encoding(_COMMENT.sub(lambda comment: b" " * len(comment[0]), data))
         text = data.decode(encoding, errors="replace").removeprefix("\ufeff")
-        return cls(name, re.sub(r"\r\r?\n|\r", "\n", text), encoding, data)
+        return cls(name, NEWLINE.sub("\n", text), encoding, data)
 
     @functools.cached_property
     def _line_starts(self) -> list[int]:

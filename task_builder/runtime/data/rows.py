@@ -108,9 +108,7 @@ class RowReader:
         assert self._left_out is not None
         try:
             yield self._batch(chunk)
-        except (
-            Exception
-        ) as problem:  # Of any kind, since a failure would tell the server that the row is there.
+        except Exception as problem:  # Of any kind: a failure would tell the server that the row is there.
             if len(chunk.rows) > 1:
                 for half in chunk.halves():
                     yield from self._usable(half)

@@ -13,7 +13,7 @@ from task_builder.report.page import render_page
 from task_builder.report.page_file import PageOutput
 from task_builder.report.restating import current_report
 from task_builder.report.verdict import has_guarantee
-from task_builder.simulation.options import PathLike
+from task_builder.user_files import PathLike
 
 
 def audit(

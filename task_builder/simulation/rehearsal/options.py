@@ -4,7 +4,8 @@ import dataclasses
 import numbers
 
 from task_builder.diagnostics import InputError, error
-from task_builder.simulation.options import PathLike, SimulationOptions
+from task_builder.simulation.options import SimulationOptions
+from task_builder.user_files import PathLike
 
 EDGE = "edge"
 _AS_IN_SIMULATE = ("rounds", "eval_data", "client_column", "encoding", "split", "label_skew", "run_dir")

@@ -9,12 +9,12 @@ from task_builder.bundle.reading import Bundle, load_bundle, read_config
 from task_builder.diagnostics import Diagnostic, TaskBuilderError, error
 from task_builder.diagnostics.disk import explaining_full_disk
 from task_builder.simulation import run_folder
-from task_builder.simulation.options import PathLike
 from task_builder.simulation.rehearsal.options import EDGE, RehearsalOptions
 from task_builder.simulation.run_folder import Simulation
 from task_builder.simulation.scenario import plan_scenario
 from task_builder.simulation.simulate import require_data
 from task_builder.targets.nvflare.admin.job_folder import choose_job
+from task_builder.user_files import PathLike
 
 
 def rehearse(

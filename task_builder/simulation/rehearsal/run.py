@@ -20,7 +20,6 @@ from task_builder.runtime.schema import ExampleSchema
 from task_builder.runtime.server.rules import Rules
 from task_builder.simulation import caveats, run_folder
 from task_builder.simulation.datasets import Datasets, open_datasets
-from task_builder.simulation.options import PathLike
 from task_builder.simulation.rehearsal import cast, headcount
 from task_builder.simulation.rehearsal.cluster import local_cluster
 from task_builder.simulation.rehearsal.edge import as_devices
@@ -35,6 +34,7 @@ from task_builder.simulation.run_page import write_page
 from task_builder.simulation.scenario import Scenario
 from task_builder.simulation.stored_run import recorded
 from task_builder.targets.nvflare.job import settings
+from task_builder.user_files import PathLike
 
 _SERVER, _LOGS = "server", "logs"
 

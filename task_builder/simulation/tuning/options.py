@@ -5,7 +5,8 @@ import numbers
 from collections.abc import Iterator, Sequence
 
 from task_builder.diagnostics import Diagnostic, InputError, error
-from task_builder.simulation.options import PathLike, SimulationOptions
+from task_builder.simulation.options import SimulationOptions
+from task_builder.user_files import PathLike
 
 DEFAULT_COHORT = 10
 

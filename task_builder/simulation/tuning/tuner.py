@@ -26,7 +26,6 @@ from task_builder.runtime.data import DataError
 from task_builder.runtime.files import locked, write_private
 from task_builder.simulation import caveats, run_folder
 from task_builder.simulation.datasets import open_datasets
-from task_builder.simulation.options import PathLike
 from task_builder.simulation.scenario import Scenario
 from task_builder.simulation.tuning import page
 from task_builder.simulation.tuning.bench import Bench, open_judge, portable_digest
@@ -34,7 +33,7 @@ from task_builder.simulation.tuning.options import TuneOptions
 from task_builder.simulation.tuning.results import Goal, Trial, Tuning
 from task_builder.simulation.tuning.space import Space, Values
 from task_builder.simulation.tuning.study import Checks, Search, measured_space, open_study
-from task_builder.user_files import Destination, names_beside
+from task_builder.user_files import Destination, PathLike, names_beside
 
 STUDY = "study.db"
 _AGAIN = "run tune again on the spec that it wrote"
