@@ -24,6 +24,7 @@ SLOW = """
     nvflare/test_emitting nvflare/test_participation nvflare/test_server
     nvflare/test_noised_metrics nvflare/test_status nvflare/test_example upload/test_racing
     audit/test_auditor models/test_functional_model edge/test_root cli/test_plan odp/test_limits
+    test_fixed_cohorts nvflare/test_population
 """.split()  # noqa: SIM905
 EXPECTED_SKIPS = re.compile(r"root can write anywhere|beside (the|this) checkout")
 

@@ -80,16 +80,18 @@ class Swarm:
     phases: tuple[str, ...] = ("training",)
     polls: int = 0
     vanished: int = 0
-    reported: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # Each round and device.
+    reported: list[tuple[int, int]] = dataclasses.field(
+        default_factory=list
+    )  # Each training round and device.
 
     @contextlib.asynccontextmanager
     async def of(self, devices: int) -> AsyncIterator[None]:
         """The devices run for as long as the block does."""
-        manifest = Manifest.from_json(
-            (self.deployment.job / "app/task/litert/training" / MANIFEST).read_bytes()
-        )
-        parts = {p.name: np.full(p.shape, STEP * ("model_update" in p.name)) for p in manifest.upload.parts}
-        self._upload = base64.b64encode(manifest.upload.pack(parts).tobytes()).decode()
+        self._uploads = {}
+        for path in self.deployment.job.glob(f"app/task/litert/*/{MANIFEST}"):
+            form = Manifest.from_json(path.read_bytes()).upload
+            parts = {p.name: np.full(p.shape, STEP * ("model_update" in p.name)) for p in form.parts}
+            self._uploads[path.parent.name] = base64.b64encode(form.pack(parts).tobytes()).decode()
         # A connection for each request, as devices that poll seldom have.
         connector = aiohttp.TCPConnector(limit=_MOST_CONNECTIONS, force_close=True)
         async with aiohttp.ClientSession(connector=connector) as self._session, asyncio.TaskGroup() as group:
@@ -100,7 +102,7 @@ class Swarm:
 
     async def _device(self, number: int, devices: int) -> None:
         headers = {"Authorization": f"Bearer {self.deployment.token(f'device-{number}')}"}
-        leaf, chance, job_id = number, random.Random(number), None
+        leaf, chance, job_id, dropped = number, random.Random(number), None, None
 
         async def post(route: str, **fields: Any) -> Any:
             async with self._session.post(
@@ -119,14 +121,16 @@ class Swarm:
                 else:
                     answer = await post("task", job_id=job_id, phases=self.phases)
                     job_id = None if answer["status"] == "NO_JOB" else job_id
-                if "task_id" in answer and chance.random() < self.vanishing:
-                    self.vanished += 1
-                    answer = {"retry_wait": 10}
+                if "task_id" in answer and (answer["task_id"] == dropped or chance.random() < self.vanishing):
+                    self.vanished += answer["task_id"] != dropped
+                    dropped, answer = answer["task_id"], {"retry_wait": 5}
                 elif "task_id" in answer:
-                    self.reported.append((answer["task_data"]["round"], number))
+                    if answer["task_name"] == "training":
+                        self.reported.append((answer["task_data"]["round"], number))
                     async with self._session.get(f"{url}/{answer['task_data']['broadcast']}") as response:
                         await response.read()
-                    answer = await post("result", task_id=answer["task_id"], result={"upload": self._upload})
+                    result = {"upload": self._uploads[answer["task_name"]]}
+                    answer = await post("result", task_id=answer["task_id"], result=result)
             except (aiohttp.ClientError, OSError):  # A load balancer would send it to the other leaf.
                 leaf, answer = leaf + 1, {}
             await asyncio.sleep(answer.get("retry_wait", 1) * chance.uniform(1, 1.2))

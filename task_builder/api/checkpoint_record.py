@@ -130,5 +130,5 @@ def _unknown(
         "the checkpoint does not name its task, and no ledger beside it shows whose it is, "
         "so the model has no known privacy guarantee"
     )
-    help = "if a job wrote it, export it from a folder <population_name>/<identity>/ that has its ledger.json"
+    help = "if a job wrote it, export it from a folder <population_name>/<identity>/ that has its ledger"
     return [record], (warning(message, help, location=place),)

@@ -18,6 +18,7 @@ from task_builder.frontend.resolve.limits import RANGES, shown
 from task_builder.frontend.resolve.options import ResolveOptions
 from task_builder.frontend.resolve.privacy import ADAPTIVE, DEFAULT_INITIAL_CLIP
 from task_builder.frontend.resolve.resolver import draft_task, resolve
+from task_builder.frontend.resolve.serving import as_written, why_no_dropouts
 from task_builder.frontend.spec.editing import Changes, changed_config
 from task_builder.frontend.spec.schema import all_fields, is_repeated
 from task_builder.frontend.spec.spec import Spec
@@ -32,6 +33,7 @@ from task_builder.targets.target import serving_of
 
 _PRIVACY = "differential_privacy"
 _RUNTIME = "federated_learning.learning_process.runtime_config"
+_EVALUATION = "federated_learning.evaluation"
 _BUDGET = "policies.model_release_policy"
 _SEPARATION = "policies.min_separation_policy.minimum_separation"
 _TYPE, _SAMPLING, _BANDS = (f"{_PRIVACY}.{name}" for name in ("type", "sampling", "bands"))
@@ -48,7 +50,9 @@ _REMOVED = (
 _TIE = 1.001  # Within this of the least noise, the simpler mechanism wins.
 
 
-def plan(spec: SpecSource, options: Options | None = None, *, available: float = 1.0) -> Planning:
+def plan(
+    spec: SpecSource, options: Options | None = None, *, available: float = 1.0, dropouts: float | None = None
+) -> Planning:
     """Finds the mechanism and the separation that leave the least noise in the model. It writes nothing.
 
     It keeps max_participations, sampling: NONE and a given noise_multiplier, and shortens only a separation that
@@ -58,14 +62,17 @@ def plan(spec: SpecSource, options: Options | None = None, *, available: float =
       spec: A spec file's path or gs:// URL, or a TaskConfig. It must have `population_size`.
       options: The targets, which decide whether a server can sample.
       available: The share of the population that every round can count on.
+      dropouts: The share of those invited that send nothing. The over-selection is set to make up for them.
 
     Raises:
       InputError: The spec is at fault, or no round can be filled.
     """
-    return plan_spec(load_spec(spec), options or Options(), available)
+    return plan_spec(load_spec(spec), options or Options(), available, dropouts)
 
 
-def plan_spec(spec: Spec, options: Options, available: float) -> Planning:
+def plan_spec(spec: Spec, options: Options, available: float, dropouts: float | None = None) -> Planning:
+    if dropouts is not None and (problem := why_no_dropouts(dropouts)):
+        raise InputError(problem)
     if not 0 < available <= 1:
         raise InputError(
             error(
@@ -77,7 +84,7 @@ def plan_spec(spec: Spec, options: Options, available: float) -> Planning:
     probe = {**_cleared(spec.config), _TYPE: "FIXED_GAUSSIAN", _SAMPLING: "NONE", _SEPARATION: 1}
     probe |= dict.fromkeys((_MULTIPLIER, f"{_PRIVACY}.noise_tuned_for"))
     checked = run_front_end(_changed(spec, probe), options, None)
-    search = _Search(spec, checked, available, options.targets)
+    search = _Search(spec, checked, available, dropouts, options.targets)
 
     def warnings_of(choice: Choice) -> list[Diagnostic]:
         return run_front_end(_changed(spec, choice.changes), options, None).warnings.found
@@ -95,6 +102,10 @@ def plan_spec(spec: Spec, options: Options, available: float) -> Planning:
                 )
             sampled = []
     choices = _ranked([*unsampled, *sampled])
+    if dropouts and not (choices[0].is_sampled or serving_of(records(checked.targets)).over_selects):
+        notes.append(
+            "The nvflare server invites just the report goal, so a site that drops out shrinks its round."
+        )
     bands = _ranked(sampled)[0].bands or 1 if sampled else 0
     request, best = search.request({}), choices[0]
     changed = [
@@ -175,6 +186,12 @@ def _ranked(choices: Sequence[Choice]) -> list[Choice]:
     return sorted(choices, key=lambda each: max(each.noise.stddev, least * _TIE))
 
 
+def _rate(goal: int, share: fractions.Fraction) -> float:
+    """The over-selection at which that share makes up the goal, rounded up to the fewest digits that do."""
+    digits = 10 ** len(str(goal))
+    return math.ceil(fractions.Fraction(math.ceil(goal / share) - goal, goal) * digits) / digits or 1e-9
+
+
 def _variations(request: PrivacyRequest) -> Iterator[tuple[str, Changes]]:
     for label, path, value in (
         ("Report goal", f"{_RUNTIME}.report_goal", request.report_goal),
@@ -203,7 +220,14 @@ def _notes(config: spec_pb2.TaskConfig, request: PrivacyRequest, best: Choice) -
 
 
 class _Search:
-    def __init__(self, spec: Spec, checked: Checked, available: float, targets: Sequence[str] | None) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        checked: Checked,
+        available: float,
+        dropouts: float | None,
+        targets: Sequence[str] | None,
+    ) -> None:
         """`targets` are those that the caller gave. The choice holds for them, so they go into the spec."""
         self._spec, self._serving = spec, serving_of(records(checked.targets))
         self._options = ResolveOptions(
@@ -211,7 +235,8 @@ class _Search:
             history=checked.history,
             serving=self._serving,
         )
-        self._available = fractions.Fraction(repr(available))
+        self._available = as_written(available)
+        self._answering = None if dropouts is None else 1 - as_written(float(dropouts))
         self._privacy, self._gap = spec.config.differential_privacy, _value(spec.config, _SEPARATION) or 1
         named = (targets if isinstance(targets, str) else ",".join(targets or ())).lower()
         self._targets = {"targets": [name for name in checked.targets if name in named]} if named else {}
@@ -247,11 +272,21 @@ class _Search:
             epsilon=found.epsilon,
         )
 
+    def _over_selection(self, goal: int) -> Changes:
+        """Invites enough that those who answer make up each goal, on average."""
+        if self._answering is None or not self._serving.over_selects:
+            return {}
+        goals = {_RUNTIME: goal}
+        if evaluation_goal := _value(self._spec.config, f"{_EVALUATION}.report_goal"):
+            goals[_EVALUATION] = evaluation_goal
+        return {f"{path}.over_selection_rate": _rate(each, self._answering) for path, each in goals.items()}
+
     def unsampled(self, varied: Changes) -> list[Choice]:
         """At the longest separation that fills: a longer one only takes patterns of participation away.
 
         The trees are left out, since BLT always has less noise.
         """
+        varied = {**varied, **self._over_selection(self.request(varied).report_goal)}
         request = self.request(varied)
         pool = math.floor(self._available * request.population)
         if pool < request.report_goal:
@@ -299,6 +334,11 @@ class _Search:
         found = request and plan_privacy(request, allow_overspend=True)[0]
         return found.epsilon if found else math.inf
 
+    @property
+    def _reached(self) -> fractions.Fraction:
+        """The share of a sample that sends something."""
+        return self._available * (self._answering or 1)
+
     def why_not_sampled(self) -> Iterator[str]:
         if self._privacy.noise_multiplier:
             yield "The spec gives noise_multiplier, so its mechanism stays. Remove that field to have both chosen."
@@ -315,22 +355,18 @@ class _Search:
                 f"Sampling is left out: its rounds fill only at a minimum_separation of {MOST_CHOSEN_BANDS} or less, "
                 f"and the spec has {self._gap:,}. Remove that field to have it considered."
             )
-        elif float(1 / self._available - 1) not in RANGES["over_selection_rate"]:
+        elif float(1 / self._reached - 1) not in RANGES["over_selection_rate"]:
             yield "Sampling is left out: too few devices are available for a sample to fill a round."
 
     def sampled(self, varied: Changes, bands: int = 0) -> list[Choice]:
-        """Draws enough devices that those of them who are available make up the goal, on average."""
+        """Draws enough devices that those of them who are available, and answer, make up the goal, on average."""
         request = self.request(varied)
-        drawn = math.ceil(request.report_goal / self._available)
+        drawn = math.ceil(request.report_goal / self._reached)
         # Taking turns in groups keeps the spec's separation, if there are enough of them.
         if (groups := request.population // drawn) < min(self._gap, request.rounds):
             return []
-        # Rounded up, to the fewest digits that still give that many.
-        digits = 10 ** len(str(request.report_goal))
-        rate = (
-            math.ceil(fractions.Fraction(drawn - request.report_goal, request.report_goal) * digits) / digits
-        )
-        common = {**varied, _SAMPLING: "POISSON", f"{_RUNTIME}.over_selection_rate": rate or 1e-9}
+        common = {**varied, **self._over_selection(request.report_goal), _SAMPLING: "POISSON"}
+        common[f"{_RUNTIME}.over_selection_rate"] = _rate(request.report_goal, self._reached)
         bands = min(bands, groups)
         kinds: list[Changes] = [{_TYPE: "FIXED_GAUSSIAN"}] if bands < 2 and self._gap == 1 else []
         if bands != 1 and groups > 1:

@@ -10,15 +10,17 @@ from task_builder.api.export import claim_model, export_weights
 from task_builder.bundle.reading import Bundle, load_bundle, read_config
 from task_builder.diagnostics import Diagnostic, InputError, TaskBuilderError, error, warning
 from task_builder.diagnostics.disk import explaining_full_disk
+from task_builder.diagnostics.wording import printable
 from task_builder.privacy.figures import at_most, exactly
-from task_builder.report.blocks import Block, Facts, Notice, Section, Table
+from task_builder.report.blocks import Block, Facts, Notice, Section, Table, counted
 from task_builder.report.page import render_page
 from task_builder.report.page_file import PageOutput
 from task_builder.report.restating import current_report, weaknesses
 from task_builder.report.simulation_section import Curves, metric_charts
-from task_builder.report.spending import Spent, spent_after
+from task_builder.report.spending import Spent, spent_after, spent_of_total
 from task_builder.report.terminal import render_sections
 from task_builder.runtime.graphs import EVALUATION, STANDARD_ERROR, TRAINING
+from task_builder.runtime.server.population import Population
 from task_builder.simulation.metric_names import EVAL, TRAIN, is_score, short_name
 from task_builder.targets.nvflare.admin.job_folder import JobFolder, choose_job
 from task_builder.targets.nvflare.admin.jobs import State
@@ -43,6 +45,10 @@ class Status:
     report: pathlib.Path
     warnings: tuple[Diagnostic, ...]
     summary: str
+    # Of all the population's tasks on this server that have a guarantee, and the most that they may spend.
+    total_epsilon: float | None = None
+    total_delta: float | None = None
+    total_budget: float | None = None
 
 
 def status(
@@ -73,7 +79,7 @@ def status(
     from task_builder.targets.nvflare.admin.enquiry import enquire  # NVFlare is optional.
 
     found = enquire(kit, job, with_weights=bool(output))
-    progress = found.progress
+    progress, population = found.progress, found.population
     spent = spent_after(opened, job.target, progress.rounds_done) if progress else None
     curves = _curves(progress) if progress else {}
     rounds = job.rules.training.rounds if job.rules.training else 0
@@ -90,6 +96,7 @@ def status(
         ("State", f"It {found.job.description}"),
         ("Rounds done", f"{progress.rounds_done:,} of {rounds:,}" if progress else "Not known"),
         *(_spending(job, spent) if progress else [("ε spent", "Not known")]),
+        *(_population(population) if population and population.terms else ()),
     )
     blocks = [facts, *_latest(curves)]
     _write_page(page, opened, [*(Notice(each.message, each.help) for each in notes), *blocks], curves)
@@ -98,6 +105,7 @@ def status(
             raise TaskBuilderError(*notes, error("the server has no model to give"))
         with explaining_full_disk(model.path):
             notes += export_weights(opened, progress.arrays() if progress.rounds_done else None, model)
+    terms = population.terms if population else None
     return Status(
         job_id=found.job.id,
         state=found.job.state.value,
@@ -110,6 +118,9 @@ def status(
         report=page.path,
         warnings=(*weaknesses(opened), *notes),
         summary=render_sections([Section(job.rules.name, blocks)]),
+        total_epsilon=population.spent() if population and terms else None,
+        total_delta=terms.delta if terms else None,
+        total_budget=population.total if population and population.total < math.inf else None,
     )
 
 
@@ -132,6 +143,20 @@ def _spending(job: JobFolder, spent: Spent | None) -> list[tuple[str, str]]:
     if spent.conditional_epsilon is not None:
         text = f"The report's accounting gives ε = {at_most(spent.conditional_epsilon)} so far."
         rows.append(("CONDITIONAL", " ".join([text, *spent.conditions])))
+    return rows
+
+
+def _population(population: Population) -> list[tuple[str, str]]:
+    tasks = sum(map(population.counts, population.tasks))
+    text = f"With {counted(tasks, 'task')} on this server, it has spent {spent_of_total(population)}"
+    if others := len(population.tasks) - tasks:
+        text += (
+            f". That leaves out {counted(others, 'task')} with no guarantee, or with another unit of privacy"
+        )
+    rows = [("The population", text)]
+    if population.totals:
+        changes = (f"{exactly(total)} from {printable(seen)}" for seen, total in population.totals)
+        rows.append(("The operator's totals", ", ".join(changes)))
     return rows
 
 

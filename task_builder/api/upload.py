@@ -4,17 +4,21 @@ import dataclasses
 import os
 import pathlib
 from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from task_builder import toolchain
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle, load_bundle, read_config
-from task_builder.diagnostics import Diagnostic, InputError, Location, TaskBuilderError, error
+from task_builder.diagnostics import Diagnostic, InputError, Location, TaskBuilderError, error, warning
 from task_builder.diagnostics.wording import printable
+from task_builder.privacy.figures import at_most
 from task_builder.report.restating import weaknesses
-from task_builder.report.spending import objections, served_by
+from task_builder.report.spending import objections, served_by, spent_of_total
+from task_builder.runtime.server.population import TOTAL, Entry, Population
 from task_builder.storage.places import parse_place
 from task_builder.targets.journal import journal_folder
-from task_builder.targets.nvflare.admin.job_folder import choose_job
+from task_builder.targets.nvflare.admin.job_folder import JobFolder, choose_job
+from task_builder.targets.nvflare.admin.jobs import Job
 from task_builder.targets.nvflare.admin.kit import read_kit
 from task_builder.targets.nvflare.admin.submission import Submission, Submitted
 from task_builder.targets.odp.upload.delivery import Delivery, check_tasks
@@ -29,6 +33,9 @@ from task_builder.targets.odp.upload.population import refuse_if_begun_earlier, 
 from task_builder.targets.odp.upload.shipment import Shipment, Slot, read_shipment, slots_in_spec
 from task_builder.targets.odp.upload.task_server import TaskServer
 from task_builder.user_files import check_outside_bundles
+
+if TYPE_CHECKING:
+    from task_builder.targets.nvflare.admin.server import Server
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,7 +75,7 @@ def upload(
     """Submits a bundle's job to NVFlare, or creates its ODP tasks and uploads their artifacts with fresh noise.
 
     After a failure, the same call goes on from where it stopped. `progress` is told of each step, and
-    `notify` of each warning, before anything is sent.
+    `notify` of each warning and of what the task adds to its population's ε, before anything is sent.
 
     Raises:
       InputError: The bundle or the options are at fault, or the upload needs an `allow_` option.
@@ -106,10 +113,49 @@ def _to_nvflare(
     from task_builder.targets.nvflare.admin.server import connect  # NVFlare is optional.
 
     progress(f"Connecting to {submission.kit.server}")
-    with connect(submission.kit) as server:
+    late: list[Diagnostic] = []
+
+    def check(jobs: Sequence[Job]) -> None:
+        late.extend(_check_population(server, job, jobs, options, notify))
         progress("Submitting the job")
-        submitted = submission.submit(server)
-    return Upload({}, (), warnings, _job_outcome(submission, submitted), submitted.job_id)
+
+    with connect(submission.kit) as server:
+        submitted = submission.submit(server, check)
+    return Upload({}, (), (*warnings, *late), _job_outcome(submission, submitted), submitted.job_id)
+
+
+def _check_population(
+    server: "Server",
+    job: JobFolder,
+    jobs: Sequence[Job],
+    options: UploadOptions,
+    notify: Callable[[str], None],
+) -> list[Diagnostic]:
+    """Says what the task would add, and returns warnings. The server decides, since this is only its last word."""
+    from task_builder.targets.nvflare.admin.enquiry import last_account
+
+    population, warnings = last_account(server, jobs)
+    own = next((task for task in reversed(population.tasks) if task.identity == job.rules.identity), None)
+    task = Entry.of(job.rules, own)
+    if reason := population.why_not(task):
+        if not options.allow_over_budget:
+            help = (
+                "lower dp_target_epsilon, or ask the server's operator to write a higher total in "
+                f"{job.rules.name}/{TOTAL} in its ledger folder. Once that is done, pass --allow_over_budget: "
+                "the server checks the total itself"
+            )
+            raise InputError(error(reason, help, location=Location(str(job.bundle.path))))
+        warnings.append(
+            warning(reason, "the job stops at once, unless the operator has raised the total since")
+        )
+    elif (after := population.with_task(task)).counts(task):
+        notify(
+            f"note: As this server's jobs last reported it, the population {job.rules.name} has spent "
+            f"ε = {at_most(population.spent())}. With this task it will have spent {spent_of_total(after)}."
+        )
+    for caution in warnings:
+        notify(str(caution))
+    return warnings
 
 
 def _job(submission: Submission) -> str:
@@ -126,7 +172,10 @@ def _job_intent(submission: Submission) -> str:
         lines.append("Would go on with an unfinished upload, whose job may or may not exist.")
     elif record.job_id:
         lines.append(f"This bundle went there as job {record.job_id}. Would go on only if that ended early.")
-    return "\n".join(map(printable, [*lines, f"Would submit {_job(submission)}."]))
+    lines.append(f"Would submit {_job(submission)}.")
+    if (alone := Population().with_task(Entry.of(submission.job.rules, None))).terms:
+        lines.append(f"On a population with no other task, it would spend {spent_of_total(alone)}.")
+    return "\n".join(map(printable, lines))
 
 
 def _job_outcome(submission: Submission, submitted: Submitted) -> str:

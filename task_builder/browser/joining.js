@@ -2,12 +2,13 @@
 
 import { DeviceClient } from "./client.js";
 import { Connection, Interrupted } from "./connection.js";
-import { DeviceError } from "./errors.js";
+import { DeviceError, messageOf } from "./errors.js";
 import { readExamples } from "./examples.js";
 import { readManifest } from "./manifest.js";
 
 /** @import { Token } from "./connection.js" */
 /** @import { Examples } from "./examples.js" */
+/** @import { Manifest } from "./manifest.js" */
 
 const PHASES = ["training", "evaluation"];
 const LONGEST_BACKOFF = 60;
@@ -17,6 +18,7 @@ const LONGEST_WAIT = 3600;
  * @typedef {{type: "joined", phases: string[]}
  *   | {type: "waiting" | "retrying", seconds: number, reason: string}
  *   | {type: "working", phase: string, round: number}
+ *   | {type: "problem", phase: string, reason: string}
  *   | {type: "result", phase: string, round: number, taken: boolean}} TaskEvent
  */
 
@@ -34,9 +36,13 @@ const LONGEST_WAIT = 3600;
 
 /**
  * Takes part as one device until the task is done. A lost connection is tried again for ever.
+ *
+ * Call it whatever the device holds. The guarantee needs who takes part not to depend on anyone's data, so a device
+ * whose examples are too few or do not fit goes on polling, and sends zeros when it is invited. A "problem" event
+ * and a warning in the console say why.
  * @param {JoinOptions} options
  * @returns {Promise<void>}
- * @throws {DeviceError} The examples do not fit the program, a kernel failed, or the server refuses the token.
+ * @throws {DeviceError} The program cannot be loaded, or the server refuses the token.
  */
 export async function joinTask({
   phases = PHASES,
@@ -62,7 +68,7 @@ class EdgeDevice {
   /** @type {string | null} */
   #jobId = null;
   /** @type {Map<string, {listing: Uint8Array<ArrayBuffer>, program: string, client?: DeviceClient}>} By phase. */
-  #able = new Map();
+  #offered = new Map();
   /** @type {Record<string, unknown> | null} */
   #unsent = null;
   #failures = 0;
@@ -96,8 +102,8 @@ class EdgeDevice {
   }
 
   leaveJob() {
-    for (const { client } of this.#able.values()) client?.delete();
-    this.#able.clear();
+    for (const { client } of this.#offered.values()) client?.delete();
+    this.#offered.clear();
     this.#jobId = this.#unsent = null;
   }
 
@@ -109,7 +115,7 @@ class EdgeDevice {
       await this.#takeJob(job);
     }
     // Asked before a result is sent again too, so that a large one is not sent after its round has closed.
-    const task = await this.#ask("task", { job_id: this.#jobId, phases: [...this.#able.keys()] });
+    const task = await this.#ask("task", { job_id: this.#jobId, phases: [...this.#offered.keys()] });
     if (task.status === "DONE") return true;
     const { task_id, task_name: phase, task_data: data, cookie } = task;
     if (!this.#unsent || this.#unsent.task_id !== task_id) {
@@ -141,7 +147,7 @@ class EdgeDevice {
   }
 
   /**
-   * Examples that do not fit are refused now, before the device takes a place in a round.
+   * The app hears of examples that do not fit now, and not only when the device is invited.
    * @param {Record<string, any>} job
    */
   async #takeJob(job) {
@@ -149,13 +155,39 @@ class EdgeDevice {
     for (const [phase, files] of Object.entries(job.job_data)) {
       if (!this.#options.phases.includes(phase)) continue;
       const listing = await this.#connection.blob(files.manifest);
-      const manifest = readManifest(listing);
-      if (readExamples(manifest, this.#options.examples).count >= Math.max(manifest.min_example_count, 1)) {
-        this.#able.set(phase, { listing, program: files.program });
-      }
+      this.#offered.set(phase, { listing, program: files.program });
     }
     this.#jobId = job.job_id;
-    this.#options.onEvent({ type: "joined", phases: [...this.#able.keys()] });
+    this.#options.onEvent({ type: "joined", phases: [...this.#offered.keys()] });
+    for (const [phase, { listing }] of this.#offered) {
+      const manifest = readManifest(listing);
+      await this.#keptFromTheServer(phase, () => this.#requireUsable(manifest));
+    }
+  }
+
+  /** @param {Manifest} manifest */
+  #requireUsable(manifest) {
+    const { count } = readExamples(manifest, this.#options.examples);
+    const least = Math.max(manifest.min_example_count, 1);
+    if (count < least) throw new DeviceError(`it has ${count} examples, and the task needs ${least}`);
+  }
+
+  /**
+   * For any failure that the examples may have caused. Returns undefined after one.
+   * @template T
+   * @param {string} phase
+   * @param {() => T | Promise<T>} work
+   */
+  async #keptFromTheServer(phase, work) {
+    try {
+      return await work();
+    } catch (failure) {
+      this.#options.signal.throwIfAborted();
+      const reason = messageOf(failure);
+      console.warn(`task_builder: in ${phase}, this device sends zeros: ${reason}`);
+      this.#options.onEvent({ type: "problem", phase, reason });
+      return undefined;
+    }
   }
 
   /**
@@ -164,14 +196,21 @@ class EdgeDevice {
    * @param {{round: number, broadcast: string}} data
    */
   async #work(phase, { round, broadcast }) {
-    const able = this.#able.get(phase);
-    if (!able) throw new Interrupted(`an earlier run of the app offered this device for ${phase}`);
+    const offered = this.#offered.get(phase);
+    if (!offered) throw new Interrupted(`an earlier run of the app offered this device for ${phase}`);
     const { examples, signal, onEvent } = this.#options;
     onEvent({ type: "working", phase, round });
-    able.client ??= await DeviceClient.fromBytes(able.listing, await this.#connection.blob(able.program));
+    offered.client ??= await DeviceClient.fromBytes(
+      offered.listing,
+      await this.#connection.blob(offered.program),
+    );
+    const { client } = offered;
     const { buffer } = await this.#connection.blob(broadcast, "no-store"); // It serves only this round.
-    const upload = await able.client.run(new Float32Array(buffer), examples, { signal });
-    return base64(new Uint8Array(upload.buffer));
+    const upload = await this.#keptFromTheServer(phase, () => {
+      this.#requireUsable(client.manifest);
+      return client.run(new Float32Array(buffer), examples, { signal });
+    });
+    return base64(new Uint8Array((upload ?? new Float32Array(client.manifest.upload.size)).buffer));
   }
 }
 

@@ -5,8 +5,7 @@ import functools
 import math
 from collections.abc import Callable
 
-from task_builder.privacy import banded, blt, calibration, gaussian, poisson, tree
-from task_builder.privacy.cost import Cost, Sampled
+from task_builder.privacy import banded, blt, calibration, tree
 from task_builder.privacy.plan import (
     MOST_CHOSEN_BANDS,
     BltBuffers,
@@ -16,11 +15,11 @@ from task_builder.privacy.plan import (
     PrivacyRequest,
     Sampling,
 )
+from task_builder.runtime.accounting import gaussian, poisson
+from task_builder.runtime.accounting.cost import TAIL_SHARE, Cost, Sampled
 
 # A multiplier this small means "noise off", so by default the clipped count's noise is off too.
 NOISE_OFF = 1e-8
-# This share of δ is kept back for draws so far out that they lose precision. See `covers_tails`.
-_TAIL_SHARE = 1e-9
 _LOG_TAIL_CHANCE = -136 * math.log(2)
 _MOST_DRAWS_A_ROUND = 2**31  # A model must fit into a protobuf message, so it has at most 2²⁹ weights.
 
@@ -116,7 +115,7 @@ class Accountant:
         """Whether the share kept back is at least (1 + e^ε) times the chance that any draw loses precision."""
         draws = _MOST_DRAWS_A_ROUND * self.request.draws
         log_cost = epsilon + math.log1p(math.exp(-epsilon)) + math.log(draws) + _LOG_TAIL_CHANCE
-        return log_cost <= math.log(self.request.delta) + math.log(_TAIL_SHARE)
+        return log_cost <= math.log(self.request.delta) + math.log(TAIL_SHARE)
 
     def epsilon_without_sampling(self, noise: float, rounds: int | None = None) -> float:
         return self.epsilon_of(Cost(self.mu_without_sampling(noise, rounds)))
@@ -128,7 +127,7 @@ class Accountant:
         return self.epsilon_of(self.request.earlier + self.cost(noise))
 
     def epsilon_of(self, cost: Cost) -> float:
-        return _epsilon(self.request, cost)
+        return cost.epsilon(self.request.delta)
 
     def cost(self, noise: float, rounds: int | None = None) -> Cost:
         if self.sampling is Sampling.NONE:
@@ -219,17 +218,13 @@ def _best_bands(request: PrivacyRequest, sampling: Sampling) -> int:
         low, high = nearer
 
 
-def _epsilon(request: PrivacyRequest, cost: Cost) -> float:
-    return poisson.composed_epsilon(cost, request.delta * (1 - _TAIL_SHARE))
-
-
 def _least_noise(request: PrivacyRequest, cost: Callable[[float], Cost], guess: float = 1.0) -> float | None:
     """That meets both the task's own budget and the total one."""
-    noise = calibration.least_noise(lambda z: _epsilon(request, cost(z)), request.target_epsilon, guess)
+    noise = calibration.least_noise(lambda z: cost(z).epsilon(request.delta), request.target_epsilon, guess)
     limit = request.total_target_epsilon
-    if not (noise and limit) or _epsilon(request, request.earlier + cost(noise)) <= limit:
+    if not (noise and limit) or (request.earlier + cost(noise)).epsilon(request.delta) <= limit:
         return noise
-    return calibration.least_noise(lambda z: _epsilon(request, request.earlier + cost(z)), limit, noise)
+    return calibration.least_noise(lambda z: (request.earlier + cost(z)).epsilon(request.delta), limit, noise)
 
 
 @functools.lru_cache(maxsize=16)

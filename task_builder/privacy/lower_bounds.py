@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import special
 
-from task_builder.privacy import gaussian
+from task_builder.runtime.accounting import gaussian
 
 SIGNIFICANCE = 0.05
 _BISECTIONS = 40

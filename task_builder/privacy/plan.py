@@ -3,8 +3,8 @@
 import dataclasses
 import enum
 
-from task_builder.privacy.cost import Cost
 from task_builder.privacy.server_steps import ServerSteps
+from task_builder.runtime.accounting.cost import Cost
 
 # The default δ is at most one over this, as in ODP's builder.
 ASSUMED_POPULATION = 3_000_000

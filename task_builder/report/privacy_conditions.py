@@ -65,6 +65,10 @@ def _conditions(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[tuple[
         if plan.groups == 1 and not request.only_evaluates:
             rule += "; no minimum separation keeps it out of the next"
         yield Condition.ONCE_A_ROUND, f"A {who} {rule}."
+    rule = f"A {who} that is invited and sends nothing counts as zeros, and nobody replaces it."
+    yield Condition.FIXED_COHORT, f"An invitation counts as taking part. {rule}"
+    timing = f"when a {who} is available, and how long it takes, does not depend on its data"
+    yield None, f"Timing gives nothing away: {timing}. It offers to take part whatever it holds."
     if plan.participations < dataclasses.replace(request, max_participations=None).participations:
         rule = f"joins at most {plan.participations:,} of the rounds"
         yield Condition.PARTICIPATION_CAP, f"{scope} {who} {rule} (max_participations)."

@@ -20,6 +20,7 @@ from task_builder.proto.spec_pb2 import TaskMode
 from task_builder.report.assembling import diagnostic_entry
 from task_builder.report.verdict import ADAPTED, FORMAT, has_guarantee
 from task_builder.targets import records
+from task_builder.targets.target import Condition, Target
 
 
 def weaknesses(bundle: Bundle) -> tuple[Diagnostic, ...]:
@@ -37,6 +38,17 @@ def weaknesses(bundle: Bundle) -> tuple[Diagnostic, ...]:
         warning(
             message, "build it again with this release before it trains on people's data", location=place
         ),
+    )
+
+
+def why_outdated(bundle: Bundle, target: Target) -> str:
+    """A job carries its own server, so a later release cannot mend it. Empty if nothing is wrong with it."""
+    is_old = bundle.manifest.format_version < 3 and not bundle.report.privacy.HasField("records")
+    if not (is_old and Condition.FIXED_COHORT in target.enforces):
+        return ""
+    return (
+        f"an earlier release built the {target.name} job, which replaces a {target.unit} that sends nothing, "
+        f"so one {target.unit}'s data can move a round further than ε allows for"
     )
 
 
@@ -64,6 +76,11 @@ def current_report(bundle: Bundle) -> TaskReport:
                 field=ADAPTED, description=f"Not covered: {privacy.not_covered[0]}", unbounded=True
             )
         add_conditions(privacy, plan, stored_history(report), targets)
+    for target in targets:
+        if why := why_outdated(bundle, target):
+            privacy.conditions.add(
+                field="targets", target=target.title, description=f"{sentence(why)}.", unbounded=True
+            )
     for found in weaknesses(bundle):
         privacy.conditions.add(field=FORMAT, description=f"{sentence(found.message)}.", unbounded=True)
         report.diagnostics.append(diagnostic_entry(found))

@@ -1,6 +1,7 @@
 """The privacy that a task spends on one server: what speaks against running it, and what its rounds so far cost."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 from task_builder.bundle.reading import Bundle
@@ -8,10 +9,11 @@ from task_builder.diagnostics.wording import quoted
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.privacy.plan import PrivacyPlan
-from task_builder.report.restating import stored_history, stored_plan, weaknesses
+from task_builder.report.restating import stored_history, stored_plan, weaknesses, why_outdated
 from task_builder.report.served import Served, as_served
 from task_builder.report.totals import holding_total, may_miss_a_condition
 from task_builder.report.verdict import has_guarantee
+from task_builder.runtime.server.population import Population
 from task_builder.targets import records
 
 
@@ -54,6 +56,8 @@ def objections(bundle: Bundle, target: str) -> Iterator[Objection]:
         yield Objection(
             uncovered, f"no ε covers this: {privacy.not_covered[0]}", "build it again with this release"
         )
+    elif why := why_outdated(bundle, records([target])[0]):
+        yield Objection(uncovered, why, "build it again with this release")
     if history.why_no_total:
         message = f"no ε holds for all the tasks together, since {history.why_no_total}"
         yield Objection(uncovered, message, "build it from another model or with public_data_tasks")
@@ -83,6 +87,13 @@ def objections(bundle: Bundle, target: str) -> Iterator[Objection]:
             message += ", without the conditions of their ε"
             help = "build it with a lower dp_target_epsilon or a higher dp_total_epsilon"
         yield Objection(overspent, message, help)
+
+
+def spent_of_total(population: Population) -> str:
+    """For a population that has had a task with a guarantee."""
+    assert population.terms
+    total = "with no limit" if population.total == math.inf else f"of a total of {exactly(population.total)}"
+    return f"ε = {at_most(population.spent())} at δ = {at_most(population.terms.delta)}, {total}"
 
 
 def spent_after(bundle: Bundle, target: str, rounds: int) -> Spent | None:

@@ -8,14 +8,15 @@ import json
 import math
 import pathlib
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from .accounting.cost import SLACK, Cost
 from .files import locked, remove, write_private
 from .graphs import TRAINING
-from .server.errors import JobError
+from .server.errors import JobError, needing_scipy
 from .server.replies import Arrays
 from .server.rules import RecordRules
 
@@ -23,12 +24,11 @@ FORMAT_VERSION = 1
 LEDGER = "site_ledger.json"
 BUDGET_SETTING = "TASK_BUILDER_SITE_BUDGET"
 _REQUEST = "request"  # In a stored reply, beside the uploads.
-_SLACK = 1 + 1e-9  # So that δ = 1e-5 fits three times into 3e-5.
 
 
 @dataclasses.dataclass(frozen=True)
 class Budget:
-    """For all of a site's tasks together. Their ε add up, and so do their δ, which is loose but needs no accountant."""
+    """For all of a site's tasks together, each counted in full."""
 
     epsilon: float
     delta: float
@@ -67,6 +67,10 @@ class SiteLedger:
                 self._write(tasks | moved)
                 old.replace(old.with_suffix(".moved"))
 
+    def require_room(self, rules: RecordRules) -> None:
+        """Raises JobError if the task is new, and does not fit the budget."""
+        self._admit(_read(self.folder / LEDGER), rules)
+
     def answer(
         self, name: str, rules: RecordRules, phase: str, request: str, compute: Callable[[], Arrays]
     ) -> Arrays:
@@ -93,10 +97,9 @@ class SiteLedger:
 
     def _count(self, tasks: dict[str, Any], name: str, rules: RecordRules, phase: str) -> None:
         """The round's number and the server's word play no part."""
-        if rules.key not in tasks:
-            self._admit(tasks, rules)
-            tasks[rules.key] = {"name": name, "epsilon": rules.epsilon, "delta": rules.delta, "charged": {}}
-        charged = tasks[rules.key]["charged"]
+        self._admit(tasks, rules)
+        task = tasks.setdefault(rules.key, {"name": name, **_spending(rules), "charged": {}})
+        charged = task["charged"]
         if charged.get(phase, 0) >= (most := rules.rounds if phase == TRAINING else rules.evaluations):
             raise JobError(
                 f"this site has run all {most} {phase} rounds that the task's privacy budget allows it, "
@@ -113,19 +116,46 @@ class SiteLedger:
         write_private(self.folder / LEDGER, json.dumps(record, indent=2).encode())
 
     def _admit(self, tasks: dict[str, Any], rules: RecordRules) -> None:
-        epsilon = rules.epsilon + sum(task["epsilon"] for task in tasks.values())
-        delta = rules.delta + sum(task["delta"] for task in tasks.values())
-        spent = f"this task would bring the site's total to ε = {epsilon:.6g} and δ = {delta:.6g}"
-        if not self.budget and tasks:
+        if rules.key in tasks or not (tasks or self.budget):
+            return
+        if not self.budget:
             raise JobError(
-                f"this site has run another task, and {spent}; its operator may allow that with {BUDGET_SETTING}"
+                f"this site has run another task; its operator may allow a second with {BUDGET_SETTING}"
             )
-        if self.budget and not (
-            epsilon <= self.budget.epsilon * _SLACK and delta <= self.budget.delta * _SLACK
-        ):
+        epsilon = _total([*tasks.values(), _spending(rules)], self.budget)
+        if epsilon == math.inf:
             raise JobError(
-                f"{spent}, over its {BUDGET_SETTING} of {self.budget.epsilon:g} and {self.budget.delta:g}"
+                f"the tasks that an earlier release counted have used up the δ of {BUDGET_SETTING}, "
+                f"which is {self.budget.delta:g}"
             )
+        if epsilon > self.budget.epsilon * SLACK:
+            raise JobError(
+                f"this task would bring the site's total to ε = {epsilon:.6g} at δ = {self.budget.delta:g}, "
+                f"over its {BUDGET_SETTING} of {self.budget.epsilon:g}"
+            )
+
+
+def _spending(rules: RecordRules) -> dict[str, Any]:
+    return {
+        "epsilon": rules.epsilon,
+        "delta": rules.delta,
+        "cost": rules.cost and dataclasses.asdict(rules.cost),
+    }
+
+
+def _total(tasks: Sequence[dict[str, Any]], budget: Budget) -> float:
+    """An upper bound on ε at the budget's δ. It needs SciPy only if the plain sum does not fit."""
+    plain = sum(task["epsilon"] for task in tasks)
+    if sum(task["delta"] for task in tasks) > budget.delta * SLACK:
+        plain = math.inf
+    # The second release recorded only an ε and a δ, which can only be added.
+    earlier = [task for task in tasks if not task.get("cost")]
+    delta = budget.delta - sum(task["delta"] for task in earlier)
+    if plain <= budget.epsilon * SLACK or delta <= 0:
+        return plain
+    cost = sum((Cost.from_json(task["cost"]) for task in tasks if task.get("cost")), Cost())
+    with needing_scipy():
+        return min(plain, cost.epsilon(delta) + sum(task["epsilon"] for task in earlier))
 
 
 def _stored_reply(path: pathlib.Path, request: str) -> Arrays | None:
@@ -145,6 +175,8 @@ def _read(path: pathlib.Path) -> dict[str, Any]:
         for task in record["tasks"].values():
             if not all(number >= 0 for number in (task["epsilon"], task["delta"], *task["charged"].values())):
                 raise ValueError("a count is negative")
+            if task.get("cost"):
+                Cost.from_json(task["cost"])
         return record["tasks"]
     except FileNotFoundError:
         return {}

@@ -1,10 +1,12 @@
 """What is said about a run, in the terminal, in its folder and on its page."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from task_builder.diagnostics import Diagnostic, warning
+from task_builder.simulation.data_summary import share_below
 from task_builder.simulation.datasets import Datasets
 from task_builder.simulation.options import SimulationOptions
 from task_builder.simulation.scenario import EvaluationSchedule, Participation, Scenario
@@ -33,13 +35,15 @@ def caveats(scenario: Scenario, options: SimulationOptions, datasets: Datasets) 
     if rules := scenario.participation:
         yield NO_CLAIM
         yield from scaled_limits(rules, scenario.rounds)
+        yield from small_clients(datasets, rules.min_examples)
         if rules.poisson:
             clients = len(datasets.training.ids)
             groups = rules.groups_among(clients)
             turns = f"one round in {groups:,} " * (groups > 1)
             yield (
                 f"Poisson sampling draws from the data's {clients:,} clients, not the spec's population: each joins "
-                f"{turns}with probability {rules.cohort * groups / clients:.3g}, for a mean cohort of {rules.cohort:,}."
+                f"{turns}with probability {min(rules.invited * groups / clients, 1):.3g}, "
+                f"for a mean cohort of {min(rules.invited, clients):,}."
             )
             if groups < rules.groups:
                 yield f"The data has too few clients for the task's {rules.groups:,} groups. The noise is the task's."
@@ -47,6 +51,14 @@ def caveats(scenario: Scenario, options: SimulationOptions, datasets: Datasets) 
         yield "The bundle trains nothing, so this run evaluates its initial model."
     if scenario.evaluation:
         yield from _evaluation_caveats(scenario, scenario.evaluation, datasets)
+
+
+def small_clients(datasets: Datasets, least: int) -> Iterator[str]:
+    if least > 1 and (share := share_below(datasets.training, least)):
+        yield (
+            f"About {math.ceil(100 * share)}% of the clients have fewer than min_example_count ({least:,}) examples. "
+            "They are invited like any other, and send zeros."
+        )
 
 
 def scaled_limits(rules: Participation, rounds: int) -> Iterator[str]:
@@ -77,7 +89,9 @@ def _evaluation_caveats(
     taken = clients if datasets.pooled else min(clients, schedule.goal)
     if schedule.noised_for and taken != schedule.noised_for:
         yield f"Evaluation has the noise of a report goal of {schedule.noised_for:,}, which the data stands in for."
-    if (most := schedule.most_evaluations) and taken * (scenario.rounds // schedule.period) > most * clients:
+    if (most := schedule.most_evaluations) and (taken + schedule.over_selected) * (
+        scenario.rounds // schedule.period
+    ) > most * clients:
         yield f"The data has too few clients to keep the evaluation's max_participations of {most:,}."
 
 
@@ -89,7 +103,9 @@ def settings(scenario: Scenario, options: SimulationOptions, datasets: Datasets)
         )
     found = {"Clients": clients}
     if rules := scenario.participation:
-        found["Clients in a round"] = f"{rules.cohort:,}{' on average' if rules.poisson else ''}"
+        found["Clients in a round"] = f"{rules.invited:,}{' on average' if rules.poisson else ''}"
+    if options.dropouts is not None:
+        found["Dropouts"] = f"{100 * options.dropouts:.4g}% of those invited"
     if schedule := scenario.evaluation:
         available = len(datasets.evaluation.ids)
         source = f"{min(schedule.goal, available):,} {'held-out ' if datasets.held_out else ''}clients"

@@ -1,9 +1,9 @@
-"""Chooses the clients of each round."""
+"""Chooses the clients of each round. As on a real server, what a client holds has no say in who is invited."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -23,28 +23,31 @@ class Selector:
     count_examples: Callable[[int], int]
 
     def choose(self, attendance: Attendance, round_number: int, random: np.random.Generator) -> list[int]:
-        """Fills the cohort, given that `require_enough` passed. A Poisson cohort has any size."""
+        """Those who are invited: at least the cohort, given that `require_enough` passed. A sample has any size."""
         rules = self.rules
         order = random.permutation(rules.until(round_number).free(attendance, round_number))
-        size = rules.cohort
+        size = rules.invited
         if (groups := rules.groups_among(self.clients)) > 1:
             due = order[order % groups == (round_number - 1) % groups]
-            order = due[random.random(len(due)) < rules.cohort * groups / self.clients]
+            order = due[random.random(len(due)) < rules.invited * groups / self.clients]
             size = len(order)
         elif rules.poisson:  # A binomial number of clients, drawn evenly, is a coin toss for each client.
-            size = random.binomial(self.clients, rules.cohort / self.clients)
+            size = random.binomial(self.clients, min(rules.invited / self.clients, 1))
         elif rules.most_rounds:  # Clients take turns: drawn at random, the last few could not fill a round.
             order = attendance.in_turn(order)
-        return sorted(self._eligible(map(int, order), size))
+        return sorted(map(int, order[:size]))
+
+    def contributing(self, invited: Sequence[int], random: np.random.Generator) -> list[int]:
+        """The others count as zeros, and nobody replaces them."""
+        stays = random.random(len(invited)) >= self.rules.dropouts
+        present = itertools.compress(invited, stays)
+        return [index for index in present if self.count_examples(index) >= self.rules.min_examples]
 
     def fitted(self, rounds: int) -> Participation:
         """The rules, scaled to the data if the cohort is a stand-in and the clients are too few to keep them."""
         rules = self.rules
-        if not rules.stand_in:
-            return rules
-        needed = rules.fewest_participants(rules.cohort, rounds)
-        found = len(self._eligible(range(self.clients), min(needed, self.clients)))
-        return dataclasses.replace(rules, few_clients=found) if rules.cohort <= found < needed else rules
+        is_short = rules.stand_in and rules.cohort <= self.clients < rules.clients_needed(rounds)
+        return dataclasses.replace(rules, few_clients=self.clients) if is_short else rules
 
     def require_enough(self, rounds: int) -> None:
         rules = self.rules
@@ -52,19 +55,18 @@ class Selector:
             rules = dataclasses.replace(rules, gap=1, most_rounds=None)
         by_gap = min(rules.gap, rounds)
         by_limit = rounds / rules.most_rounds if rules.most_rounds else 0
-        needed = rules.fewest_participants(rules.cohort, rounds)
+        needed = rules.clients_needed(rounds)
         if by_limit > by_gap:
             reason = f" for {rounds:,} rounds, with max_participations {rules.most_rounds:,},"
         else:
             reason = f", with a minimum separation of {rules.gap:,}," if by_gap > 1 else ""
-        found = len(self._eligible(range(self.clients), min(needed, self.clients)))
-        if found >= needed:
+        require_examples(self.count_examples, self.clients, rules.min_examples)
+        if (found := self.clients) >= needed:
             return
-        has = f"{found:,}"
-        if found < self.clients:
-            has += f" with {rules.min_examples:,} or more examples, of {self.clients:,} in all"
         ways = []
-        if cohort := math.floor(found / max(by_gap, by_limit)) or min(found, rules.cohort - 1, _HANDY_COHORT):
+        if cohort := math.floor(found / max(by_gap, by_limit) * rules.cohort / rules.invited) or min(
+            found, rules.cohort - 1, _HANDY_COHORT
+        ):
             ways.append(f"pass --cohort {cohort} to let fewer clients stand in for the report goal")
         elif found:
             most = found * rules.most_rounds if rules.most_rounds and found >= rules.gap else found
@@ -73,13 +75,12 @@ class Selector:
         if examples >= needed * rules.min_examples:
             ways.append(f"deal the examples out anew with --split {needed}")
         ways.append("give more data")
-        message = (
-            f"rounds of {rules.cohort:,} clients{reason} need {needed:,} clients, and the data has {has}"
-        )
+        size = f"{rules.cohort:,} to {rules.invited:,}" if rules.over_selected else f"{rules.cohort:,}"
+        message = f"rounds of {size} clients{reason} need {needed:,} clients, and the data has {found:,}"
         raise InputError(error(message, "; or ".join(ways)))
 
-    def _eligible(self, candidates: Iterable[int], most: int) -> list[int]:
-        large_enough = (
-            index for index in candidates if self.count_examples(index) >= self.rules.min_examples
-        )
-        return list(itertools.islice(large_enough, most))
+
+def require_examples(count_examples: Callable[[int], int], clients: int, least: int) -> None:
+    if not any(count_examples(index) >= least for index in range(clients)):
+        message = f"none of the data's {clients:,} clients has {least:,} or more examples"
+        raise InputError(error(message, "lower min_example_count, or give fewer and larger clients"))

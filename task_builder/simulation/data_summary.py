@@ -48,10 +48,24 @@ def summary(
         yield f"  Labels{which}: {_balance(labels, settings.of_label(label.name).class_names)}."
 
 
+def share_below(clients: Clients, examples: int) -> float:
+    """Of the clients, or of a sample of many."""
+    counts = []
+    for index in _sampled(clients):
+        with contextlib.suppress(DataError):
+            counts.append(clients.count(index))
+    return statistics.fmean(count < examples for count in counts) if counts else 0.0
+
+
+def _sampled(clients: Clients) -> range:
+    total = len(clients.ids)
+    return range(0, total, -(-total // _SAMPLED_CLIENTS))
+
+
 def _sample(clients: Clients, label: Feature) -> tuple[dict[str, int], LabelTally]:
     """A folder of TFRecord files may be too large to read before the first round."""
-    counts, labels, total = {}, LabelTally(), len(clients.ids)
-    for index in range(0, total, -(-total // _SAMPLED_CLIENTS)):
+    counts, labels = {}, LabelTally()
+    for index in _sampled(clients):
         with contextlib.suppress(DataError):  # A bad client stops only a round that it joins.
             examples = clients.examples(index)
             counts[clients.ids[index]] = len(examples)

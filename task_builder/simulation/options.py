@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 
 from task_builder.diagnostics import Diagnostic, InputError, error
+from task_builder.frontend.resolve.serving import why_no_dropouts
 from task_builder.runtime.text_encoding import why_no_encoding
 from task_builder.user_files import PathLike
 
@@ -21,6 +22,7 @@ class SimulationOptions:
     rounds: int | None = None
     seed: int | None = dataclasses.field(default=None, repr=False)
     cohort: int | None = None
+    dropouts: float | None = None
     eval_data: PathLike | None = None
     client_column: str = "client"
     encoding: str | None = None
@@ -33,7 +35,7 @@ class SimulationOptions:
         if problems := list(self._problems()):
             raise InputError(*problems)
         # NumPy's numbers are welcome, but cannot be written as JSON.
-        for name, kind in (*((name, int) for name in _LEAST), ("label_skew", float)):
+        for name, kind in (*((name, int) for name in _LEAST), ("label_skew", float), ("dropouts", float)):
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, kind(value))
         if self.run_dir:
@@ -54,6 +56,8 @@ class SimulationOptions:
                 )
             if self.split is None:
                 yield error("--label_skew needs --split", "add --split with the number of clients to make")
+        if self.dropouts is not None and (refusal := why_no_dropouts(self.dropouts)):
+            yield refusal
         if self.device_runtime not in DEVICE_RUNTIMES:
             yield error(f"--device_runtime is {self.device_runtime!r}", f"use {' or '.join(DEVICE_RUNTIMES)}")
         if self.encoding and (problem := why_no_encoding(self.encoding)):

@@ -40,6 +40,8 @@ class Use(enum.IntEnum):
     CLIENT = 3
     SERVER = 4
     EVALUATION_SERVER = 5
+    TRAINING_DROPOUTS = 6
+    EVALUATION_DROPOUTS = 7
 
 
 @dataclasses.dataclass(frozen=True)

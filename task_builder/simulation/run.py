@@ -68,8 +68,8 @@ class Course:
         number, state, attendance = before.rounds_done + 1, before.state, before.attendance
         metrics: dict[str, float] = {}
         if self.trainer and self.scenario.participation:
-            cohort = self.training_cohort(before)
-            attendance = attendance.after(number, cohort)
+            invited, cohort = self.training_cohort(before)
+            attendance = attendance.after(number, invited)
             state, metrics = self.trainer.play(
                 state,
                 self.datasets.training,
@@ -79,37 +79,47 @@ class Course:
                 scale=self.scenario.scale,
             )
         if self.evaluator and (schedule := self.scenario.evaluation) and number % schedule.period == 0:
-            cohort = self._evaluation_cohort(schedule, number)
-            scale = (schedule.noised_for or len(cohort)) / len(cohort) if cohort else 1.0
+            size = len(self.datasets.evaluation.ids)
+            goal = size if self.datasets.pooled else min(schedule.goal, size)
+            cohort, scale = (
+                self._evaluation_cohort(schedule, goal, number),
+                (schedule.noised_for or goal) / goal,
+            )
             metrics |= self.evaluator.play(
                 state, self.datasets.evaluation, cohort, round_number=number, seeds=self.seeds, scale=scale
             )[1]
         return before.after_round(state, attendance, metrics), metrics
 
-    def training_cohort(self, before: Snapshot) -> list[int]:
+    def training_cohort(self, before: Snapshot) -> tuple[list[int], list[int]]:
+        """Those who are invited, and those of them who send an update."""
         rules, number = self.scenario.participation, before.rounds_done + 1
         assert rules
-        random = self.seeds.generator(Use.TRAINING_COHORT, number)
-        return self._training_selector(rules).choose(before.attendance, number, random)
+        selector = self._training_selector(rules)
+        invited = selector.choose(
+            before.attendance, number, self.seeds.generator(Use.TRAINING_COHORT, number)
+        )
+        return invited, selector.contributing(invited, self.seeds.generator(Use.TRAINING_DROPOUTS, number))
 
     def _training_selector(self, rules: Participation) -> Selector:
         return Selector(rules, len(self.datasets.training.ids), self.datasets.training.count)
 
-    def _evaluation_cohort(self, schedule: EvaluationSchedule, number: int) -> list[int]:
-        """An evaluation task has no eligibility policies, so any client with examples may join."""
-        clients = self.datasets.evaluation
-        size, goal = len(clients.ids), schedule.goal
+    def _evaluation_cohort(self, schedule: EvaluationSchedule, goal: int, number: int) -> list[int]:
+        """Those who send metrics. An evaluation task has no eligibility policies, so one example is enough."""
+        clients, rules = self.datasets.evaluation, Participation(cohort=goal)
+        if not self.datasets.pooled:
+            rules = Participation(
+                cohort=goal, over_selected=schedule.over_selected, dropouts=schedule.dropouts
+            )
+        selector = Selector(rules, size := len(clients.ids), clients.count)
         if (
             schedule.most_evaluations and not self.datasets.pooled
         ):  # Taking turns keeps the limit, if anything can.
-            able = [index for index in range(size) if clients.count(index)]
-            return sorted(
-                np.roll(np.array(able, int), -goal * (number // schedule.period - 1))[:goal].tolist()
-            )
-        selector = Selector(Participation(cohort=size if self.datasets.pooled else goal), size, clients.count)
-        return selector.choose(
-            Attendance.empty(size), number, self.seeds.generator(Use.EVALUATION_COHORT, number)
-        )
+            turns = np.roll(np.arange(size), -rules.invited * (number // schedule.period - 1))
+            invited = sorted(turns[: rules.invited].tolist())
+        else:
+            random = self.seeds.generator(Use.EVALUATION_COHORT, number)
+            invited = selector.choose(Attendance.empty(size), number, random)
+        return selector.contributing(invited, self.seeds.generator(Use.EVALUATION_DROPOUTS, number))
 
 
 NOT_PRIVATE = "NOT_PRIVATE.txt"

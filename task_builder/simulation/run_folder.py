@@ -35,6 +35,8 @@ def identity_of(bundle: Bundle, options: SimulationOptions) -> Identity:
         "bundle": bundle_key(bundle),
         "--seed": None if options.seed is None else digest(options.seed),
         **{f"--{flag}": getattr(options, flag) for flag in flags},
+        # Without it, a run keeps the default folder that earlier releases gave it.
+        **({} if options.dropouts is None else {"--dropouts": options.dropouts}),
     }
 
 
@@ -83,7 +85,7 @@ def check_contents(folder: pathlib.Path, identity: Identity, may_change: str = "
         raise refusal(folder, f"the run in this folder was made by `build_task {maker}`")
     if differences := [
         _difference(name, earlier.get(name), value)
-        for name, value in identity.items()
+        for name, value in {"--dropouts": None, **identity}.items()
         if earlier.get(name) != value
     ]:
         raise refusal(

@@ -6,35 +6,47 @@ import math
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle
 from task_builder.diagnostics import InputError, Location, error
+from task_builder.frontend.resolve.serving import over_selected
 from task_builder.proto.report_pb2 import TaskReport
-from task_builder.proto.spec_pb2 import TaskConfig
+from task_builder.proto.spec_pb2 import Evaluation, RuntimeConfig, TaskConfig
 from task_builder.runtime.participation import Limits
 from task_builder.simulation.options import SimulationOptions
+from task_builder.targets import records
+from task_builder.targets.target import serving_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Participation(Limits):
-    """Who joins a training round. `most_rounds` is None when the gap alone keeps a client within the limit."""
+    """Who is invited to a round. `most_rounds` is None when the gap alone keeps a client within the limit."""
 
-    cohort: int  # With Poisson sampling, the mean.
+    cohort: int  # The report goal, or those who stand in for it.
+    over_selected: int = 0  # How many more are invited, if so many are free.
+    dropouts: float = 0.0  # The chance that one who is invited sends nothing.
     min_examples: int = 1
     poisson: bool = False
     groups: int = 1  # That are sampled from in turn.
     stand_in: bool = False  # The cohort is below the report goal, so the limits give way to a small data set.
     few_clients: int | None = None  # How many the data has, if a stand-in's limits have to give way.
 
+    @property
+    def invited(self) -> int:
+        """With Poisson sampling, the mean."""
+        return self.cohort + self.over_selected
+
+    def clients_needed(self, rounds: int) -> int:
+        return self.fewest_participants(self.cohort, rounds, self.invited)
+
     def groups_among(self, clients: int) -> int:
         """Fewer than the task's, if the data's clients are too few for each of those to fill a round."""
-        return max(1, min(self.groups, clients // self.cohort))
+        return max(1, min(self.groups, clients // self.invited))
 
     def until(self, round_number: int) -> Limits:
         """The limits that can be kept up to this round. They do not depend on where a run stops."""
         if not self.few_clients:
             return Limits(self.gap, self.most_rounds)
-        turns = math.ceil(self.cohort * round_number / self.few_clients)
-        return Limits(
-            min(self.gap, self.few_clients // self.cohort), self.most_rounds and max(self.most_rounds, turns)
-        )
+        turns = math.ceil(self.invited * round_number / self.few_clients)
+        gap = min(self.gap, (self.few_clients - self.cohort) // self.invited + 1)
+        return Limits(gap, self.most_rounds and max(self.most_rounds, turns))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +58,8 @@ class EvaluationSchedule:
     noised_for: int | None = (
         None  # With noised metrics: the real report goal, which the clients stand in for.
     )
+    over_selected: int = 0
+    dropouts: float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,12 +95,13 @@ def plan_scenario(bundle: Bundle, config: TaskConfig, options: SimulationOptions
     cohort = options.cohort or task.report_goal
     if not trains:  # The model never changes, so there is no schedule to keep.
         noised_for = task.report_goal if bundle.report.privacy.HasField("metrics") else None
-        schedule = EvaluationSchedule(cohort, 1, False, noised_for=noised_for)
+        more = _over_selected(bundle.report, config.federated_learning.evaluation, cohort, options.dropouts)
+        schedule = EvaluationSchedule(cohort, 1, False, None, noised_for, more, options.dropouts or 0.0)
         return Scenario(options.rounds or 1, task.report_goal, None, schedule)
     return Scenario(
         rounds=options.rounds or task.rounds,
         report_goal=task.report_goal,
-        participation=_participation(bundle.report, config, cohort),
+        participation=_participation(bundle.report, config, cohort, options.dropouts),
         evaluation=_schedule(bundle, config, options) if evaluates else None,
     )
 
@@ -116,17 +131,37 @@ def _size_problems(report: TaskReport, options: SimulationOptions, *, trains: bo
     return problems
 
 
-def _participation(report: TaskReport, config: TaskConfig, cohort: int) -> Participation:
+def _over_selected(
+    report: TaskReport,
+    cohort: RuntimeConfig | Evaluation,
+    goal: int,
+    dropouts: float | None,
+    *,
+    poisson: bool = False,
+) -> int:
+    """Without a share of dropouts, they are taken to cancel the over-selection, and neither is played."""
+    if dropouts is None or not (poisson or serving_of(records(report.task.targets)).over_selects):
+        return 0
+    return over_selected(goal, cohort.over_selection_rate) - goal
+
+
+def _participation(
+    report: TaskReport, config: TaskConfig, cohort: int, dropouts: float | None = None
+) -> Participation:
     gap = max(config.policies.min_separation_policy.minimum_separation, 1)
     privacy = config.differential_privacy
     limit = privacy.max_participations
+    # A stored report may count on sampling that its spec does not state, and that no server then does.
+    poisson = bool(privacy.sampling) and report.privacy.participation.sampling == "POISSON"
+    runtime = config.federated_learning.learning_process.runtime_config
     return Participation(
         cohort=cohort,
+        over_selected=_over_selected(report, runtime, cohort, dropouts, poisson=poisson),
+        dropouts=dropouts or 0.0,
         gap=gap,
         most_rounds=limit if 0 < limit < math.ceil(report.task.rounds / gap) else None,
         min_examples=max(config.policies.data_availability_policy.min_example_count, 1),
-        # A stored report may count on sampling that its spec does not state, and that no server then does.
-        poisson=bool(privacy.sampling) and report.privacy.participation.sampling == "POISSON",
+        poisson=poisson,
         groups=report.privacy.participation.groups or 1,
         stand_in=cohort < report.task.report_goal,
     )
@@ -144,4 +179,6 @@ def _schedule(bundle: Bundle, config: TaskConfig, options: SimulationOptions) ->
         unit == "hour",
         evaluation.max_participations or None,
         evaluation.report_goal if privacy.HasField("metrics") and not privacy.HasField("records") else None,
+        _over_selected(bundle.report, evaluation, goal, options.dropouts),
+        options.dropouts or 0.0,
     )

@@ -20,7 +20,11 @@ _ODP = Target(
     title="ODP",
     server="ODP's server",
     provides=frozenset({Condition.ONCE_A_ROUND, Condition.ROUND_BUDGET}),
-    remarks={Condition.SEPARATION: "ODP's phones forget the separation, by default after 7 days."},
+    remarks={
+        Condition.SEPARATION: "ODP's phones forget the separation, by default after 7 days.",
+        Condition.FIXED_COHORT: "On ODP, another phone takes the place of one that is late or has too few "
+        "examples. So there, ε covers what a phone's examples are, and not whether it takes part.",
+    },
     runs_loops=False,
     refusals=deferred(f"{__name__}.odp.android:refusals"),
     limits=deferred(f"{__name__}.odp.limits:check"),
@@ -34,8 +38,8 @@ _NVFLARE = Target(
     protects_records=True,
     enforces=frozenset(Condition) - {Condition.NO_REPLAY},
     remarks={
-        Condition.NO_REPLAY: "The NVFlare server's ledger folder must be kept: deleting it, or building with a "
-        "changed spec or model, starts a new task."
+        Condition.NO_REPLAY: "The NVFlare server adds up all the tasks of a population, and keeps them within one "
+        "total. Its ledger folder must be kept, and the same people must not be served under a second population_name."
     },
     noise=NoiseSource.RUNTIME,
     clips_again=True,

@@ -18,6 +18,7 @@ class Condition(enum.Enum):
     SAMPLING = enum.auto()  # Secret Poisson sampling, when the spec states it.
     SEPARATION = enum.auto()
     ONCE_A_ROUND = enum.auto()
+    FIXED_COHORT = enum.auto()  # Nobody is replaced, whatever they hold or do.
     PARTICIPATION_CAP = enum.auto()
     EVALUATION_CAP = enum.auto()
     ROUND_BUDGET = enum.auto()

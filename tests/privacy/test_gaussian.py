@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from task_builder.privacy import gaussian
 from task_builder.privacy.plan import Sampling
+from task_builder.runtime.accounting import gaussian
 from tests.privacy.requests import planned
 
 

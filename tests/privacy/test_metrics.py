@@ -7,9 +7,9 @@ from dp_accounting.pld import privacy_loss_distribution as pld
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from task_builder.privacy import gaussian, poisson
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.plan import Mechanism, MetricsRequest, Sampling
+from task_builder.runtime.accounting import gaussian, poisson
 from tests.privacy.requests import planned
 
 SAMPLED = {

@@ -6,7 +6,7 @@ from dp_accounting.pld import privacy_loss_distribution
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from task_builder.privacy import gaussian, loss_distribution, poisson
+from task_builder.runtime.accounting import gaussian, loss_distribution, poisson
 from tests.privacy.requests import planned
 
 

@@ -5,9 +5,10 @@ import math
 
 import pytest
 
-from task_builder.privacy import blt, calibration, gaussian, poisson, tree
+from task_builder.privacy import blt, calibration, tree
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.plan import BltBuffers, Mechanism, Sampling
+from task_builder.runtime.accounting import gaussian, poisson
 from tests.outside import SHARED
 from tests.privacy.requests import planned, request
 

@@ -5,6 +5,7 @@ import itertools
 import logging
 import shutil
 
+import dp_accounting
 import numpy as np
 import pytest
 from nvflare.apis.dxo import from_shareable
@@ -86,7 +87,9 @@ def test_a_server_cannot_choose_the_noise_or_what_a_site_keeps(quiet, tmp_path):
 def test_a_site_refuses_what_is_past_its_budget_across_restarts(quiet, tmp_path, caplog):
     for phase in ("training", "evaluation"):
         # Each job has new executors and a new workspace, and shares only the ledger.
-        served = [answers(Job(quiet, tmp_path / f"{phase}{number}"), phase) for number in range(4)]
+        served = [
+            answers(Job(quiet, tmp_path / f"{phase}{number}", evaluates=True), phase) for number in range(4)
+        ]
         assert served == [True, True, True, False]
         assert f"all 3 {phase} rounds" in caplog.text
 
@@ -107,7 +110,16 @@ def test_another_task_needs_the_operators_budget(private, quiet, tmp_path, monke
         second.rules, name="renamed", records=dataclasses.replace(second.rules.records, key="other")
     ).save(second.assets)
     assert answers(first) and not answers(second) and "has run another task" in caplog.text
-    for budget, fits in (("3.9 1e-4", False), ("4 1.9e-5", False), ("4 2e-5", True)):
+    # The plain sum would be ε = 4 at δ = 2e-5.
+    ((noise, chance, steps),) = first.rules.records.cost.sampled
+    event = dp_accounting.PoissonSampledDpEvent(chance, dp_accounting.GaussianDpEvent(noise))
+    both = dp_accounting.pld.PLDAccountant().compose(event, 2 * steps).get_epsilon(1e-5)
+    assert 2.5 < both < 3
+    for budget, fits in (
+        (f"{both * 0.999} 1e-5", False),
+        (f"{both} 1e-6", False),
+        (f"{both * 1.001} 1e-5", True),
+    ):
         monkeypatch.setenv(settings.SITE_BUDGET, budget)
         second._executors.clear()  # A site reads its settings when its job starts.
         assert answers(second) == fits

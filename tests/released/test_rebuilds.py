@@ -24,6 +24,7 @@ from task_builder.privacy.model_record import read_record
 from task_builder.runtime.checkpoints import decode_checkpoint
 from task_builder.runtime.edge.root import Root, Timeouts
 from task_builder.runtime.server.errors import JobError
+from task_builder.runtime.server.ledger_file import read_account
 from task_builder.runtime.server.rules import Rules
 from task_builder.runtime.site_ledger import Budget, SiteLedger
 from task_builder.targets.nvflare.job import settings
@@ -130,7 +131,7 @@ def test_a_rebuild_stops_and_the_tasks_own_job_finishes_it(second_release, rebui
 
 def test_a_rebuilt_edge_job_stops_too(second_release, rebuilt):
     before = contents(second_release / "edge_server")
-    root = Root(rebuilt("exact", OTHER_DELTA, "edge").path / "edge/app/task", Timeouts(1, 1))
+    root = Root(rebuilt("exact", OTHER_DELTA, "edge").path / "edge/app/task", Timeouts(1, 1, 1))
     root.stop()  # It would otherwise wait for devices, if it did start a round.
     with pytest.raises(JobError, match="an earlier release's ledger"):
         root.run(second_release / "edge_server")
@@ -155,14 +156,16 @@ def test_the_advice_gives_a_build_that_goes_on_with_a_true_epsilon(second_releas
     assert read_record(MODEL)[-1].epsilon == pytest.approx(stated.unconditional_epsilon or stated.epsilon)
 
 
-def test_a_ledger_that_a_rebuild_went_on_from_is_still_its_first_jobs(second_release, rebuilt):
-    job = job_at_the_frozen_server(follow_the_advice(rebuilt, "exact"), "job")
-    job.members = dict.fromkeys("abcdef", lambda task: difference(0.01) if len(job.asked) == 1 else None)
-    with pytest.raises(JobError, match="round 5 was not applied"):
-        job.run()
-    with pytest.raises(JobError, match="an earlier release's ledger"):
+def test_a_ledger_that_a_rebuild_went_on_from_counts_its_old_rounds_and_stops_its_first_job(
+    second_release, rebuilt, capfd
+):
+    job = job_at_the_frozen_server(follow_the_advice(rebuilt, "exact"), "job").run(until=4)
+    with pytest.raises(JobError, match="over its total of 8"):
         job_at_the_frozen_server(rebuilt("exact", OTHER_DELTA), "other").run()
-    finish_with_the_frozen_job("exact")
+    assert [task.rounds_done for task in read_account(job.home.parent).tasks] == [4]
+    with pytest.raises(subprocess.CalledProcessError):
+        finish_with_the_frozen_job("exact")
+    assert "a newer task_builder's job wrote" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize("by_hand", [False, True])
@@ -203,7 +206,7 @@ def test_a_site_counts_a_rebuild_as_the_same_task_or_against_its_budget(second_r
     other, same = (
         Rules.load(rebuilt("records", more).path / "nvflare/app/task") for more in (OTHER_DELTA, "")
     )
-    with pytest.raises(JobError, match="total to ε = 4"):
+    with pytest.raises(JobError, match="used up the δ"):
         ledger.answer(other.name, other.records, "training", "third", dict)
     ledger.answer(same.name, same.records, "training", "third", dict)
     with pytest.raises(JobError, match="all 3 training rounds"):

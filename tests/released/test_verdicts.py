@@ -1,5 +1,6 @@
 """A stored bundle is judged by today's rules, and its files stay as they are."""
 
+import dataclasses
 import json
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 import task_builder
 from task_builder import InputError, UploadOptions, cli
 from task_builder.privacy.model_record import attach_record
-from task_builder.report.restating import current_report
+from task_builder.report.restating import current_report, stored_plan
 from task_builder.report.spending import objections
 from task_builder.report.verdict import judge
 from tests import builds
@@ -18,7 +19,7 @@ from tests import builds
     [
         ("smallest", "CONDITIONAL", ["sampling", "exact_metrics"]),
         ("blt_odp", "GUARANTEED", ["minimum_separation"]),
-        ("exact", "GUARANTEED", ["exact_metrics"]),
+        ("exact", "GUARANTEED", ["exact_metrics", "targets", "targets"]),
         ("records", "GUARANTEED", []),
     ],
 )
@@ -46,6 +47,16 @@ def test_inspect_gives_the_conditions_that_it_has(second_release, capfd, name, s
 )
 def test_upload_judges_what_holds_on_the_server(second_release, name, target, flags):
     assert [each.flag for each in objections(task_builder.load_bundle(f"bundles/{name}"), target)] == flags
+
+
+def test_a_job_that_replaces_dropouts_is_uploaded_only_with_its_flag(second_release, monkeypatch):
+    bundle = task_builder.load_bundle("bundles/exact")
+    plan = stored_plan(bundle)
+    silent = dataclasses.replace(plan, request=dataclasses.replace(plan.request, exact_metrics=False))
+    monkeypatch.setattr("task_builder.report.spending.stored_plan", lambda _: silent)
+    bundle.report.privacy.tasks[-1].releases_exact_values = False
+    (found,) = objections(bundle, "edge")
+    assert found.flag == "allow_no_guarantee" and "replaces a device that sends nothing" in found.message
 
 
 def test_a_bundle_of_format_1_is_uploaded_only_with_its_flag(released):

@@ -26,23 +26,25 @@ def schedule(selector, rounds):
     most_rounds=st.none() | st.integers(1, 5),
     rounds=st.integers(1, 25),
     spare=st.integers(0, 3),
-    too_small=st.integers(0, 3),
+    more=st.integers(0, 3),
 )
 def test_the_fewest_clients_that_pass_fill_every_round_within_the_rules(
-    cohort, gap, most_rounds, rounds, spare, too_small
+    cohort, gap, most_rounds, rounds, spare, more
 ):
-    rules = Participation(cohort=cohort, gap=gap, most_rounds=most_rounds, min_examples=2)
-    fewest = max(cohort * min(gap, rounds), -(-cohort * rounds // (most_rounds or rounds)))
+    rules = Participation(cohort=cohort, gap=gap, most_rounds=most_rounds, over_selected=more)
+    fewest = rules.clients_needed(rounds)
+    assert more or fewest == max(cohort * min(gap, rounds), -(-cohort * rounds // (most_rounds or rounds)))
 
-    def selector(eligible):
-        return Selector(rules, too_small + eligible, lambda index: 1 if index < too_small else 2)
+    def selector(clients):
+        return Selector(rules, clients, lambda index: 1)
 
-    with pytest.raises(InputError, match=f"need {fewest} clients, and the data has {fewest - 1}"):
+    with pytest.raises(
+        InputError, match=f"need {fewest} clients, and the data has {fewest - 1}|none of the data's 0"
+    ):
         selector(fewest - 1).require_enough(rounds)
     selector(fewest + spare).require_enough(rounds)
     joined = schedule(selector(fewest + spare), rounds)
-    assert (joined.sum(axis=1) == cohort).all()
-    assert not joined[:, :too_small].any()
+    assert cohort <= joined.sum(axis=1).min() and joined.sum(axis=1).max() <= cohort + more
     assert joined.sum(axis=0).max() <= (most_rounds or rounds)
     assert all((np.diff(np.flatnonzero(client)) >= gap).all() for client in joined.T)
 
@@ -96,7 +98,15 @@ def test_it_counts_the_examples_of_no_more_clients_than_it_needs():
     selector = Selector(Participation(cohort=5, gap=2), 10_000, lambda index: asked.append(index) or 1)
     selector.require_enough(3)
     schedule(selector, 3)
-    assert len(asked) == 5 * 2 + 5 * 3
+    assert len(asked) == 1
+
+
+def test_those_who_drop_out_or_have_too_few_examples_are_not_replaced():
+    rules, random = Participation(cohort=10, min_examples=2, dropouts=0.3), np.random.default_rng(0)
+    sent = Selector(rules, 8000, lambda index: 1 + index % 2).contributing(range(8000), random)
+    assert all(index % 2 for index in sent) and len(sent) / 4000 == pytest.approx(0.7, abs=0.03)
+    with pytest.raises(InputError, match="none of the data's 50 clients has 2 or more examples"):
+        Selector(rules, 50, lambda _: 1).require_enough(1)
 
 
 @pytest.mark.parametrize(

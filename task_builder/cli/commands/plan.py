@@ -26,6 +26,12 @@ def add_flags(parser: Parser) -> None:
         default=1.0,
         metavar="SHARE",
     )
+    flag(
+        "dropouts",
+        "the share of those invited that send nothing; it sets over_selection_rate (default: the spec's stays)",
+        type=float,
+        metavar="SHARE",
+    )
     flag("output", "write the spec with the best choice here; it may be the spec itself", metavar="SPEC")
     flag("report", "where the page goes (default: under runs/)", metavar="PAGE.html")
     add_format_flag(parser)
@@ -44,7 +50,7 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     page = None if flags.report is None else PageOutput.claim(flags.report, "plan", "--report")
     spec = load_spec(flags.config)
     output = None if flags.output is None else SpecOutput.claim(flags.output, spec, flags.config, "plan")
-    planning = plan_spec(spec, task_builder.Options(targets=flags.targets), flags.available)
+    planning = plan_spec(spec, task_builder.Options(targets=flags.targets), flags.available, flags.dropouts)
     changes = dict(planning.choices[0].changes)
     page = page or PageOutput.claim(f"runs/{planning.name}-plan.html", "plan", "--report")
     outline, sections = "A plan for the mechanism and the separation", plan_sections.sections(planning)

@@ -37,6 +37,12 @@ def add_flags(parser: Parser) -> None:
     add_data_flags(parser)
     flag = parser.flag
     flag("cohort", "let N clients stand in for the report goal; not private", type=int, metavar="N")
+    flag(
+        "dropouts",
+        "over-select as the server does, and let this share of those invited send nothing",
+        type=float,
+        metavar="SHARE",
+    )
     flag("seed", "make the run repeatable; not private", type=int, metavar="N")
     flag(
         "device_runtime",

@@ -25,7 +25,9 @@ def add_flags(parser: Parser) -> None:
     )
     parser.switch("dry_run", "show what would happen, and contact nothing")
     parser.switch("allow_no_guarantee", "upload a task that releases something which no ε covers")
-    parser.switch("allow_over_budget", "upload a task whose ε on that server is over its budget")
+    parser.switch(
+        "allow_over_budget", "upload a task whose ε on that server is over its budget, or its population's"
+    )
     parser.switch("allow_repeat", "upload a bundle again; with --build_artifact_only, replace what is there")
     parser.switch("retry_create", "ask again for a task whose answer was lost, if a search does not find it")
     add_format_flag(parser)

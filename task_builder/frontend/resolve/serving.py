@@ -2,15 +2,17 @@
 
 import fractions
 import math
+import numbers
 import re
 
-from task_builder.diagnostics import error
+from task_builder.diagnostics import Diagnostic, error
 from task_builder.diagnostics.wording import quoted
 from task_builder.frontend.resolve.options import ResolveOptions
 from task_builder.frontend.resolve.section import Section
 from task_builder.frontend.task import Cohort
 
 DEFAULT_OVER_SELECTION = 0.3
+_MOST_DROPOUTS = 0.9  # The largest over_selection_rate makes up for this.
 MAX_NAME_LENGTH = 128
 _SAFE_NAME = re.compile(rf"(?!.*\.\.)\w[\w.-]{{0,{MAX_NAME_LENGTH - 1}}}", re.ASCII)
 _NAME_HELP = (
@@ -50,7 +52,20 @@ def resolve_cohort(section: Section) -> Cohort:
     """Reads a RuntimeConfig, or the same three fields of an Evaluation."""
     goal = section.require("report_goal", "give the number of devices in a round, as in report_goal: 100")
     rate = section.get("over_selection_rate", DEFAULT_OVER_SELECTION, zero_help="for none, write 1e-9")
-    return Cohort(goal, math.floor(goal * (1 + as_written(rate))), section.message.example_selector_uri)
+    return Cohort(goal, over_selected(goal, rate), section.message.example_selector_uri)
+
+
+def over_selected(goal: int, rate: float) -> int:
+    return math.floor(goal * (1 + as_written(rate)))
+
+
+def why_no_dropouts(share: object) -> Diagnostic | None:
+    if isinstance(share, numbers.Real) and 0 <= float(share) <= _MOST_DROPOUTS:
+        return None
+    help = (
+        f"give a share from 0 to {_MOST_DROPOUTS}: 0.2 means that 20% of those who are invited send nothing"
+    )
+    return error(f"--dropouts is {share!r}", help)
 
 
 def check_artifact_urls(owner: Section, options: ResolveOptions) -> None:

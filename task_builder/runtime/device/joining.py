@@ -1,9 +1,11 @@
 """Takes part in a task that an edge job serves: poll, train, report, and carry on after a lost connection."""
 
 import base64
+import contextlib
 import hashlib
 import http.client
 import json
+import logging
 import random
 import re
 import ssl
@@ -11,7 +13,7 @@ import threading
 import urllib.error
 import urllib.parse
 import urllib.request
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from .manifest import DeviceError, Manifest
 
 Token = str | Callable[[], str] | None
 OnResult = Callable[[str, int, bool], None]
+OnProblem = Callable[[str, str], None]
 
 _BLOB = re.compile(r"blobs/([0-9a-f]{64})")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
@@ -29,6 +32,8 @@ _PHASES = ("training", "evaluation")
 _SILENCE_SECONDS = 60
 _LONGEST_BACKOFF, _LONGEST_WAIT = 60.0, 3600.0
 _TRIES_WITH_A_NEW_TOKEN = 3
+
+_log = logging.getLogger(__name__)
 
 
 def join_task(
@@ -41,8 +46,12 @@ def join_task(
     phases: Collection[str] = _PHASES,
     stop: threading.Event | None = None,
     on_result: OnResult | None = None,
+    on_problem: OnProblem | None = None,
 ) -> None:
     """Takes part as one device until the task is done, or `stop` is set. A lost connection is tried again for ever.
+
+    Call it whatever the device holds. The guarantee needs who takes part not to depend on anyone's data, so a device
+    whose examples are too few or do not fit goes on polling, and sends zeros when it is invited.
 
     Args:
         url: Of the task's leaves, or of the load balancer in front of them.
@@ -53,12 +62,21 @@ def join_task(
         phases: Those to take part in.
         stop: Ends the call between two steps.
         on_result: Told each result's phase and round, and whether the leaf took it.
+        on_problem: Told a phase and why the examples are of no use in it, on joining and at each invitation.
+            The reason may quote them. By default it is logged as a warning.
 
     Raises:
-        DeviceError: The examples do not fit the program, a kernel failed, or the server refuses the token.
+        DeviceError: The program cannot be loaded, or the server refuses the token.
     """
     device = EdgeDevice(
-        url, population_name, examples, token=token, device_id=device_id, phases=phases, on_result=on_result
+        url,
+        population_name,
+        examples,
+        token=token,
+        device_id=device_id,
+        phases=phases,
+        on_result=on_result,
+        on_problem=on_problem,
     )
     stop = stop or threading.Event()
     while not stop.is_set() and (seconds := device.poll()) is not None:
@@ -111,6 +129,7 @@ class EdgeDevice:
         phases: Collection[str] = _PHASES,
         programs: Programs | None = None,
         on_result: OnResult | None = None,
+        on_problem: OnProblem | None = None,
     ) -> None:
         place = urllib.parse.urlsplit(url)
         if place.scheme != "https" and (place.scheme != "http" or place.hostname not in _LOOPBACK):
@@ -123,8 +142,13 @@ class EdgeDevice:
         self._url, self._population, self._examples = url.rstrip("/"), population_name, examples
         self._token, self._device_id, self._phases = token, device_id, phases
         self._programs, self._on_result = programs or Programs(), on_result or (lambda *_: None)
+        self._on_problem = on_problem or (
+            lambda phase, why: _log.warning(f"in {phase}, this device sends zeros: {why}")
+        )
         self._job_id: str | None = None
-        self._able: dict[str, tuple[Manifest, str]] = {}  # By phase: the manifest, and the program's address.
+        self._offered: dict[
+            str, tuple[Manifest, str]
+        ] = {}  # By phase: the manifest, and the program's address.
         self._unsent: dict[str, Any] | None = None  # A result that got no answer.
         self._failures = self._refused_tokens = 0
 
@@ -148,10 +172,10 @@ class EdgeDevice:
                 return True
             self._take_job(job)
         # Asked before sending again too: a leaf does not read a late result, so a slow one would never get through.
-        task = self._post("task", {"job_id": self._job_id, "phases": list(self._able)})
+        task = self._post("task", {"job_id": self._job_id, "phases": list(self._offered)})
         if task["status"] == "DONE":
             return True
-        if task["task_name"] not in self._able:  # It was offered by an earlier run of the app.
+        if task["task_name"] not in self._offered:  # It was offered by an earlier run of the app.
             raise _Interrupted
         if self._unsent is None or self._unsent["task_id"] != task["task_id"]:
             self._unsent = self._work(task)
@@ -161,20 +185,39 @@ class EdgeDevice:
         return answer["status"] == "DONE"
 
     def _take_job(self, job: Mapping[str, Any]) -> None:
-        """Examples that do not fit are refused now, before the device takes a place in a round."""
-        self._able = {}
-        for phase, files in job["job_data"].items():
-            if phase in self._phases:
-                manifest = self._programs.manifest(files["manifest"], self._fetch)
-                if checked_columns(manifest, self._examples)[1] >= max(manifest.min_example_count, 1):
-                    self._able[phase] = manifest, files["program"]
+        """The app hears of examples that do not fit now, and not only when the device is invited."""
+        self._offered = {
+            phase: (self._programs.manifest(files["manifest"], self._fetch), files["program"])
+            for phase, files in job["job_data"].items()
+            if phase in self._phases
+        }
         self._job_id = job["job_id"]
+        for phase, (manifest, _) in self._offered.items():
+            with self._kept_from_the_server(phase):
+                self._require_usable(manifest)
+
+    def _require_usable(self, manifest: Manifest) -> None:
+        if (count := checked_columns(manifest, self._examples)[1]) < (
+            least := max(manifest.min_example_count, 1)
+        ):
+            raise DeviceError(f"it has {count:,} examples, and the task needs {least:,}")
+
+    @contextlib.contextmanager
+    def _kept_from_the_server(self, phase: str) -> Iterator[None]:
+        """For any failure that the examples may have caused."""
+        try:
+            yield
+        except Exception as failure:
+            self._on_problem(phase, str(failure) or type(failure).__name__)
 
     def _work(self, task: Mapping[str, Any]) -> dict[str, Any]:
-        manifest, program = self._able[task["task_name"]]
+        manifest, program = self._offered[task["task_name"]]
         call = self._programs.interpreter(program, self._fetch)
         broadcast = np.frombuffer(self._fetch(task["task_data"]["broadcast"]), "<f4")
-        upload = play(manifest, call, broadcast, self._examples, np.random.default_rng())
+        upload = np.zeros(manifest.upload.size, np.float32)
+        with self._kept_from_the_server(task["task_name"]):
+            self._require_usable(manifest)
+            upload = play(manifest, call, broadcast, self._examples, np.random.default_rng())
         fields = {name: task[name] for name in ("task_id", "task_name", "cookie")}
         return {
             **fields,

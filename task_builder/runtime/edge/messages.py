@@ -23,9 +23,8 @@ class Notice:
     round: int = 0
     is_done: bool = False  # The whole task.
     wanted: int = 0  # How many more devices the root would invite now.
-    invitations: Mapping[str, Sequence[str]] = dataclasses.field(
-        default_factory=dict
-    )  # A device's leaf and ticket.
+    # The leaf and the ticket of each device that the attempt has invited, whether it has answered or not.
+    invitations: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     # With Poisson sampling: the attempt's secret, and a device's chance as the first in the second.
     draw_key: bytes = b""
     odds: Sequence[int] = ()

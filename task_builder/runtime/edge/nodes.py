@@ -118,6 +118,8 @@ class Leaf(Relay):
         """Whether the device may soon be invited, so that it is worth its while to ask again."""
         with self._lock:
             notice, now = self.notice, time.monotonic()
+            if device in notice.invitations:  # Or a device that has answered would take up another's room.
+                return False
             if (since := self._offered.get(device)) is not None:
                 if now < since + _OFFER_SECONDS:
                     return True
@@ -149,6 +151,5 @@ class Leaf(Relay):
             if self.work_for(device) != work:  # It came twice at once, or the round has closed.
                 return False
             self._used.add(ticket)
-            self._offered.pop(device, None)
             self._add([ticket], screened)
             return True

@@ -36,8 +36,7 @@ class Phase:
     def screened(self, sent: bytes, broadcast: bytes) -> np.ndarray:
         """The upload as an honest device could have sent it. Raises BadReply if it has the wrong size.
 
-        A part that is not finite becomes zeros, and the device keeps its place. Refusing it would let a
-        device's data decide who replaces it.
+        A part that is not finite becomes zeros.
         """
         layout = self.manifest.upload
         if len(sent) != 4 * layout.size:

@@ -17,7 +17,7 @@ from ..server.errors import JobError, TooFewParticipants
 from ..server.ledger import Ledger
 from ..server.replies import Arrays
 from ..server.rounds import Gathered, run_rounds
-from ..server.rules import Rules
+from ..server.rules import EvaluationRules, Rules, TrainingRules
 from .messages import Notice, Report
 from .programs import Phase
 
@@ -31,63 +31,67 @@ _log = logging.getLogger(__name__)
 class Timeouts:
     """In seconds."""
 
-    device: float  # From an invitation until another device may take its place.
+    device: float  # From the last invitation until a round closes.
     round: float  # From the first offer until a sampled round closes; or until an evaluation is given up.
-
-
-@dataclasses.dataclass(frozen=True)
-class _Invitation:
-    leaf: str
-    ticket: str
-    expiry: float
+    inviting: float  # From the invitation that makes the goal until no more are made.
 
 
 class _Attempt:
-    """One try at one round. Nothing of it outlives the process, so a restart makes every ticket void."""
+    """One try at one round. Nothing of it outlives the process, so a restart makes every ticket void.
+
+    Who is invited follows from offers and the clock. Results play no part in it.
+    """
 
     def __init__(
-        self, notice: Notice, size: int, room: float, eligible: Callable[[Sequence[str]], list[str]]
+        self,
+        notice: Notice,
+        size: int,
+        rules: TrainingRules | EvaluationRules,
+        timeouts: Timeouts,
+        free: Callable[[Sequence[str]], list[str]],
     ) -> None:
-        self._notice, self._room, self._eligible = notice, room, eligible
-        self._invited: dict[str, _Invitation] = {}
-        self._holders: dict[str, str] = {}  # By ticket, until it is used.
-        self.counted: set[str] = set()
+        self.notice, self._timeouts, self._free = notice, timeouts, free
+        # A sample has no goal and no cap: one device's chance must not depend on the others.
+        self.goal = math.inf if notice.odds else rules.report_goal
+        self._room = max(rules.max_aggregation_size, self.goal)
+        self.invited: dict[str, tuple[str, str]] = {}  # Each device's leaf and ticket.
+        self._unused: set[str] = set()  # Tickets.
         self.total = np.zeros(size, np.float64)
-        self.first_offer = math.inf
+        self._inviting_ends = self._deadline = math.inf
 
-    def exchange(self, report: Report, now: float, device_timeout: float) -> Notice:
-        if report.attempt == self._notice.attempt:
+    def exchange(self, report: Report, now: float) -> Notice:
+        if report.attempt == self.notice.attempt:
             self._count(report)
-            self._invited = {device: each for device, each in self._invited.items() if each.expiry > now}
-            self._invite(report.offers, now, now + device_timeout)
-        invitations = {device: (each.leaf, each.ticket) for device, each in self._invited.items()}
-        return dataclasses.replace(self._notice, wanted=self._wanted, invitations=invitations)
+            self._invite(report.offers, now)
+        return dataclasses.replace(self.notice, wanted=self._wanted(now), invitations=dict(self.invited))
 
-    @property
-    def _wanted(self) -> int:
-        return int(min(max(self._room - len(self.counted) - len(self._invited), 0), 2**31))
+    def is_over(self, now: float) -> bool:
+        if self.notice.odds:
+            return now >= self._inviting_ends
+        return not self._wanted(now) and (not self._unused or now >= self._deadline)
+
+    def _wanted(self, now: float) -> int:
+        return int(min(self._room - len(self.invited), 2**31)) if now < self._inviting_ends else 0
 
     def _count(self, report: Report) -> None:
-        """A sum cannot be taken apart, so it counts whole or not at all. If not, its devices may offer again."""
-        devices = [self._holders.pop(ticket, None) for ticket in report.tickets]
-        new = {device for device in devices if device is not None} - self.counted
-        for device in new:
-            self._invited.pop(device, None)
-        if new and len(new) == len(devices) and len(self.counted) + len(new) <= self._room:
+        """A sum cannot be taken apart, so one that holds a ticket twice, or a used one, is dropped whole."""
+        tickets = set(report.tickets)
+        if tickets and len(tickets) == len(report.tickets) and tickets <= self._unused:
             self.total += np.frombuffer(report.total, "<f4")
-            self.counted |= new
+            self._unused -= tickets
 
-    def _invite(self, offers: Mapping[str, str], now: float, expiry: float) -> None:
-        if offers:
-            self.first_offer = min(self.first_offer, now)
+    def _invite(self, offers: Mapping[str, str], now: float) -> None:
+        if offers and self.notice.odds:
+            self._inviting_ends = min(self._inviting_ends, now + self._timeouts.round)
         new = [
-            d
-            for d in offers
-            if d and d not in self.counted and d not in self._invited and self._notice.draws(d)
+            device for device in offers if device and device not in self.invited and self.notice.draws(device)
         ]
-        for device in self._eligible(new)[: self._wanted]:
-            self._invited[device] = _Invitation(offers[device], secrets.token_urlsafe(16), expiry)
-            self._holders[self._invited[device].ticket] = device
+        for device in self._free(new)[: self._wanted(now)]:
+            self.invited[device] = offers[device], (ticket := secrets.token_urlsafe(16))
+            self._unused.add(ticket)
+            self._deadline = now + self._timeouts.device
+        if len(self.invited) >= self.goal:
+            self._inviting_ends = min(self._inviting_ends, now + self._timeouts.inviting)
 
 
 class Root:
@@ -111,7 +115,7 @@ class Root:
         with self._changed:
             if self._attempt is None:
                 return Notice(is_done=self._is_done)
-            notice = self._attempt.exchange(report, time.monotonic(), self._timeouts.device)
+            notice = self._attempt.exchange(report, time.monotonic())
             self._changed.notify()
         return notice.as_answer_to(report)
 
@@ -134,54 +138,34 @@ class Root:
             group_key=self._rules.groups.key,
             broadcast=known.manifest.broadcast.pack(runner.broadcast(state)).astype("<f4").tobytes(),
         )
-        # A sample is never capped or topped up: one device's chance must not depend on the others.
-        room = math.inf if odds else max(rules.max_aggregation_size, rules.report_goal)
-        attempt = _Attempt(
-            notice, known.manifest.upload.size, room, self._may_train if training else self._may_evaluate
-        )
-        self._hold_open(attempt, notice, None if odds else rules.report_goal)
+        free = self._ledger.free_to_train if training else self._ledger.free_to_evaluate
+        self._hold_open(attempt := _Attempt(notice, known.manifest.upload.size, rules, self._timeouts, free))
 
         sums = known.manifest.upload.unpack(attempt.total.astype(np.float32))
         if training and not odds:
-            self._ledger.list_cohort(attempt.counted)
+            self._ledger.list_cohort(attempt.invited)
         # Exact figures would show how many were drawn.
         withheld = known.zeros(Role.STATISTIC, Role.ZEROED_COUNT) if odds else {}
-        return Gathered(sums | withheld, sorted(attempt.counted), has_statistics=not withheld)
+        return Gathered(sums | withheld, sorted(attempt.invited), has_statistics=not withheld)
 
-    def _hold_open(self, attempt: _Attempt, notice: Notice, goal: int | None) -> None:
-        """Until it has its goal or, with none, until its deadline."""
-        opened = warned = time.monotonic()
+    def _hold_open(self, attempt: _Attempt) -> None:
+        notice, opened = attempt.notice, time.monotonic()
+        warned = opened
         with self._changed:
             self._attempt = attempt
             try:
-                while goal is None or len(attempt.counted) < goal:
-                    now = time.monotonic()
+                while not attempt.is_over(now := time.monotonic()):
                     if self._is_stopped:
                         raise JobError(
                             "the job was stopped in the middle of a round; submit it again to go on"
                         )
-                    if goal is None and now >= attempt.first_offer + self._timeouts.round:
-                        return
-                    if goal and notice.phase != TRAINING and now >= opened + self._timeouts.round:
-                        raise TooFewParticipants(
-                            f"it needs {goal} devices, and had {len(attempt.counted)} at its deadline"
-                        )
-                    if goal and now >= warned + _SECONDS_BETWEEN_WARNINGS:
-                        warned = now
-                        _log.warning(
-                            f"{notice.phase} round {notice.round} has {len(attempt.counted)} of {goal} devices"
-                        )
+                    if not notice.odds and len(attempt.invited) < attempt.goal:
+                        lack = f"needs {attempt.goal} devices, and {len(attempt.invited)} could be invited"
+                        if notice.phase != TRAINING and now >= opened + self._timeouts.round:
+                            raise TooFewParticipants(f"it {lack} by its deadline")
+                        if now >= warned + _SECONDS_BETWEEN_WARNINGS:
+                            warned = now
+                            _log.warning(f"{notice.phase} round {notice.round} {lack} so far")
                     self._changed.wait(_TICK_SECONDS)
             finally:
                 self._attempt = None
-
-    def _may_train(self, devices: Sequence[str]) -> list[str]:
-        assert self._rules.training is not None
-        attendance = self._ledger.attendance(devices)
-        free = self._rules.training.limits.free(attendance, self._ledger.rounds_done + 1)
-        return [devices[index] for index in attendance.in_turn(free)]
-
-    def _may_evaluate(self, devices: Sequence[str]) -> list[str]:
-        assert self._rules.evaluation is not None
-        joined, most = self._ledger.evaluations_joined, self._rules.evaluation.max_participations or math.inf
-        return sorted((device for device in devices if joined(device) < most), key=joined)

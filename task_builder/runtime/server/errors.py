@@ -1,5 +1,8 @@
 """Why a job, or one site's part in a round, cannot go on."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class JobError(Exception):
     """Its message gives the cause and a way out. It never quotes a site's data, so any log may hold it."""
@@ -16,3 +19,13 @@ class BadReply(Exception):
 def shown(value: object) -> str:
     """Text that another party chose, short and with no control characters."""
     return ascii(str(value)[:60])
+
+
+@contextlib.contextmanager
+def needing_scipy() -> Iterator[None]:
+    try:
+        yield
+    except ImportError as cause:
+        raise JobError(
+            f"adding up several tasks needs SciPy; install scipy on this machine ({cause})"
+        ) from cause

@@ -9,12 +9,19 @@ from typing import Any
 
 from .rules import Rules
 
-LEDGER, METRICS, PENDING, LOCK = "ledger.json", "metrics.jsonl", ".pending", ".lock"
+LEDGER, DATABASE = "ledger.json", "ledger.sqlite"
+METRICS, PENDING, LOCK = "metrics.jsonl", ".pending", ".lock"
 IDENTITY = re.compile(r"[0-9a-f]{16}")  # The name of a task's folder.
 
 
 def task_folder(server_dir: pathlib.Path, rules: Rules) -> pathlib.Path:
     return server_dir / rules.name / rules.identity
+
+
+def task_folders(population_folder: pathlib.Path) -> list[pathlib.Path]:
+    return sorted(
+        {path.parent for name in (LEDGER, DATABASE) for path in population_folder.glob(f"*/{name}")}
+    )
 
 
 def checkpoint(folder: pathlib.Path, rounds_done: int) -> pathlib.Path:

@@ -1,16 +1,16 @@
 """The server's durable account of a task: the rounds done, who joined them, and the checkpoints."""
 
 import contextlib
+import dataclasses
 import hashlib
 import itertools
 import json
 import logging
+import math
 import os
 import pathlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from ..checkpoints import ORIGIN, CheckpointError, Origin, decode_checkpoint, encode_checkpoint, public_part
 from ..files import locked, remove, write_private
@@ -18,23 +18,26 @@ from ..graphs import EVALUATION, TRAINING
 from ..participation import Attendance
 from . import layout
 from .errors import JobError
+from .ledger_file import (
+    FORMAT_VERSION,
+    NO_WAY_BACK,
+    LedgerFile,
+    Summary,
+    make_current,
+    read_account,
+    read_summary,
+)
+from .population import TOTAL, Entry, Population, write_population
 from .replies import Arrays
 from .rules import EVALUATIONS, Rules
 
-# Format 1 has no format_version, noise or evaluations, and its folder is named for the graphs' bytes.
-FORMAT_VERSION = 2
-# The privacy record of each build that has run a round. A ledger that the second release began has no such entry
-# and gets none, and its checkpoints get no origin, so that the job that began it can still finish it.
-_BUILDS = "builds"
-_LATEST = "latest"  # The newest line of metrics.jsonl, which a crash may have kept from that file.
 _COHORT = ".cohort.json"
-_NO_WAY_BACK = "restore it; starting from anywhere else would spend privacy that is not accounted for"
 
 _log = logging.getLogger(__name__)
 
 
 class Ledger:
-    """A round is committed at the moment that ledger.json is replaced.
+    """A round is committed at the moment that ledger.sqlite has it.
 
     Its checkpoint is written before that under a hidden name, and gets its real one afterwards. So a crash at any
     point leaves either a round that is recorded and can be continued from, or one that nobody has seen.
@@ -43,38 +46,21 @@ class Ledger:
     none does once the task is finished.
     """
 
-    def __init__(self, folder: pathlib.Path, rules: Rules) -> None:
-        self.folder, self._rules = folder, rules
-        fresh: dict[str, Any] = {
-            "rounds_done": 0,
-            "checkpoint_sha256": "",
-            "sites": {},
-            "evaluations": {},
-            "noise": rules.noise,
-            _BUILDS: [],
-        }
-        self._record = _read(folder / layout.LEDGER) if (folder / layout.LEDGER).exists() else fresh
-        if (begun := self._record["noise"]) != rules.noise:
-            rebuild = f"{_same_noise(begun, rules.noise)}, or " if rules.training else ""
-            raise JobError(
-                f"the task in {folder} began with other noise than this build's, and no ε covers a mix of the two. "
-                f"To go on, {rebuild}{_other_ways(folder)}"
-            )
+    def __init__(self, folder: pathlib.Path, rules: Rules, file: LedgerFile, population: Population) -> None:
+        self.folder, self._rules, self._file, self._population = folder, rules, file, population
+        self._summary = file.summary()
         pending = folder / layout.PENDING
-        if pending.exists() and _digest(pending.read_bytes()) == self._record["checkpoint_sha256"]:
+        if pending.exists() and _digest(pending.read_bytes()) == self._summary.checkpoint_sha256:
             pending.replace(self.checkpoint(self.rounds_done))
         pending.unlink(missing_ok=True)
-        if layout.newest_checkpoint_round(folder) > self.rounds_done:
-            raise JobError(
-                f"{folder / layout.LEDGER} is missing or older than the checkpoints; {_NO_WAY_BACK}"
-            )
-        if (latest := self._record.get(_LATEST)) and not self._has_metrics(latest["round"], latest["phase"]):
+        self._tell_population()
+        if (latest := self._summary.latest) and not self._has_metrics(latest["round"], latest["phase"]):
             self._add_metrics(latest)
         self._remove_old_secrets()
 
     @property
     def rounds_done(self) -> int:
-        return self._record["rounds_done"]
+        return self._summary.rounds_done
 
     @property
     def is_finished(self) -> bool:
@@ -89,16 +75,26 @@ class Ledger:
 
     def _is_recorded(self) -> bool:
         """Whether the checkpoints' records cover this build's evaluation, which a rebuild may have added."""
-        if _BUILDS not in self._record:
+        if self._summary.builds is None:
             return self.has_evaluated or not self.is_finished
-        return not self._rules.privacy_record or self._rules.privacy_record in self._record[_BUILDS]
+        return not self._rules.privacy_record or self._rules.privacy_record in self._summary.builds
 
-    def attendance(self, sites: Sequence[str]) -> Attendance:
-        entries = [self._record["sites"].get(site, {"count": 0, "last_round": -1}) for site in sites]
-        joined, last_index = (
-            np.array([entry[key] for entry in entries], int) for key in ("count", "last_round")
-        )
-        return Attendance(joined, last_index + 1)  # The file counts rounds from 0.
+    def attendance(self, names: Sequence[str]) -> Attendance:
+        return self._file.attendance(names)
+
+    def free_to_train(self, names: Sequence[str]) -> list[str]:
+        """Those that the limits allow in the next round, the least used first."""
+        assert self._rules.training is not None
+        attendance = self.attendance(names)
+        free = self._rules.training.limits.free(attendance, self.rounds_done + 1)
+        return [names[index] for index in attendance.in_turn(free)]
+
+    def free_to_evaluate(self, names: Sequence[str]) -> list[str]:
+        """The same for the next evaluation."""
+        assert self._rules.evaluation is not None
+        joined = dict(zip(names, self._file.evaluations_joined(names), strict=True))
+        most = self._rules.evaluation.max_participations or math.inf
+        return sorted((name for name in names if joined[name] < most), key=joined.__getitem__)
 
     def checkpoint(self, rounds_done: int) -> pathlib.Path:
         return layout.checkpoint(self.folder, rounds_done)
@@ -117,35 +113,44 @@ class Ledger:
 
     def _newest(self) -> Arrays:
         path = self.checkpoint(self.rounds_done)
-        if not path.is_file() or _digest(data := path.read_bytes()) != self._record["checkpoint_sha256"]:
-            raise JobError(f"{path} is missing or has changed; {_NO_WAY_BACK}")
+        if not path.is_file() or _digest(data := path.read_bytes()) != self._summary.checkpoint_sha256:
+            raise JobError(f"{path} is missing or has changed; {NO_WAY_BACK}")
         return decode_checkpoint(data)
 
-    def commit(self, state: Arrays, joined: Sequence[str], metrics: Mapping[str, float]) -> None:
-        counts = zip(joined, self.attendance(joined).joined.tolist(), strict=True)
-        record, own = dict(self._record), self._rules.privacy_record
-        if own and _BUILDS in record:
-            record[_BUILDS] = [*(each for each in record[_BUILDS] if each != own), own]
-            state = {**state, **Origin(record[_BUILDS], self._rules.key).tensors()}
-        record |= {
-            "rounds_done": self.rounds_done + 1,
-            "sites": self._record["sites"]
-            | {s: {"count": n + 1, "last_round": self.rounds_done} for s, n in counts},
-            _LATEST: {"round": self.rounds_done + 1, "phase": TRAINING, "metrics": metrics},
-        }
-        self._write_with_checkpoint(record, state)
-        self._add_metrics(record[_LATEST])
-        self._keep_only_weights(self.rounds_done - 1)
+    def commit(self, state: Arrays, invited: Sequence[str], metrics: Mapping[str, float]) -> None:
+        number, builds, own = self.rounds_done + 1, self._summary.builds, self._rules.privacy_record
+        if own and builds is not None:
+            builds = [*(each for each in builds if each != own), own]
+            state = {**state, **Origin(builds, self._rules.key).tensors()}
+        line = {"round": number, "phase": TRAINING, "metrics": metrics}
+        self._commit_with_checkpoint(self._after(line, rounds_done=number, builds=builds), state, invited)
+        self._tell_population()
+        self._add_metrics(line)
+        self._keep_only_weights(number - 1)
+        self._forget_draws()
 
-    def _write_with_checkpoint(self, record: dict[str, Any], state: Arrays) -> None:
-        training = self._rules.training
-        if training and record["rounds_done"] >= training.rounds:
+    def _after(self, line: dict[str, Any], **changes: Any) -> Summary:
+        entry = Entry.of(self._rules, self._summary.entry, line["round"])
+        return dataclasses.replace(self._summary, latest=line, entry=entry, **changes)
+
+    def _commit_with_checkpoint(self, summary: Summary, state: Arrays, invited: Sequence[str] = ()) -> None:
+        if self._rules.training and summary.rounds_done >= self._rules.training.rounds:
             state = public_part(state)
-            if training.sampling_odds:  # No limit is left to enforce, and the counts show the draws.
-                record = record | {"sites": {}}
         write_private(self.folder / layout.PENDING, data := encode_checkpoint(state))
-        self._write(record | {"checkpoint_sha256": _digest(data)})
+        summary = dataclasses.replace(summary, checkpoint_sha256=_digest(data))
+        self._file.commit(summary, trained=invited)
+        self._summary = summary
         (self.folder / layout.PENDING).replace(self.checkpoint(self.rounds_done))
+
+    def _tell_population(self) -> None:
+        if entry := self._summary.entry:
+            self._population = self._population.with_task(entry)
+        write_population(self.folder.parent, self._population)
+
+    def _forget_draws(self) -> None:
+        """Once no limit is left to enforce, the counts would only show who was drawn."""
+        if self.is_finished and self._rules.training and self._rules.training.sampling_odds:
+            self._file.forget_training()
 
     def _keep_only_weights(self, rounds_done: int) -> None:
         if _has_secrets(state := self._state(rounds_done)):
@@ -168,7 +173,8 @@ class Ledger:
         for number in reversed(list(itertools.takewhile(self._may_follow_secrets, reversed(older)))):
             self._keep_only_weights(number)
         if self.is_finished and _has_secrets(self._state(self.rounds_done)):
-            self._write_with_checkpoint(self._record, self._newest())
+            self._commit_with_checkpoint(self._summary, self._newest())
+        self._forget_draws()
         remove(*self.folder.glob(".*.building-*"))  # What a killed writer had not yet put in place.
         if self._rules.training and self._rules.training.sampling_odds:
             remove(*self.folder.glob(f"*{_COHORT}"))
@@ -180,22 +186,16 @@ class Ledger:
 
     @property
     def has_evaluated(self) -> bool:
-        return bool(self._record["evaluations"])
+        return self._summary.has_evaluated
 
-    def evaluations_joined(self, site: str) -> int:
-        return self._record["evaluations"].get(site, 0)
-
-    def commit_evaluation(self, joined: Iterable[str], **outcome: object) -> None:
+    def commit_evaluation(self, invited: Sequence[str], **outcome: object) -> None:
         """`outcome` is its `metrics`, or the `error` that it was given up for."""
         line = {"round": self.rounds_done, "phase": EVALUATION, **outcome}
-        counts = self._record["evaluations"] | {site: self.evaluations_joined(site) + 1 for site in joined}
-        self._write(self._record | {"evaluations": counts, _LATEST: line})
+        summary = self._after(line, has_evaluated=self.has_evaluated or bool(invited))
+        self._file.commit(summary, evaluated=invited)
+        self._summary = summary
+        self._tell_population()
         self._add_metrics(line)
-
-    def _write(self, record: dict[str, Any]) -> None:
-        record = record | {"format_version": FORMAT_VERSION}
-        write_private(self.folder / layout.LEDGER, json.dumps(record).encode())
-        self._record = record
 
     def _has_metrics(self, round_number: int, phase: str) -> bool:
         lines = layout.metric_records(self.folder)
@@ -215,43 +215,67 @@ class Ledger:
 
 @contextlib.contextmanager
 def open_ledger(server_dir: pathlib.Path, rules: Rules) -> Iterator[Ledger]:
-    """Only one job at a time may hold it."""
+    """One job at a time may hold a population's ledgers. Raises JobError if the task may not go on."""
     folder = layout.task_folder(server_dir, rules)
-    others = [
-        path
-        for path in sorted(folder.parent.glob(f"*/{layout.LEDGER}"))
-        if path.parent != folder and rules.training
-    ]
-    if not (folder / layout.LEDGER).exists():
-        for path in others:
-            _refuse_if_from_an_earlier_release(path)
-    if others:
-        _log.warning(
-            f"{folder.parent} holds other builds of this task; the privacy they spent adds to this one's"
-        )
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(locked(folder / layout.LOCK))
-        except BlockingIOError:
-            raise JobError(
-                f"another job is running this task from {folder}; wait for it or abort it"
-            ) from None
-        yield Ledger(folder, rules)
+
+        def lock(path: pathlib.Path) -> None:
+            try:
+                stack.enter_context(locked(path))
+            except BlockingIOError:
+                raise JobError(f"another job is using {folder.parent}; wait for it or abort it") from None
+
+        lock(folder.parent)
+        if not folder.exists():  # A task that is refused leaves no folder.
+            _admit(folder, rules, None)
+            folder.mkdir(mode=0o700)
+        lock(folder / layout.LOCK)  # The jobs of earlier releases take only this one.
+        found = read_summary(folder)
+        population = _admit(folder, rules, found)
+        if not found:
+            make_current(folder, Summary(rules.noise, builds=[]))
+        elif found.format_version < FORMAT_VERSION:
+            make_current(folder, dataclasses.replace(found, entry=Entry.of(rules, None, found.rounds_done)))
+        yield Ledger(folder, rules, stack.enter_context(contextlib.closing(LedgerFile(folder))), population)
+
+
+def _admit(folder: pathlib.Path, rules: Rules, found: Summary | None) -> Population:
+    """Returns the population's account."""
+    for other in layout.task_folders(folder.parent):
+        if other != folder:
+            _refuse_if_from_an_earlier_release(other)
+    if found and found.noise != rules.noise:
+        rebuild = f"{_same_noise(found.noise, rules.noise)}, or " if rules.training else ""
+        raise JobError(
+            f"the task in {folder} began with other noise than this build's, and no ε covers a mix of the two. "
+            f"To go on, {rebuild}{_other_ways(folder)}"
+        )
+    population, entry = read_account(folder.parent), found.entry if found else None
+    if layout.newest_checkpoint_round(folder) > (found.rounds_done if found else 0):
+        raise JobError(f"{folder / layout.DATABASE} is missing or older than the checkpoints; {NO_WAY_BACK}")
+    if entry and population.is_ahead_of(entry):
+        raise JobError(f"{folder} is older than its population's account of it; {NO_WAY_BACK}")
+    if reason := population.why_not(Entry.of(rules, entry)):
+        raise JobError(
+            f"{reason}. Lower the task's dp_target_epsilon, or ask the server's operator to write a higher total in "
+            f"{folder.parent / TOTAL}"
+        )
+    return population
 
 
 def _has_secrets(state: Arrays) -> bool:
     return state.keys() != public_part(state).keys()
 
 
-def _refuse_if_from_an_earlier_release(path: pathlib.Path) -> None:
+def _refuse_if_from_an_earlier_release(folder: pathlib.Path) -> None:
     """Its identity was worked out in another way or from other defaults, so its spec may have another one now."""
-    record = _read(path)
-    if record["rounds_done"] and _BUILDS not in record:
-        kind = "an unversioned ledger" if record["format_version"] == 1 else "an earlier release's ledger"
+    summary = read_summary(folder)
+    if summary and summary.rounds_done and not summary.entry:
+        kind = "an unversioned ledger" if summary.format_version == 1 else "an earlier release's ledger"
         raise JobError(
-            f"{path} is {kind} of this population, so this job cannot tell whether it is the "
-            f"same task, and would spend its privacy budget again. To go on, {_other_ways(path.parent)}"
+            f"{folder / layout.LEDGER} is {kind} of this population, so this job cannot tell what that task spent, "
+            f"or whether it is the same one. To go on, {_other_ways(folder)}"
         )
 
 
@@ -273,16 +297,17 @@ def is_checkpoint_of(path: pathlib.Path, rules: Rules | None) -> bool | None:
     """
     folder = path.parent
     try:
-        record = _read(folder / layout.LEDGER)
-        number = int(path.stem.removeprefix("round_"))
-        is_listed = path == layout.checkpoint(folder, number) and 0 < number < record["rounds_done"]
+        summary = read_summary(folder)
     except (JobError, OSError):
         return None
-    except ValueError:
-        is_listed = False
-    if not is_listed and _digest(path.read_bytes()) != record["checkpoint_sha256"]:
+    if not summary:
         return None
-    if not rules or record["noise"] != rules.noise:
+    older = (
+        layout.checkpoint(folder, n) for n in layout.checkpoint_rounds(folder) if 0 < n < summary.rounds_done
+    )
+    if path not in older and _digest(path.read_bytes()) != summary.checkpoint_sha256:
+        return None
+    if not rules or summary.noise != rules.noise:
         return False
     if folder.name != rules.identity:
         return False if layout.IDENTITY.fullmatch(folder.name) else None
@@ -296,31 +321,6 @@ def _other_ways(folder: pathlib.Path) -> str:
         f"whose privacy cost adds to the old one's, move {folder} out of {folder.parent}, "
         "or build with another --population_name"
     )
-
-
-def _read(path: pathlib.Path) -> dict[str, Any]:
-    try:
-        record = {"format_version": 1, "noise": {}} | json.loads(path.read_bytes())
-        if record["format_version"] > FORMAT_VERSION:
-            raise JobError(f"a newer task_builder's job wrote {path}; build this job with that release")
-        sites = {
-            site: {key: int(entry[key]) for key in ("count", "last_round")}
-            for site, entry in record["sites"].items()
-        }
-        rounds_done, digest = int(record["rounds_done"]), str(record["checkpoint_sha256"])
-        evaluations = {site: int(count) for site, count in record.get("evaluations", {}).items()}
-        if not (isinstance(record["noise"], dict) and isinstance(record.get(_BUILDS, []), list)):
-            raise TypeError("an entry has another form")
-        if _LATEST in record and not record[_LATEST].keys() >= {"round", "phase"}:
-            raise KeyError(_LATEST)
-        return record | {
-            "rounds_done": rounds_done,
-            "checkpoint_sha256": digest,
-            "sites": sites,
-            "evaluations": evaluations,
-        }
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as cause:
-        raise JobError(f"{path} is damaged; {_NO_WAY_BACK}") from cause
 
 
 def _digest(data: bytes) -> str:

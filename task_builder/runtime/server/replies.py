@@ -3,7 +3,7 @@
 import dataclasses
 import numbers
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,6 +21,14 @@ _MOST_METRICS = 100
 _ROUNDING = 1e-6  # More than float32 can add to a norm.
 _METRIC_NAME = re.compile(r"\w[\w ./@%:+()-]{0,99}")
 _LARGEST = 1e19  # Above all that the client graph lets through. Sums of such numbers stay finite in float32.
+
+
+@dataclasses.dataclass(frozen=True)
+class Readiness:
+    """A site's answer to a poll. It follows from the site's settings, and says nothing of what it holds."""
+
+    phases: Collection[str] = ()  # That it can take part in.
+    is_compiled: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,10 +78,7 @@ def trainable(weights: Mapping[str, np.ndarray]) -> Arrays:
 
 
 def read_update(reply: Reply, weights: Arrays, runner: "Runner", broadcast: Arrays) -> Update:
-    """An update that is not finite becomes zeros, as on a device, and is not refused.
-
-    Refusing it would let a site's data decide who takes its place, and the guarantee covers only zeros.
-    """
+    """An update that is not finite becomes zeros, as on a device."""
     if unknown := [name for name in reply.weights if name not in weights]:
         raise BadReply(f"sent {shown(unknown[0])}, which is not a weight of the model")
     update = []

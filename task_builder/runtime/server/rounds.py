@@ -25,14 +25,19 @@ class Gathered:
     """A round's uploads, each screened and clipped, and added up."""
 
     sums: Arrays
-    participants: Sequence[str]
+    invited: Sequence[str]  # Whether they answered or not.
     has_statistics: bool = True
     own_metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)  # From sites' own code.
 
 
 class Participants(Protocol):
     def gather(self, phase: str, runner: Runner, state: Arrays) -> Gathered:
-        """Keeps the rules of participation. Raises TooFewParticipants, or JobError if the job was stopped."""
+        """Invites a cohort within the rules of participation, and adds up whatever it sends.
+
+        ε compares a participant with the same one sending zeros. So nothing that one does once it is invited may
+        change who else is, or whether the round is applied. Raises TooFewParticipants if too few can be invited,
+        or JobError if the job was stopped.
+        """
 
 
 def run_rounds(
@@ -80,7 +85,7 @@ class _Server:
             while not ledger.is_finished:
                 gathered = self.participants.gather(TRAINING, runner, state)
                 state, metrics = _finish(runner, state, gathered)
-                ledger.commit(state, gathered.participants if rules.records_participants else (), metrics)
+                ledger.commit(state, gathered.invited if rules.records_participants else (), metrics)
                 if self.rules.evaluates_after(ledger.rounds_done):
                     self._evaluate_or_give_up(state)
         _log.info(f"Training is done. The result is {ledger.checkpoint(ledger.rounds_done)}")
@@ -98,12 +103,16 @@ class _Server:
             state = runner.initialize(weights)
             gathered = self.participants.gather(EVALUATION, runner, state)
             metrics = _finish(runner, state, gathered)[1]
-        self.ledger.commit_evaluation(gathered.participants, metrics=metrics)
+        self.ledger.commit_evaluation(gathered.invited, metrics=metrics)
 
 
 def _finish(runner: Runner, state: Arrays, gathered: Gathered) -> tuple[Arrays, dict[str, float]]:
     state, metrics = runner.finish(state, gathered.sums)
-    if not gathered.has_statistics:  # The graph would report a loss of 0.
+    # The graph would report a loss of 0. Only exact metrics have these counts.
+    is_empty = graphs.NUM_EXAMPLES in gathered.sums and not (
+        gathered.sums[graphs.NUM_EXAMPLES] or gathered.sums[graphs.NON_FINITE]
+    )
+    if is_empty or not gathered.has_statistics:
         for port in graphs.with_role(runner.round.metrics, graphs.Role.DEVICE_METRIC):
             del metrics[port.name.removeprefix(graphs.METRIC)]
     return state, {**metrics, **gathered.own_metrics}

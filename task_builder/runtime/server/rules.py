@@ -4,13 +4,16 @@ import dataclasses
 import hashlib
 import json
 import pathlib
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..accounting.cost import Cost
+from ..graphs import EVALUATION, TRAINING
 from ..participation import Groups, Limits
 
 # What a job's folder of assets holds, beside a folder for each phase's round.
 WEIGHTS = "weights.npz"
-_RULES = "rules.json"
+_RULES, _COSTS = "rules.json", "costs.json"
 EVALUATIONS = "evaluations"  # The one entry of Rules.noise that is not a field of the spec.
 
 
@@ -39,7 +42,7 @@ class TrainingRules:
 
     @property
     def quorum(self) -> int:
-        """The usable replies that a round needs: with sampling, enough to draw the goal on average."""
+        """The sites that a job needs: with sampling, enough to draw the goal on average."""
         if self.sampling_odds is None:
             return self.report_goal
         chosen, population = self.sampling_odds
@@ -72,6 +75,27 @@ class RecordRules:
     delta: float
     rounds: int  # The most that one site runs.
     evaluations: int
+    cost: Cost | None = None  # Of all those. None in a job of the second release.
+
+
+@dataclasses.dataclass(frozen=True)
+class Terms:
+    """A task's guarantee, as its population's account needs it."""
+
+    unit: str  # Of privacy: "participant" or "record".
+    total: float  # The population's, if this is its first task.
+    delta: float
+    ids: Sequence[str]  # In the privacy records of the task's builds.
+    earlier: Mapping[str, Cost]  # The earlier tasks that those count, by id.
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Terms":
+        if not (fields["total"] > 0 and 0 < fields["delta"] < 1):
+            raise ValueError("a budget is out of range")
+        earlier = {key: Cost.from_json(cost) for key, cost in fields["earlier"].items()}
+        return cls(
+            str(fields["unit"]), fields["total"], fields["delta"], list(map(str, fields["ids"])), earlier
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +113,13 @@ class Rules:
     records: RecordRules | None = None
     # This build's, in its JSON form, for the checkpoints. Empty in a job of the first two releases.
     privacy_record: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # With a guarantee: its terms, and what the task has spent by each of some rounds, the last among them.
+    terms: Terms | None = None
+    costs: Sequence[tuple[int, Cost]] = dataclasses.field(default=(), repr=False)
+
+    def cost_after(self, rounds_done: int) -> Cost:
+        whole = self.costs[-1][1] if self.costs else Cost()
+        return next((cost for rounds, cost in self.costs if rounds >= rounds_done), whole)
 
     @property
     def key(self) -> str:
@@ -99,6 +130,10 @@ class Rules:
     def groups(self) -> Groups:
         """Every job that may go on from one ledger has the same identity, and so the same groups."""
         return Groups(self.training.groups if self.training else 1, self.identity)
+
+    @property
+    def phases(self) -> tuple[str, ...]:
+        return tuple(name for name, has in ((TRAINING, self.training), (EVALUATION, self.evaluation)) if has)
 
     @property
     def sites_needed(self) -> int:
@@ -119,7 +154,9 @@ class Rules:
         return round_number == last or round_number % (self.evaluation.every_rounds or last) == 0
 
     def save(self, assets: pathlib.Path) -> None:
-        (assets / _RULES).write_text(json.dumps(dataclasses.asdict(self), indent=2) + "\n", encoding="utf-8")
+        fields = dataclasses.asdict(self)
+        (assets / _COSTS).write_text(json.dumps(fields.pop("costs")) + "\n", encoding="utf-8")
+        (assets / _RULES).write_text(json.dumps(fields, indent=2) + "\n", encoding="utf-8")
 
     @classmethod
     def load(cls, assets: pathlib.Path) -> "Rules":
@@ -130,5 +167,11 @@ class Rules:
         if evaluation := fields["evaluation"]:
             fields["evaluation"] = EvaluationRules(**evaluation)
         if records := fields.get("records"):
-            fields["records"] = RecordRules(**records)
+            fields["records"] = RecordRules(
+                **records | {"cost": records.get("cost") and Cost.from_json(records["cost"])}
+            )
+        if terms := fields.get("terms"):
+            costs = json.loads((assets / _COSTS).read_bytes())
+            fields["terms"] = Terms.from_json(terms)
+            fields["costs"] = [(rounds, Cost.from_json(cost)) for rounds, cost in costs]
         return cls(**fields)

@@ -1,11 +1,9 @@
 """Rounds with sites: a few participants that the server knows by name, and asks."""
 
-import collections
 import logging
-import math
 import pathlib
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -17,11 +15,12 @@ from ..runner import Runner
 from . import replies
 from .errors import BadReply, JobError, TooFewParticipants
 from .ledger import Ledger
-from .replies import Arrays, Measurements, Reply, Request, Update
+from .replies import Arrays, Measurements, Readiness, Reply, Request, Update
 from .rounds import Gathered, run_rounds
 from .rules import EvaluationRules, Rules, TrainingRules
 
 T = TypeVar("T")
+_SILENT = "did not answer in time"
 
 _log = logging.getLogger(__name__)
 
@@ -30,8 +29,11 @@ class Network(Protocol):
     def sites(self) -> list[str]:
         """Those that are connected, in order."""
 
+    def poll(self, sites: Sequence[str]) -> Mapping[str, Readiness]:
+        """The answers that came in time. Raises JobError if the job was stopped meanwhile."""
+
     def ask(self, request: Request, sites: Sequence[str]) -> Mapping[str, Reply | BadReply]:
-        """The replies that came in time. Raises JobError if the job was stopped meanwhile."""
+        """The same for a round."""
 
 
 def run_task(assets: pathlib.Path, server_dir: pathlib.Path, network: Network) -> None:
@@ -42,7 +44,10 @@ def run_task(assets: pathlib.Path, server_dir: pathlib.Path, network: Network) -
 class _Sites:
     def __init__(self, rules: Rules, ledger: Ledger, network: Network) -> None:
         self._rules, self._ledger, self._network = rules, ledger, network
-        self._failures: collections.Counter[tuple[str, str]] = collections.Counter()  # By phase and site.
+        self._polls: dict[
+            str, Readiness | None
+        ] = {}  # Each site is polled once in a job. None if it was silent.
+        self._first_round = ledger.rounds_done + 1
         if rules.training and (connected := len(network.sites())) < (
             needed := rules.training.sites_to_finish
         ):
@@ -71,44 +76,47 @@ class _Sites:
                     _log.warning(f"{site} {fault}; its update counts, and its metrics do not")
             return update, Measurements()
 
-        sites = self._network.sites()
-        attendance = self._ledger.attendance(sites)
-        free = [sites[each] for each in attendance.in_turn(rules.limits.free(attendance, index + 1))]
+        ready = self._ready(TRAINING)
+        free = self._ledger.free_to_train(ready)
         try:
             if rules.sampling_odds:
                 # Every site trains, and the draw comes afterwards. So no message, log, delay or metric depends
-                # on it, and neither does whether the round is applied.
-                results = self._ask(request, sites, rules.quorum, len(sites), read)
+                # on it. Only the start of a job waits for a quorum.
+                self._require(TRAINING, rules.quorum if index + 1 == self._first_round else 1, ready)
+                results = self._ask(request, asked := ready, read)
                 due = (site for site in free if self._rules.groups.has_turn(site, index + 1))
-                cohort = poisson_sample((site for site in due if site in results), rules.sampling_odds)
+                cohort = poisson_sample(due, rules.sampling_odds)
             else:
-                results = self._ask(request, free, rules.quorum, rules.quorum, read)
-                cohort = list(results)
+                self._require(TRAINING, rules.report_goal, free)
+                asked = cohort = free[: rules.report_goal]
+                results = self._ask(request, asked, read)
         except TooFewParticipants as failure:
-            resting = 0 if rules.sampling_odds else len(sites) - len(free)
+            resting = 0 if rules.sampling_odds else len(ready) - len(free)
             why = f"; minimum_separation or max_participations keeps {resting} out" if resting else ""
             raise JobError(
                 f"round {index + 1} was not applied: {failure}{why}. "
                 "Submit the job again, with enough working sites, to go on from here"
             ) from None
 
-        uploads = [results[site][0].uploads for site in sorted(cohort)]
+        answered = [site for site in results if site in cohort]
+        uploads = [results[site][0].uploads for site in answered]
         uploads += [update.zeroed for update, _ in results.values()]
         # Noised metrics are accounted with the update, so they come from the same sites. Exact ones come from
         # all, or they would show the draw.
-        counted = sorted(cohort) if self._rules.noised_metrics else results
+        counted = answered if self._rules.noised_metrics else results
         uploads += [results[site][1].statistics for site in counted]
-        return _gathered(runner, uploads, cohort, [measured for _, measured in results.values()])
+        measured = [each for _, each in results.values()]
+        return Gathered(
+            runner.add_up(uploads), cohort, self._has_statistics(asked, measured), _means(measured)
+        )
 
     def _evaluate(self, rules: EvaluationRules, runner: Runner, state: Arrays) -> Gathered:
         ledger, broadcast = self._ledger, runner.broadcast(state)
 
         def read(site: str, reply: Reply) -> Measurements:
             measured = replies.read_measurements(reply, runner.round, broadcast)
-            if not (measured.statistics or measured.metrics):
-                if not self._rules.noised_metrics:
-                    raise BadReply("sent no metrics")
-                _log.info(f"{site} adds zeros to the noised metrics, as a site with its own script does")
+            if not (measured.statistics or measured.metrics or self._rules.noised_metrics):
+                raise BadReply("sent no metrics")
             return measured
 
         index, rounds = (
@@ -116,49 +124,65 @@ class _Sites:
             self._rules.training.rounds if self._rules.training else 0,
         )
         request = Request(EVALUATION, index, rounds, replies.weights_of(state), _extras(runner, broadcast))
-        sites = sorted(self._network.sites(), key=lambda site: (ledger.evaluations_joined(site), site))
-        free = [
-            site for site in sites if ledger.evaluations_joined(site) < (rules.max_participations or math.inf)
-        ]
+        ready = self._ready(EVALUATION)
+        free = ledger.free_to_evaluate(ready)
         try:
-            results = self._ask(request, free, rules.report_goal, rules.report_goal, read)
+            self._require(EVALUATION, rules.report_goal, free)
         except TooFewParticipants as failure:
-            resting = len(sites) - len(free)
+            resting = len(ready) - len(free)
             why = f"; the evaluation's max_participations keeps {resting} out" if resting else ""
             raise TooFewParticipants(f"{failure}{why}") from None
-        measured = list(results.values())
-        return _gathered(runner, [one.statistics for one in measured], list(results), measured)
+        cohort = free[: rules.report_goal]
+        measured = list(self._ask(request, cohort, read).values())
+        sums = runner.add_up(one.statistics for one in measured)
+        return Gathered(sums, cohort, self._has_statistics(cohort, measured), _means(measured))
 
-    def _ask(
-        self,
-        request: Request,
-        candidates: Sequence[str],
-        least: int,
-        most: int,
-        read: Callable[[str, Reply], T],
-    ) -> dict[str, T]:
-        """Asks `most` candidates, and then others in place of any that fail. Those that failed before go last."""
-        waiting = sorted(candidates, key=lambda site: self._failures[request.phase, site])
-        results: dict[str, T] = {}
-        faults = []
-        while waiting and len(results) < most and len(results) + len(waiting) >= least:
-            asked, waiting = waiting[: most - len(results)], waiting[most - len(results) :]
-            answers = self._network.ask(request, asked)
-            for site in asked:
-                try:
-                    if isinstance(reply := answers.get(site, BadReply("did not answer in time")), BadReply):
-                        raise reply
-                    results[site] = read(site, reply)
-                except BadReply as fault:
-                    self._failures[request.phase, site] += 1
-                    faults.append(f"{site} {fault}")
-                    _log.warning(f"{request.phase}: {faults[-1]}")
-        if len(results) < least:
+    def _ready(self, phase: str) -> list[str]:
+        """The connected sites that can run the phase. The others would only spend the budget on noise."""
+        connected = self._network.sites()
+        if new := [site for site in connected if site not in self._polls]:
+            answers = self._network.poll(new)
+            self._polls |= {site: answers.get(site) for site in new}
+            for site in new:
+                if fault := next(filter(None, (self._fault(site, each) for each in self._rules.phases)), ""):
+                    _log.warning(f"{fault}. This job does not ask it again")
+        return [site for site in connected if not self._fault(site, phase)]
+
+    def _fault(self, site: str, phase: str) -> str:
+        if not (readiness := self._polls[site]):
+            return f"{site} {_SILENT}"
+        return (
+            "" if phase in readiness.phases else f"{site} cannot take part in {phase}; its own log says why"
+        )
+
+    def _require(self, phase: str, least: int, sites: Sequence[str]) -> None:
+        if len(sites) < least:
+            faults = [fault for site in self._polls if (fault := self._fault(site, phase))]
             details = f" ({'; '.join(faults[:5])})" if faults else ""
-            raise TooFewParticipants(
-                f"the round needs {least} sites and has {len(results) + len(waiting)}{details}"
-            )
-        return dict(sorted(results.items()))
+            raise TooFewParticipants(f"the round needs {least} sites and has {len(sites)}{details}")
+
+    def _ask(self, request: Request, sites: Sequence[str], read: Callable[[str, Reply], T]) -> dict[str, T]:
+        """The usable replies, in the order of the sites' names. Nobody replaces a site that gives none."""
+        answers, results, faults = self._network.ask(request, sites), {}, []
+        for site in sorted(sites):
+            try:
+                if isinstance(reply := answers.get(site, BadReply(_SILENT)), BadReply):
+                    raise reply
+                results[site] = read(site, reply)
+            except BadReply as fault:
+                faults.append(f"{site} {fault}")
+                _log.warning(f"{request.phase}: {faults[-1]}, so it counts as zeros")
+        # Records are protected before they leave a site, so what the server then does cannot give one away.
+        if self._rules.records and not results:
+            raise TooFewParticipants(f"no site answered ({'; '.join(faults[:5])})")
+        return results
+
+    def _has_statistics(self, asked: Sequence[str], measured: Sequence[Measurements]) -> bool:
+        """Whether there are noised metrics must not show who answered."""
+        is_expected = self._rules.noised_metrics and any(
+            each and each.is_compiled for each in map(self._polls.get, asked)
+        )
+        return is_expected or any(one.statistics for one in measured)
 
 
 def _extras(runner: Runner, broadcast: Arrays) -> Arrays:
@@ -168,11 +192,9 @@ def _extras(runner: Runner, broadcast: Arrays) -> Arrays:
     }
 
 
-def _gathered(
-    runner: Runner, uploads: Iterable[Arrays], sites: Sequence[str], measured: Sequence[Measurements]
-) -> Gathered:
-    own = {
+def _means(measured: Sequence[Measurements]) -> dict[str, float]:
+    """Of the metrics of sites' own code."""
+    return {
         f"sites/{name}": statistics.fmean(one.metrics[name] for one in measured if name in one.metrics)
         for name in sorted({name for one in measured for name in one.metrics})
     }
-    return Gathered(runner.add_up(uploads), sites, any(one.statistics for one in measured), own)

@@ -38,40 +38,38 @@ class Site:
 
 
 def cast_devices(datasets: Datasets, rules: Rules) -> list[Device]:
-    """Held-out clients only evaluate, and then the others only train."""
-    phases = _phases(rules)
-    groups = [("client", datasets.training, phases)]
+    """Held-out clients only evaluate, and then the others only train. One with too few examples is a device too."""
+    groups = [("client", datasets.training, rules.phases)]
     if datasets.held_out:
         groups = [("client", datasets.training, (TRAINING,))] if rules.training else []
         groups.append(("held-out", datasets.evaluation, (EVALUATION,)))
-    devices = []
-    for kind, clients, offered in groups:
-        for index in range(len(clients.ids)):
-            count = clients.count(index)
-            if able := tuple(p for p in offered if count >= (least_examples(rules) if p == TRAINING else 1)):
-                devices.append(Device(f"{kind}-{index + 1}", clients, index, able))
-    return devices
+    return [
+        Device(f"{kind}-{index + 1}", clients, index, phases)
+        for kind, clients, phases in groups
+        for index in range(len(clients.ids))
+    ]
 
 
 def cast_sites(datasets: Datasets, rules: Rules) -> list[Site]:
     """The server may ask any site for either phase, so held-out data is dealt out to the sites in turn."""
     clients = datasets.training if rules.training else datasets.evaluation
-    able = [index for index in range(len(clients.ids)) if clients.count(index) >= least_examples(rules)]
-    if len(able) > MOST_SITES:
+    if (count := len(clients.ids)) > MOST_SITES:
         raise InputError(
             error(
-                f"the data has {len(able):,} clients, and a rehearsal starts at most {MOST_SITES} sites, "
+                f"the data has {count:,} clients, and a rehearsal starts at most {MOST_SITES} sites, "
                 "since each takes half a gigabyte of memory",
                 f"deal the examples out anew with --split {MOST_SITES} or fewer; for devices, build the edge target",
             )
         )
     sites = []
-    for place, index in enumerate(able):
-        examples = dict.fromkeys(_phases(rules), clients.examples(index))
+    for index in range(count):
+        examples = dict.fromkeys(rules.phases, clients.examples(index))
         if rules.training and datasets.held_out:
-            examples[EVALUATION] = _held_out_share(datasets, place, len(able))
+            examples[EVALUATION] = _held_out_share(datasets, index, count)
             if len(examples[EVALUATION]) < least_examples(rules):
-                message = f"--eval_data is too small to give each of the {len(able):,} sites examples to evaluate on"
+                message = (
+                    f"--eval_data is too small to give each of the {count:,} sites examples to evaluate on"
+                )
                 help = (
                     "give it a client for each site, or no client column, so that its examples are dealt out"
                 )
@@ -90,7 +88,3 @@ def _held_out_share(datasets: Datasets, place: int, sites: int) -> list[bytes]:
 
 def least_examples(rules: Rules) -> int:
     return max(rules.min_example_count, 1)
-
-
-def _phases(rules: Rules) -> tuple[str, ...]:
-    return tuple(name for name, has in ((TRAINING, rules.training), (EVALUATION, rules.evaluation)) if has)

@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import pathlib
 import socket
 from collections.abc import Callable, Iterator, Sequence
 
-from task_builder.diagnostics import InputError, error
+from task_builder.diagnostics import Diagnostic, InputError, error, warning
 from task_builder.diagnostics.wording import printable, quoted
 from task_builder.runtime.device.joining import EdgeDevice, Programs
 from task_builder.runtime.device.manifest import DeviceError
@@ -24,8 +25,9 @@ from task_builder.simulation.rehearsal.sign_in import SignIn
 from task_builder.targets.nvflare.job import settings
 
 _LEAVES = 2
+_MOST_WARNINGS = 5
 _POLLS_A_SECOND = 100  # For each leaf. The devices share the machine with it.
-_DEVICE_SECONDS, _EVALUATION_SECONDS, _LEAST_SAMPLED_SECONDS = 30, 120, 10
+_DEVICE_SECONDS, _INVITING_SECONDS, _EVALUATION_SECONDS, _LEAST_SAMPLED_SECONDS = 30, 2, 120, 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +57,7 @@ def as_devices(
     schema: ExampleSchema,
     folder: pathlib.Path,
     notify: Callable[[str], None],
+    warn: Callable[[Diagnostic], None],
 ) -> Iterator[Participants]:
     """The first `browsers` devices are left for people's tabs, and this process plays the others."""
     sign_in, ports = SignIn(rules.name), free_ports(_LEAVES)
@@ -72,8 +75,18 @@ def as_devices(
         page = None
         if browsers:
             page = stack.enter_context(contextlib.closing(DevicePage(rules.name, seats[:browsers], notify)))
-        programs = Programs()
-        fleet = Fleet([_poll_of(seat, rules.name, programs) for seat in seats[browsers:]])
+        programs, troubled = Programs(), set[str]()
+
+        def on_problem(device: Device, phase: str, reason: str) -> None:
+            if device.name not in troubled and len(troubled) < _MOST_WARNINGS:
+                troubled.add(device.name)
+                warn(
+                    warning(
+                        f"the device of client {quoted(device.client)} sends zeros in {phase}: {printable(reason)}"
+                    )
+                )
+
+        fleet = Fleet([_poll_of(seat, rules.name, programs, on_problem) for seat in seats[browsers:]])
         stack.callback(fleet.stop)
         leaf = {
             settings.EDGE_HOST: LOOPBACK,
@@ -93,16 +106,30 @@ def _timeouts(rules: Rules, devices: int) -> Environment:
         rules.training and rules.training.sampling_odds
     ):  # Each round lasts this long: two turns for each device.
         seconds = _LEAST_SAMPLED_SECONDS + 2 * devices // (_LEAVES * _POLLS_A_SECOND)
-    return _unless_set({settings.DEVICE_TIMEOUT: _DEVICE_SECONDS, settings.ROUND_TIMEOUT: seconds})
+    return _unless_set(
+        {
+            settings.DEVICE_TIMEOUT: _DEVICE_SECONDS,
+            settings.INVITING_TIMEOUT: _INVITING_SECONDS,
+            settings.ROUND_TIMEOUT: seconds,
+        }
+    )
 
 
 def _unless_set(defaults: dict[str, int]) -> Environment:
     return {name: os.environ.get(name) or str(value) for name, value in defaults.items()}
 
 
-def _poll_of(seat: Seat, population: str, programs: Programs) -> Callable[[], float | None]:
+def _poll_of(
+    seat: Seat, population: str, programs: Programs, on_problem: Callable[[Device, str, str], None]
+) -> Callable[[], float | None]:
     device = EdgeDevice(
-        seat.url, population, seat.examples, token=seat.token, phases=seat.device.phases, programs=programs
+        seat.url,
+        population,
+        seat.examples,
+        token=seat.token,
+        phases=seat.device.phases,
+        programs=programs,
+        on_problem=functools.partial(on_problem, seat.device),
     )
 
     def poll() -> float | None:

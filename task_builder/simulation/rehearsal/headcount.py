@@ -14,14 +14,12 @@ def require_enough(rules: Rules, rounds: int, phases: Sequence[Collection[str]],
     """`phases` has, for each site or device, those that it can take part in."""
     trainers, evaluators = (sum(phase in each for each in phases) for phase in (TRAINING, EVALUATION))
     if rules.training:
-        _require_trainers(rules.training, rounds, trainers, as_devices, rules.min_example_count)
+        _require_trainers(rules.training, rounds, trainers, as_devices)
     if rules.evaluation and (evaluations := len(evaluated_rounds(rules, rounds))):
         _require_evaluators(rules.evaluation, evaluations, evaluators, as_devices)
 
 
-def _require_trainers(
-    rules: TrainingRules, rounds: int, found: int, as_devices: bool, least_examples: int
-) -> None:
+def _require_trainers(rules: TrainingRules, rounds: int, found: int, as_devices: bool) -> None:
     goal, largest = rules.report_goal, max(rules.max_aggregation_size, rules.report_goal)
     if rules.sampling_odds:
         chosen, population = rules.sampling_odds
@@ -42,10 +40,9 @@ def _require_trainers(
         )
         settings = "report_goal"
     if found < needed:
-        which = f" with {least_examples:,} or more examples" if least_examples > 1 else ""
         raise InputError(
             error(
-                f"{demand} {needed:,} clients, and the data has {found:,}{which}",
+                f"{demand} {needed:,} clients, and the data has {found:,}",
                 f"a rehearsal has no stand-in cohort: build with a smaller {settings}, give more data, "
                 f"or deal the examples out anew with --split {needed}",
             )

@@ -19,6 +19,7 @@ from task_builder.runtime.graphs import EVALUATION, TRAINING
 from task_builder.runtime.schema import ExampleSchema
 from task_builder.runtime.server.rules import Rules
 from task_builder.simulation import caveats, run_folder
+from task_builder.simulation.cohorts import require_examples
 from task_builder.simulation.datasets import Datasets, open_datasets
 from task_builder.simulation.rehearsal import cast, headcount
 from task_builder.simulation.rehearsal.cluster import local_cluster
@@ -74,7 +75,8 @@ class Rehearsal:
                     self.notify(line)
                 for doubt in datasets.warnings:
                     self.warn(doubt)
-                enter = self._cast(datasets)
+                problems: list[Diagnostic] = []  # They may quote the data, so they go in no file.
+                enter = self._cast(datasets, problems)
                 identity = {**identity, **datasets.identity}
                 folder = pathlib.Path(
                     self.options.for_simulation().run_dir or run_folder.default_folder(self.bundle, identity)
@@ -84,13 +86,15 @@ class Rehearsal:
                     _require_named_inputs(datasets)
                 with run_folder.claimed(folder, identity):
                     run = self._play_in(folder, datasets, enter, identity)
-                return dataclasses.replace(run, warnings=(*datasets.warnings, *run.warnings))
+                return dataclasses.replace(run, warnings=(*datasets.warnings, *problems, *run.warnings))
         except DataError as failure:
             raise InputError(error(str(failure))) from failure
 
-    def _cast(self, datasets: Datasets) -> _Entrance:
-        """Refuses data that cannot fill the rounds."""
+    def _cast(self, datasets: Datasets, problems: list[Diagnostic]) -> _Entrance:
+        """Refuses data that cannot fill the rounds. `problems` gets those that devices meet."""
         rules, browsers = self.rules, self.options.browsers
+        if rules.training:
+            require_examples(datasets.training.count, len(datasets.training.ids), cast.least_examples(rules))
         if self.target != EDGE:
             sites = cast.cast_sites(datasets, rules)
             headcount.require_enough(rules, self._rounds, [site.phases for site in sites], as_devices=False)
@@ -100,7 +104,12 @@ class Rehearsal:
         if browsers > len(devices):
             message = f"--browsers is {browsers:,}, and the data makes only {len(devices):,} devices"
             raise InputError(error(message, "each tab plays one of them, so ask for fewer"))
-        return lambda folder: as_devices(devices, browsers, rules, self._schema, folder, self.notify)
+
+        def warn(problem: Diagnostic) -> None:
+            problems.append(problem)
+            self.warn(problem)
+
+        return lambda folder: as_devices(devices, browsers, rules, self._schema, folder, self.notify, warn)
 
     def _play_in(
         self, folder: pathlib.Path, datasets: Datasets, enter: _Entrance, identity: run_folder.Identity
@@ -145,6 +154,7 @@ class Rehearsal:
             yield "The bundle trains nothing, so this run evaluates its initial model."
             return
         yield caveats.NO_CLAIM
+        yield from caveats.small_clients(datasets, self.rules.min_example_count)
         if evaluated_rounds(self.rules, self._rounds) and not datasets.held_out:
             yield caveats.FLATTERED
 

@@ -125,7 +125,7 @@ class Bench:
         norms: list[float] = []
         with self._begun(task) as (course, start):
             assert course.trainer
-            cohort = course.training_cohort(start)
+            _, cohort = course.training_cohort(start)
             course.trainer.play(
                 start.state, course.datasets.training, cohort, seeds=course.seeds, on_norms=norms.extend
             )

@@ -11,12 +11,13 @@ import numpy as np
 import task_builder
 from task_builder.bundle import layout
 from task_builder.compiler.phases import Compiled, Emitted
+from task_builder.privacy.model_record import parse_record
 from task_builder.runtime.device.manifest import FIRST_BROADCAST
 from task_builder.runtime.edge.programs import LITERT
 from task_builder.runtime.graphs import save_round
 from task_builder.runtime.server.rules import WEIGHTS, Rules
-from task_builder.targets.nvflare.job.settings import ASSETS, TRAIN, VALIDATE
-from task_builder.targets.nvflare.rules import identity, job_rules, record_rules
+from task_builder.targets.nvflare.job.settings import ASSETS, POLL, TRAIN, VALIDATE
+from task_builder.targets.nvflare.rules import costs_by_round, identity, job_rules, record_rules, terms
 
 # The copied modules keep their places under this package, so that their relative imports hold.
 PACKAGE = "federated_job"
@@ -48,8 +49,10 @@ def _write_job(compiled: Compiled, folder: pathlib.Path) -> Rules:
     rules = dataclasses.replace(
         job_rules(task), identity=identity(task, compiled.weights, loss, vocabularies)
     )
-    own = json.loads(folder.with_name(layout.PRIVACY_RECORD).read_bytes())
-    rules = dataclasses.replace(rules, records=record_rules(task, rules.key), privacy_record=own)
+    own = folder.with_name(layout.PRIVACY_RECORD).read_bytes()
+    rules = dataclasses.replace(rules, records=record_rules(task, rules.key), privacy_record=json.loads(own))
+    if plan := task.privacy:
+        rules = dataclasses.replace(rules, terms=terms(plan, parse_record(own)), costs=costs_by_round(plan))
     assets = folder / "app" / ASSETS
     for name, phase in compiled.phases.items():
         save_round(phase.round, assets / name)
@@ -110,7 +113,7 @@ def _configuration(rules: Rules) -> dict[str, Any]:
     def training_filter(path: str, **args: str) -> list[dict[str, Any]]:
         return [{"tasks": [TRAIN], "filters": [_component(f"filters.{path}", **args)]}]
 
-    tasks = [TRAIN, VALIDATE]
+    tasks = [POLL, TRAIN, VALIDATE]
     return {
         "meta.json": {
             "name": rules.name,

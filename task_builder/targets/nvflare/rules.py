@@ -8,8 +8,23 @@ from typing import Any
 import numpy as np
 
 from task_builder.frontend.task import Algorithm, Task
-from task_builder.privacy.plan import Sampling
-from task_builder.runtime.server.rules import EVALUATIONS, EvaluationRules, RecordRules, Rules, TrainingRules
+from task_builder.privacy.accountant import Accountant
+from task_builder.privacy.history import unconditional_cost
+from task_builder.privacy.plan import PrivacyPlan, Sampling
+from task_builder.proto.privacy_report_pb2 import TaskRecord
+from task_builder.runtime.accounting.cost import Cost
+from task_builder.runtime.server.rules import (
+    EVALUATIONS,
+    EvaluationRules,
+    RecordRules,
+    Rules,
+    Terms,
+    TrainingRules,
+)
+
+_MOST_COSTS = 1000
+_MOST_TREE_COSTS = 20  # Each takes up to a tenth of a second, in a tree of more rounds than this:
+_SMALL_TREE = 200
 
 
 def job_rules(task: Task) -> Rules:
@@ -76,7 +91,32 @@ def record_rules(task: Task, key: str) -> RecordRules | None:
     if not (plan := task.plan_for_records):
         return None
     evaluations = plan.request.metrics.participations if plan.request.metrics else 0
-    return RecordRules(key, plan.epsilon, plan.request.delta, plan.participations, evaluations)
+    cost = Accountant.for_plan(plan).cost(plan.noise_multiplier)
+    return RecordRules(key, plan.epsilon, plan.request.delta, plan.participations, evaluations, cost)
+
+
+def terms(plan: PrivacyPlan, tasks: Sequence[TaskRecord]) -> Terms:
+    """`tasks` are those of the build's privacy record, its own last."""
+    request, by_record = plan.request, bool(plan.request.records)
+    counted = (task for task in tasks[:-1] if not task.no_guarantee and ("record" in task.units) == by_record)
+    return Terms(
+        unit="record" if by_record else "participant",
+        total=request.total_target_epsilon or request.target_epsilon,
+        delta=request.delta,
+        ids=[tasks[-1].id],
+        earlier={task.id: unconditional_cost([task]) for task in counted},
+    )
+
+
+def costs_by_round(plan: PrivacyPlan) -> list[tuple[int, Cost]]:
+    """A long task has them at even steps, and a round between two counts as the later one."""
+    accountant, rounds = Accountant.for_plan(plan), plan.request.rounds
+    steps = _MOST_TREE_COSTS if rounds > _SMALL_TREE and plan.mechanism.tree_lengths(rounds) else _MOST_COSTS
+    # Sites also pay for rounds that the server did not apply, and it has no count of those. Nor are evaluations rounds.
+    if plan.request.records or plan.request.only_evaluates:
+        steps = 1
+    numbers = sorted({-(-rounds * step // steps) for step in range(1, steps + 1)})
+    return [(number, accountant.cost(plan.noise_multiplier, number)) for number in numbers]
 
 
 def identity(
@@ -84,7 +124,7 @@ def identity(
 ) -> str:
     """A hash of what the training means: another release, processor, metric or evaluation leaves it as it is.
 
-    A task whose identity changes gets its privacy budget again. So each value is listed here by hand, and a new
+    A task whose identity changes starts again from its first round. So each value is listed here by hand, and a new
     setting may add an entry only for tasks that use it.
     """
     meaning: list[Any] = [loss]

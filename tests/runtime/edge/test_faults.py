@@ -13,19 +13,24 @@ from tests.namespace import run_isolated
 from tools import swarm
 
 ROUNDS, GOAL, GAP, CAP, DEVICES = 9, 10, 3, 2, 120
+EVALUATED = (3, 6, 9)
+TIMEOUTS = {"TASK_BUILDER_DEVICE_TIMEOUT": "3", "TASK_BUILDER_INVITING_TIMEOUT": "2"}
 
 
 async def survive(deployment):
     from task_builder.simulation.rehearsal.cluster import COMPLETED, has_ended
     from task_builder.simulation.rehearsal.kits import SERVER
 
-    cluster, devices = deployment.cluster, swarm.Swarm(deployment, vanishing=0.3)
+    cluster, devices = (
+        deployment.cluster,
+        swarm.Swarm(deployment, vanishing=0.3, phases=("training", "evaluation")),
+    )
     cluster.submit(deployment.job)
     async with devices.of(DEVICES):
         await deployment.until(lambda: deployment.rounds_done() >= 2, 300)
         await asyncio.to_thread(cluster.kill, swarm.LEAVES[0])
-        await deployment.until(lambda: deployment.rounds_done() >= 5, 200)
-        cluster.kill(SERVER)
+        await deployment.until(lambda: deployment.rounds_done() >= 6, 200)
+        cluster.kill(SERVER)  # In the evaluation that follows.
         assert deployment.rounds_done() < ROUNDS
         await asyncio.to_thread(cluster.start, SERVER)
         job = await asyncio.to_thread(cluster.submit, deployment.job)
@@ -35,9 +40,13 @@ async def survive(deployment):
 
 def test_the_task_finishes_and_keeps_its_rules(tmp_path):
     from task_builder.runtime.checkpoints import decode_checkpoint
+    from task_builder.runtime.server import layout
+    from task_builder.runtime.server.ledger_file import read_summary
     from tests import builds
+    from tests.targets.nvflare.jobs import ledger_counts
 
-    more = f"""mode: TRAINING_ONLY policies {{
+    more = f"""federated_learning {{ evaluation {{
+        checkpoint_selector: "every_3_round" report_goal: {GOAL} max_participations: 1 }} }} policies {{
         min_separation_policy {{ minimum_separation: {GAP} }}
         model_release_policy {{ num_max_training_rounds: {ROUNDS} }} }}"""
     process = f"runtime_config {{ report_goal: {GOAL} }}"
@@ -48,30 +57,33 @@ def test_the_task_finishes_and_keeps_its_rules(tmp_path):
     assert status == 0, (tmp_path / "log").read_text()[-3000:]
 
     (home,) = tmp_path.glob("run/ledger/*/*")
-    ledger = json.loads((home / "ledger.json").read_text())
+    evaluations = [each for each in layout.metric_records(home) if each["phase"] == "evaluation"]
+    assert [each["round"] for each in evaluations if "metrics" in each] == list(EVALUATED)
+    evaluators = ledger_counts(home, "evaluation")
+    assert set(evaluators.values()) == {1} and len(evaluators) >= GOAL * len(EVALUATED)
     cohorts = [json.loads(path.read_text()) for path in sorted(home.glob("*.cohort.json"))]
-    assert ledger["rounds_done"] == len(cohorts) == ROUNDS and all(
+    assert read_summary(home).rounds_done == len(cohorts) == ROUNDS and all(
         GOAL <= len(each) <= 13 for each in cohorts
     )
     joined = collections.defaultdict(list)
     for number, cohort in enumerate(cohorts):
         for device in cohort:
             joined[device].append(number)
-    assert {name: entry["count"] for name, entry in ledger["sites"].items()} == {
-        d: len(r) for d, r in joined.items()
-    }
+    assert ledger_counts(home) == {d: len(r) for d, r in joined.items()}
     for rounds in joined.values():
         assert len(rounds) <= CAP and all(
             later - earlier >= GAP for earlier, later in itertools.pairwise(rounds)
         )
-    # Each listed device moved the model once, and nothing else did.
+    # Each listed device moved the model once or not at all, and none took the place of one that vanished.
     name = "server/global_model_weights/trainable/1"
     biases = [np.load(bundle.path / "edge/app/task/weights.npz")[name]]
     biases += [decode_checkpoint(path.read_bytes())[name] for path in sorted(home.glob("*.ckp"))]
     updates = -np.diff(biases, axis=0)[:, 0] * GOAL / builds.SERVER_RATE / swarm.STEP
-    np.testing.assert_allclose(updates, [len(each) for each in cohorts], atol=0.05)
+    np.testing.assert_allclose(updates, updates.round(), atol=0.05)
+    invited = np.array([len(each) for each in cohorts])
+    assert (updates.round() <= invited).all() and 0.4 < updates.sum() / invited.sum() < 0.9
 
 
 if __name__ == "__main__":
-    with swarm.deployed(*map(pathlib.Path, sys.argv[1:]), {"TASK_BUILDER_DEVICE_TIMEOUT": "3"}) as deployment:
+    with swarm.deployed(*map(pathlib.Path, sys.argv[1:]), TIMEOUTS) as deployment:
         asyncio.run(survive(deployment))

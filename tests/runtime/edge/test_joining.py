@@ -119,15 +119,6 @@ def test_a_token_that_cannot_be_fetched_is_waited_for_and_a_wrong_phase_is_not()
             task_builder.join_task("http://127.0.0.1:1", "test", EXAMPLES[0], token=offline, phases=phases)
 
 
-def test_a_device_with_too_few_examples_stays_out_of_training(tmp_path):
-    task = bundle(more="policies { data_availability_policy { min_example_count: 4 } }")
-    with Tree(task, tmp_path, pumped=False, verifier=None) as tree:
-        tree.at_round(1)
-        for name, examples in zip("ab", EXAMPLES, strict=False):
-            until(lambda n=name, e=examples: EdgeDevice(tree.urls[0], "test", e, device_id=n).poll())
-        assert list(tree.leaves[0].take_report().offers) == ["b"]
-
-
 def test_what_waiting_cannot_mend_is_an_error(tmp_path):
     with Tree(bundle(more=TRAINING), tmp_path) as tree:
         url, expired = tree.urls[0], token("a", exp=int(time.time()) - 60)
@@ -136,7 +127,5 @@ def test_what_waiting_cannot_mend_is_an_error(tmp_path):
         tokens = iter([expired, *[token("a")] * 2])
         renewing = EdgeDevice(url, "test", EXAMPLES[0], token=lambda: next(tokens))
         assert renewing.poll() and renewing.poll() and list(tokens) == []
-        with pytest.raises(DeviceError, match="from 0 to 2"):
-            task_builder.join_task(url, "test", EXAMPLES[0] | {"y": [7, 7, 7]}, token=token("a"))
     with pytest.raises(DeviceError, match="must start with https"):
         EdgeDevice("http://tasks.example.com", "test", EXAMPLES[0], token="secret")

@@ -1,5 +1,6 @@
 """The browser client against the real doors, which are on another origin than its page."""
 
+import base64
 import collections
 import time
 
@@ -131,19 +132,32 @@ def test_a_device_goes_on_after_a_result_that_does_not_count(tab, tmp_path):
     assert_trained_as_numpy_does(tree)
 
 
-def test_a_device_offers_only_the_phases_that_it_wants_and_has_the_examples_for(tab, tmp_path):
+def test_a_device_offers_the_phases_that_it_wants_whatever_it_holds(tab, tmp_path):
     task = bundle(more="policies { data_availability_policy { min_example_count: 4 } }")
     with Tree(task, tmp_path, pumped=False, verifier=None, origins=tab.origins) as tree:
         tree.at_round(1)
-        tab.join(tree.urls[0], EXAMPLES[0], deviceId="few")
         tab.join(tree.urls[0], EXAMPLES[1], deviceId="unwilling", phases=["evaluation"])
-        until(lambda: len(tab.events("joined")) == 2)
-        tab.join(tree.urls[0], EXAMPLES[1], deviceId="able")
-        offers = set()
-        until(lambda: offers.update(tree.leaves[0].take_report().offers) or "able" in offers)
+        until(lambda: tab.events("waiting"))
+        tab.join(tree.urls[0], EXAMPLES[0], deviceId="few")
+        offers = until(lambda: tree.leaves[0].take_report().offers)
         tab.page.evaluate("stopping.abort()")
-        assert offers == {"able"} and all(each.startswith("AbortError") for each in tab.endings())
-    assert ["training" in each["phases"] for each in tab.events("joined")] == [False, False, True]
+        assert list(offers) == ["few"] and all(each.startswith("AbortError") for each in tab.endings())
+
+
+def test_a_device_whose_examples_are_of_no_use_sends_zeros_and_tells_only_its_app(tab, tmp_path):
+    task, sent = bundle(1, TRAINING + " policies { data_availability_policy { min_example_count: 4 } }"), []
+    tab.page.on(
+        "request", lambda request: request.url.endswith("/result") and sent.append(request.post_data_json)
+    )
+    with Tree(task, tmp_path, origins=tab.origins) as tree:
+        for name, examples in {"few": EXAMPLES[0], "bad": EXAMPLES[1] | {"y": [7] * 10}, "none": {}}.items():
+            tab.join(tree.urls[0], examples, token=token(name))
+        assert tab.endings() == ["done"] * 3
+    assert [base64.b64decode(each["result"]["upload"]) for each in sent] == [tree.upload()] * 3
+    np.testing.assert_allclose(tree.total_applied(1), 0, atol=1e-6)
+    reasons = [each["reason"] for each in tab.events("problem")]
+    for cause in ("has 3 examples, and the task needs 4", "from 0 to 2", "lack the feature"):
+        assert sum(cause in reason for reason in reasons) == 2  # On joining, and when it is invited.
 
 
 def test_a_token_that_is_missing_or_old_is_asked_for_again(tab, tmp_path):
@@ -172,7 +186,6 @@ def test_what_waiting_cannot_mend_is_an_error(tab, tmp_path):
         ({"token": expired}, "has expired"),
         ({"tokens": [expired]}, "has expired"),
         ({"tokens": [{"access_token": good}]}, "the token must be a string"),
-        ({"token": good, "examples": EXAMPLES[0] | {"y": [7, 7, 7]}}, "from 0 to 2"),
         ({"token": good, "phases": ["train"]}, "phases must list"),
         ({"token": good, "populationName": None}, "give the task's populationName"),
         ({"token": good, "deviceId": "a"}, "give either a token, or a deviceId"),

@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 
 import task_builder
-from task_builder.runtime.edge import root
 from task_builder.runtime.edge.messages import Notice, Report
 from task_builder.runtime.edge.root import Timeouts
 from tests import builds
-from tests.runtime.edge.tree import Tree, bundle, until
+from tests.runtime.edge.tree import Tree, bundle, clock, until
+from tests.targets.nvflare.jobs import ledger_counts
 
+__all__ = ["clock"]
 TRAINING = "mode: TRAINING_ONLY"
 ROOMY = "runtime_config { over_selection_rate: 0.7 }"  # Five places for a goal of three.
 STEP = 0.01
@@ -26,31 +27,34 @@ def deliver(tree, tickets, leaf=0, phase="training", **parts):
         assert tree.leaves[leaf].accept(device, ticket, tree.upload(STEP, phase, **parts))
 
 
-@pytest.fixture
-def clock(monkeypatch):
-    """The root's, which moves only when a test moves it."""
-    now = collections.UserList([0.0])
-    monkeypatch.setattr(root, "time", type("Time", (), {"monotonic": lambda: now[0]}))
-    return now
-
-
-def test_it_over_selects_replaces_dropouts_and_waits_for_its_goal(tmp_path, clock):
+def test_it_over_selects_and_applies_what_came_by_the_deadline(tmp_path, clock):
     with Tree(bundle(more=TRAINING, process=ROOMY), tmp_path, pumped=False) as tree:
         tree.at_round(1)
         tickets = tree.invite(*"abcdefg")
         assert list(tickets) == list("abcde") and not tree.invite("h", leaf=1)
         deliver(tree, {name: tickets[name] for name in "ab"})
-        tree.pump()
-        clock[0] += 1e6
-        tree.pump()
-        assert tree.rounds_done() == 0
-        assert not tree.leaves[0].accept("c", tickets["c"], tree.upload(1))  # Too late.
-        replacements = tree.invite(*"aijkl", leaf=1)
-        assert list(replacements) == list("ijk")
-        deliver(tree, {name: replacements[name] for name in "ij"}, leaf=1)
+        clock[0] += 599
+        assert not tree.invite(*"hij", leaf=1) and tree.leaves[0].notice.round == 1
+        clock[0] += 1
         tree.at_round(2)
-        assert not tree.leaves[1].accept("k", replacements["k"], tree.upload(1))
-        assert tree.cohorts() == [list("abij")]
+        assert not tree.leaves[0].accept("c", tickets["c"], tree.upload(1))  # Too late.
+        assert tree.cohorts() == [list("abcde")] and ledger_counts(tree.home) == dict.fromkeys("abcde", 1)
+        np.testing.assert_allclose(tree.total_applied(1), 2 * STEP, atol=1e-6)
+
+
+def test_inviting_ends_a_fixed_time_after_the_goal_however_soon_results_come(tmp_path, clock):
+    task = bundle(more=TRAINING, process=ROOMY)
+    with Tree(task, tmp_path, pumped=False, timeouts=Timeouts(60, 60, 10)) as tree:
+        tree.at_round(1)
+        deliver(tree, tree.invite(*"ab"))
+        clock[0] += 1e6  # A round waits for its goal for ever.
+        deliver(tree, tree.invite("c"))
+        clock[0] += 9
+        late = tree.invite("d")
+        clock[0] += 1
+        assert late and not tree.invite("e")
+        deliver(tree, late)
+        tree.at_round(2)
         np.testing.assert_allclose(tree.total_applied(1), 4 * STEP, atol=1e-6)
 
 
@@ -119,7 +123,7 @@ def test_an_evaluation_keeps_its_cap_and_is_left_out_at_its_deadline(tmp_path, c
         clock[0] += 601
         tree.at_round(3)
         first, second = (each for each in tree.records() if each["phase"] == "evaluation")
-    assert first["metrics"]["eval/loss"] == 3 and "had 0 at its deadline" in second["error"]
+    assert first["metrics"]["eval/loss"] == 3 and "0 could be invited by its deadline" in second["error"]
 
 
 def test_a_draw_is_at_the_stated_rate_and_new_in_each_attempt():
@@ -149,7 +153,7 @@ def test_a_sampled_round_takes_whoever_was_drawn_by_its_deadline_and_tells_nobod
     assert any("no training metrics" in each.message for each in task.report.diagnostics)
     with (
         caplog.at_level(logging.INFO),
-        Tree(task, tmp_path, pumped=False, timeouts=Timeouts(600, 60)) as tree,
+        Tree(task, tmp_path, pumped=False, timeouts=Timeouts(600, 60, 10)) as tree,
     ):
         tree.at_round(1)
         clock[0] += 1000  # Nobody has come, so the round has not begun.
@@ -184,5 +188,6 @@ def test_the_report_says_what_is_enforced_and_who_is_trusted():
     report = task_builder.check(spec, task_builder.Options(targets=["edge"]))
     privacy = report.privacy
     assert list(report.task.targets) == ["litert", "edge"] and privacy.verdict == privacy.GUARANTEED
-    assert len(privacy.enforced) == 3 and not any("separation" in line for line in privacy.assumptions)
+    assert len(privacy.enforced) == 4 and not any("separation" in line for line in privacy.assumptions)
+    assert "nobody replaces it" in " ".join(privacy.enforced) and "Timing" in " ".join(privacy.assumptions)
     assert "sign-in service" in privacy.trust and "Devices are trusted" not in privacy.trust

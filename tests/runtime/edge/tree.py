@@ -1,6 +1,7 @@
 """An edge job in one process: the real root, leaves and doors, with a thread in place of NVFlare's messages."""
 
 import base64
+import collections
 import contextlib
 import functools
 import json
@@ -14,14 +15,17 @@ import urllib.request
 
 import jwt
 import numpy as np
+import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from task_builder.runtime.checkpoints import decode_checkpoint
+from task_builder.runtime.edge import root
 from task_builder.runtime.edge.door import DoorSettings, open_door
 from task_builder.runtime.edge.nodes import Leaf, Relay
 from task_builder.runtime.edge.root import Root, Timeouts
 from task_builder.runtime.edge.tokens import Verifier
+from task_builder.runtime.server import layout
 from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.replies import trainable, weights_of
 from task_builder.runtime.server.rules import Rules
@@ -29,7 +33,7 @@ from tests import builds
 
 KEY = ec.generate_private_key(ec.SECP256R1())
 ORIGIN = "https://app.example.com"
-PATIENT = Timeouts(600, 600)
+PATIENT = Timeouts(600, 600, 0.2)
 _FOLDER = tempfile.TemporaryDirectory()
 
 
@@ -39,6 +43,14 @@ def bundle(rounds=3, more="", **settings):
     more = f"policies {{ model_release_policy {{ num_max_training_rounds: {rounds} }} }} {more}"
     folder = pathlib.Path(tempfile.mkdtemp(dir=_FOLDER.name), "bundle")
     return builds.build(folder, builds.make_spec(**settings, more=more), targets=["edge"])
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The root's, which moves only when a test moves it."""
+    now = collections.UserList([0.0])
+    monkeypatch.setattr(root, "time", type("Time", (), {"monotonic": lambda: now[0]}))
+    return now
 
 
 def public_pem(key=KEY):
@@ -132,18 +144,17 @@ class Tree(contextlib.ExitStack):
         return {device: work.ticket for device in devices if (work := self.leaves[leaf].work_for(device))}
 
     def upload(self, update=0.0, phase="training", **parts):
-        layout = self.layouts[phase]
-        values = layout.unpack(np.zeros(layout.size, "<f4"))
+        form = self.layouts[phase]
+        values = form.unpack(np.zeros(form.size, "<f4"))
         for name, value in values.items():
             value[...] = update if "model_update" in name else parts.get(name.rpartition("/")[2], 0)
-        return layout.pack(values).tobytes()
+        return form.pack(values).tobytes()
 
     def result(self, ticket, upload):
         return {"task_id": ticket, "result": {"upload": base64.b64encode(upload).decode()}}
 
     def rounds_done(self):
-        path = self.home / "ledger.json"
-        return json.loads(path.read_text())["rounds_done"] if path.exists() else 0
+        return layout.newest_checkpoint_round(self.home)
 
     def weights(self, number):
         if number:

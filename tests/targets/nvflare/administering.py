@@ -1,9 +1,8 @@
 """`upload` and `status` against a provisioned NVFlare. test_admin_server.py runs this in its own network.
 
-It takes a bundle of three rounds for one site, and a folder to work in.
+It takes a bundle of three rounds for one site, the same with another learning rate, and a folder to work in.
 """
 
-import json
 import os
 import pathlib
 import signal
@@ -16,6 +15,7 @@ import pytest
 
 import task_builder
 from task_builder import InputError, UploadOptions
+from task_builder.runtime.server.ledger_file import read_summary
 from task_builder.simulation.rehearsal.cluster import local_cluster
 from task_builder.simulation.rehearsal.kits import SERVER
 from task_builder.targets.nvflare.admin.job_folder import choose_job
@@ -59,7 +59,7 @@ cli.run(sys.argv[2:])
 """
 
 
-def main(bundle, folder):
+def main(bundle, edited, folder):
     os.chdir(folder)
     os.environ["XDG_STATE_HOME"] = str(folder / "state")
     (folder / "site.py").write_text(SITE)
@@ -72,10 +72,10 @@ def main(bundle, folder):
     with local_cluster(folder / "cluster", server_settings, sites) as cluster:
         kit = cluster.admin_kit
 
-        def upload():
-            return task_builder.upload(bundle, UploadOptions(nvflare=kit, allow_no_guarantee=True))
+        def upload(bundle=bundle, **options):
+            return task_builder.upload(bundle, UploadOptions(nvflare=kit, allow_no_guarantee=True, **options))
 
-        def status_once(state, rounds_done):
+        def status_once(state, rounds_done, bundle=bundle):
             deadline = time.monotonic() + 240
             while (
                 found := task_builder.status(bundle, kit)
@@ -140,9 +140,19 @@ def main(bundle, folder):
         assert done.epsilon == pytest.approx(planned[3])
         assert done.metrics["train/sites/round"] == [(1, 1), (2, 2), (3, 3)]
         assert_model_is_of_round(3)
-        assert json.loads((ledger / "ledger.json").read_text())["rounds_done"] == 3
+        assert read_summary(ledger).rounds_done == 3
         with pytest.raises(InputError, match=f"job {last.job_id} has completed"):
             upload()
+
+        with pytest.raises(InputError, match="over its total of 10"):
+            upload(edited)
+        cluster.submit(edited / "nvflare")
+        assert "over its total of 10" in status_once("stopped", 0, edited).warnings[0].message
+        (ledger.parent / "total_epsilon.txt").write_text("20\n")
+        upload(edited, allow_over_budget=True)
+        both = status_once("completed", 3, edited)
+        assert both.total_budget == 20 and both.total_epsilon > 10 > both.epsilon
+        assert task_builder.status(bundle, kit).total_epsilon == both.total_epsilon
     task_builder.load_bundle(bundle)
     assert not list(bundle.rglob(".__nvfl*"))  # NVFlare's signatures.
 

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import shutil
+import sqlite3
 import sys
 import textwrap
 import types
@@ -19,7 +20,7 @@ from nvflare.fuel.utils import fobs
 from nvflare.private.fed.utils.fed_utils import nvflare_fobs_initialize
 
 from task_builder.runtime.checkpoints import decode_checkpoint
-from task_builder.runtime.server.replies import trainable, weights_of
+from task_builder.runtime.server.replies import Readiness, trainable, weights_of
 from task_builder.runtime.server.rules import Rules
 from task_builder.runtime.server.sites import run_task
 from task_builder.targets.nvflare.job import decorators, messages, settings
@@ -76,6 +77,11 @@ def write_data(folder):
 
 def read_weights(checkpoint):
     return weights_of(decode_checkpoint(checkpoint.read_bytes()))
+
+
+def ledger_counts(folder, table="training"):
+    with contextlib.closing(sqlite3.connect(folder / "ledger.sqlite")) as database:
+        return dict(database.execute(f"SELECT name, joined FROM {table}"))
 
 
 def flat(weights):
@@ -140,11 +146,24 @@ class Job:
     def checkpoints(self):
         return sorted(path.name for path in self.home.glob("*.ckp"))
 
+    def listed(self):
+        """How many rounds the ledger counts for each participant that it names."""
+        return ledger_counts(self.home)
+
     def records(self):
         return [json.loads(line) for line in (self.home / "metrics.jsonl").read_text().splitlines()]
 
     def sites(self):
         return sorted(self.members)
+
+    def poll(self, sites):
+        def readiness(site):
+            if callable(self.members[site]):
+                return Readiness(self.rules.phases)
+            answer = self.answer(site, settings.POLL, _over_the_wire(messages.poll_message(self.timeout)))
+            return messages.read_readiness(_over_the_wire(answer))
+
+        return {site: readiness(site) for site in sites}
 
     def ask(self, request, sites):
         if request.phase == "training" and request.index == self._until:
@@ -179,6 +198,8 @@ class Job:
         sys.modules["federated_job"] = decorators
         try:
             with mock.patch.dict(os.environ, environment), mock.patch.object(sys, "path", sys.path[:]):
+                if task_name == settings.POLL:
+                    return executor.execute(task_name, message, context, Signal())
                 message = KeepBaseWeights().process(message, context)
                 reply = executor.execute(task_name, message, context, Signal())
         finally:

@@ -11,8 +11,10 @@ federated_learning { learning_process { runtime_config { report_goal: 1 } } eval
 
 
 def test_a_task_is_uploaded_once_watched_and_resumed_on_a_real_server(tmp_path):
-    spec = builds.make_spec("BLT", privacy="noise_multiplier: 2", more=_ONE_SITE)
-    bundle = builds.build(tmp_path / "bundle", spec, targets=("nvflare",))
-    command = [sys.executable, "-m", "tests.targets.nvflare.administering", bundle.path, tmp_path]
+    paths = []
+    for number, process in enumerate(("", "client_learning_rate: 0.01")):
+        spec = builds.make_spec("BLT", process=process, privacy="noise_multiplier: 0", more=_ONE_SITE)
+        paths.append(builds.build(tmp_path / f"bundle{number}", spec, targets=("nvflare",)).path)
+    command = [sys.executable, "-m", "tests.targets.nvflare.administering", *paths, tmp_path]
     log, root = tmp_path / "output.txt", pathlib.Path(__file__).parents[3]
     assert run_isolated(command, log, 900, cwd=root) == 0, log.read_text()[-5000:]

@@ -53,7 +53,7 @@ def test_the_copied_code_imports_only_what_a_site_has(bundles):
                 imported.add(node.module.split(".")[0])
     with_nvflare = {"cryptography", "aiohttp", "jwt"}
     with_tensorflow = {"tensorflow", "numpy", "h5py", "charset_normalizer"}
-    optional = {"pyarrow", "ai_edge_litert"}
+    optional = {"pyarrow", "ai_edge_litert", "scipy"}
     assert imported - sys.stdlib_module_names == {
         "federated_job",
         "nvflare",

@@ -99,7 +99,7 @@ def test_a_ledger_from_a_later_release_is_refused(tmp_path):
     with open_ledger(tmp_path, rules(spec())) as ledger:
         ledger.commit(WEIGHTS, [], {})
     path = ledger.folder / "ledger.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
     with pytest.raises(JobError, match="a newer task_builder"), open_ledger(tmp_path, rules(spec())):
         pass
 

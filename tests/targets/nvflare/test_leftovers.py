@@ -1,7 +1,7 @@
 """What a server keeps of a task: no secret for longer than it is needed, and every evaluation."""
 
+import contextlib
 import dataclasses
-import json
 import shutil
 
 import numpy as np
@@ -12,13 +12,14 @@ from task_builder.runtime.checkpoints import ORIGIN, decode_checkpoint
 from task_builder.runtime.graphs import WEIGHTS
 from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.ledger import Ledger, open_ledger
+from task_builder.runtime.server.ledger_file import LedgerFile, read_summary
 from task_builder.runtime.server.rules import Rules
 from task_builder.targets.nvflare.job import progress
 from tests.released.conftest import second_release
 from tests.targets.nvflare.jobs import Job, difference, flat
 
 __all__ = ["second_release"]
-SIX = dict.fromkeys("abcdef", lambda task: difference(0.01))
+SIX = dict.fromkeys((f"site-{name}" for name in "abcdef"), lambda task: difference(0.01))
 
 
 class Crash(Exception):
@@ -75,7 +76,7 @@ def test_an_unreadable_checkpoint_does_not_keep_the_noise_in_older_ones(second_r
 
 def test_status_gets_the_weights_of_a_round_that_has_just_been_overtaken(bundles, tmp_path):
     job = Job(bundles("blt"), tmp_path).run(until=1)
-    digest = json.loads((job.home / "ledger.json").read_text())["checkpoint_sha256"]
+    digest = read_summary(job.home).checkpoint_sha256
     assert (
         progress._checkpoint(job.run(until=2).home, 1, digest) == (job.home / "round_000001.ckp").read_bytes()
     )
@@ -94,14 +95,9 @@ def test_a_sample_is_written_down_only_while_a_limit_needs_it(
 ):
     monkeypatch.setattr("task_builder.runtime.server.sites.poisson_sample", lambda names, odds: list(names))
     job = Job(bundles(name), tmp_path, SIX, **limits)
-
-    def listed():
-        return json.loads((job.home / "ledger.json").read_text())["sites"]
-
-    job.run(until=2)
-    assert bool(listed()) == is_listed
-    job.run()
-    assert not listed()
+    assert bool(job.run(until=2).listed()) == is_listed
+    assert not job.run().listed()
+    assert not any(b"site-" in path.read_bytes() for path in job.home.parent.rglob("*") if path.is_file())
 
 
 @pytest.mark.parametrize("name", ["fed_avg", "noised"])
@@ -129,12 +125,12 @@ def test_an_evaluation_that_a_restart_interrupts_is_run_once(bundles, tmp_path, 
 def test_a_rebuild_cannot_add_an_evaluation_that_no_record_covers(bundles, tmp_path):
     job = Job(bundles("noised"), tmp_path, evaluates=True).run()
     rules, path = Rules.load(job.assets), job.home / "metrics.jsonl"
-    record = json.loads((job.home / "ledger.json").read_text())
-    del record["latest"]
-    (job.home / "ledger.json").write_text(json.dumps(record))
+    with contextlib.closing(LedgerFile(job.home)) as file:
+        file.commit(dataclasses.replace(file.summary(), latest=None))
     path.write_text("".join(path.read_text().splitlines(keepends=True)[:-1]))
-    assert Ledger(job.home, rules).owes_evaluation
-    assert not Ledger(job.home, dataclasses.replace(rules, privacy_record={"epsilon": 1})).owes_evaluation
+    for build, owes in ((rules, True), (dataclasses.replace(rules, privacy_record={"epsilon": 1}), False)):
+        with open_ledger(tmp_path / "server", build) as ledger:
+            assert ledger.owes_evaluation == owes
 
 
 @pytest.mark.parametrize("kept", [0, 20])

@@ -1,7 +1,6 @@
 """What the report says that the server enforces, across restarts too."""
 
 import collections
-import json
 import logging
 import random
 import stat
@@ -16,7 +15,8 @@ from task_builder.runtime.noise import NoiseStream
 from task_builder.runtime.participation import Attendance
 from task_builder.runtime.server import ledger
 from task_builder.runtime.server.errors import JobError
-from task_builder.runtime.server.ledger import open_ledger
+from task_builder.runtime.server.ledger import Ledger, open_ledger
+from task_builder.runtime.server.ledger_file import LedgerFile
 from task_builder.runtime.server.rules import Rules, TrainingRules
 from tests import builds
 from tests.targets.nvflare.jobs import SITES, Job, difference, flat
@@ -27,6 +27,11 @@ STEP = 0.1
 
 class Crash(Exception):
     pass
+
+
+@pytest.fixture
+def home(tmp_path):
+    return tmp_path / "population" / "task"
 
 
 def open_book(folder):
@@ -102,45 +107,50 @@ def test_a_restart_keeps_the_memory_of_correlated_noise(bundles, tmp_path, monke
     np.testing.assert_array_equal(flat(whole.run().weights()), flat(run_a_round_at_a_time(stopped).weights()))
 
 
-@pytest.mark.parametrize(("writes", "done"), [(0, 0), (1, 0), (2, 1)])
-def test_no_checkpoint_appears_before_its_round_is_recorded(tmp_path, monkeypatch, writes, done):
-    real = iter([ledger.write_private] * writes)
-    with monkeypatch.context() as patch, pytest.raises(Crash), open_book(tmp_path) as book:
-        patch.setattr(ledger, "write_private", lambda *arguments: next(real, _crash)(*arguments))
-        patch.setattr(book, "checkpoint", _crash)  # Asked for last, to give the checkpoint its real name.
+@pytest.mark.parametrize(
+    ("owner", "step", "done"),
+    [(ledger, "write_private", 0), (LedgerFile, "commit", 0), (Ledger, "checkpoint", 1)],
+)
+def test_no_checkpoint_appears_before_its_round_is_recorded(home, monkeypatch, owner, step, done):
+    with monkeypatch.context() as patch, pytest.raises(Crash), open_book(home) as book:
+        patch.setattr(owner, step, _crash)
         book.commit({"w": np.ones(2)}, ["a"], {})
-    assert not list(tmp_path.glob("*.ckp"))
-    with open_book(tmp_path) as book:
-        assert (book.rounds_done, book.attendance(["a"]).joined[0], len(list(tmp_path.glob("*.ckp")))) == (
+    assert not list(home.glob("*.ckp"))
+    with open_book(home) as book:
+        assert (book.rounds_done, book.attendance(["a"]).joined[0], len(list(home.glob("*.ckp")))) == (
             done,
             done,
             done,
         )
         assert (book.latest_state(["w"]) is not None) == bool(done)
-    assert not (tmp_path / ".pending").exists()
+    assert not (home / ".pending").exists()
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda home: (home / "ledger.json").unlink(), "missing or older"),
+        (lambda home: [path.unlink() for path in home.glob("ledger.*")], "missing or older"),
+        (lambda home: (home / "ledger.sqlite").unlink(), "ledger.sqlite is missing"),
+        (lambda home: (home / "ledger.sqlite").write_bytes(b""), "no such table"),
+        (lambda home: (home / "ledger.sqlite").write_bytes(b"x" * 5000), "is damaged"),
+        (lambda home: (home.parent / "population.json").write_text("{}"), "is damaged"),
         (lambda home: (home / "ledger.json").write_text("[]"), "is damaged"),
         (lambda home: (home / "ledger.json").write_text('{"rounds_done'), "is damaged"),
         (lambda home: (home / "round_000002.ckp").unlink(), "missing or has changed"),
         (lambda home: (home / "round_000001.ckp").replace(home / "round_000002.ckp"), "or has changed"),
     ],
 )
-def test_the_server_never_goes_back(tmp_path, damage, message):
-    with open_book(tmp_path) as book:
+def test_the_server_never_goes_back(home, damage, message):
+    with open_book(home) as book:
         for value in (1.0, 2.0):
             book.commit({"server/global_model_weights/trainable/0": np.array([value])}, SITES, {})
-    damage(tmp_path)
-    with pytest.raises(JobError, match=message), open_book(tmp_path) as book:
+    damage(home)
+    with pytest.raises(JobError, match=message), open_book(home) as book:
         book.latest_state(["w"])
 
 
-def test_two_jobs_cannot_share_a_ledger(tmp_path):
-    with open_book(tmp_path), pytest.raises(JobError, match="another job"), open_book(tmp_path):
+def test_two_jobs_cannot_share_a_ledger(home):
+    with open_book(home), pytest.raises(JobError, match="another job"), open_book(home):
         pass
 
 
@@ -199,9 +209,7 @@ def test_nothing_but_the_model_depends_on_the_draw(bundles, tmp_path, monkeypatc
         sites = {**marking_sites(), "site-1": None, "site-2": lambda task: difference(np.nan)}
         job = Job(bundles("sampled"), tmp_path / str(draw), sites, rounds=1, max_participations=1).run()
         log = [line.replace(str(job.folder), "") for line in caplog.messages]
-        seen.append(
-            (job.asked, job.records(), log, json.loads((job.home / "ledger.json").read_text())["sites"])
-        )
+        seen.append((job.asked, job.records(), log, job.listed()))
     assert seen[0] == seen[1]
     assert not joined(job).any()
 
@@ -213,8 +221,10 @@ def test_sampled_sites_keep_their_separation_and_cap(bundles, tmp_path, seeded_d
         assert np.diff(np.flatnonzero(site)).min() >= 3
 
 
-def test_a_sampled_round_needs_enough_sites_to_draw_the_goal_from(bundles, tmp_path):
-    job = Job(bundles("sampled"), tmp_path, {**marking_sites(), "site-1": lambda task: None})
+def test_a_sampled_job_needs_a_quorum_to_start_and_none_for_a_round(bundles, tmp_path):
+    job = Job(bundles("sampled"), tmp_path, dict(list(marking_sites().items())[1:]))
     with pytest.raises(JobError, match="needs 6 sites and has 5"):
         job.run()
     assert not job.checkpoints()
+    job.members = dict.fromkeys(SIX, lambda task: None)
+    assert not joined(job.run()).any() and len(job.checkpoints()) == 3

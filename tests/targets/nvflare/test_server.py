@@ -7,11 +7,10 @@ from nvflare.apis.shareable import Shareable, make_reply
 
 import task_builder
 from task_builder.runtime import graphs
-from task_builder.runtime.server.errors import JobError
 from task_builder.simulation.options import SimulationOptions
 from task_builder.simulation.simulate import simulate
 from tests import builds
-from tests.targets.nvflare.jobs import SITES, Job, difference, flat, read_weights
+from tests.targets.nvflare.jobs import SITES, Job, difference, flat, read_weights, training_script
 
 ONE_SITES_MOST = builds.SERVER_RATE * builds.CLIPPED / builds.GOAL
 
@@ -102,25 +101,11 @@ BAD_REPLIES = {
 
 
 @pytest.mark.parametrize("fault", BAD_REPLIES)
-def test_a_bad_reply_fails_the_round_until_another_site_stands_in(bundles, tmp_path, fault):
-    job = with_one(bundles("fed_avg"), tmp_path, BAD_REPLIES[fault])
-    with pytest.raises(
-        JobError, match="round 1 was not applied: the round needs 3 sites and has 2"
-    ) as failure:
-        job.run()
-    assert fault in str(failure.value)
-    assert not job.checkpoints()
-
-    job.members["site-4"] = idle
-    job.run()
-    assert job.asked[-2:] == [list(SITES), ["site-4"]]
+def test_a_bad_reply_counts_as_zeros_and_nobody_replaces_its_site(bundles, tmp_path, caplog, fault):
+    job = with_one(bundles("fed_avg"), tmp_path, BAD_REPLIES[fault], spare=lambda task: difference(1)).run()
+    assert fault in caplog.text
+    assert job.asked == [list(SITES)]
     assert moved(job) < 1e-7
-
-
-def test_a_site_that_failed_is_asked_last(bundles, tmp_path):
-    sites = {"a": lambda task: None, **dict.fromkeys(SITES, idle)}
-    job = Job(bundles("fed_avg"), tmp_path, sites).run()
-    assert job.asked == [["a", "site-1", "site-2"], ["site-3"], list(SITES), list(SITES)]
 
 
 def test_non_trainable_weights_never_change(bundles, tmp_path):
@@ -180,7 +165,8 @@ def test_the_server_keeps_nothing_unnoised_when_asked_not_to(bundles, tmp_path, 
 
 
 def test_training_goes_on_when_an_evaluation_falls_short(bundles, tmp_path, caplog):
-    job = Job(bundles("fed_avg"), tmp_path, dict.fromkeys(SITES, idle), evaluates=True).run()
+    sites = {**dict.fromkeys(SITES), "site-1": training_script("return model")}  # It has no @evaluate.
+    job = Job(bundles("fed_avg"), tmp_path, sites, evaluates=True).run()
     assert len(job.checkpoints()) == 3
     assert ["error" in record for record in job.records()] == [False, True] * 3
     assert "the evaluation after round 3 is left out" in caplog.text

@@ -55,7 +55,7 @@ def test_compiled_sites_give_the_simulations_weights(bundles, tmp_path):
     assert files == {"manifest.json", *task_builder.load_bundle(bundle.path).manifest.files}
 
 
-def test_numpy_sites_train_without_tensorflow_and_a_hang_fails_the_job(bundles, tmp_path):
+def test_numpy_sites_train_without_tensorflow_and_one_that_hangs_counts_as_zeros(bundles, tmp_path):
     proof = """
         import sys, threading
         assert sys.modules["tensorflow"] is sys.modules["task_builder"] is None
@@ -70,7 +70,9 @@ def test_numpy_sites_train_without_tensorflow_and_a_hang_fails_the_job(bundles, 
         (tmp_path / f"site-{number}.py").write_text(training_script(body, proof))
     environment = {settings.SITE_SCRIPT: str(tmp_path / "{site}.py"), settings.TIMEOUT: "25"}
     status, output, checkpoints = run_simulator(bundles("fed_avg"), tmp_path, 3, environment, ("tensorflow",))
-    assert (status, len(checkpoints)) == (2, 2), output[-3000:]
-    assert "round 3 was not applied: the round needs 3 sites and has 2 (site-3 " in output
-    expected = Job(bundles("fed_avg"), tmp_path / "compiled").run().weights(2)
-    np.testing.assert_allclose(flat(read_weights(checkpoints[-1])), flat(expected), atol=1e-5, rtol=0)
+    assert (status, len(checkpoints)) == (0, 3), output[-3000:]
+    expected = Job(bundles("fed_avg"), tmp_path / "compiled").run(until=2)
+    expected.members["site-3"] = lambda task: None
+    np.testing.assert_allclose(
+        flat(read_weights(checkpoints[-1])), flat(expected.run().weights()), atol=1e-5, rtol=0
+    )

@@ -85,7 +85,7 @@ def test_the_simulators_job_id_does_not_make_a_site_simulated(private, serves, t
 
 
 def test_what_a_ledger_in_the_workspace_counted_moves_to_the_named_folder(private, serves, tmp_path, caplog):
-    job, named = Job(private, tmp_path / "job"), {BUDGET: "3 1e-4", FOLDER: tmp_path / "ledger"}
+    job, named = Job(private, tmp_path / "job"), {BUDGET: "2 1e-5", FOLDER: tmp_path / "ledger"}
     assert serves(job, {}, simulated=True) and serves(job, {}, simulated=True)
     assert [serves(job, named) for _ in range(2)] == [True, False]
     assert "all 3 training rounds" in caplog.text

@@ -23,6 +23,14 @@ def ask(job, task_name="train", index=0, timeout=60):
     )
 
 
+def poll(job):
+    return job.poll(["site-1"])["site-1"].phases
+
+
+def is_zeros(reply):
+    return not flat(from_shareable(reply).data).any()
+
+
 def one_site(bundle, folder, script):
     return Job(bundle, folder, {"site-1": script})
 
@@ -103,7 +111,8 @@ def test_sites_send_only_the_update_when_only_noised_values_are_released(bundles
     ids=range(11),
 )
 def test_a_scripts_mistake_is_named(bundles, tmp_path, caplog, script, message):
-    assert ask(one_site(bundles("fed_avg"), tmp_path, script)).get_return_code() == "EXECUTION_EXCEPTION"
+    job = one_site(bundles("fed_avg"), tmp_path, script)
+    assert not poll(job) or is_zeros(ask(job))
     assert message in caplog.text
 
 
@@ -129,7 +138,7 @@ def test_what_may_quote_data_is_neither_sent_nor_in_nvflares_log(bundles, tmp_pa
     (tmp_path / "data/site-1.csv").write_text("x0,x1,Jane Doe,x3,x4,z\n1,2,3,4,5,0\n")
     reply = ask(job)
     log = tmp_path / "task_builder_errors.txt"
-    assert reply.get_return_code() == "EXECUTION_EXCEPTION"
+    assert is_zeros(reply)
     assert "Jane" not in repr(reply) + caplog.text
     assert str(log) in caplog.text
     assert "Jane Doe" in log.read_text()
@@ -155,33 +164,41 @@ def test_bad_rows_leave_a_sites_reply_and_log_as_they_were(bundles, tmp_path, ca
 def test_a_site_that_hangs_gives_up_and_later_recovers(bundles, tmp_path, caplog, monkeypatch):
     release = threading.Event()
     monkeypatch.setattr(threading, "release_site", release, raising=False)
-    script = training_script("import threading; threading.release_site.wait(); return model")
+    script = training_script(
+        "import threading; threading.release_site.wait(); return FLModel(params=trained(model))"
+    )
     job = one_site(bundles("fed_avg"), tmp_path, script)
-    assert [ask(job, timeout=1).get_return_code() for _ in range(2)] == ["EXECUTION_EXCEPTION"] * 2
+    assert poll(job) and all(is_zeros(ask(job, timeout=1)) for _ in range(2))
     assert "stopped waiting" in caplog.text
     assert "still busy" in caplog.text
     release.set()
     job._executors["site-1"]._worker._last.result()
-    assert ask(job).get_return_code() == "OK"
+    assert not is_zeros(ask(job))
 
 
 @pytest.mark.parametrize(
-    ("data", "least", "message"),
-    [("", 0, f"set {settings.SITE_DATA}"), ("data.csv", 0, "give an absolute path"), (None, 4, "stays out")],
+    ("data", "message"),
+    [
+        ("", f"set {settings.SITE_DATA}"),
+        ("data.csv", "give an absolute path"),
+        ("/no/data.csv", "nothing at"),
+    ],
 )
-def test_a_compiled_site_says_why_it_cannot_train(bundles, tmp_path, caplog, data, least, message):
-    job = one_site(bundles("fed_avg"), tmp_path, None)
-    job.data = job.data if data is None else data
-    dataclasses.replace(job.rules, min_example_count=least).save(job.assets)
-    assert ask(job).get_return_code() == "EXECUTION_EXCEPTION"
-    assert message in caplog.text
+def test_a_site_with_a_wrong_setting_stops_the_job_before_it_spends_anything(
+    bundles, tmp_path, caplog, data, message
+):
+    job = Job(bundles("fed_avg"), tmp_path)
+    job.data = data
+    with pytest.raises(JobError, match=r"needs 3 sites and has 0 \(site-1 cannot take part in training"):
+        job.run()
+    assert message in caplog.text and not job.asked
 
 
 def test_min_example_count_counts_the_rows_that_were_read_in_every_round(bundles, tmp_path):
     job = Job(bundles("fed_avg"), tmp_path, {"site-1": None}, report_goal=1)
     (tmp_path / "data/site-1.csv").write_text("x0,x1,x2,x3,x4,y\n1,2,3,4,5,0\n1,2,3,4,5,77\n")
     dataclasses.replace(job.rules, min_example_count=2).save(job.assets)
-    assert [reply.get_return_code() for reply in job.run().replies] == ["OK"] * 3
+    assert [is_zeros(reply) for reply in job.run().replies] == [False] * 3
 
 
 def test_only_known_placeholders_are_filled(monkeypatch):

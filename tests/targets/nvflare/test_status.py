@@ -11,8 +11,8 @@ from nvflare.apis.fl_context import FLContextManager
 
 import task_builder
 from task_builder import InputError, TaskBuilderError, cli
-from task_builder.privacy import gaussian
 from task_builder.report.spending import spent_after
+from task_builder.runtime.accounting import gaussian
 from task_builder.runtime.checkpoints import decode_checkpoint
 from task_builder.runtime.files import locked
 from task_builder.runtime.server.errors import JobError
@@ -123,9 +123,10 @@ def test_a_round_is_read_whole_while_its_checkpoint_awaits_its_name(bundles, tmp
     pending.write_bytes(b"the next round")
     with pytest.raises(JobError, match="is missing or has changed"):
         progress.read_progress(tmp_path / "server", job.rules, with_weights=True)
-    (job.home / "ledger.json").unlink()
-    with pytest.raises(JobError, match="is missing or damaged"):  # Rather than "no privacy spent".
-        progress.read_progress(tmp_path / "server", job.rules, with_weights=False)
+    for name in ("ledger.sqlite", "ledger.json"):
+        (job.home / name).unlink()
+        with pytest.raises(JobError, match="is missing"):  # Rather than "no privacy spent".
+            progress.read_progress(tmp_path / "server", job.rules, with_weights=False)
 
 
 def test_a_ledger_that_is_still_in_use_gives_no_last_count(bundles, tmp_path, monkeypatch):

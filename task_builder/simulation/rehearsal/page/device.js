@@ -40,6 +40,10 @@ function showEvent({ type, phase, round, taken, reason }) {
     element("results").prepend(
       create("li", create("span", `Round ${round}: ${DID[phase]}, ${outcome}`), create("span", took)),
     );
+  } else if (type === "problem") {
+    element("results").prepend(
+      create("li", create("span", `In ${phase}, this device sends zeros: ${reason}`)),
+    );
   } else if (type === "retrying") {
     showStatus("waiting", `Trying again: ${reason}`);
   } else {

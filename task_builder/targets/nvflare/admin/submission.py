@@ -4,7 +4,7 @@ import dataclasses
 import pathlib
 import secrets
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from task_builder.diagnostics import InputError, TaskBuilderError, error
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 LARGEST_FILE_WITH_A_TOKEN = 10 * 1024 * 1024
 _REPEAT_HELP = (
     "--allow_repeat submits it again. The server's ledger allows only the rounds that are left; "
-    "if that ledger is gone, the task starts anew and spends the privacy budget again"
+    "if the population's folder there is gone, the task starts anew and spends the privacy budget again"
 )
 
 
@@ -57,7 +57,8 @@ class Submission:
             or Record()
         )
 
-    def submit(self, server: "Server") -> Submitted:
+    def submit(self, server: "Server", check: Callable[[Sequence[Job]], None]) -> Submitted:
+        """`check` is given the population's jobs before a new one is sent, and may refuse it."""
         with locked_folder(self._journal):
             record, jobs = self.record(), server.jobs(self.job.rules.name)
             # An unfinished upload is finished first, even with allow_repeat: a command must be safe to repeat.
@@ -67,6 +68,8 @@ class Submission:
                 return Submitted(found.id, found=found)
             earlier = [job for job in jobs if job.identity == self.job.identity]
             self._refuse_a_second_job(record, jobs, earlier)
+            if not record.unanswered:
+                check(jobs)
             job_id = self._send(server, record if record.unanswered else Record(), record)
             return Submitted(job_id, follows=earlier[-1] if earlier else None)
 

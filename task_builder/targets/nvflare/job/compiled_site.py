@@ -11,6 +11,7 @@ from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
 
 from ....runtime import graphs
 from ....runtime.data import DataSettings, read_examples
+from ....runtime.data_settings import locate
 from ....runtime.graphs import EVALUATION, TRAINING
 from ....runtime.runner import MISFITS, Runner
 from ....runtime.server.errors import JobError
@@ -32,11 +33,33 @@ class CompiledSite:
         """A task that protects each record has a ledger. What `warn` is told may quote the data."""
         self._assets, self._rules, self._ledger, self._warn = assets, rules, ledger, warn
         self._site = site
-        self._runners: dict[str, Runner] = {}
+        self._runners = {phase: Runner(graphs.load_round(assets / phase)) for phase in rules.phases}
         self._examples: dict[pathlib.Path, list[bytes]] = {}
 
+    def check(self, phase: str, data: pathlib.Path | None) -> None:
+        """Fails for a wrong setting. With whole sites as the unit, what a file holds must not decide that."""
+        if not (data and locate(data)[0].exists()):
+            found = f"there is nothing at {data}" if data else "this site has nothing to train on"
+            raise JobError(
+                f"{found}; set {settings.SITE_DATA} to its data file, "
+                f"or {settings.SITE_SCRIPT} to its own training script"
+            )
+        if self._ledger and self._rules.records:
+            self._ledger.require_room(self._rules.records)
+            self._read(phase, data)
+
     def train(self, task: FLModel, data: pathlib.Path | None) -> FLModel:
-        uploads, examples = self._run(TRAINING, task, data)
+        return self._result(TRAINING, task, *self._run(TRAINING, task, data))
+
+    def evaluate(self, task: FLModel, data: pathlib.Path | None) -> FLModel:
+        return self._result(EVALUATION, task, *self._run(EVALUATION, task, data))
+
+    def zeros(self, phase: str, task: FLModel) -> FLModel:
+        return self._result(phase, task, self._runners[phase].add_up([]), 0)
+
+    def _result(self, phase: str, task: FLModel, uploads: Arrays, examples: int) -> FLModel:
+        if phase == EVALUATION:
+            return FLModel(metrics={}, meta={messages.UPLOADS: uploads})
         # The graph's update is old minus new, or a gradient, and NVFlare's difference is new minus old.
         ports = graphs.with_role(self._runners[TRAINING].round.client.outputs, graphs.Role.UPDATE)
         flat = -np.concatenate([uploads.pop(port.name) for port in ports])
@@ -48,33 +71,25 @@ class CompiledSite:
             meta[MetaKey.NUM_STEPS_CURRENT_ROUND] = self._steps(examples)
         return FLModel(ParamsType.DIFF, difference, meta=meta)
 
-    def evaluate(self, task: FLModel, data: pathlib.Path | None) -> FLModel:
-        return FLModel(metrics={}, meta={messages.UPLOADS: self._run(EVALUATION, task, data)[0]})
-
-    def _run(self, phase: str, task: FLModel, data: pathlib.Path | None) -> tuple[Arrays, int]:
-        if data is None:
-            raise JobError(
-                f"this site has nothing to train on; set {settings.SITE_DATA} to its data file, "
-                f"or {settings.SITE_SCRIPT} to its own training script"
-            )
-        if not (self._assets / phase).is_dir():
-            raise JobError(f"this task has no {phase}")
-        if phase not in self._runners:
-            self._runners[phase] = Runner(graphs.load_round(self._assets / phase))
-        runner = self._runners[phase]
+    def _read(self, phase: str, data: pathlib.Path) -> list[bytes]:
         if data not in self._examples:
             examples = read_examples(
                 data,
-                runner.round.schema,
+                self._runners[phase].round.schema,
                 settings=DataSettings.load(self._assets),
                 encoding=os.environ.get(settings.SITE_ENCODING, "").strip() or None,
                 warn=self._warn,
                 at_site=True,
             )
             if len(examples) < (least := self._rules.min_example_count):
-                raise JobError(f"this site stays out: it has fewer than min_example_count ({least}) examples")
+                raise JobError(f"it has fewer than min_example_count ({least}) examples")
             self._examples[data] = examples
-        examples = self._examples[data]
+        return self._examples[data]
+
+    def _run(self, phase: str, task: FLModel, data: pathlib.Path | None) -> tuple[Arrays, int]:
+        if data is None or phase not in self._runners:
+            raise JobError(f"this site has no data for {phase}, or the task has no {phase}")
+        runner, examples = self._runners[phase], self._read(phase, data)
         prefix = graphs.WEIGHTS.replace(graphs.STATE, graphs.BROADCAST)
         broadcast = {prefix + name: value for name, value in task.params.items()} | task.meta[messages.EXTRAS]
         if not (records := self._rules.records):

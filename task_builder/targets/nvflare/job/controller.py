@@ -13,7 +13,7 @@ from nvflare.app_common.decomposers import numpy_decomposers
 
 from ....runtime.graphs import TRAINING
 from ....runtime.server.errors import BadReply, JobError
-from ....runtime.server.replies import Reply, Request
+from ....runtime.server.replies import Readiness, Reply, Request
 from . import messages, settings
 from .workspace import assets_of, server_dir_of
 
@@ -58,22 +58,25 @@ class _Network:
     def sites(self) -> list[str]:
         return sorted({client.name for client in self.fl_ctx.get_engine().get_clients()})
 
+    def poll(self, sites: Sequence[str]) -> dict[str, Readiness]:
+        answers = self._send(settings.POLL, messages.poll_message(self.timeout), sites)
+        return {site: messages.read_readiness(answer) for site, answer in answers.items()}
+
     def ask(self, request: Request, sites: Sequence[str]) -> dict[str, Reply | BadReply]:
+        name = settings.TRAIN if request.phase == TRAINING else settings.VALIDATE
+        answers = self._send(name, messages.task_message(request, self.timeout), sites)
+        return {site: messages.read_reply(request, answer) for site, answer in answers.items()}
+
+    def _send(self, name: str, message: Shareable, sites: Sequence[str]) -> dict[str, Shareable]:
         answers: dict[str, Shareable] = {}
 
         def receive(client_task: ClientTask, fl_ctx: FLContext) -> None:
             answers[client_task.client.name], client_task.result = client_task.result, None
 
-        name = settings.TRAIN if request.phase == TRAINING else settings.VALIDATE
-        task = Task(
-            name,
-            messages.task_message(request, self.timeout),
-            timeout=self.timeout,
-            result_received_cb=receive,
-        )
+        task = Task(name, message, timeout=self.timeout, result_received_cb=receive)
         self.controller.broadcast_and_wait(
             task, self.fl_ctx, list(sites), min_responses=len(sites), abort_signal=self.abort_signal
         )
         if self.abort_signal.triggered or task.completion_status not in _ENDED_IN_ORDER:
             raise JobError("the job was stopped in the middle of a round; submit it again to go on")
-        return {site: messages.read_reply(request, answer) for site, answer in dict(answers).items()}
+        return dict(answers)

@@ -71,7 +71,7 @@ class NodeExecutor(HierarchicalUpdateGatherer):
                     self.log_error(fl_ctx, str(failure))
                     return make_reply(ReturnCode.EXECUTION_EXCEPTION)
                 self.log_info(fl_ctx, f"serving devices on {door.host}, port {door.port}")
-            # NVFlare ends a node's task at its first report that fails. What that held is made up by other devices.
+            # NVFlare ends a node's task at its first report that fails. What that held counts as zeros.
             updater.last_heard = time.monotonic()
             while True:
                 super().execute(task_name, shareable, fl_ctx, abort_signal)

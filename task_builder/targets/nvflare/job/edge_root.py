@@ -43,9 +43,10 @@ class RoundsAssessor(Assessor):
             seconds = "a whole number of seconds"
             device = settings.whole_number(settings.DEVICE_TIMEOUT, 120, seconds)
             round_ = settings.whole_number(settings.ROUND_TIMEOUT, 1200, seconds)
+            inviting = settings.whole_number(settings.INVITING_TIMEOUT, 10, seconds)
             from ....runtime.edge.root import Root, Timeouts
 
-            self._root = Root(assets, Timeouts(device, round_))
+            self._root = Root(assets, Timeouts(device, round_, inviting))
             if not self._is_stopped:
                 self._root.run(server_dir)
             self._end = time.monotonic() + _FAREWELL_SECONDS

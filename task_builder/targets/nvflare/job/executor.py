@@ -1,6 +1,7 @@
 """The site's end of the job."""
 
 import concurrent.futures
+import functools
 import os
 import pathlib
 import queue
@@ -8,25 +9,25 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from nvflare.apis.executor import Executor
 from nvflare.apis.fl_constant import FLContextKey, ReturnCode
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable, make_reply
 from nvflare.apis.signal import Signal
-from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.decomposers import numpy_decomposers
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
 from ....runtime.graphs import EVALUATION, TRAINING
 from ....runtime.kernels import prefer_onednn
 from ....runtime.server.errors import JobError
+from ....runtime.server.replies import Readiness
 from ....runtime.server.rules import RecordRules, Rules
 from ....runtime.site_ledger import Budget, SiteLedger
 from . import messages, settings
 from .script_site import ScriptSite
-from .settings import TRAIN
+from .settings import POLL, TRAIN
 from .workspace import assets_of
 
 # NVFlare streams a site's error log to the server, and a traceback or a data error may quote records.
@@ -34,6 +35,8 @@ from .workspace import assets_of
 PRIVATE_LOG = "task_builder_errors.txt"
 # Beside that file, with a folder for the site: the ledger of a simulated site, or one that an earlier release kept.
 LEDGERS = "task_builder_ledgers"
+
+T = TypeVar("T")
 
 
 class _Worker:
@@ -43,7 +46,7 @@ class _Worker:
         self._calls: queue.SimpleQueue = queue.SimpleQueue()
         self._last: concurrent.futures.Future | None = None
 
-    def call(self, function: Callable[[], FLModel], timeout: float, abort_signal: Signal) -> FLModel:
+    def call(self, function: Callable[[], T], timeout: float, abort_signal: Signal) -> T:
         if self._last is None:
             threading.Thread(target=self._serve, daemon=True).start()
         elif not self._last.done():
@@ -88,52 +91,72 @@ class SiteExecutor(Executor):
 
         # The simulator's own process sets this. A job's id or name would not do, since the server chooses those.
         simulated = bool(fl_ctx.get_prop(FLContextKey.SIMULATE_MODE))
+
+        def run(function: Callable[[], T]) -> T:
+            return self._worker.call(function, task.meta[messages.TIMEOUT], abort_signal)
+
+        def explained(failure: BaseException) -> str:
+            if isinstance(failure, JobError):
+                return str(failure)
+            _note_privately(log, heading, _details(failure))
+            return f"{type(failure).__name__}; the details may quote data, so they are only in {log}"
+
+        def tell(action: str, failure: BaseException) -> None:
+            self.log_error(fl_ctx, f"{name} cannot {action}: {explained(failure)}", fire_event=False)
+
         try:
             ledger = None
             if rules.records:
                 ledger = _ledger(home, name, rules.records, simulated=simulated)
             else:
                 _require_consent(simulated=simulated)
-            result = self._worker.call(
-                lambda: self._perform(task_name, task, name, assets, rules, ledger, warn),
-                task.meta[messages.TIMEOUT],
-                abort_signal,
-            )
-            return FLModelUtils.to_shareable(result)
-        except JobError as failure:
-            reason = str(failure)
+            site = self._site = self._site or run(lambda: _open_site(name, assets, rules, ledger, warn))
+
+            def data(phase: str) -> pathlib.Path | None:
+                return settings.path_setting(settings.SITE_DATA, site=name, task=rules.name, phase=phase)
+
+            if task_name == POLL:
+                able = []
+                for phase in rules.phases:
+                    try:
+                        run(functools.partial(site.check, phase, data(phase)))
+                        able.append(phase)
+                    except Exception as failure:
+                        tell(f"take part in {phase}", failure)
+                return messages.readiness_message(Readiness(able, not isinstance(site, ScriptSite)))
+            phase = TRAINING if task_name == TRAIN else EVALUATION
+            perform = site.train if task_name == TRAIN else site.evaluate
+            try:
+                return FLModelUtils.to_shareable(run(lambda: perform(task, data(phase))))
+            except (Exception, SystemExit) as failure:
+                if (
+                    rules.records
+                ):  # No one record makes a site fail, and zeros without noise would show it too.
+                    raise
+                # The site's data may be the cause, so the server must not be able to act on it.
+                warn(f"this site sends zeros: {(reason := explained(failure))}")
+                if simulated:
+                    self.log_warning(fl_ctx, f"{name} cannot {task_name}, and sends zeros: {reason}")
+                return FLModelUtils.to_shareable(site.zeros(phase, task))
         except (Exception, SystemExit) as failure:
-            _note_privately(log, heading, _details(failure))
-            reason = f"{type(failure).__name__}; the details may quote data, so they are only in {log}"
-        self.log_error(fl_ctx, f"{name} cannot {task_name}: {reason}", fire_event=False)
-        return make_reply(ReturnCode.EXECUTION_EXCEPTION)
+            tell("take part" if task_name == POLL else task_name, failure)
+            return make_reply(ReturnCode.EXECUTION_EXCEPTION)
 
-    def _perform(
-        self,
-        task_name: str,
-        task: FLModel,
-        site: str,
-        assets: pathlib.Path,
-        rules: Rules,
-        ledger: SiteLedger | None,
-        warn: Callable[[str], None],
-    ) -> FLModel:
-        if self._site is None:
-            if script := settings.path_setting(settings.SITE_SCRIPT, site=site, task=rules.name):
-                if rules.records:
-                    raise JobError(
-                        "this task protects each record, and a site's own script would neither clip them nor add "
-                        f"noise; unset {settings.SITE_SCRIPT}"
-                    )
-                self._site = ScriptSite(script, site, rules)
-            else:
-                prefer_onednn()
-                from .compiled_site import CompiledSite  # Imports TensorFlow.
 
-                self._site = CompiledSite(site, assets, rules, ledger, warn)
-        phase = TRAINING if task_name == TRAIN else EVALUATION
-        data = settings.path_setting(settings.SITE_DATA, site=site, task=rules.name, phase=phase)
-        return self._site.train(task, data) if task_name == TRAIN else self._site.evaluate(task, data)
+def _open_site(
+    site: str, assets: pathlib.Path, rules: Rules, ledger: SiteLedger | None, warn: Callable[[str], None]
+) -> Any:
+    if script := settings.path_setting(settings.SITE_SCRIPT, site=site, task=rules.name):
+        if rules.records:
+            raise JobError(
+                "this task protects each record, and a site's own script would neither clip them nor add "
+                f"noise; unset {settings.SITE_SCRIPT}"
+            )
+        return ScriptSite(script, site, rules)
+    prefer_onednn()
+    from .compiled_site import CompiledSite  # Imports TensorFlow.
+
+    return CompiledSite(site, assets, rules, ledger, warn)
 
 
 def _budget() -> Budget | None:

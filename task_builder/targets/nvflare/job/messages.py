@@ -1,7 +1,7 @@
 """What the server and the sites put in NVFlare's messages.
 
 The server sends WEIGHTS. A site answers a training task with WEIGHTS or WEIGHT_DIFF (new minus old), and an
-evaluation task with METRICS.
+evaluation task with METRICS. A poll and its answer are METRICS with none.
 """
 
 from collections.abc import Mapping
@@ -14,12 +14,31 @@ from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
 from ....runtime.graphs import TRAINING
 from ....runtime.server.errors import BadReply, shown
-from ....runtime.server.replies import Reply, Request
+from ....runtime.server.replies import Readiness, Reply, Request
 
 # Keys of a message's meta.
 EXTRAS = "broadcast"
 TIMEOUT = "timeout_seconds"  # How long the server waits.
 UPLOADS = "uploads"
+_PHASES, _COMPILED = "phases", "compiled"
+
+
+def poll_message(timeout: int) -> Shareable:
+    return FLModelUtils.to_shareable(FLModel(metrics={}, meta={TIMEOUT: timeout}))
+
+
+def readiness_message(readiness: Readiness) -> Shareable:
+    meta = {_PHASES: list(readiness.phases), _COMPILED: readiness.is_compiled}
+    return FLModelUtils.to_shareable(FLModel(metrics={}, meta=meta))
+
+
+def read_readiness(message: Shareable) -> Readiness:
+    try:
+        dxo = _opened(message, DataKind.METRICS)
+    except BadReply:
+        return Readiness()
+    phases = dxo.get_meta_prop(_PHASES)
+    return Readiness(phases if isinstance(phases, list) else (), dxo.get_meta_prop(_COMPILED) is True)
 
 
 def task_message(request: Request, timeout: int) -> Shareable:

@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import hashlib
 import io
-import json
 import pathlib
 import time
 from typing import Any
@@ -18,6 +17,7 @@ import numpy as np
 from ....runtime.files import locked
 from ....runtime.server import layout
 from ....runtime.server.errors import JobError
+from ....runtime.server.ledger_file import Summary, read_summary
 from ....runtime.server.rules import Rules
 
 FORMAT_VERSION = 1
@@ -42,24 +42,17 @@ class Progress:
 
 def read_progress(server_dir: pathlib.Path, rules: Rules, *, with_weights: bool) -> Progress:
     folder = layout.task_folder(server_dir, rules)
-    path, rounds_done, digest, noise = folder / layout.LEDGER, 0, "", rules.noise
-    if path.exists() or layout.newest_checkpoint_round(folder):
-        try:
-            ledger = json.loads(path.read_bytes())
-            rounds_done, digest, noise = (
-                int(ledger["rounds_done"]),
-                ledger["checkpoint_sha256"],
-                ledger["noise"],
-            )
-        except (FileNotFoundError, ValueError, KeyError, TypeError) as cause:
-            raise JobError(f"{path} is missing or damaged") from cause
+    summary = read_summary(folder) or Summary(rules.noise)
+    rounds_done, digest = summary.rounds_done, summary.checkpoint_sha256
+    if not rounds_done and layout.newest_checkpoint_round(folder) and not read_summary(folder):
+        raise JobError(f"{folder / layout.DATABASE} is missing")
     records = [
         {key: each[key] for key in _RECORD_KEYS}
         for each in layout.metric_records(folder)
         if all(key in each for key in _RECORD_KEYS) and each["round"] <= rounds_done
     ]
     weights = _weights(_checkpoint(folder, rounds_done, digest)) if with_weights and rounds_done else ""
-    return Progress(rules.identity, noise, rounds_done, records, weights)
+    return Progress(rules.identity, summary.noise, rounds_done, records, weights)
 
 
 def wait_until_closed(server_dir: pathlib.Path, rules: Rules) -> None:
@@ -82,7 +75,7 @@ def _checkpoint(folder: pathlib.Path, rounds_done: int, digest: str) -> bytes:
         with contextlib.suppress(FileNotFoundError):
             if hashlib.sha256(data := path.read_bytes()).hexdigest() == digest:
                 return data
-    if json.loads((folder / layout.LEDGER).read_bytes())["rounds_done"] > rounds_done:
+    if (now := read_summary(folder)) and now.rounds_done > rounds_done:
         return named.read_bytes()  # A round was committed meanwhile, so this one now has only its weights.
     raise JobError(f"{named} is missing or has changed")
 

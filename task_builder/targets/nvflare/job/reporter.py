@@ -12,6 +12,7 @@ from nvflare.apis.fl_context import FLContext
 
 from ....runtime.files import write_private
 from ....runtime.server.errors import JobError
+from ....runtime.server.ledger_file import read_account
 from ....runtime.server.rules import Rules
 from . import progress
 from .workspace import assets_of, drop_message_statistics, server_dir_of
@@ -46,6 +47,10 @@ class ProgressReporter(FLComponent):
             if is_last:
                 progress.wait_until_closed(server_dir, rules)
             found = progress.read_progress(server_dir, rules, with_weights=with_weights)
+            population = read_account(server_dir / rules.name)
         except (JobError, OSError) as failure:
             return answer | {"failure": self._failure or str(failure)}
-        return answer | {"progress": dataclasses.asdict(found)}
+        return answer | {
+            "progress": dataclasses.asdict(found),
+            "population": json.dumps(dataclasses.asdict(population)),
+        }

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 from nvflare.apis.dxo import MetaKey
-from nvflare.app_common.abstract.fl_model import FLModel
+from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
 
+from ....runtime.graphs import TRAINING
 from ....runtime.server.errors import JobError, shown
 from ....runtime.server.replies import Arrays, trainable
 from ....runtime.server.rules import Rules
@@ -25,9 +26,22 @@ class ScriptSite:
         self._train, self._evaluate = (decorators.find(namespace, role) for role in ("train", "evaluate"))
         self._site, self._rules = site, rules
 
-    def train(self, task: FLModel, data: pathlib.Path | None) -> FLModel:
-        if self._train is None:
+    def check(self, phase: str, data: pathlib.Path | None) -> None:
+        """The script alone knows what its data's path means."""
+        if phase == TRAINING and self._train is None:
             raise JobError("the script has no function marked @train")
+        if phase != TRAINING and self._evaluate is None and not self._rules.noised_metrics:
+            raise JobError("the task has evaluation rounds, but the script has no function marked @evaluate")
+
+    def zeros(self, phase: str, task: FLModel) -> FLModel:
+        if phase != TRAINING:
+            return FLModel(metrics={})
+        return FLModel(
+            ParamsType.DIFF, {name: np.zeros_like(w) for name, w in trainable(task.params).items()}
+        )
+
+    def train(self, task: FLModel, data: pathlib.Path | None) -> FLModel:
+        assert self._train is not None
         silent = self._rules.trains_without_metrics
         metrics = self.evaluate(task, data).metrics if self._evaluate and not silent else {}
         trained = self._train(self._own_copy(task, data))
@@ -46,8 +60,7 @@ class ScriptSite:
     def evaluate(self, task: FLModel, data: pathlib.Path | None) -> FLModel:
         if self._rules.noised_metrics:
             return FLModel(metrics={})  # The script's own figures would be exact.
-        if self._evaluate is None:
-            raise JobError("the task has evaluation rounds, but the script has no function marked @evaluate")
+        assert self._evaluate is not None
         return FLModel(metrics=_metrics(self._evaluate(self._own_copy(task, data)), "evaluate"))
 
     def _own_copy(self, task: FLModel, data: pathlib.Path | None) -> FLModel:

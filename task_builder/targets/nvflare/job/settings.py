@@ -11,6 +11,7 @@ from ....runtime.site_ledger import BUDGET_SETTING
 # every JSON file for a configuration and rewrites it.
 ASSETS = "task"
 TRAIN, VALIDATE = "train", "validate"  # NVFlare's usual task names.
+POLL = "poll"  # The task that asks a site whether it can run the others.
 PAYLOAD = "task_builder"  # The key of an edge job's Report or Notice in NVFlare's message.
 
 SITE_DATA = "TASK_BUILDER_SITE_DATA"
@@ -24,6 +25,7 @@ TIMEOUT = "TASK_BUILDER_SITE_TIMEOUT"
 
 DEVICE_TIMEOUT = "TASK_BUILDER_DEVICE_TIMEOUT"
 ROUND_TIMEOUT = "TASK_BUILDER_ROUND_TIMEOUT"
+INVITING_TIMEOUT = "TASK_BUILDER_INVITING_TIMEOUT"
 EDGE_HOST = "TASK_BUILDER_EDGE_HOST"
 EDGE_PORT = "TASK_BUILDER_EDGE_PORT"
 EDGE_KEY = "TASK_BUILDER_EDGE_KEY"

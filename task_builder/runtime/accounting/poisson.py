@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from scipy import special
 
-from task_builder.privacy import gaussian, loss_distribution
-from task_builder.privacy.cost import Cost, Sampled
+from . import gaussian, loss_distribution
+from .cost import Cost, Sampled
 
 # Outside these multipliers the grid's arithmetic loses its precision.
 _LEAST_GRID_NOISE = 1e-3
