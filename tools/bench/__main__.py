@@ -39,6 +39,7 @@ GROUPS: dict[str, Callable[[pathlib.Path, int], Iterator[Row]]] = {
     "device": functools.partial(_in_own_process, "device"),
     "data": data.loading,
     "edge": functools.partial(_in_own_process, "edge"),
+    "ledger": functools.partial(_in_own_process, "ledger"),
     "device_client": functools.partial(_in_own_process, "device_client"),
     "noise": functools.partial(_in_own_process, "noise"),
     "private_steps": functools.partial(_in_own_process, "private_steps"),

@@ -12,6 +12,7 @@ from typing import Any
 
 import task_builder
 from tools.bench import inputs
+from tools.bench.ledger import ledger
 from tools.bench.private_steps import private_steps
 from tools.bench.rounds import BATCH, against_pfl, build_for_rounds, embedding, made_up, simulated_round
 from tools.bench.timing import Figure, Row, and_also, at_most, call, faster, in_turns
@@ -239,6 +240,7 @@ def edge(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
 GROUPS = {
     "device_client": device_client,
     "edge": edge,
+    "ledger": ledger,
     "noise": noise,
     "private_steps": private_steps,
     "calibration": calibration,
