@@ -149,11 +149,9 @@ def _spending(job: JobFolder, spent: Spent | None) -> list[tuple[str, str]]:
 def _population(population: Population) -> list[tuple[str, str]]:
     tasks = sum(map(population.counts, population.tasks))
     text = f"With {counted(tasks, 'task')} on this server, it has spent {spent_of_total(population)}"
-    if others := len(population.tasks) - tasks:
-        text += (
-            f". That leaves out {counted(others, 'task')} with no guarantee, or with another unit of privacy"
-        )
     rows = [("The population", text)]
+    if gaps := "; ".join(population.gaps()):
+        rows.append(("That does not cover", printable(gaps)))
     if population.totals:
         changes = (f"{exactly(total)} from {printable(seen)}" for seen, total in population.totals)
         rows.append(("The operator's totals", ", ".join(changes)))

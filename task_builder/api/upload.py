@@ -134,6 +134,10 @@ def _check_population(
     """Says what the task would add, and returns warnings. The server decides, since this is only its last word."""
     from task_builder.targets.nvflare.admin.enquiry import last_account
 
+    if (
+        job.bundle.manifest.format_version < 3
+    ):  # Its job keeps no account, and stops beside a ledger that does.
+        return []
     population, warnings = last_account(server, jobs)
     own = next((task for task in reversed(population.tasks) if task.identity == job.rules.identity), None)
     task = Entry.of(job.rules, own)
@@ -152,6 +156,7 @@ def _check_population(
         notify(
             f"note: As this server's jobs last reported it, the population {job.rules.name} has spent "
             f"ε = {at_most(population.spent())}. With this task it will have spent {spent_of_total(after)}."
+            + (f" That does not cover {printable(gaps)}." if (gaps := "; ".join(after.gaps())) else "")
         )
     for caution in warnings:
         notify(str(caution))

@@ -140,6 +140,11 @@ class PrivacyRequest:
         return bool(self.metrics and self.metrics.share == 1)
 
     @property
+    def counts_in_full(self) -> bool:
+        """From its first round: sites also pay for rounds that were not applied, and evaluations are no rounds."""
+        return bool(self.records) or self.only_evaluates
+
+    @property
     def fitted_to(self) -> ServerSteps | None:
         return self.server if self.tuned_for_final_model else None
 

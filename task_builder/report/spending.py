@@ -100,8 +100,7 @@ def spent_after(bundle: Bundle, target: str, rounds: int) -> Spent | None:
     if not (served := served_by(bundle, target)):
         return None
     plan = stored_plan(bundle)
-    # Sites also pay for rounds that the server did not apply, and it has no count of those. Nor are evaluations rounds.
-    if plan.request.records or plan.request.only_evaluates:
+    if plan.request.counts_in_full:
         rounds = plan.request.rounds
     stated = _epsilon(Accountant.for_plan(plan), plan, rounds, plan.epsilon)
     if not served.unmet:

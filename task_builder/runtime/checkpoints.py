@@ -1,5 +1,6 @@
 """Checkpoints in TensorFlow's single-file (V1) format, the one that ODP's server and devices use."""
 
+import contextlib
 import dataclasses
 import glob
 import gzip
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from .files import scratch
 from .graphs import WEIGHTS
 
 SIMULATION = "simulation/"  # Starts the names of what only a simulation or a rehearsal keeps in a checkpoint.
@@ -51,12 +53,17 @@ def public_part(state: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
 
 
 # Both directions go through a private folder: TensorFlow reads a path as a pattern, and creates files that
-# anyone may read, while a server checkpoint holds noise, which must stay secret.
+# anyone may read, while a server checkpoint holds noise, which must stay secret. The next call clears away a
+# folder that a killed process left.
+
+
+def _private_folder() -> contextlib.AbstractContextManager[pathlib.Path]:
+    return scratch(pathlib.Path(tempfile.gettempdir()), "task_builder-checkpoint-")
 
 
 def encode_checkpoint(values: Mapping[str, np.ndarray]) -> bytes:
-    with tempfile.TemporaryDirectory() as folder, tf.device("/CPU:0"):
-        path = pathlib.Path(folder, "checkpoint")
+    with _private_folder() as folder, tf.device("/CPU:0"):
+        path = folder / "checkpoint"
         data = [tf.constant(value) for value in values.values()]
         slices = [""] * len(data)
         tf.raw_ops.SaveSlices(
@@ -67,8 +74,8 @@ def encode_checkpoint(values: Mapping[str, np.ndarray]) -> bytes:
 
 def decode_checkpoint(data: bytes) -> dict[str, np.ndarray]:
     """Takes gzipped bytes too, as ODP's server writes them."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = pathlib.Path(folder, "checkpoint")
+    with _private_folder() as folder:
+        path = folder / "checkpoint"
         try:
             path.write_bytes(gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data)
             reader = tf.compat.v1.train.NewCheckpointReader(glob.escape(str(path)))

@@ -97,9 +97,9 @@ class SiteLedger:
 
     def _count(self, tasks: dict[str, Any], name: str, rules: RecordRules, phase: str) -> None:
         """The round's number and the server's word play no part."""
-        self._admit(tasks, rules)
-        task = tasks.setdefault(rules.key, {"name": name, **_spending(rules), "charged": {}})
-        charged = task["charged"]
+        charged = tasks.get(rules.key, {}).get("charged", {})
+        if self._admit(tasks, rules):
+            tasks[rules.key] = {"name": name, **_spending(rules), "charged": charged}
         if charged.get(phase, 0) >= (most := rules.rounds if phase == TRAINING else rules.evaluations):
             raise JobError(
                 f"this site has run all {most} {phase} rounds that the task's privacy budget allows it, "
@@ -115,14 +115,18 @@ class SiteLedger:
         record = {"format_version": FORMAT_VERSION, "tasks": tasks}
         write_private(self.folder / LEDGER, json.dumps(record, indent=2).encode())
 
-    def _admit(self, tasks: dict[str, Any], rules: RecordRules) -> None:
-        if rules.key in tasks or not (tasks or self.budget):
-            return
+    def _admit(self, tasks: dict[str, Any], rules: RecordRules) -> bool:
+        """Whether the task is new, or is a rebuild that spends more, as by evaluations with less noise."""
+        if rules.key in tasks and rules.epsilon <= tasks[rules.key]["epsilon"] * SLACK:
+            return False
+        others = [task for key, task in tasks.items() if key != rules.key]
         if not self.budget:
+            if not others:
+                return True
             raise JobError(
                 f"this site has run another task; its operator may allow a second with {BUDGET_SETTING}"
             )
-        epsilon = _total([*tasks.values(), _spending(rules)], self.budget)
+        epsilon = _total([*others, _spending(rules)], self.budget)
         if epsilon == math.inf:
             raise JobError(
                 f"the tasks that an earlier release counted have used up the δ of {BUDGET_SETTING}, "
@@ -133,6 +137,7 @@ class SiteLedger:
                 f"this task would bring the site's total to ε = {epsilon:.6g} at δ = {self.budget.delta:g}, "
                 f"over its {BUDGET_SETTING} of {self.budget.epsilon:g}"
             )
+        return True
 
 
 def _spending(rules: RecordRules) -> dict[str, Any]:

@@ -123,6 +123,18 @@ def test_what_it_writes_passes_a_strict_check_with_the_same_noise(capfd, target,
     assert "<svg" in pathlib.Path(found["report"]).read_text()
 
 
+@pytest.mark.parametrize(
+    ("privacy", "dropouts", "invited", "separation"),
+    [("sampling: NONE", 0.3, 143, 7), ("sampling: NONE", 0, 100, 10), ("", 0.5, 400, 1)],
+)
+def test_it_over_selects_for_the_dropouts(capfd, privacy, dropouts, invited, separation):
+    write(1000 if privacy else 100_000_000, privacy=privacy)
+    best = plan(capfd, f"--dropouts={dropouts}", f"--available={1 if privacy else 0.5}")["choices"][0]
+    report = task_builder.check("best.textproto", task_builder.Options(strict=True))
+    assert (report.task.max_aggregation_size, best["separation"]) == (invited, separation)
+    assert best["is_sampled"] == (not privacy)
+
+
 def test_one_participation_gives_the_noise_of_the_gaussian_mechanism(capfd):
     write(population=10**6, rounds=16)
     (gaussian,) = (
@@ -205,6 +217,7 @@ def test_a_variation_that_cannot_be_filled_says_why(capfd):
     ("settings", "flag", "message"),
     [
         ({}, "--available=20", "0.2 means 20%"),
+        ({}, "--dropouts=30", "0.2 means that 20%"),
         ({}, "--available=nan", "--available is nan"),
         ({}, "--available=0.05", "50 of the 1,000 are available, which cannot fill one round"),
         ({"privacy": "max_participations: 2"}, "--available=0.5", "leaves the 500 that are available short"),

@@ -45,6 +45,15 @@ def answer(folder, request, compute=lambda: {"upload/0": np.frombuffer(os.urando
     return SiteLedger(folder, None).answer("task", RULES, "training", request, compute)["upload/0"].tolist()
 
 
+def test_a_rebuild_that_spends_more_must_fit_the_budget_and_keeps_its_count(tmp_path):
+    ledger = SiteLedger(tmp_path, site_ledger.Budget(2, 1e-5))
+    ledger.answer("task", RULES, "training", "first", dict)
+    with pytest.raises(JobError, match="total to ε = 3"):
+        ledger.answer("task", dataclasses.replace(RULES, epsilon=3), "training", "second", dict)
+    ledger.answer("task", dataclasses.replace(RULES, epsilon=2), "training", "second", dict)
+    assert charged(tmp_path) == {"training": 2}
+
+
 class Crash(Exception):
     pass
 

@@ -162,7 +162,9 @@ def test_a_ledger_that_a_rebuild_went_on_from_counts_its_old_rounds_and_stops_it
     job = job_at_the_frozen_server(follow_the_advice(rebuilt, "exact"), "job").run(until=4)
     with pytest.raises(JobError, match="over its total of 8"):
         job_at_the_frozen_server(rebuilt("exact", OTHER_DELTA), "other").run()
-    assert [task.rounds_done for task in read_account(job.home.parent).tasks] == [4]
+    account = read_account(job.home.parent)
+    assert [task.rounds_done for task in account.tasks] == [4]
+    assert "exact metrics" in (gaps := list(account.gaps()))[0] and "dropouts up to round 3" in gaps[1]
     with pytest.raises(subprocess.CalledProcessError):
         finish_with_the_frozen_job("exact")
     assert "a newer task_builder's job wrote" in capfd.readouterr().err

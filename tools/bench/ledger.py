@@ -16,12 +16,17 @@ from task_builder.runtime.server.rules import Rules, TrainingRules
 from tools.bench.timing import Figure, Row, call, duration, median
 
 DEVICES, COHORT, PARAMETERS = 10_000_000, 1000, 250_000
-_STATE = {f"{WEIGHTS}trainable/0": np.zeros(PARAMETERS, np.float32), "server/momentum": np.zeros(PARAMETERS, "f")}
+_STATE = {
+    f"{WEIGHTS}trainable/0": np.zeros(PARAMETERS, np.float32),
+    "server/momentum": np.zeros(PARAMETERS, "f"),
+}
 
 
 def _name(number: int, devices: int) -> str:
     """A UUID. They rise with the number, which fills the ledger quickly."""
-    return str(uuid.UUID(int=number * (2**128 // devices) + int.from_bytes(hashlib.md5(b"%d" % number).digest()[:8])))
+    return str(
+        uuid.UUID(int=number * (2**128 // devices) + int.from_bytes(hashlib.md5(b"%d" % number).digest()[:8]))
+    )
 
 
 def _commits(server_dir: pathlib.Path, devices: int, repeats: int) -> tuple[Figure, int]:
@@ -30,7 +35,9 @@ def _commits(server_dir: pathlib.Path, devices: int, repeats: int) -> tuple[Figu
     chance, figures = random.Random(0), []
     with open_ledger(server_dir, rules) as ledger:
         for start in range(0, devices, 1_000_000):
-            ledger.commit(_STATE, [_name(n, devices) for n in range(start, min(start + 1_000_000, devices))], {})
+            ledger.commit(
+                _STATE, [_name(n, devices) for n in range(start, min(start + 1_000_000, devices))], {}
+            )
         for _ in range(repeats):
             known = (_name(number, devices) for number in chance.sample(range(devices), COHORT // 2))
             new = (str(uuid.UUID(int=chance.getrandbits(128))) for _ in range(COHORT // 2))

@@ -76,7 +76,8 @@ class Ledger:
     def _is_recorded(self) -> bool:
         """Whether the checkpoints' records cover this build's evaluation, which a rebuild may have added."""
         if self._summary.builds is None:
-            return self.has_evaluated or not self.is_finished
+            # Only this release writes `latest`.
+            return self.has_evaluated or not self.is_finished or bool(self._summary.latest)
         return not self._rules.privacy_record or self._rules.privacy_record in self._summary.builds
 
     def attendance(self, names: Sequence[str]) -> Attendance:
@@ -236,7 +237,10 @@ def open_ledger(server_dir: pathlib.Path, rules: Rules) -> Iterator[Ledger]:
         if not found:
             make_current(folder, Summary(rules.noise, builds=[]))
         elif found.format_version < FORMAT_VERSION:
-            make_current(folder, dataclasses.replace(found, entry=Entry.of(rules, None, found.rounds_done)))
+            entry = dataclasses.replace(
+                Entry.of(rules, None, found.rounds_done), inherited_rounds=found.rounds_done
+            )
+            make_current(folder, dataclasses.replace(found, entry=entry))
         yield Ledger(folder, rules, stack.enter_context(contextlib.closing(LedgerFile(folder))), population)
 
 
@@ -275,7 +279,8 @@ def _refuse_if_from_an_earlier_release(folder: pathlib.Path) -> None:
         kind = "an unversioned ledger" if summary.format_version == 1 else "an earlier release's ledger"
         raise JobError(
             f"{folder / layout.LEDGER} is {kind} of this population, so this job cannot tell what that task spent, "
-            f"or whether it is the same one. To go on, {_other_ways(folder)}"
+            f"or whether it is the same one. To go on, {_other_ways(folder)}. "
+            "Once it is moved, the population's total counts it only if a spec lists its bundle in earlier_tasks"
         )
 
 

@@ -5,7 +5,7 @@ import json
 import math
 import pathlib
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from ..accounting.cost import SLACK, Cost
@@ -27,26 +27,33 @@ class Entry:
     terms: Terms | None  # None if the task has no guarantee.
     rounds_done: int = 0
     cost: Cost = dataclasses.field(default_factory=Cost)
+    inherited_rounds: int = 0  # Those that an earlier release's job ran. It replaced dropouts.
 
     @classmethod
     def of(cls, rules: Rules, before: "Entry | None", rounds_done: int | None = None) -> Self:
         """After so many rounds, or after all. `before` may be from another build that shares the ledger."""
         if rounds_done is None:
             rounds_done = rules.training.rounds if rules.training else 0
-        began, terms = before.began if before else time.time(), rules.terms
-        if terms and before and before.terms:
+        terms, cost = rules.terms, rules.cost_after(rounds_done)
+        if not before:
+            return cls(rules.identity, time.time(), terms, rounds_done, cost)
+        if terms and before.terms:
             terms = dataclasses.replace(
                 before.terms,
                 ids=sorted({*before.terms.ids, *terms.ids}),
                 earlier={**before.terms.earlier, **terms.earlier},
+                has_exact_metrics=before.terms.has_exact_metrics or terms.has_exact_metrics,
             )
-        return cls(rules.identity, began, terms, rounds_done, rules.cost_after(rounds_done))
+        # With sampling, a rebuild's evaluations can have more noise than those that have run.
+        cost = dataclasses.replace(cost, mu=max(cost.mu, before.cost.mu))
+        return cls(rules.identity, before.began, terms, rounds_done, cost, before.inherited_rounds)
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> Self:
         terms = fields["terms"] and Terms.from_json(fields["terms"])
-        rounds_done, cost = int(fields["rounds_done"]), Cost.from_json(fields["cost"])
-        return cls(str(fields["identity"]), float(fields["began"]), terms, rounds_done, cost)
+        rounds_done, inherited = int(fields["rounds_done"]), int(fields["inherited_rounds"])
+        cost = Cost.from_json(fields["cost"])
+        return cls(str(fields["identity"]), float(fields["began"]), terms, rounds_done, cost, inherited)
 
     def is_same_run(self, other: "Entry") -> bool:
         return (self.identity, self.began) == (other.identity, other.began)
@@ -85,13 +92,25 @@ class Population:
 
     @property
     def _cost(self) -> Cost:
-        """An earlier task that a spec lists, and that has not run here, counts in full."""
-        counted = [(task.terms, task.cost) for task in self.tasks if task.terms and self.counts(task)]
-        here = {each for terms, _ in counted for each in terms.ids}
-        elsewhere = {
-            key: cost for terms, _ in counted for key, cost in terms.earlier.items() if key not in here
-        }
-        return sum([*(cost for _, cost in counted), *elsewhere.values()], Cost())
+        """An earlier task that a spec lists counts in full, unless it had run here before that spec's task."""
+        cost, seen = Cost(), set[str]()
+        for task in self.tasks:
+            if task.terms and self.counts(task):
+                elsewhere = (each for key, each in task.terms.earlier.items() if key not in seen)
+                cost = sum(elsewhere, cost + task.cost)
+                seen |= {*task.terms.ids, *task.terms.earlier}
+        return cost
+
+    def gaps(self) -> Iterator[str]:
+        """What the population's tasks have released, and `spent` does not cover."""
+        for task in self.tasks:
+            if not (task.terms and self.counts(task)):
+                yield f"task {task.identity}, which has {'another unit of privacy' if task.terms else 'no guarantee'}"
+                continue
+            if task.terms.has_exact_metrics:
+                yield f"the exact metrics of task {task.identity}"
+            if task.inherited_rounds and task.terms.unit != "record":
+                yield f"the replacing of dropouts up to round {task.inherited_rounds} of task {task.identity}"
 
     def spent(self) -> float:
         with needing_scipy():

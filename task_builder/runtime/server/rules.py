@@ -87,15 +87,14 @@ class Terms:
     delta: float
     ids: Sequence[str]  # In the privacy records of the task's builds.
     earlier: Mapping[str, Cost]  # The earlier tasks that those count, by id.
+    has_exact_metrics: bool = False
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Terms":
         if not (fields["total"] > 0 and 0 < fields["delta"] < 1):
             raise ValueError("a budget is out of range")
         earlier = {key: Cost.from_json(cost) for key, cost in fields["earlier"].items()}
-        return cls(
-            str(fields["unit"]), fields["total"], fields["delta"], list(map(str, fields["ids"])), earlier
-        )
+        return cls(**{**fields, "ids": list(map(str, fields["ids"])), "earlier": earlier})
 
 
 @dataclasses.dataclass(frozen=True)

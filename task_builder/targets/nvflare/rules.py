@@ -105,6 +105,7 @@ def terms(plan: PrivacyPlan, tasks: Sequence[TaskRecord]) -> Terms:
         delta=request.delta,
         ids=[tasks[-1].id],
         earlier={task.id: unconditional_cost([task]) for task in counted},
+        has_exact_metrics=request.exact_metrics,
     )
 
 
@@ -112,8 +113,7 @@ def costs_by_round(plan: PrivacyPlan) -> list[tuple[int, Cost]]:
     """A long task has them at even steps, and a round between two counts as the later one."""
     accountant, rounds = Accountant.for_plan(plan), plan.request.rounds
     steps = _MOST_TREE_COSTS if rounds > _SMALL_TREE and plan.mechanism.tree_lengths(rounds) else _MOST_COSTS
-    # Sites also pay for rounds that the server did not apply, and it has no count of those. Nor are evaluations rounds.
-    if plan.request.records or plan.request.only_evaluates:
+    if plan.request.counts_in_full:
         steps = 1
     numbers = sorted({-(-rounds * step // steps) for step in range(1, steps + 1)})
     return [(number, accountant.cost(plan.noise_multiplier, number)) for number in numbers]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import shutil
+import tempfile
 
 import numpy as np
 import pytest
@@ -52,6 +53,18 @@ def test_a_crash_leaves_no_second_copy_of_the_noise_for_the_next_job(bundles, tm
     shutil.copy(job.home / "round_000002.ckp", half_written / "new")
     assert hold_secrets(job.home) == [True, True]
     assert hold_secrets(job.run(until=2).home) == [False, True] and not half_written.exists()
+
+
+def test_the_next_job_clears_away_the_state_that_a_kill_left_in_the_temporary_folder(
+    bundles, tmp_path, monkeypatch
+):
+    job = Job(bundles("blt"), tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (left := tmp_path / "task_builder-checkpoint-x").mkdir()
+    for name in ("task_builder.claim", "checkpoint"):
+        (left / name).touch()
+    job.run()
+    assert not list(tmp_path.glob("task_builder-*"))
 
 
 def test_an_earlier_releases_checkpoints_lose_their_noise_and_still_export(second_release):

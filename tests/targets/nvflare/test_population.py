@@ -23,6 +23,7 @@ from task_builder import InputError, UploadOptions
 from task_builder.api.check import run_front_end
 from task_builder.privacy.accountant import Accountant
 from task_builder.runtime.accounting.cost import Cost, Sampled
+from task_builder.runtime.files import locked
 from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.ledger import open_ledger
 from task_builder.runtime.server.ledger_file import read_account
@@ -197,10 +198,34 @@ def test_a_listed_task_counts_once_wherever_it_ran(built, server, kit, ran_here)
     )
 
 
+def test_a_listed_task_that_then_runs_here_gives_nothing_back(built, server):
+    first = built(budget="dp_total_epsilon: 4")
+    server.run(built(EDITED, f'earlier_tasks: "{first.path}"', "dp_total_epsilon: 4"))
+    with pytest.raises(JobError, match="over its total of 4"):
+        server.run(first)
+
+
+def test_a_rebuild_cannot_lower_what_a_task_has_spent(built):
+    rules = Rules.load(built().path / "nvflare/app/task")
+    before = dataclasses.replace(Entry.of(rules, None, 1), cost=Cost(5.0))
+    assert Entry.of(rules, before, 2).cost.mu == 5
+
+
+def test_status_goes_by_no_account_from_a_job_that_was_locked_out_and_survives_a_typo(built, server, kit):
+    server.run(built(), until=1)
+    with locked(server.population), pytest.raises(JobError, match="another job"):
+        server.run(built(EDITED))
+    assert "may have spent more" in task_builder.status(built(), kit).warnings[0].message
+    server.set_total("12,5")
+    with pytest.raises(JobError, match="write one ε"):
+        server.run(built())
+    assert task_builder.status(built(), kit, output="model.npz").rounds_done == 1
+
+
 def test_a_task_with_no_guarantee_passes_any_total_and_is_named_if_it_came_first(built, server, kit):
     server.run(built(skip_dp_aggregator=True))
     server.run(built())
-    assert "leaves out 1 task" in " ".join(task_builder.status(built(), kit).summary.split())
+    assert "which has no guarantee" in " ".join(task_builder.status(built(), kit).summary.split())
     with pytest.raises(JobError, match="has no guarantee, so it would pass"):
         server.run(plain := built(EDITED, skip_dp_aggregator=True))
     server.set_total("inf")

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 
 from nvflare.apis.client import Client
 from nvflare.apis.controller_spec import ClientTask, Task, TaskCompletionStatus
+from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.impl.controller import Controller
+from nvflare.apis.job_def import JobMetaKey
 from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
 from nvflare.app_common.decomposers import numpy_decomposers
@@ -26,7 +28,9 @@ class RoundsController(Controller):
         numpy_decomposers.register()
 
     def start_controller(self, fl_ctx: FLContext) -> None:
-        pass
+        # The job has waited for its sites. From now on, NVFlare would give a round up when one of them dies.
+        if meta := fl_ctx.get_prop(FLContextKey.JOB_META):
+            meta[JobMetaKey.MIN_CLIENTS.value] = 1
 
     def stop_controller(self, fl_ctx: FLContext) -> None:
         pass

@@ -1,5 +1,6 @@
 """The server's component that `build_task status` talks to."""
 
+import contextlib
 import dataclasses
 import json
 import pathlib
@@ -10,7 +11,7 @@ from nvflare.apis.fl_component import FLComponent
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
 
-from ....runtime.files import write_private
+from ....runtime.files import locked, write_private
 from ....runtime.server.errors import JobError
 from ....runtime.server.ledger_file import read_account
 from ....runtime.server.rules import Rules
@@ -41,16 +42,17 @@ class ProgressReporter(FLComponent):
 
     def _answer(self, fl_ctx: FLContext, *, with_weights: bool, is_last: bool) -> dict[str, Any]:
         rules = Rules.load(assets_of(fl_ctx))
-        answer = {"format_version": progress.FORMAT_VERSION, "failure": self._failure}
+        answer: dict[str, Any] = {"format_version": progress.FORMAT_VERSION, "failure": self._failure}
         try:
             server_dir = server_dir_of(fl_ctx)
             if is_last:
                 progress.wait_until_closed(server_dir, rules)
             found = progress.read_progress(server_dir, rules, with_weights=with_weights)
-            population = read_account(server_dir / rules.name)
         except (JobError, OSError) as failure:
             return answer | {"failure": self._failure or str(failure)}
-        return answer | {
-            "progress": dataclasses.asdict(found),
-            "population": json.dumps(dataclasses.asdict(population)),
-        }
+        folder = server_dir / rules.name
+        answer["progress"] = dataclasses.asdict(found)
+        # The progress is worth having without it. If another job has the population, this word would soon be stale.
+        with contextlib.suppress(JobError, OSError), locked(folder) if is_last else contextlib.nullcontext():
+            answer["population"] = json.dumps(dataclasses.asdict(read_account(folder)))
+        return answer
