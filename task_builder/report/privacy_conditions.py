@@ -35,8 +35,7 @@ def conditions(plan: PrivacyPlan, targets: Sequence[Target]) -> tuple[list[str],
 
 def _remark(condition: Condition, target: Target) -> str:
     if condition is Condition.SAMPLING and target.server:
-        fact = f"does not sample: it takes {target.unit}s as they come"
-        return f"{sentence(target.server)} {fact}, so there only epsilon_without_sampling holds."
+        return f"{sentence(target.server)} does not sample, so there only epsilon_without_sampling holds."
     is_lacking = (
         target.lacks(condition) and condition is not Condition.NO_REPLAY
     )  # That one is the operator's.
@@ -65,10 +64,8 @@ def _conditions(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[tuple[
         if plan.groups == 1 and not request.only_evaluates:
             rule += "; no minimum separation keeps it out of the next"
         yield Condition.ONCE_A_ROUND, f"A {who} {rule}."
-    rule = f"A {who} that is invited and sends nothing counts as zeros, and nobody replaces it."
-    yield Condition.FIXED_COHORT, f"An invitation counts as taking part. {rule}"
-    timing = f"when a {who} is available, and how long it takes, does not depend on its data"
-    yield None, f"Timing gives nothing away: {timing}. It offers to take part whatever it holds."
+    yield Condition.FIXED_COHORT, f"No invited {who} is replaced: a missing result counts as zeros."
+    yield None, f"A {who}'s timing, and whether it offers to take part, do not depend on its data."
     if plan.participations < dataclasses.replace(request, max_participations=None).participations:
         rule = f"joins at most {plan.participations:,} of the rounds"
         yield Condition.PARTICIPATION_CAP, f"{scope} {who} {rule} (max_participations)."
@@ -81,7 +78,7 @@ def _conditions(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[tuple[
         rule = f"joins at most {metrics.participations:,} of the evaluations"
         yield Condition.EVALUATION_CAP, f"A {who} {rule} (the evaluation's max_participations)."
     yield Condition.ROUND_BUDGET, f"{stop}; more rounds spend more privacy."
-    replay = "Running a round again, from an earlier checkpoint or as a new task, is not accounted for."
+    replay = "This ε covers no rerun, from a checkpoint or as a new task."
     yield Condition.NO_REPLAY, f"Each round is applied once. {replay}"
     yield from ((None, text) for text in _noise_assumptions(plan, targets))
 
@@ -103,7 +100,7 @@ def _noise_assumptions(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator
     if self_drawing:
         yield (
             f"On {' and '.join(target.title for target in self_drawing)}, the noise's generator is not cryptographic. "
-            "Its key is a fresh draw and a secret that the server keeps."
+            "Its key holds a secret of the server's."
         )
     for target in self_drawing:
         if not target.server:  # TensorFlow seeds a process's unseeded ops from one 32-bit draw.

@@ -22,8 +22,7 @@ _ODP = Target(
     provides=frozenset({Condition.ONCE_A_ROUND, Condition.ROUND_BUDGET}),
     remarks={
         Condition.SEPARATION: "ODP's phones forget the separation, by default after 7 days.",
-        Condition.FIXED_COHORT: "On ODP, another phone takes the place of one that is late or has too few "
-        "examples. So there, ε covers what a phone's examples are, and not whether it takes part.",
+        Condition.FIXED_COHORT: "ODP does replace a phone that is late or has too few examples, and ε leaves that out.",
     },
     runs_loops=False,
     refusals=deferred(f"{__name__}.odp.android:refusals"),
@@ -38,8 +37,7 @@ _NVFLARE = Target(
     protects_records=True,
     enforces=frozenset(Condition) - {Condition.NO_REPLAY},
     remarks={
-        Condition.NO_REPLAY: "The NVFlare server adds up all the tasks of a population, and keeps them within one "
-        "total. Its ledger folder must be kept, and the same people must not be served under a second population_name."
+        Condition.NO_REPLAY: "The NVFlare server keeps a population within one total, if its ledger folder is kept."
     },
     noise=NoiseSource.RUNTIME,
     clips_again=True,

@@ -37,7 +37,7 @@ def attendance(run):
 
 def test_a_client_with_too_few_examples_is_invited_and_not_replaced(bundle, tmp_path):
     usual = simulate(bundle, tmp_path / "usual", rounds=1)
-    odd_one = attendance(usual).index(1)
+    odd_one = sorted(range(CLIENTS), key=str)[attendance(usual).index(1)]
     clients = [tuple(part[:3] for part in USUAL) if n == odd_one else USUAL for n in range(CLIENTS)]
     odd = simulate(bundle, tmp_path / "odd", clients, rounds=1)
     assert attendance(odd) == attendance(usual) and runs.values(odd, "train/clients") == [GOAL - 1]

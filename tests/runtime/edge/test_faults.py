@@ -56,7 +56,7 @@ def test_the_task_finishes_and_keeps_its_rules(tmp_path):
     status = run_isolated(command, tmp_path / "log", 1200, cwd=pathlib.Path(__file__).parents[3])
     assert status == 0, (tmp_path / "log").read_text()[-3000:]
 
-    (home,) = tmp_path.glob("run/ledger/*/*")
+    (home,) = tmp_path.glob("run/ledger/*/*/")
     evaluations = [each for each in layout.metric_records(home) if each["phase"] == "evaluation"]
     assert [each["round"] for each in evaluations if "metrics" in each] == list(EVALUATED)
     evaluators = ledger_counts(home, "evaluation")

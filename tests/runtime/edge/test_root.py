@@ -189,5 +189,7 @@ def test_the_report_says_what_is_enforced_and_who_is_trusted():
     privacy = report.privacy
     assert list(report.task.targets) == ["litert", "edge"] and privacy.verdict == privacy.GUARANTEED
     assert len(privacy.enforced) == 4 and not any("separation" in line for line in privacy.assumptions)
-    assert "nobody replaces it" in " ".join(privacy.enforced) and "Timing" in " ".join(privacy.assumptions)
+    assert "No invited device is replaced" in " ".join(privacy.enforced) and "timing" in " ".join(
+        privacy.assumptions
+    )
     assert "sign-in service" in privacy.trust and "Devices are trusted" not in privacy.trust

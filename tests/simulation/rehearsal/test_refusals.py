@@ -43,7 +43,7 @@ def no_cluster(monkeypatch):
         ("nvflare", [4] * 13, {}, "the data has 13 clients, and a rehearsal starts at most 12 sites"),
         ("nvflare", [4] * 5, {}, "separation of 2, need 6 clients, and the data has 5"),
         ("nvflare", [4] * 6, {"eval_data": [4] * 5}, "too small to give each of the 6 sites"),
-        ("edge", [4] * 5 + [1], {}, "need 6 clients, and the data has 5 with 2 or more examples"),
+        ("edge", [1] * 6, {}, "none of the data's 6 clients has 2 or more examples"),
         ("edge", [4] * 6, {"eval_data": [4] * 2}, "report goal of 3 needs 3 clients, and 2 can evaluate"),
         ("edge", [4] * 6, {"browsers": 7}, "--browsers is 7, and the data makes only 6 devices"),
         ("edge", [4] * 6, {"rounds": 9}, "--rounds is 9, but the task has 8 rounds"),

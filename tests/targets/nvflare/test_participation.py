@@ -70,7 +70,7 @@ def run_a_round_at_a_time(job):
     raise AssertionError("the job never finished")
 
 
-def _crash(*arguments):
+def _crash(*arguments, **options):
     raise Crash
 
 

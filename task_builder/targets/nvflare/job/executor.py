@@ -136,7 +136,9 @@ class SiteExecutor(Executor):
                 # The site's data may be the cause, so the server must not be able to act on it.
                 warn(f"this site sends zeros: {(reason := explained(failure))}")
                 if simulated:
-                    self.log_warning(fl_ctx, f"{name} cannot {task_name}, and sends zeros: {reason}")
+                    self.log_warning(
+                        fl_ctx, f"{name} cannot {task_name}, and sends zeros: {reason}", fire_event=False
+                    )
                 return FLModelUtils.to_shareable(site.zeros(phase, task))
         except (Exception, SystemExit) as failure:
             tell("take part" if task_name == POLL else task_name, failure)
