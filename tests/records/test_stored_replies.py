@@ -80,6 +80,8 @@ def test_restarts_of_the_server_cost_no_site_any_budget(bundle, tmp_path):
         file.write("\n1,2,,4,5,0")
     for _ in range(6):
         job._executors.clear()
+        for phase in ("training", "evaluation"):  # As NVFlare does to each submission.
+            (job.assets / phase / ".__nvfl_sig.json").write_bytes(os.urandom(8))
         with pytest.raises(Crash):
             job.run()
     assert len(job.run().checkpoints()) == 3 and ("training", 0) in job.seen

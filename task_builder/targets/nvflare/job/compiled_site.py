@@ -1,5 +1,6 @@
 """A site that runs the compiled client graph on a data file."""
 
+import functools
 import hashlib
 import os
 import pathlib
@@ -130,14 +131,24 @@ class CompiledSite:
             )
         return fitting
 
+    @functools.cached_property
+    def _graph_hashes(self) -> dict[str, str]:
+        """A rebuild with other metrics is the same task with other uploads.
+
+        The folder's files would not do: NVFlare adds signatures, which differ in each submission.
+        """
+        data = DataSettings.load(self._assets)
+        return {
+            phase: hashlib.sha256(repr((runner.round, data)).encode()).hexdigest()
+            for phase, runner in self._runners.items()
+        }
+
     def _request(self, phase: str, index: int | None, broadcast: Arrays) -> str:
-        """It covers the graphs, since a rebuild with other metrics is the same task with other uploads."""
-        files = sorted(path for path in (self._assets / phase).rglob("*") if path.is_file())
         arrays = {name: np.asarray(broadcast[name]) for name in sorted(broadcast)}
         layout = [(name, array.dtype.str, array.shape) for name, array in arrays.items()]
-        digest = hashlib.sha256(repr((self._site, index, DataSettings.load(self._assets), layout)).encode())
-        for content in (*map(pathlib.Path.read_bytes, files), *(each.tobytes() for each in arrays.values())):
-            digest.update(content)
+        digest = hashlib.sha256(repr((self._site, index, self._graph_hashes[phase], layout)).encode())
+        for array in arrays.values():
+            digest.update(array.tobytes())
         return digest.hexdigest()
 
     def _compute(self, runner: Runner, broadcast: Arrays, examples: list[bytes]) -> Arrays:
