@@ -55,7 +55,7 @@ bytecode: $(READY)
 
 $(BIN)/pip:
 	@command -v $(PYTHON) >/dev/null || { echo "task_builder needs Python 3.11, but $(PYTHON) was not found" >&2; exit 1; }
-	@$(PYTHON) -I task_builder/toolchain/platforms.py
+	@$(PYTHON) -I task_builder/support/toolchain/platforms.py
 	$(PYTHON) -m venv .venv
 
 # The copy is made last, so an interrupted install is picked up again.

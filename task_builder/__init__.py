@@ -10,11 +10,14 @@ TYPE_CHECKING = False  # Importing typing would lengthen the moment before the c
 if TYPE_CHECKING:
     from typing import Any
 
+    from task_builder.api.audit import audit as audit
     from task_builder.api.build import build as build
     from task_builder.api.check import Options as Options
     from task_builder.api.check import check as check
     from task_builder.api.export import export as export
     from task_builder.api.plan import plan as plan
+    from task_builder.api.rehearse import rehearse as rehearse
+    from task_builder.api.simulate import simulate as simulate
     from task_builder.api.status import Status as Status
     from task_builder.api.status import status as status
     from task_builder.api.tune import tune as tune
@@ -23,54 +26,51 @@ if TYPE_CHECKING:
     from task_builder.api.upload import upload as upload
     from task_builder.bundle.reading import Bundle as Bundle
     from task_builder.bundle.reading import load_bundle as load_bundle
-    from task_builder.diagnostics import Diagnostic as Diagnostic
-    from task_builder.diagnostics import InputError as InputError
-    from task_builder.diagnostics import TaskBuilderError as TaskBuilderError
+    from task_builder.local.runs.options import RehearsalOptions as RehearsalOptions
+    from task_builder.local.runs.options import SimulationOptions as SimulationOptions
+    from task_builder.local.runs.options import TuneOptions as TuneOptions
+    from task_builder.local.runs.run_folder import Simulation as Simulation
+    from task_builder.local.tune.results import Tuning as Tuning
     from task_builder.proto.report_pb2 import TaskReport as TaskReport
     from task_builder.proto.spec_pb2 import TaskConfig as TaskConfig
-    from task_builder.report.canary_findings import Audit as Audit
-    from task_builder.report.plan_sections import Planning as Planning
+    from task_builder.report.sections.canaries import Audit as Audit
+    from task_builder.report.sections.planning import Planning as Planning
     from task_builder.runtime.device.client import DeviceClient as DeviceClient
     from task_builder.runtime.device.joining import join_task as join_task
     from task_builder.runtime.device.manifest import DeviceError as DeviceError
-    from task_builder.simulation.canaries.audit import audit as audit
-    from task_builder.simulation.options import SimulationOptions as SimulationOptions
-    from task_builder.simulation.rehearsal.options import RehearsalOptions as RehearsalOptions
-    from task_builder.simulation.rehearsal.rehearse import rehearse as rehearse
-    from task_builder.simulation.run_folder import Simulation as Simulation
-    from task_builder.simulation.simulate import simulate as simulate
-    from task_builder.simulation.tuning.options import TuneOptions as TuneOptions
-    from task_builder.simulation.tuning.results import Tuning as Tuning
+    from task_builder.support.diagnostics import Diagnostic as Diagnostic
+    from task_builder.support.diagnostics import InputError as InputError
+    from task_builder.support.diagnostics import TaskBuilderError as TaskBuilderError
 
 _MODULES = {
-    "Audit": "report.canary_findings",
+    "Audit": "report.sections.canaries",
     "Bundle": "bundle.reading",
     "DeviceClient": "runtime.device.client",
     "DeviceError": "runtime.device.manifest",
-    "Diagnostic": "diagnostics",
-    "InputError": "diagnostics",
+    "Diagnostic": "support.diagnostics",
+    "InputError": "support.diagnostics",
     "Options": "api.check",
-    "Planning": "report.plan_sections",
-    "RehearsalOptions": "simulation.rehearsal.options",
-    "Simulation": "simulation.run_folder",
-    "SimulationOptions": "simulation.options",
+    "Planning": "report.sections.planning",
+    "RehearsalOptions": "local.runs.options",
+    "Simulation": "local.runs.run_folder",
+    "SimulationOptions": "local.runs.options",
     "Status": "api.status",
-    "TaskBuilderError": "diagnostics",
+    "TaskBuilderError": "support.diagnostics",
     "TaskConfig": "proto.spec_pb2",
     "TaskReport": "proto.report_pb2",
-    "TuneOptions": "simulation.tuning.options",
-    "Tuning": "simulation.tuning.results",
+    "TuneOptions": "local.runs.options",
+    "Tuning": "local.tune.results",
     "Upload": "api.upload",
     "UploadOptions": "api.upload",
-    "audit": "simulation.canaries.audit",
+    "audit": "api.audit",
     "build": "api.build",
     "check": "api.check",
     "export": "api.export",
     "join_task": "runtime.device.joining",
     "load_bundle": "bundle.reading",
     "plan": "api.plan",
-    "rehearse": "simulation.rehearsal.rehearse",
-    "simulate": "simulation.simulate",
+    "rehearse": "api.rehearse",
+    "simulate": "api.simulate",
     "status": "api.status",
     "tune": "api.tune",
     "upload": "api.upload",

@@ -8,7 +8,7 @@ import flask
 from playwright.sync_api import sync_playwright
 from werkzeug.serving import make_server
 
-from task_builder.toolchain.browser import IMPORT_MAP, browser_files
+from task_builder.support.toolchain.browser import IMPORT_MAP, browser_files
 
 
 @contextlib.contextmanager

@@ -6,8 +6,8 @@ import itertools
 import tensorflow as tf
 
 from task_builder.proto import plan_pb2
-from task_builder.runtime.checkpoints import decode_checkpoint, encode_checkpoint
 from task_builder.runtime.data import write_records
+from task_builder.runtime.round.checkpoints import decode_checkpoint, encode_checkpoint
 from task_builder.targets.odp.phone import DeviceRunner
 
 MOST_CHECKPOINT_BYTES = 50_000_000

@@ -9,9 +9,9 @@ import numpy as np
 from nvflare.apis.dxo import DXO, DataKind
 
 import task_builder
-from task_builder.runtime.checkpoints import decode_checkpoint
+from task_builder.runtime.round.checkpoints import decode_checkpoint
+from tests.local.runs import write_clients
 from tests.odp_server import OdpTask, weights_in
-from tests.simulation.runs import write_clients
 from tests.targets.nvflare.jobs import SITES, Job
 
 FEATURES = 20_000

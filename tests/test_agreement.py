@@ -7,7 +7,7 @@ import pytest
 
 from task_builder.bundle.contents import initial_weights, read_round
 from task_builder.runtime.data import write_records
-from task_builder.runtime.runner import Runner
+from task_builder.runtime.round.runner import Runner
 from tests import builds, numpy_rounds, outside, tff_executor
 from tests.numpy_rounds import flat
 from tests.odp_server import OdpTask, weights_in

@@ -17,7 +17,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import task_builder.cli
-from task_builder import toolchain
+from task_builder.support import toolchain
 from tests import builds, numpy_rounds
 from tests.runtime.edge import tree as edge
 from tests.targets.litert.programs import Case

@@ -9,9 +9,9 @@ import tarfile
 
 import pytest
 
-from task_builder import toolchain
-from task_builder.diagnostics import TaskBuilderError
-from task_builder.toolchain import browser
+from task_builder.support import toolchain
+from task_builder.support.diagnostics import TaskBuilderError
+from task_builder.support.toolchain import browser
 
 
 @pytest.fixture

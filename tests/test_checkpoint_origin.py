@@ -15,17 +15,16 @@ from nvflare.apis.fl_context import FLContextManager
 import task_builder
 from task_builder import InputError, SimulationOptions, UploadOptions
 from task_builder.bundle.contents import read_round
+from task_builder.local.rehearse.server_folder import ServerFolder, write_results
 from task_builder.privacy.model_record import read_record
-from task_builder.runtime.checkpoints import decode_checkpoint, encode_checkpoint
+from task_builder.runtime.round.checkpoints import decode_checkpoint, encode_checkpoint
 from task_builder.runtime.server.errors import JobError
-from task_builder.simulation.rehearsal.records import LedgerFolder
-from task_builder.simulation.rehearsal.results import write_results
 from task_builder.targets.nvflare.job import settings
 from task_builder.targets.nvflare.job.reporter import ProgressReporter
 from tests import builds
+from tests.local import runs
 from tests.odp_server import OdpTask
 from tests.runtime.edge.tree import Tree, token, until
-from tests.simulation import runs
 from tests.targets.nvflare.conftest import kit, session
 from tests.targets.nvflare.jobs import Job
 
@@ -115,7 +114,7 @@ def test_a_rehearsals_checkpoints_name_their_task_and_claim_no_epsilon(built, tm
     bundle, folder = built(8, "nvflare"), tmp_path / "run"
     job = Job(bundle, folder).run()
     (folder / "run.json").write_text("{}")
-    run = write_results(folder, LedgerFolder(folder / "server", job.rules), 2, bundle)
+    run = write_results(folder, ServerFolder(folder / "server", job.rules), 2, bundle)
     for checkpoint in (run.checkpoint, job.home / "round_000002.ckp"):
         assert_refused(built(0.5, "nvflare"), checkpoint)
         assert record(bundle, checkpoint)[-1].simulated

@@ -7,13 +7,13 @@ import pytest
 
 import task_builder
 from task_builder.bundle.contents import initial_weights, read_round
-from task_builder.runtime.checkpoints import encode_checkpoint
-from task_builder.runtime.runner import Program, Runner
+from task_builder.runtime.round.checkpoints import encode_checkpoint
+from task_builder.runtime.round.runner import Program, Runner
 from task_builder.targets.odp.server_graph import with_constant_state
-from task_builder.targets.odp.upload.shipment import read_shipment
+from task_builder.targets.odp.upload.artifacts import read_artifacts
 from tests import builds
+from tests.local import runs
 from tests.odp_server import OdpTask
-from tests.simulation import runs
 
 DRAWS = 100
 
@@ -54,7 +54,7 @@ def test_its_plan_has_a_secret_of_its_own_and_a_rebuild_is_still_the_same_upload
     bundles = [build(tmp_path / name) for name in "ab"]
     first, second = (bundle.path / "odp/evaluation/plan.pb" for bundle in bundles)
     assert first.read_bytes() != second.read_bytes() and stat.S_IMODE(first.stat().st_mode) == 0o600
-    assert len({read_shipment(bundle).fingerprint for bundle in bundles}) == 1
+    assert len({read_artifacts(bundle).fingerprint for bundle in bundles}) == 1
 
 
 def test_two_checkpoints_get_other_noise_even_from_the_same_fresh_words(tmp_path):

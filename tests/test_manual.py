@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from task_builder.toolchain.browser import browser_files
+from task_builder.support.toolchain.browser import browser_files
 from tests import tutorial
 from tests.namespace import run_isolated
 

@@ -9,9 +9,9 @@ import task_builder
 from task_builder import SimulationOptions
 from task_builder.api.check import Options, run_front_end
 from task_builder.bundle.contents import initial_weights, read_round
-from task_builder.runtime.checkpoints import encode_checkpoint
 from task_builder.runtime.data import encode_examples
-from task_builder.runtime.runner import Runner
+from task_builder.runtime.round.checkpoints import encode_checkpoint
+from task_builder.runtime.round.runner import Runner
 from task_builder.targets.nvflare.rules import identity
 from tests import builds, padded
 

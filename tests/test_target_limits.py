@@ -7,17 +7,17 @@ import tensorflow as tf
 import task_builder
 from task_builder import InputError
 from task_builder.api.starter import starter_spec
-from task_builder.graph.internals import GraphDef
-from task_builder.litert import blame, tflite
-from task_builder.runtime import graphs
-from task_builder.runtime.runner import Runner
-from task_builder.runtime.seeding import all_nodes
+from task_builder.compiler.graph.internals import GraphDef
+from task_builder.compiler.litert import blame, tflite
+from task_builder.runtime.round import graphs
+from task_builder.runtime.round.runner import Runner
+from task_builder.runtime.round.seeding import all_nodes
 from task_builder.runtime.server.rules import WEIGHTS, Rules
 from task_builder.targets.nvflare.job.settings import ASSETS
 from tests import builds, tff_executor
+from tests.local import runs
 from tests.models.builders import layers, sequential
 from tests.numpy_rounds import flat
-from tests.simulation import runs
 
 IDS = np.array([[1, 2, 3, 0, 0], [4, 0, 5, 6, 7], [0, 0, 2, 2, 1], [8, 7, 6, 5, 4]], np.int32)
 TEXT = np.array([["The cat, the HAT"], ["hat"], ["a é cat"], ["é é"]], object)

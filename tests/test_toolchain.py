@@ -13,8 +13,8 @@ import zipfile
 
 import pytest
 
-from task_builder import toolchain
-from task_builder.diagnostics import TaskBuilderError
+from task_builder.support import toolchain
+from task_builder.support.diagnostics import TaskBuilderError
 
 
 @pytest.fixture

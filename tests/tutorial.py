@@ -9,9 +9,9 @@ import sys
 
 import numpy as np
 
-from task_builder.simulation.rehearsal.cluster import local_cluster
+from task_builder.local.rehearse.cluster import local_cluster
 from task_builder.targets.nvflare.job import settings
-from tests.simulation.rehearsal.scenes import with_a_tab
+from tests.local.rehearse.scenes import with_a_tab
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGE = ROOT / "docs/tutorial.md"

@@ -11,10 +11,10 @@ import time
 from google.protobuf import text_format
 
 import task_builder
-from task_builder.frontend.spec.reading import read_spec
-from task_builder.runtime.kernels import set_tensorflow_defaults
-from task_builder.simulation.options import SimulationOptions
-from task_builder.simulation.simulate import simulate
+from task_builder.api.simulate import simulate
+from task_builder.local.runs.options import SimulationOptions
+from task_builder.runtime.round.kernels import set_tensorflow_defaults
+from task_builder.spec.text.reading import read_spec
 
 PLANS = pathlib.Path(__file__).parent.parent / "plans"
 # The default noise on the count is too little for so small a goal, and is refused.

@@ -13,7 +13,7 @@ import numpy as np
 from google.protobuf import text_format
 
 import task_builder
-from task_builder.frontend.spec.reading import read_spec
+from task_builder.spec.text.reading import read_spec
 from task_builder.targets.nvflare.job import settings
 from tools.isolation import run_isolated
 from tools.measure_accuracy import PLANS, print_header, print_row

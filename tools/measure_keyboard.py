@@ -12,8 +12,8 @@ import tensorflow as tf
 from google.protobuf import text_format
 
 import task_builder
-from task_builder.frontend.spec.reading import read_spec
-from task_builder.runtime.kernels import set_tensorflow_defaults
+from task_builder.runtime.round.kernels import set_tensorflow_defaults
+from task_builder.spec.text.reading import read_spec
 from tools.measure_accuracy import COHORT, NO_NOISE, PLANS, print_header, print_row
 
 PLAN = PLANS / "keyboard"

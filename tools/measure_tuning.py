@@ -12,9 +12,9 @@ import tempfile
 import time
 
 import task_builder
-from task_builder.frontend.spec.editing import edited
-from task_builder.frontend.spec.reading import read_spec
-from task_builder.runtime.kernels import set_tensorflow_defaults
+from task_builder.runtime.round.kernels import set_tensorflow_defaults
+from task_builder.spec.text.editing import edited
+from task_builder.spec.text.reading import read_spec
 from tools.measure_accuracy import PLANS, print_header, print_row
 
 OFF = 30

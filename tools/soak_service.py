@@ -14,9 +14,9 @@ from collections.abc import Iterator
 import psutil
 import requests
 
-from task_builder.frontend.spec.reading import read_spec
 from task_builder.proto.service_pb2 import BuildTaskRequest, BuildTaskResponse
-from task_builder.storage.credentials import SERVE_TOKEN
+from task_builder.spec.text.reading import read_spec
+from task_builder.support.storage.credentials import SERVE_TOKEN
 
 BUILD_TASK = (sys.executable, "-c", "from task_builder.cli import main; main()")
 

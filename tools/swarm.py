@@ -20,9 +20,9 @@ import numpy as np
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from task_builder.local.rehearse.cluster import LOOPBACK, Cluster, free_ports, local_cluster
 from task_builder.runtime.device.manifest import MANIFEST, Manifest
 from task_builder.runtime.server.rules import Rules
-from task_builder.simulation.rehearsal.cluster import LOOPBACK, Cluster, free_ports, local_cluster
 from task_builder.targets.nvflare.job import settings
 
 LEAVES = ("leaf-1", "leaf-2")

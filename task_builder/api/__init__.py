@@ -1,1 +1,1 @@
-"""init, check, plan, tune, build, export, upload and status: the stages, called in order."""
+"""Every entry point: the stages, called in order."""

@@ -6,14 +6,13 @@ import pathlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from task_builder import toolchain
 from task_builder.api.check import Options, SpecSource, run_front_end
 from task_builder.bundle.reading import Bundle
 from task_builder.bundle.writing import staged_bundle
-from task_builder.diagnostics import InputError, error
-from task_builder.diagnostics.disk import explaining_full_disk
-from task_builder.diagnostics.wording import printable
-from task_builder.user_files import user_path
+from task_builder.support import toolchain
+from task_builder.support.diagnostics import InputError, error, printable
+from task_builder.support.disk import explaining_full_disk
+from task_builder.support.user_files import user_path
 
 Progress = Callable[[str], None]
 
@@ -73,7 +72,7 @@ def local_model(source: Any, *, from_spec: bool) -> Iterator[Any]:
         message = f"there is no model at {printable(str(source))}"
         raise InputError(error(message, help, field="model.path") if from_spec else error(message, help))
     if isinstance(source, str):
-        from task_builder.storage.fetching import fetched_model
+        from task_builder.api.fetching import fetched_model
 
         with fetched_model(source) as path:
             yield path

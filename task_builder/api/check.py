@@ -6,19 +6,18 @@ import os
 import pathlib
 from collections.abc import Iterable, Iterator, Sequence
 
+from task_builder.api.earlier_tasks import read_history
 from task_builder.bundle.manifest import content_hash
-from task_builder.diagnostics import Diagnostic, InputError, Severity, error
-from task_builder.diagnostics.wording import choice_help, quoted
-from task_builder.frontend.resolve.options import ResolveOptions
-from task_builder.frontend.resolve.records import protects_records
-from task_builder.frontend.resolve.resolver import Resolution, draft_task, resolve
-from task_builder.frontend.spec.reading import read_spec, spec_from_message
-from task_builder.frontend.spec.spec import Spec
 from task_builder.privacy.history import UNREAD_ORIGIN, History
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
-from task_builder.report.earlier_tasks import read_history
-from task_builder.targets import DEFAULT_TARGETS, TARGETS, records
+from task_builder.spec.resolve.options import ResolveOptions
+from task_builder.spec.resolve.records import protects_records
+from task_builder.spec.resolve.resolver import Resolution, draft_task, resolve
+from task_builder.spec.text.reading import read_spec, spec_from_message
+from task_builder.spec.text.spec import Spec
+from task_builder.support.diagnostics import Diagnostic, InputError, Severity, choice_help, error, quoted
+from task_builder.targets import DEFAULT_TARGETS, TARGETS, targets_named
 from task_builder.targets.target import serving_of, units_of
 
 
@@ -87,13 +86,13 @@ def run_front_end(
         skip_dp_check=options.skip_dp_check,
         skip_dp_aggregator=options.skip_dp_aggregator,
         build_artifact_only=options.build_artifact_only,
-        serving=serving_of(records(targets)),
+        serving=serving_of(targets_named(targets)),
     )
     draft = draft_task(spec, overrides)
     model = _local_model(draft.task.model.path if at_hand is None else at_hand)
     history = History()
     if not spec.has_syntax_errors:
-        units = units_of(records(targets), by_record=protects_records(draft.root))
+        units = units_of(targets_named(targets), by_record=protects_records(draft.root))
         public = spec.config.differential_privacy.public_data_tasks
         history = read_history(draft.earlier_paths, model, units, public)
     if model is None and at_hand is None:
@@ -145,14 +144,14 @@ def _conditional(resolution: Resolution, targets: Sequence[str], history: Histor
     """A warning for each condition of the guarantee, unless its field has one already."""
     if not (plan := resolution.task.privacy):
         return []
-    from task_builder.report.served import as_served
-    from task_builder.report.totals import inherited_warnings
+    from task_builder.privacy.conditions import guarantee_on
+    from task_builder.privacy.totals import inherited_warnings
 
     warned = {found.field for found in resolution.warnings}
-    own = as_served(plan, records(targets)).warnings()
+    own = guarantee_on(plan, targets_named(targets)).warnings()
     return [
         *(found for found in own if found.field not in warned),
-        *inherited_warnings(plan, history, records(targets)),
+        *inherited_warnings(plan, history, targets_named(targets)),
     ]
 
 
@@ -160,7 +159,7 @@ def load_spec(source: SpecSource) -> Spec:
     if isinstance(source, TaskConfig):
         return spec_from_message(source)
     if isinstance(source, str) and source.startswith("gs://"):
-        from task_builder.storage.fetching import fetch_spec
+        from task_builder.api.fetching import fetch_spec
 
         return fetch_spec(source)
     return read_spec(source)
@@ -202,13 +201,13 @@ def check(
 
 def report_of(checked: Checked) -> TaskReport:
     # These import NumPy, which a spec with a syntax error should not have to wait for.
-    from task_builder.report import assembling
-    from task_builder.report.privacy import privacy_report
-    from task_builder.report.totals import add_total
+    from task_builder.privacy.totals import add_total
+    from task_builder.report.statement import assembling
+    from task_builder.report.statement.privacy import privacy_report
 
     task = checked.resolution.task
     unnoised = assembling.expected_unnoised_values(task.built_training) if task.built_training else []
-    privacy = privacy_report(task, targets=records(checked.targets), unnoised=unnoised)
+    privacy = privacy_report(task, targets=targets_named(checked.targets), unnoised=unnoised)
     report = assembling.base_report(task, checked.targets, privacy)
     add_total(report, checked.resolution, checked.history, checked.model_hash)
     report.metric_results.CopyFrom(

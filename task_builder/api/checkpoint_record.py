@@ -9,18 +9,17 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from task_builder.api.earlier_tasks import bundle_records
 from task_builder.bundle.reading import Bundle
-from task_builder.diagnostics import Diagnostic, InputError, Location, error, warning
-from task_builder.diagnostics.wording import quoted
+from task_builder.local.runs import run_folder
 from task_builder.privacy.figures import at_most
 from task_builder.privacy.model_record import NewerRecordError, parse_record
+from task_builder.privacy.totals import simulated
 from task_builder.proto.privacy_report_pb2 import TaskRecord
-from task_builder.report.earlier_tasks import bundle_records
-from task_builder.report.totals import simulated
-from task_builder.runtime import graphs
-from task_builder.runtime.checkpoints import SIMULATION, CheckpointError, Origin
+from task_builder.runtime.round import graphs
+from task_builder.runtime.round.checkpoints import SIMULATION, CheckpointError, Origin
 from task_builder.runtime.server.ledger import is_checkpoint_of
-from task_builder.simulation import run_folder
+from task_builder.support.diagnostics import Diagnostic, InputError, Location, error, quoted, warning
 from task_builder.targets.nvflare.admin.job_folder import JOB_TARGETS, choose_job
 
 _OWN_BUNDLE = (

@@ -8,13 +8,13 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from task_builder import toolchain
 from task_builder.bundle import layout
 from task_builder.bundle.manifest import content_hash
 from task_builder.bundle.reading import Bundle, load_bundle
-from task_builder.diagnostics import Diagnostic, InputError, Location, error, warning
-from task_builder.diagnostics.disk import explaining_full_disk
-from task_builder.user_files import Destination, PathLike, file_path, user_path
+from task_builder.support import toolchain
+from task_builder.support.diagnostics import Diagnostic, InputError, Location, error, warning
+from task_builder.support.disk import explaining_full_disk
+from task_builder.support.user_files import Destination, PathLike, file_path, user_path
 
 _CHECKPOINT_END = (0xDB4775248B80FB57).to_bytes(8, "little")  # The magic number of TensorFlow's tables.
 
@@ -52,7 +52,7 @@ def _export(opened: Bundle, checkpoint: pathlib.Path, output: PathLike) -> tuple
         raise _refusal(f"cannot read the checkpoint: {failure.strerror or failure}", checkpoint) from None
 
     destination = claim_model(opened, output)
-    from task_builder.runtime.checkpoints import CheckpointError, decode_checkpoint
+    from task_builder.runtime.round.checkpoints import CheckpointError, decode_checkpoint
 
     try:
         state = decode_checkpoint(data)
@@ -93,7 +93,7 @@ def export_weights(
     from task_builder.api.checkpoint_record import checkpoint_record
     from task_builder.bundle.contents import initial_weights
     from task_builder.models.export import export_model
-    from task_builder.runtime import graphs
+    from task_builder.runtime.round import graphs
 
     expected = initial_weights(bundle)
     found = expected if state is None else {n: v for n, v in state.items() if n.startswith(graphs.WEIGHTS)}
@@ -120,7 +120,7 @@ def export_weights(
 
 
 def _needed_tensorflow_ops(path: pathlib.Path) -> tuple[Diagnostic, ...]:
-    from task_builder.litert import blame, tflite
+    from task_builder.compiler.litert import blame, tflite
 
     if not (ops := blame.tensorflow_ops(tflite.unpack(path.read_bytes()))):
         return ()

@@ -12,23 +12,23 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from task_builder.api.check import Checked, Options, SpecSource, load_spec, run_front_end
-from task_builder.diagnostics import Diagnostic, InputError, Severity, error
-from task_builder.frontend.model_noise import model_noise
-from task_builder.frontend.resolve.limits import RANGES, shown
-from task_builder.frontend.resolve.options import ResolveOptions
-from task_builder.frontend.resolve.privacy import ADAPTIVE, DEFAULT_INITIAL_CLIP
-from task_builder.frontend.resolve.resolver import draft_task, resolve
-from task_builder.frontend.resolve.serving import as_written, why_no_dropouts
-from task_builder.frontend.spec.editing import Changes, changed_config
-from task_builder.frontend.spec.schema import all_fields, is_repeated
-from task_builder.frontend.spec.spec import Spec
 from task_builder.privacy.figures import at_most
 from task_builder.privacy.plan import MOST_CHOSEN_BANDS, PrivacyPlan, PrivacyRequest, Sampling
 from task_builder.privacy.planner import plan_privacy
 from task_builder.proto import spec_pb2
-from task_builder.report.plan_sections import Choice, Planning, Variation
-from task_builder.runtime.participation import Limits
-from task_builder.targets import records
+from task_builder.report.sections.planning import Choice, Planning, Variation
+from task_builder.runtime.round.participation import Limits
+from task_builder.spec.model_noise import model_noise
+from task_builder.spec.resolve.limits import RANGES, shown
+from task_builder.spec.resolve.options import ResolveOptions
+from task_builder.spec.resolve.privacy import ADAPTIVE, DEFAULT_INITIAL_CLIP
+from task_builder.spec.resolve.resolver import draft_task, resolve
+from task_builder.spec.resolve.serving import as_written, why_no_dropouts
+from task_builder.spec.text.editing import Changes, changed_config
+from task_builder.spec.text.schema import all_fields, is_repeated
+from task_builder.spec.text.spec import Spec
+from task_builder.support.diagnostics import Diagnostic, InputError, Severity, error
+from task_builder.targets import targets_named
 from task_builder.targets.target import serving_of
 
 _PRIVACY = "differential_privacy"
@@ -102,7 +102,7 @@ def plan_spec(spec: Spec, options: Options, available: float, dropouts: float | 
                 )
             sampled = []
     choices = _ranked([*unsampled, *sampled])
-    if dropouts and not (choices[0].is_sampled or serving_of(records(checked.targets)).over_selects):
+    if dropouts and not (choices[0].is_sampled or serving_of(targets_named(checked.targets)).over_selects):
         notes.append(
             "The nvflare server invites just the report goal, so a site that drops out shrinks its round."
         )
@@ -229,7 +229,7 @@ class _Search:
         targets: Sequence[str] | None,
     ) -> None:
         """`targets` are those that the caller gave. The choice holds for them, so they go into the spec."""
-        self._spec, self._serving = spec, serving_of(records(checked.targets))
+        self._spec, self._serving = spec, serving_of(targets_named(checked.targets))
         self._options = ResolveOptions(
             population_name=checked.resolution.task.population_name,
             history=checked.history,

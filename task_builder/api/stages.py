@@ -10,23 +10,23 @@ from google.protobuf import text_format
 
 from task_builder.api.check import Checked, Options
 from task_builder.bundle import layout
-from task_builder.bundle.manifest import FORMAT_VERSION, FileRecord, Manifest, content_hash, record_files
+from task_builder.bundle.manifest import FORMAT_VERSION, FileHash, Manifest, content_hash, hash_files
 from task_builder.compiler.phases import Compiled, band_bytes, compile_phases
-from task_builder.diagnostics import InputError, warning
-from task_builder.frontend.spec.spec import format_spec
-from task_builder.models.adapted import require_public
 from task_builder.models.data_fit import check_data_fit
+from task_builder.models.keras.adapted import require_public
 from task_builder.models.loading import load_model
 from task_builder.models.metrics.fitting import Metric, fit_metrics
 from task_builder.models.saving import save_model
 from task_builder.privacy.model_record import write_record
+from task_builder.privacy.totals import add_total
 from task_builder.proto.report_pb2 import TaskReport
-from task_builder.report import assembling
-from task_builder.report.page import render_page
-from task_builder.report.privacy import privacy_report
-from task_builder.report.totals import add_total
-from task_builder.runtime.graphs import save_round
-from task_builder.targets import TARGETS, records
+from task_builder.report.render.page import render_page
+from task_builder.report.statement import assembling
+from task_builder.report.statement.privacy import privacy_report
+from task_builder.runtime.round.graphs import save_round
+from task_builder.spec.text.spec import format_spec
+from task_builder.support.diagnostics import InputError, warning
+from task_builder.targets import TARGETS, targets_named
 
 _TOOLS = ("task_builder", "tensorflow", "tensorflow_federated", "tensorflow_privacy")
 
@@ -36,7 +36,7 @@ def fill_bundle(
 ) -> tuple[Manifest, TaskReport]:
     task = checked.resolution.task
     progress("Loading the model")
-    targets = records(checked.targets)
+    targets = targets_named(checked.targets)
     model = load_model(source, task.model, unroll=not all(target.runs_loops for target in targets))
     if refusals := [found for target in targets for found in target.refusals(model)]:
         raise InputError(*refusals)
@@ -81,7 +81,9 @@ def _report(
     training, evaluation = compiled.phases.get(layout.TRAINING), compiled.phases.get(layout.EVALUATION)
     unnoised = assembling.unnoised_values(training.traffic) if training else []
     fitting = [metric.choice for metric in metrics]
-    privacy = privacy_report(compiled.task, targets=records(targets), unnoised=unnoised, metrics=fitting)
+    privacy = privacy_report(
+        compiled.task, targets=targets_named(targets), unnoised=unnoised, metrics=fitting
+    )
     if privacy.mechanism.band_coefficients:
         privacy.mechanism.band_bytes = band_bytes(compiled.task, compiled.model)
     if parts := compiled.model.fitted_parts:
@@ -92,10 +94,10 @@ def _report(
             metric_results=assembling.metric_results((metric.key for metric in metrics), rejected),
             model=assembling.model_entry(compiled.model),
             example_schema=assembling.schema_entries(compiled.model),
-            training_traffic=assembling.traffic_entry(training.traffic, records(targets))
+            training_traffic=assembling.traffic_entry(training.traffic, targets_named(targets))
             if training
             else None,
-            evaluation_traffic=assembling.traffic_entry(evaluation.traffic, records(targets))
+            evaluation_traffic=assembling.traffic_entry(evaluation.traffic, targets_named(targets))
             if evaluation
             else None,
         )
@@ -112,9 +114,9 @@ def _describe(checked: Checked, source: Any, report: TaskReport, folder: pathlib
     write(layout.SPEC, format_spec(checked.resolution.config, checked.resolution.notes))
     write(layout.REPORT_TEXT, text_format.MessageToString(report, as_utf8=True))
     write(layout.REPORT_JSON, assembling.to_json(report))
-    files = record_files(folder)
+    files = hash_files(folder)
     write(layout.REPORT_HTML, render_page(report, checked.resolution.config, files))
-    files[layout.REPORT_HTML] = FileRecord.of(folder / layout.REPORT_HTML)
+    files[layout.REPORT_HTML] = FileHash.of(folder / layout.REPORT_HTML)
 
     versions = {"python": platform.python_version()} | {
         tool: importlib.metadata.version(tool) for tool in _TOOLS

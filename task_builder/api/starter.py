@@ -11,16 +11,15 @@ from collections.abc import Callable, Iterator, Mapping
 from google.protobuf import text_encoding
 
 from task_builder.api.starter_data import DataLines, DataRequest, data_lines, try_reading
-from task_builder.diagnostics import Diagnostic, InputError, warning
-from task_builder.diagnostics.wording import printable
-from task_builder.frontend.task import LabelSettings, ModelSettings, OutputSettings
-from task_builder.models.formats.keras3 import adapters
+from task_builder.models.keras.keras3 import adapters
 from task_builder.models.loading import load_model
-from task_builder.models.losses import LOGIT_OPS, LOSSES, PROBABILITY_OPS
+from task_builder.models.losses.known import LOGIT_OPS, LOSSES, PROBABILITY_OPS
 from task_builder.models.model import Model
 from task_builder.models.scoring import Output
 from task_builder.models.vocabularies import Obstacle
 from task_builder.runtime.schema import Feature
+from task_builder.spec.task import LabelSettings, ModelSettings, OutputSettings
+from task_builder.support.diagnostics import Diagnostic, InputError, printable, warning
 
 _TEMPLATE = string.Template("""\
 # Build it with `build_task --config FILE`. `build_task check --config FILE` shows the privacy cost at once.

@@ -9,10 +9,6 @@ import os
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from task_builder.diagnostics import Diagnostic, InputError, Location, error, warning
-from task_builder.diagnostics.wording import printable
-from task_builder.frontend.resolve.data import data_settings
-from task_builder.frontend.spec.reading import parse_spec
 from task_builder.models.features import weight_feature
 from task_builder.models.model import Model
 from task_builder.models.scoring import Output
@@ -24,6 +20,9 @@ from task_builder.runtime.data.numerals import is_number
 from task_builder.runtime.data.survey import Column, Survey, survey
 from task_builder.runtime.data_settings import folded
 from task_builder.runtime.schema import Feature
+from task_builder.spec.resolve.data import data_settings
+from task_builder.spec.text.reading import parse_spec
+from task_builder.support.diagnostics import Diagnostic, InputError, Location, error, printable, warning
 
 _LABEL_NAMES = (*USUAL_LABEL_NAMES, "class", "outcome")
 _CLIENT_NAMES = [

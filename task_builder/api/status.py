@@ -5,28 +5,33 @@ import math
 import pathlib
 from collections.abc import Sequence
 
-from task_builder import toolchain
 from task_builder.api.export import claim_model, export_weights
+from task_builder.api.spending import Spent, spent_after, spent_of_total
 from task_builder.bundle.reading import Bundle, load_bundle, read_config
-from task_builder.diagnostics import Diagnostic, InputError, TaskBuilderError, error, warning
-from task_builder.diagnostics.disk import explaining_full_disk
-from task_builder.diagnostics.wording import printable
+from task_builder.local.runs.metric_names import EVAL, TRAIN, is_score, short_name
 from task_builder.privacy.figures import at_most, exactly
-from task_builder.report.blocks import Block, Facts, Notice, Section, Table, counted
-from task_builder.report.page import render_page
-from task_builder.report.page_file import PageOutput
-from task_builder.report.restating import current_report, weaknesses
-from task_builder.report.simulation_section import Curves, metric_charts
-from task_builder.report.spending import Spent, spent_after, spent_of_total
-from task_builder.report.terminal import render_sections
-from task_builder.runtime.graphs import EVALUATION, STANDARD_ERROR, TRAINING
+from task_builder.report.render.blocks import Block, Facts, Notice, Section, Table, counted
+from task_builder.report.render.page import PageOutput, render_page
+from task_builder.report.render.terminal import render_sections
+from task_builder.report.sections.simulation import Curves, metric_charts
+from task_builder.report.statement.restating import current_report, weaknesses
+from task_builder.runtime.round.graphs import EVALUATION, STANDARD_ERROR, TRAINING
 from task_builder.runtime.server.population import Population
-from task_builder.simulation.metric_names import EVAL, TRAIN, is_score, short_name
+from task_builder.support import toolchain
+from task_builder.support.diagnostics import (
+    Diagnostic,
+    InputError,
+    TaskBuilderError,
+    error,
+    printable,
+    warning,
+)
+from task_builder.support.disk import explaining_full_disk
+from task_builder.support.user_files import PathLike, user_path
 from task_builder.targets.nvflare.admin.job_folder import JobFolder, choose_job
 from task_builder.targets.nvflare.admin.jobs import State
 from task_builder.targets.nvflare.admin.kit import read_kit
 from task_builder.targets.nvflare.job.progress import Progress
-from task_builder.user_files import PathLike, user_path
 
 
 @dataclasses.dataclass(frozen=True)

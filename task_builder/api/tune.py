@@ -4,20 +4,20 @@ import contextlib
 import pathlib
 from collections.abc import Callable
 
-from task_builder import toolchain
 from task_builder.api.build import local_model
 from task_builder.api.check import Options, SpecSource, report_of, run_front_end
+from task_builder.api.simulate import require_data
 from task_builder.bundle import layout
 from task_builder.bundle.manifest import content_hash
-from task_builder.diagnostics import Diagnostic, InputError, error
-from task_builder.diagnostics.disk import explaining_full_disk
-from task_builder.frontend.spec.writing import SpecOutput
-from task_builder.simulation import run_folder
-from task_builder.simulation.scenario import training_scenario
-from task_builder.simulation.simulate import require_data
-from task_builder.simulation.tuning.options import DEFAULT_COHORT, TuneOptions
-from task_builder.simulation.tuning.results import Trial, Tuning
-from task_builder.user_files import PathLike, user_path
+from task_builder.local.runs import run_folder
+from task_builder.local.runs.options import DEFAULT_COHORT, TuneOptions
+from task_builder.local.runs.scenario import training_scenario
+from task_builder.local.tune.results import Trial, Tuning
+from task_builder.spec.text.writing import SpecOutput
+from task_builder.support import toolchain
+from task_builder.support.diagnostics import Diagnostic, InputError, error
+from task_builder.support.disk import explaining_full_disk
+from task_builder.support.user_files import PathLike, user_path
 
 
 def tune(
@@ -78,7 +78,7 @@ def tune(
         for found in checked.warnings.found:
             warn(found)
         toolchain.ensure_tff(notify)
-        from task_builder.simulation.tuning.tuner import Tuner
+        from task_builder.local.tune.tuner import Tuner
 
         tuner = Tuner(
             checked.spec,

@@ -6,33 +6,40 @@ import pathlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from task_builder import toolchain
+from task_builder.api.spending import guarantee_on_server, objections, spent_of_total
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle, load_bundle, read_config
-from task_builder.diagnostics import Diagnostic, InputError, Location, TaskBuilderError, error, warning
-from task_builder.diagnostics.wording import printable
 from task_builder.privacy.figures import at_most
-from task_builder.report.restating import weaknesses
-from task_builder.report.spending import objections, served_by, spent_of_total
+from task_builder.report.statement.restating import weaknesses
 from task_builder.runtime.server.population import TOTAL, Entry, Population
-from task_builder.storage.places import parse_place
+from task_builder.support import toolchain
+from task_builder.support.diagnostics import (
+    Diagnostic,
+    InputError,
+    Location,
+    TaskBuilderError,
+    error,
+    printable,
+    warning,
+)
+from task_builder.support.storage.places import parse_place
+from task_builder.support.user_files import check_outside_bundles
 from task_builder.targets.journal import journal_folder
 from task_builder.targets.nvflare.admin.job_folder import JobFolder, choose_job
 from task_builder.targets.nvflare.admin.jobs import Job
 from task_builder.targets.nvflare.admin.kit import read_kit
 from task_builder.targets.nvflare.admin.submission import Submission, Submitted
+from task_builder.targets.odp.upload.artifacts import Artifacts, Slot, read_artifacts, slots_in_spec
 from task_builder.targets.odp.upload.delivery import Delivery, check_tasks
 from task_builder.targets.odp.upload.journal import (
-    Record,
+    JournalEntry,
     Stage,
     StuckError,
     locked_journal,
-    read_record,
+    read_entry,
 )
 from task_builder.targets.odp.upload.population import refuse_if_begun_earlier, refuse_if_blocked
-from task_builder.targets.odp.upload.shipment import Shipment, Slot, read_shipment, slots_in_spec
 from task_builder.targets.odp.upload.task_server import TaskServer
-from task_builder.user_files import check_outside_bundles
 
 if TYPE_CHECKING:
     from task_builder.targets.nvflare.admin.server import Server
@@ -204,37 +211,37 @@ def _to_odp(
 ) -> Upload:
     server = TaskServer(options.task_management_server) if options.task_management_server else None
     toolchain.require_supported_platform()
-    shipment = read_shipment(load_bundle(bundle))
+    artifacts = read_artifacts(load_bundle(bundle))
     warnings = (
-        *_check_guarantee(shipment.bundle, "odp", options),
-        *(check_tasks(shipment) if server else ()),
+        *_check_guarantee(artifacts.bundle, "odp", options),
+        *(check_tasks(artifacts) if server else ()),
     )
     for caution in warnings:
         notify(str(caution))
     slots = []
     if not server:
-        config = read_config(shipment.bundle)
-        slots = slots_in_spec(config, shipment.tasks, options.storage_path)
+        config = read_config(artifacts.bundle)
+        slots = slots_in_spec(config, artifacts.tasks, options.storage_path)
     local_folders = (parse_place(os.fspath(options.storage_path)),) if options.storage_path else ()
     for place in local_folders:
         if isinstance(place, pathlib.Path):
             check_outside_bundles(place, place, "--storage_path")
-    folder = journal_folder(shipment.fingerprint, server.url if server else "\n".join(_urls(slots)))
+    folder = journal_folder(artifacts.fingerprint, server.url if server else "\n".join(_urls(slots)))
 
     if options.dry_run:
-        resumed = _to_resume(read_record(folder), options)
-        return Upload({}, _urls(slots), warnings, intent(shipment, server, slots, resumed))
+        resumed = _to_resume(read_entry(folder), options)
+        return Upload({}, _urls(slots), warnings, intent(artifacts, server, slots, resumed))
 
     with locked_journal(folder) as journal:
         if not _to_resume(journal.earlier, options):
             if server:  # While the record of an earlier upload is still there.
-                existing = server.tasks_of(shipment.population)
-                refuse_if_blocked(existing, shipment.tasks, Record())
+                existing = server.tasks_of(artifacts.population)
+                refuse_if_blocked(existing, artifacts.tasks, JournalEntry())
                 if not options.allow_repeat:
-                    refuse_if_begun_earlier(existing, shipment.tasks)
+                    refuse_if_begun_earlier(existing, artifacts.tasks)
             journal.start_again()
         journal.note(stage=Stage.UNDER_WAY)
-        delivery = Delivery(shipment, journal, progress)
+        delivery = Delivery(artifacts, journal, progress)
         try:
             if server:
                 slots = delivery.to_server(server, local_folders, retry_create=options.retry_create)
@@ -246,7 +253,7 @@ def _to_odp(
             kind = InputError if isinstance(failure, InputError) else TaskBuilderError
             raise kind(*failure.diagnostics, _unfinished(journal.record)) from failure
     task_ids = {phase: task.task_id for phase, task in journal.record.tasks.items()}
-    return Upload(task_ids, _urls(slots), warnings, outcome(shipment, task_ids, slots))
+    return Upload(task_ids, _urls(slots), warnings, outcome(artifacts, task_ids, slots))
 
 
 def _urls(slots: Sequence[Slot]) -> tuple[str, ...]:
@@ -266,11 +273,11 @@ def _check_guarantee(bundle: Bundle, target: str, options: UploadOptions) -> tup
     ]
     if refusals:
         raise InputError(*refusals)
-    served = served_by(bundle, target)
-    return (*weaknesses(bundle), *(served.warnings() if served else ()))
+    guarantee = guarantee_on_server(bundle, target)
+    return (*weaknesses(bundle), *(guarantee.warnings() if guarantee else ()))
 
 
-def _to_resume(earlier: Record | None, options: UploadOptions) -> Record | None:
+def _to_resume(earlier: JournalEntry | None, options: UploadOptions) -> JournalEntry | None:
     """An unfinished upload is finished first, even with allow_repeat: a command must be safe to run again."""
     if earlier is None or (earlier.stage is not Stage.UNDER_WAY and options.allow_repeat):
         return None
@@ -285,7 +292,7 @@ def _to_resume(earlier: Record | None, options: UploadOptions) -> Record | None:
     return earlier
 
 
-def _unfinished(record: Record) -> Diagnostic:
+def _unfinished(record: JournalEntry) -> Diagnostic:
     help = "run the same command again: it goes on from here, and creates no task twice"
     if record.unanswered:
         help = (
@@ -301,29 +308,29 @@ def _unfinished(record: Record) -> Diagnostic:
 
 
 def intent(
-    shipment: Shipment, server: TaskServer | None, slots: Sequence[Slot], resumed: Record | None
+    artifacts: Artifacts, server: TaskServer | None, slots: Sequence[Slot], resumed: JournalEntry | None
 ) -> str:
     lines = ["Dry run: nothing was contacted or changed."]
     if resumed:
         lines.append(f"Would go on with an unfinished upload: {resumed.what_exists()}.")
-    if layout.TRAINING in shipment.tasks and not resumed:
+    if layout.TRAINING in artifacts.tasks and not resumed:
         lines.append("Would make a checkpoint with fresh noise.")
     if server:
-        for phase in shipment.tasks:
+        for phase in artifacts.tasks:
             if not (resumed and phase in resumed.tasks):
                 verb = "look for" if resumed and resumed.unanswered == phase else "create"
-                lines.append(f"Would {verb} the {phase} task on {server.url}: {_task(shipment, phase, {})}.")
+                lines.append(f"Would {verb} the {phase} task on {server.url}: {_task(artifacts, phase, {})}.")
         lines.append("Would fill every URL that the server gives, the server plans last.")
     lines += [f"Would upload {slot.title} to {slot.place}" for slot in slots]
     return "\n".join(map(printable, lines))
 
 
-def outcome(shipment: Shipment, task_ids: Mapping[str, int], slots: Sequence[Slot]) -> str:
+def outcome(artifacts: Artifacts, task_ids: Mapping[str, int], slots: Sequence[Slot]) -> str:
     lines = [
-        f"{phase.capitalize()} task {task_id} has all its artifacts: {_task(shipment, phase, task_ids)}."
+        f"{phase.capitalize()} task {task_id} has all its artifacts: {_task(artifacts, phase, task_ids)}."
         for phase, task_id in task_ids.items()
     ] or [f"Uploaded {slot.title} to {slot.place}" for slot in slots]
-    if not task_ids and shipment.bundle.report.privacy.HasField("epsilon"):
+    if not task_ids and artifacts.bundle.report.privacy.HasField("epsilon"):
         lines.append(
             "The report's ε holds for one task on these files, with the rounds, sizes and policies in "
             f"odp/{layout.TRAINING}/{layout.ODP_TASK}."
@@ -331,13 +338,13 @@ def outcome(shipment: Shipment, task_ids: Mapping[str, int], slots: Sequence[Slo
     return "\n".join(map(printable, lines))
 
 
-def _task(shipment: Shipment, phase: str, task_ids: Mapping[str, int]) -> str:
-    task = shipment.tasks[phase]
+def _task(artifacts: Artifacts, phase: str, task_ids: Mapping[str, int]) -> str:
+    task = artifacts.tasks[phase]
     text = f"population {task.population_name}, {task.total_iteration:,} rounds"
     text += f", report goal {task.min_aggregation_size:,}"
     if phase == layout.TRAINING:
         return text
-    if layout.TRAINING in shipment.tasks:
+    if layout.TRAINING in artifacts.tasks:
         return f"{text}, evaluating " + (
             f"task {task_ids[layout.TRAINING]}" if task_ids else "the training task"
         )

@@ -2,10 +2,10 @@
 
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle
-from task_builder.diagnostics import InputError, Location, error
 from task_builder.models.saving import WEIGHTS_FILE, read_weights
-from task_builder.runtime import graphs
-from task_builder.runtime.runner import Values
+from task_builder.runtime.round import graphs
+from task_builder.runtime.round.runner import Values
+from task_builder.support.diagnostics import InputError, Location, error
 
 
 def read_round(bundle: Bundle, phase: str) -> graphs.Round:

@@ -1,6 +1,6 @@
 """The names of a bundle's files. Each target has a folder named for it as well."""
 
-from task_builder.runtime import graphs
+from task_builder.runtime.round import graphs
 
 MANIFEST = "manifest.json"
 SPEC = "spec.textproto"

@@ -7,7 +7,7 @@ import pathlib
 from collections.abc import Mapping
 
 from task_builder.bundle import layout
-from task_builder.diagnostics import InputError, Location, error
+from task_builder.support.diagnostics import InputError, Location, error
 
 FORMAT_VERSION = 3
 _MAX_BYTES = 1 << 20
@@ -16,12 +16,12 @@ _LITTER = {"__pycache__", ".DS_Store", "Thumbs.db", "desktop.ini"}
 
 
 @dataclasses.dataclass(frozen=True)
-class FileRecord:
+class FileHash:
     size: int
     sha256: str
 
     @classmethod
-    def of(cls, path: pathlib.Path) -> "FileRecord":
+    def of(cls, path: pathlib.Path) -> "FileHash":
         with path.open("rb") as file:
             return cls(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
 
@@ -31,7 +31,7 @@ class Manifest:
     format_version: int
     tool_versions: Mapping[str, str]
     input_hashes: Mapping[str, str]
-    files: Mapping[str, FileRecord]  # By path within the bundle.
+    files: Mapping[str, FileHash]  # By path within the bundle.
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=2) + "\n"
@@ -42,11 +42,11 @@ def file_names(folder: pathlib.Path) -> list[str]:
     return sorted(path.as_posix() for path in paths if _LITTER.isdisjoint(path.parts))
 
 
-def record_files(folder: pathlib.Path) -> dict[str, FileRecord]:
-    return {name: FileRecord.of(folder / name) for name in file_names(folder)}
+def hash_files(folder: pathlib.Path) -> dict[str, FileHash]:
+    return {name: FileHash.of(folder / name) for name in file_names(folder)}
 
 
-def listing_hash(files: Mapping[str, FileRecord]) -> str:
+def listing_hash(files: Mapping[str, FileHash]) -> str:
     """Names a set of files. Upload journals are filed under it, so its form is fixed."""
     lines = (f"{record.sha256} {name}\n" for name, record in sorted(files.items()))
     return hashlib.sha256("".join(lines).encode()).hexdigest()
@@ -55,9 +55,9 @@ def listing_hash(files: Mapping[str, FileRecord]) -> str:
 def content_hash(path: pathlib.Path) -> str:
     """A file's SHA-256; for a folder, that of a line "<hash>  <name>" for each of its files, by name."""
     if not path.is_dir():
-        return FileRecord.of(path).sha256
+        return FileHash.of(path).sha256
     names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
-    listing = "".join(f"{FileRecord.of(path / name).sha256}  {name}\n" for name in names)
+    listing = "".join(f"{FileHash.of(path / name).sha256}  {name}\n" for name in names)
     return hashlib.sha256(listing.encode(errors="surrogateescape")).hexdigest()
 
 
@@ -76,7 +76,7 @@ def read_manifest(folder: pathlib.Path) -> Manifest:
                 "upgrade task_builder",
             )
         files = {
-            name: FileRecord(int(record["size"]), str(record["sha256"]))
+            name: FileHash(int(record["size"]), str(record["sha256"]))
             for name, record in fields["files"].items()
         }
         if any(name.startswith("/") or ".." in name.split("/") or not name.isprintable() for name in files):

@@ -9,14 +9,14 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from task_builder import toolchain
 from task_builder.bundle import layout
-from task_builder.bundle.manifest import FileRecord, Manifest, read_manifest
-from task_builder.diagnostics import InputError, Location, error
-from task_builder.frontend.spec.reading import read_spec
+from task_builder.bundle.manifest import FileHash, Manifest, read_manifest
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
-from task_builder.user_files import user_path
+from task_builder.spec.text.reading import read_spec
+from task_builder.support import toolchain
+from task_builder.support.diagnostics import InputError, Location, error
+from task_builder.support.user_files import user_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +92,7 @@ def _faults(folder: pathlib.Path, manifest: Manifest) -> Iterator[str]:
         try:
             if not (folder / name).is_file():
                 yield f"{name} is missing"
-            elif (found := FileRecord.of(folder / name)).size != expected.size:
+            elif (found := FileHash.of(folder / name)).size != expected.size:
                 fault = "is cut short" if found.size < expected.size else "has changed"
                 yield f"{name} {fault}: it has {found.size:,} bytes, not {expected.size:,}"
             elif found != expected:

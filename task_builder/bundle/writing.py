@@ -6,10 +6,10 @@ import pathlib
 from collections.abc import Iterator
 
 from task_builder.bundle import layout
-from task_builder.bundle.manifest import FileRecord, file_names, read_manifest
-from task_builder.diagnostics import InputError, Location, error
+from task_builder.bundle.manifest import FileHash, file_names, read_manifest
 from task_builder.runtime.files import staged
-from task_builder.user_files import check_outside_bundles, copy_permissions
+from task_builder.support.diagnostics import InputError, Location, error
+from task_builder.support.user_files import check_outside_bundles, copy_permissions
 
 
 @contextlib.contextmanager
@@ -64,8 +64,8 @@ def _check_replaceable(destination: pathlib.Path, shown: pathlib.Path) -> None:
         )
 
 
-def _is_as_built(path: pathlib.Path, record: FileRecord) -> bool:
-    return path.is_file() and FileRecord.of(path) == record
+def _is_as_built(path: pathlib.Path, record: FileHash) -> bool:
+    return path.is_file() and FileHash.of(path) == record
 
 
 def _first_of(names: list[str]) -> str:

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import TextIO
 
-from task_builder.diagnostics import TaskBuilderError, error
+from task_builder.support.diagnostics import TaskBuilderError, error
 
 _CLEAR_LINE = "\r\x1b[K"
 

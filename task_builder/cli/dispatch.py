@@ -10,11 +10,11 @@ import tempfile
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
 
-from task_builder import toolchain
 from task_builder.cli.console import Console, quiet_console
 from task_builder.cli.flags import Parser
-from task_builder.diagnostics import InputError, TaskBuilderError, error
-from task_builder.diagnostics.disk import explaining_full_disk
+from task_builder.support import toolchain
+from task_builder.support.diagnostics import InputError, TaskBuilderError, error
+from task_builder.support.disk import explaining_full_disk
 
 _RUN_ANYWHERE = ("check", "plan", "inspect")
 # The service has a temporary folder of its own, and the other commands need none.

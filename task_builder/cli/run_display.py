@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from task_builder.cli.console import Console
-from task_builder.diagnostics import Diagnostic
-from task_builder.runtime.graphs import STANDARD_ERROR
-from task_builder.simulation.metric_names import is_curve, is_released_curve
-from task_builder.simulation.run_folder import Simulation
+from task_builder.local.runs.metric_names import is_curve, is_released_curve
+from task_builder.local.runs.run_folder import Simulation
+from task_builder.runtime.round.graphs import STANDARD_ERROR
+from task_builder.support.diagnostics import Diagnostic
 
 _SECONDS_BETWEEN_LINES = 2.0
 

@@ -6,26 +6,25 @@ from typing import Any
 
 import numpy as np
 
-from task_builder.compiler.audit.auditor import audit
-from task_builder.compiler.audit.claims import evaluation_claims, step_claims, training_claims
-from task_builder.compiler.audit.mixing import refuse_mixing
-from task_builder.compiler.audit.site_steps import audit_steps
-from task_builder.compiler.audit.traffic import Traffic
+from task_builder.compiler.graph.internals import unseeded_ops_allowed
 from task_builder.compiler.lowering.examples import batching_graph, parsing_graph
 from task_builder.compiler.lowering.rounds import Sampled, lower
 from task_builder.compiler.lowering.walker import serialize
 from task_builder.compiler.processes import composing, record_steps
 from task_builder.compiler.processes.measuring import Meter
 from task_builder.compiler.processes.noised_metrics import NoisedMeter
-from task_builder.diagnostics import Diagnostic, InputError, error
-from task_builder.frontend.metrics_noise import vector_bound
-from task_builder.frontend.task import Task
-from task_builder.graph.internals import unseeded_ops_allowed
+from task_builder.compiler.verify.mixing import refuse_mixing
+from task_builder.compiler.verify.site_steps import verify_steps
+from task_builder.compiler.verify.traffic import Traffic
+from task_builder.compiler.verify.verifier import evaluation_claims, step_claims, training_claims, verify
 from task_builder.models.metrics.bounded import bounded_loss
 from task_builder.models.metrics.fitting import Metric
 from task_builder.models.model import Model
 from task_builder.proto.report_pb2 import TaskReport
-from task_builder.runtime import graphs
+from task_builder.runtime.round import graphs
+from task_builder.spec.metrics_noise import vector_bound
+from task_builder.spec.task import Task
+from task_builder.support.diagnostics import Diagnostic, InputError, error
 
 _MOST_BAND_BYTES = 3 << 29  # Of all the bands together. A checkpoint's tensor must stay under 2 GiB.
 
@@ -74,7 +73,7 @@ def compile_phases(task: Task, model: Model, metrics: Sequence[Metric]) -> dict[
     if process and (training := task.built_training):
         next_ = serialize(process.next)
         lowered = lower(initialize_proto, next_, model.schema, batching)
-        traffic = audit(lowered, training_claims(training, bound))
+        traffic = verify(lowered, training_claims(training, bound))
         computations = {
             "initialize": initialize_proto,
             "next": next_,
@@ -87,7 +86,7 @@ def compile_phases(task: Task, model: Model, metrics: Sequence[Metric]) -> dict[
         lowered = lower(initialize_proto, next_, model.schema, batching)
         computations = {"initialize": initialize_proto, "next": next_}
         phases[graphs.EVALUATION] = Phase(
-            computations, lowered.round, audit(lowered, evaluation_claims(task, bound))
+            computations, lowered.round, verify(lowered, evaluation_claims(task, bound))
         )
     return phases
 
@@ -104,7 +103,7 @@ def _record_level_phases(task: Task, model: Model, metrics: Sequence[Metric]) ->
     def phase(computation: Any, sampled: Sampled, *, training: bool) -> Phase:
         next_ = serialize(computation)
         lowered = lower(initialize, next_, model.schema, parsing, sampled)
-        traffic = audit_steps(lowered, step_claims(plan, _vector_bound(metrics), training=training))
+        traffic = verify_steps(lowered, step_claims(plan, _vector_bound(metrics), training=training))
         return Phase({"initialize": initialize, "next": next_}, lowered.round, traffic)
 
     sampled = Sampled(records.steps, (records.batch_size, records.records_per_site))

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from task_builder.diagnostics import Diagnostic, InputError, error, has_errors, warning
-from task_builder.diagnostics.wording import quoted
 from task_builder.models.model import Model
 from task_builder.models.scoring import Output
 from task_builder.runtime.data_settings import DataSettings
+from task_builder.support.diagnostics import Diagnostic, InputError, error, has_errors, quoted, warning
 
 
 def check_data_fit(model: Model, settings: DataSettings) -> list[Diagnostic]:

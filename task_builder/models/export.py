@@ -9,18 +9,17 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from task_builder.diagnostics import InputError, error
-from task_builder.models import failures, saving
-from task_builder.models.formats import containers, inference, sources
-from task_builder.models.formats.functional_model import write_functional_model
-from task_builder.models.formats.keras2.writing import write_keras2
-from task_builder.models.formats.keras3.archive import write_keras3
-from task_builder.models.keras_model import unrolled_inference
+from task_builder.models import containers, failures, inference, saving, sources
+from task_builder.models.functional.tracing import write_functional_model
+from task_builder.models.keras.keras2.files import write_keras2
+from task_builder.models.keras.keras3.archive import write_keras3
+from task_builder.models.keras.tracing import unrolled_inference
 from task_builder.models.loading import read_keras
 from task_builder.models.saving import Format
 from task_builder.privacy import model_record
 from task_builder.proto.privacy_report_pb2 import TaskRecord
-from task_builder.user_files import Destination, PathLike, ends_with, refusal, user_path
+from task_builder.support.diagnostics import InputError, error
+from task_builder.support.user_files import Destination, PathLike, ends_with, refusal, user_path
 
 Arrays = Sequence[np.ndarray]
 Writer = Callable[[pathlib.Path, Arrays, Arrays, pathlib.Path], None]

@@ -5,8 +5,8 @@ import dataclasses
 import pathlib
 from collections.abc import Iterator
 
-from task_builder.diagnostics import Diagnostic, InputError, Location, TaskBuilderError, error
-from task_builder.diagnostics.disk import explaining_full_disk
+from task_builder.support.diagnostics import Diagnostic, InputError, Location, TaskBuilderError, error
+from task_builder.support.disk import explaining_full_disk
 
 
 def summary_of(cause: BaseException) -> str:

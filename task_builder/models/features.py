@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from task_builder.diagnostics import Diagnostic, InputError, error, warning
-from task_builder.graph.pure_graph import PureGraph
+from task_builder.compiler.graph.pure_graph import PureGraph
 from task_builder.models import flattening
 from task_builder.models.failures import summary_of
 from task_builder.runtime.schema import ExampleSchema, Feature
+from task_builder.support.diagnostics import Diagnostic, InputError, error, warning
 
 
 def label_name_for(x_spec: Any, stated: str, outputs: int) -> tuple[str, list[Diagnostic]]:

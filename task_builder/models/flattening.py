@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
-from task_builder.diagnostics import InputError, error
-from task_builder.graph import bodies
-from task_builder.graph.canonical import canonical_graph
-from task_builder.graph.internals import FuncGraph, GraphDef, NodeDef
-from task_builder.graph.nodes import (
+from task_builder.compiler.graph import bodies
+from task_builder.compiler.graph.canonical import canonical_graph
+from task_builder.compiler.graph.internals import FuncGraph, GraphDef, NodeDef
+from task_builder.compiler.graph.nodes import (
     Library,
     constant,
     library_of,
@@ -21,9 +20,10 @@ from task_builder.graph.nodes import (
     reachable_functions,
     unseed,
 )
-from task_builder.graph.pure_graph import PureGraph
+from task_builder.compiler.graph.pure_graph import PureGraph
 from task_builder.models import op_rules
-from task_builder.runtime.seeding import all_nodes
+from task_builder.runtime.round.seeding import all_nodes
+from task_builder.support.diagnostics import InputError, error
 
 MAX_OPS = 500_000
 

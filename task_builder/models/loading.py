@@ -7,18 +7,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from task_builder.diagnostics import InputError, error
-from task_builder.frontend.task import ModelSettings
-from task_builder.models import failures
-from task_builder.models.formats import sources
-from task_builder.models.formats.functional_model import from_functional, trace_functional_model
-from task_builder.models.formats.keras2.reading import from_object, read_keras2
-from task_builder.models.formats.keras3.adapters import prepare_adapters
-from task_builder.models.formats.keras3.archive import read_keras3
-from task_builder.models.formats.saved_functional_model import read_functional_model
-from task_builder.models.keras_model import KerasSource, from_keras
+from task_builder.models import failures, sources
+from task_builder.models.functional.saved import read_functional_model
+from task_builder.models.functional.tracing import from_functional, trace_functional_model
+from task_builder.models.keras.keras2.files import from_object, read_keras2
+from task_builder.models.keras.keras3.adapters import prepare_adapters
+from task_builder.models.keras.keras3.archive import read_keras3
+from task_builder.models.keras.tracing import KerasSource, from_keras
 from task_builder.models.model import Model
 from task_builder.models.saving import Format
+from task_builder.spec.task import ModelSettings
+from task_builder.support.diagnostics import InputError, error
 
 
 def load_model(source: Any, settings: ModelSettings, *, unroll: bool = True) -> Model:

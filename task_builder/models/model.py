@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from task_builder.diagnostics import Diagnostic
 from task_builder.models.scoring import Output, Scored, batch_size
 from task_builder.models.vocabularies import Lookup
 from task_builder.runtime.schema import ExampleSchema
+from task_builder.support.diagnostics import Diagnostic
 
 Weights = Sequence[tf.Tensor]
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from task_builder.diagnostics import InputError, error
-from task_builder.graph.internals import op_definition
-from task_builder.graph.nodes import CALLS, function_references, with_callees
-from task_builder.runtime.seeding import RANDOM_OPS
+from task_builder.compiler.graph.internals import op_definition
+from task_builder.compiler.graph.nodes import CALLS, function_references, with_callees
+from task_builder.runtime.round.seeding import RANDOM_OPS
+from task_builder.support.diagnostics import InputError, error
 
 WEIGHT_READS = frozenset({"ReadVariableOp", "ResourceGather"})
 

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from task_builder.diagnostics import Diagnostic
-from task_builder.graph.pure_graph import PureGraph
+from task_builder.compiler.graph.pure_graph import PureGraph
 from task_builder.models.model import Model
+from task_builder.support.diagnostics import Diagnostic
 
 DESCRIPTION_FILE = "model.json"
 INFERENCE_FILE = "inference.pb"

@@ -8,13 +8,12 @@ import pathlib
 import re
 from typing import Any
 
-from task_builder.diagnostics import InputError, error
-from task_builder.graph.nodes import library_of, reachable_functions
-from task_builder.models import failures, op_rules
-from task_builder.models.formats import containers, sources
-from task_builder.models.formats.keras2.reading import read_configuration
-from task_builder.models.formats.keras3.archive import read_keras3
+from task_builder.compiler.graph.nodes import library_of, reachable_functions
+from task_builder.models import containers, failures, op_rules, sources
+from task_builder.models.keras.keras2.files import read_configuration
+from task_builder.models.keras.keras3.archive import read_keras3
 from task_builder.models.saving import Format
+from task_builder.support.diagnostics import InputError, error
 
 # The functions that TensorFlow adds to every SavedModel, and the ops that only they may use. They are never run.
 _SAVER_FUNCTION = re.compile(r"__inference__traced_(save|restore)_\d+")

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from task_builder.diagnostics import InputError, error
-from task_builder.graph.internals import all_layers, inner_lookup, text_settings
-from task_builder.models.plain_forms import overridden
+from task_builder.compiler.graph.internals import all_layers, inner_lookup, text_settings
+from task_builder.models.keras.plain_forms import overridden
 from task_builder.runtime.device import vocabulary as words
 from task_builder.runtime.device.vocabulary import Vocabulary
+from task_builder.support.diagnostics import InputError, error
 
 _TEXT_VECTORIZATION = tf.keras.layers.TextVectorization
 _WITH_A_TABLE = (tf.keras.layers.StringLookup, tf.keras.layers.IntegerLookup)

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from task_builder.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError, error
 
 MAX_WEIGHT_BYTES = 500 * 2**20
 

@@ -5,7 +5,10 @@ import functools
 import math
 from collections.abc import Callable
 
-from task_builder.privacy import banded, blt, calibration, tree
+from scipy import optimize
+
+from task_builder.privacy import banded, blt, tree
+from task_builder.privacy.figures import round_up
 from task_builder.privacy.plan import (
     MOST_CHOSEN_BANDS,
     BltBuffers,
@@ -22,6 +25,10 @@ from task_builder.runtime.accounting.cost import TAIL_SHARE, Cost, Sampled
 NOISE_OFF = 1e-8
 _LOG_TAIL_CHANCE = -136 * math.log(2)
 _MOST_DRAWS_A_ROUND = 2**31  # A model must fit into a protobuf message, so it has at most 2²⁹ weights.
+LEAST_NOISE = 1e-9
+MOST_NOISE = 1e9
+# The answer is short enough to be written into a spec, where it gives the same ε.
+_DIGITS = 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,7 +103,7 @@ class Accountant:
         training = math.sqrt(self._limits().releases) / mu
         if self.sampling is Sampling.POISSON and noise > NOISE_OFF:
             # Sampled training has no one μ, so evaluation takes its share of the budget's.
-            mu = math.sqrt(share) / (_noise_for_one_release(request) or calibration.MOST_NOISE)
+            mu = math.sqrt(share) / (_noise_for_one_release(request) or MOST_NOISE)
         return MetricsNoise(training, math.sqrt(asked.participations) / mu if asked.evaluations else None)
 
     def mu_without_sampling(self, noise: float, rounds: int | None = None) -> float:
@@ -155,7 +162,7 @@ class Accountant:
         if self.sampling is Sampling.POISSON:
             # Many sampled rounds are close to one Gaussian with μ² = q²·T·(e^(1/z²) − 1).
             single, (chance, draws) = _noise_for_one_release(request), self._draws()
-            spread = chance**2 * draws * (single or calibration.MOST_NOISE) ** 2
+            spread = chance**2 * draws * (single or MOST_NOISE) ** 2
             guess = math.log1p(1 / spread) ** -0.5
         return _least_noise(request, self.cost, guess)
 
@@ -220,11 +227,11 @@ def _best_bands(request: PrivacyRequest, sampling: Sampling) -> int:
 
 def _least_noise(request: PrivacyRequest, cost: Callable[[float], Cost], guess: float = 1.0) -> float | None:
     """That meets both the task's own budget and the total one."""
-    noise = calibration.least_noise(lambda z: cost(z).epsilon(request.delta), request.target_epsilon, guess)
+    noise = least_noise(lambda z: cost(z).epsilon(request.delta), request.target_epsilon, guess)
     limit = request.total_target_epsilon
     if not (noise and limit) or (request.earlier + cost(noise)).epsilon(request.delta) <= limit:
         return noise
-    return calibration.least_noise(lambda z: (request.earlier + cost(z)).epsilon(request.delta), limit, noise)
+    return least_noise(lambda z: (request.earlier + cost(z)).epsilon(request.delta), limit, noise)
 
 
 @functools.lru_cache(maxsize=16)
@@ -232,6 +239,32 @@ def _noise_for_one_release(request: PrivacyRequest) -> float | None:
     """The 1/μ of a Gaussian mechanism that spends all that the task may."""
     if request.total_target_epsilon:
         return _least_noise(request, lambda noise: Cost(1 / noise))
-    return calibration.least_noise(
-        lambda noise: gaussian.epsilon(1 / noise, request.delta), request.target_epsilon
-    )
+    return least_noise(lambda noise: gaussian.epsilon(1 / noise, request.delta), request.target_epsilon)
+
+
+def least_noise(epsilon_of: Callable[[float], float], target: float, guess: float = 1.0) -> float | None:
+    """A multiplier for which `epsilon_of` was seen to meet the target, or None if MOST_NOISE does not."""
+
+    def multiplier(log_noise: float) -> float:
+        return min(max(round_up(math.exp(log_noise), _DIGITS), LEAST_NOISE), MOST_NOISE)
+
+    @functools.cache
+    def excess(noise: float) -> float:
+        """Positive when the noise is too small. Logarithmic, so that it is close to linear in log noise."""
+        found = epsilon_of(noise)
+        size = abs(math.log(max(found, target * 1e-3, 5e-324)) - math.log(target))
+        if found > target:
+            return size + 1e-300
+        passing.append(noise)
+        return -size
+
+    passing: list[float] = []
+    near = math.log(min(max(guess, LEAST_NOISE), MOST_NOISE))
+    too_small = excess(multiplier(near)) > 0
+    stride = 0.2 if too_small else -0.2
+    while (excess(multiplier(near + stride)) > 0) == too_small:
+        if multiplier(near + stride) in (LEAST_NOISE, MOST_NOISE):
+            return min(passing, default=None)
+        near, stride = near + stride, stride * 2
+    optimize.brentq(lambda log_noise: excess(multiplier(log_noise)), near, near + stride, xtol=1e-5)
+    return min(passing)

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Iterable
 
-from task_builder.diagnostics import Diagnostic
 from task_builder.proto.privacy_report_pb2 import TaskRecord
 from task_builder.runtime.accounting.cost import Cost, Sampled
+from task_builder.support.diagnostics import Diagnostic
 
 UNKNOWN_ORIGIN = (
     "Not known: the model carries no privacy record. If it was trained on the same people's data, "

@@ -9,9 +9,9 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from task_builder.diagnostics import InputError, Location, error
 from task_builder.privacy.history import is_sound
 from task_builder.proto.privacy_report_pb2 import PrivacyRecord, TaskRecord
+from task_builder.support.diagnostics import InputError, Location, error
 
 FORMAT_VERSION = 1
 NAME = "task_builder_privacy.json"  # A member of a .keras archive, or an attribute of an .h5 file.

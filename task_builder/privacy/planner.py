@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 
-from task_builder.diagnostics import Diagnostic, error, has_errors, warning
-from task_builder.privacy import calibration, comparison
-from task_builder.privacy.accountant import Accountant
+from task_builder.privacy import noise
+from task_builder.privacy.accountant import MOST_NOISE, Accountant
 from task_builder.privacy.figures import at_most, exactly
-from task_builder.privacy.plan import Mechanism, PrivacyPlan, PrivacyRequest, Sampling
+from task_builder.privacy.plan import MOST_CHOSEN_BANDS, Mechanism, PrivacyPlan, PrivacyRequest, Sampling
+from task_builder.support.diagnostics import Diagnostic, error, has_errors, warning
 
 _NOISE = "differential_privacy.noise_multiplier"
 _COUNT_STDDEV = "differential_privacy.clipped_count_stddev"
@@ -19,6 +20,7 @@ _DELTA = "policies.model_release_policy.dp_delta"
 # A noised sum ends in float32. Outside this range it would round to zero or overflow.
 _LEAST_STDDEV = 1e-36
 _MOST_STDDEV = 1e36
+Choice = tuple[Mechanism, Sampling]
 
 
 def plan_privacy(
@@ -66,10 +68,10 @@ def _choose(request: PrivacyRequest) -> Accountant:
         sampling = Sampling.POISSON if is_sampled else Sampling.NONE
         return Accountant.for_request(request, request.mechanism, sampling)
     # AUTO compares at the budget even if the noise is given, so that writing the noise down changes nothing.
-    choices = comparison.automatic_choices(request)
+    choices = automatic_choices(request)
     if request.noise_multiplier and not request.bands:  # It may be from a release that had no BANDED.
         choices = [choice for choice in choices if choice[0] is not Mechanism.BANDED]
-    ranked = comparison.compare(request, choices)
+    ranked = compare(request, choices)
     best = (ranked[0].mechanism, ranked[0].sampling) if ranked else choices[0]
     return Accountant.for_request(request, *best)
 
@@ -84,7 +86,7 @@ def _over_budget(accountant: Accountant, noise: float, *, allow_overspend: bool)
             f"remove it and the noise is calibrated for you ({at_most(fitting)}), or raise dp_target_epsilon"
         )
     else:
-        advice = f"raise dp_target_epsilon: no multiplier up to {calibration.MOST_NOISE:g} meets it"
+        advice = f"raise dp_target_epsilon: no multiplier up to {MOST_NOISE:g} meets it"
     return (warning if allow_overspend else error)(message + _counted(accountant), advice, field=_NOISE)
 
 
@@ -196,10 +198,10 @@ def _excused(request: PrivacyRequest) -> tuple[str, str]:
 def _unreachable(request: PrivacyRequest) -> Diagnostic:
     if (limit := request.total_target_epsilon) and limit < request.target_epsilon + _spent(request):
         message = f"{_TOTAL} is {exactly(limit)}, which leaves this task too little for any noise multiplier"
-        return error(f"{message} up to {calibration.MOST_NOISE:g}", "raise it or dp_delta", field=_TOTAL)
+        return error(f"{message} up to {MOST_NOISE:g}", "raise it or dp_delta", field=_TOTAL)
     return error(
         f"{_EPSILON} is {exactly(request.target_epsilon)}, which no noise multiplier up to "
-        f"{calibration.MOST_NOISE:g} reaches at δ = {request.delta:g}",
+        f"{MOST_NOISE:g} reaches at δ = {request.delta:g}",
         "raise dp_target_epsilon or dp_delta",
         field=_EPSILON,
     )
@@ -211,3 +213,28 @@ def _unrepresentable(request: PrivacyRequest, noise: float) -> Diagnostic:
         f"bring each nearer to 1: their product must be between {_LEAST_STDDEV:g} and {_MOST_STDDEV:g}",
         field=_NOISE,
     )
+
+
+def automatic_choices(request: PrivacyRequest) -> list[Choice]:
+    """What AUTO picks from, simplest first. It counts on sampling only when the spec states it."""
+    choices = [(Mechanism.FIXED_GAUSSIAN, Sampling.NONE)]
+    if request.sampling is Sampling.POISSON:
+        choices.append((Mechanism.FIXED_GAUSSIAN, Sampling.POISSON))
+    # When a device may join every round, no correlated noise beats independent noise.
+    if request.participations < request.rounds:
+        choices += [(Mechanism.TREE_AGGREGATION, Sampling.NONE), (Mechanism.BLT, Sampling.NONE)]
+    # A device that must rest for longer than the groups take to come around would leave its group's rounds short.
+    bands = request.bands or min(MOST_CHOSEN_BANDS, request.most_groups, request.rounds)
+    if request.sampling is Sampling.POISSON and request.servers_sample and bands >= max(request.gap, 2):
+        choices.append((Mechanism.BANDED, Sampling.POISSON))
+    return choices
+
+
+def compare(request: PrivacyRequest, choices: Iterable[Choice]) -> list[PrivacyPlan]:
+    """A plan for each choice that can meet the budget, least noise first, ties in order."""
+    plans = []
+    for mechanism, sampling in dict.fromkeys(choices):
+        accountant = Accountant.for_request(request, mechanism, sampling)
+        if (multiplier := accountant.calibrated_noise()) and (plan := accountant.plan(multiplier)):
+            plans.append(plan)
+    return sorted(plans, key=noise.ranking_stddev)

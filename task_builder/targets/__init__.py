@@ -67,7 +67,7 @@ TARGETS = {target.name: target for target in (_TFF, _LITERT, _ODP, _NVFLARE, _ED
 DEFAULT_TARGETS = (_TFF.name, _EDGE.name)
 
 
-def records(names: Iterable[str]) -> list[Target]:
+def targets_named(names: Iterable[str]) -> list[Target]:
     """A stored report may name a target of a later release, which is taken to keep no condition."""
     return [
         TARGETS.get(n) or Target(name=n, title=n, server=f"the {n} server", emit=_TFF.emit) for n in names

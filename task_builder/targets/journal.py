@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 
 from google.protobuf import json_format
 
-from task_builder.diagnostics import InputError, Location, TaskBuilderError, error
 from task_builder.runtime.files import locked, write_private
+from task_builder.support.diagnostics import InputError, Location, TaskBuilderError, error
 
 FORMAT_VERSION = 1
 _RECORD = "journal.json"
@@ -31,7 +31,7 @@ def journal_folder(fingerprint: str, destination: str) -> pathlib.Path:
     return pathlib.Path(state, "task_builder", "uploads", key[:32])
 
 
-def load_record(folder: pathlib.Path, parse: Callable[[dict[str, Any]], T]) -> T | None:
+def load_entry(folder: pathlib.Path, parse: Callable[[dict[str, Any]], T]) -> T | None:
     path = folder / _RECORD
     try:
         fields = json.loads(path.read_bytes())
@@ -49,7 +49,7 @@ def load_record(folder: pathlib.Path, parse: Callable[[dict[str, Any]], T]) -> T
         raise InputError(error(message, help, location=Location(str(path)))) from None
 
 
-def save_record(folder: pathlib.Path, fields: Mapping[str, Any]) -> None:
+def save_entry(folder: pathlib.Path, fields: Mapping[str, Any]) -> None:
     save_file(folder / _RECORD, json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=2).encode())
 
 

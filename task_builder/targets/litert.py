@@ -8,14 +8,13 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from task_builder.compiler.graph.internals import quietly
+from task_builder.compiler.litert import signatures
+from task_builder.compiler.litert.cutting import Pieces, cut_client
+from task_builder.compiler.litert.program import WAY_OUT, convert_program
+from task_builder.compiler.litert.trial import disagreements, made_up_examples
 from task_builder.compiler.phases import Compiled, Emitted
-from task_builder.diagnostics import Diagnostic, InputError, error
-from task_builder.graph.internals import quietly
-from task_builder.litert import signatures
-from task_builder.litert.cutting import Pieces, cut_client
-from task_builder.litert.program import WAY_OUT, convert_program
-from task_builder.litert.trial import disagreements, made_up_examples
-from task_builder.models.losses import LOSSES, Label
+from task_builder.models.losses.known import LOSSES, Label
 from task_builder.models.model import Model
 from task_builder.models.vocabularies import Lookup, Obstacle
 from task_builder.proto.report_pb2 import TaskReport
@@ -26,8 +25,9 @@ from task_builder.runtime.device import manifest as names
 from task_builder.runtime.device.client import Arrays, in_litert, play
 from task_builder.runtime.device.manifest import DeviceError, Feature, Layout, Manifest
 from task_builder.runtime.device.vocabulary import IDS, TEXT, Vocabulary
-from task_builder.runtime.graphs import TRAINING, Graph
-from task_builder.runtime.runner import Program, Runner, Values
+from task_builder.runtime.round.graphs import TRAINING, Graph
+from task_builder.runtime.round.runner import Program, Runner, Values
+from task_builder.support.diagnostics import Diagnostic, InputError, error
 
 
 def refusals(model: Model) -> Iterator[Diagnostic]:

@@ -7,9 +7,9 @@ import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from task_builder.diagnostics import Diagnostic
-from task_builder.frontend.resolve.options import Serving
-from task_builder.frontend.task import Task
+from task_builder.spec.resolve.options import Serving
+from task_builder.spec.task import Task
+from task_builder.support.diagnostics import Diagnostic
 
 
 class Condition(enum.Enum):
@@ -69,7 +69,7 @@ def units_of(targets: Iterable[Target], *, by_record: bool) -> list[str]:
     return ["record"] if by_record else sorted({target.unit for target in targets if target.server})
 
 
-def spoken_of(targets: Sequence[Target]) -> Sequence[Target]:
+def reported_targets(targets: Sequence[Target]) -> Sequence[Target]:
     """A device program says nothing of how a task is served, so a report speaks of it only when it stands alone."""
     return [target for target in targets if target.noise is not NoiseSource.NONE] or targets
 

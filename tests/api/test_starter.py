@@ -3,12 +3,12 @@ import tensorflow as tf
 
 from task_builder.api.starter import starter_spec
 from task_builder.api.starter_data import DataRequest
-from task_builder.frontend.resolve.options import ResolveOptions
-from task_builder.frontend.resolve.resolver import resolve
-from task_builder.frontend.spec.reading import parse_spec
-from task_builder.frontend.task import ModelSettings
 from task_builder.models.loading import load_model
 from task_builder.models.metrics.fitting import fit_metrics
+from task_builder.spec.resolve.options import ResolveOptions
+from task_builder.spec.resolve.resolver import resolve
+from task_builder.spec.task import ModelSettings
+from task_builder.spec.text.reading import parse_spec
 from tests.models.builders import SPARSE, layers, named_model, sequential
 
 BINARY = ["binary_accuracy", "auc-roc"]

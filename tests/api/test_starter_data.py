@@ -6,13 +6,13 @@ import pytest
 import tensorflow as tf
 
 from task_builder.api.starter_data import DataRequest, data_lines, try_reading
-from task_builder.diagnostics import InputError
-from task_builder.frontend.resolve.data import data_settings
-from task_builder.frontend.spec.reading import parse_spec
-from task_builder.frontend.task import ModelSettings
 from task_builder.models.data_fit import check_data_fit
 from task_builder.models.loading import load_model
 from task_builder.runtime.data_settings import DataSettings
+from task_builder.spec.resolve.data import data_settings
+from task_builder.spec.task import ModelSettings
+from task_builder.spec.text.reading import parse_spec
+from task_builder.support.diagnostics import InputError
 from tests.runtime.data.writers import WRITERS
 
 SPARSE, ONE_HOT = "sparse_categorical_crossentropy", "categorical_crossentropy"

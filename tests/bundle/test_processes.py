@@ -5,8 +5,8 @@ import secrets
 import numpy as np
 
 from task_builder.compiler.lowering.walker import Walker, ports_of, serialize
-from task_builder.runtime import graphs
-from task_builder.runtime.runner import Program
+from task_builder.runtime.round import graphs
+from task_builder.runtime.round.runner import Program
 from tests import builds
 
 

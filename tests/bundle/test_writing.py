@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from task_builder import InputError
-from task_builder.bundle.manifest import FORMAT_VERSION, Manifest, record_files
+from task_builder.bundle.manifest import FORMAT_VERSION, Manifest, hash_files
 from task_builder.bundle.writing import staged_bundle
 from task_builder.runtime import files
 
@@ -14,9 +14,7 @@ from task_builder.runtime import files
 def write_bundle(path, text):
     with staged_bundle(path) as folder:
         (folder / "file").write_text(text)
-        (folder / "manifest.json").write_text(
-            Manifest(FORMAT_VERSION, {}, {}, record_files(folder)).to_json()
-        )
+        (folder / "manifest.json").write_text(Manifest(FORMAT_VERSION, {}, {}, hash_files(folder)).to_json())
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from google.protobuf import text_format
 import task_builder
 from task_builder import cli
 from task_builder.bundle.contents import read_round
-from task_builder.report.task_sections import task_facts
-from task_builder.runtime.checkpoints import encode_checkpoint
+from task_builder.report.sections.task_facts import task_facts
+from task_builder.runtime.round.checkpoints import encode_checkpoint
 from tests import builds, outside
 from tests.odp_server import OdpTask, weights_in
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import task_builder
 from task_builder import InputError, cli
-from task_builder.frontend.spec.reading import read_spec
+from task_builder.spec.text.reading import read_spec
 
 layers = tf.keras.layers
 PATIENTS = "user,age,lab,diagnosis\nu1,61,7351,lupus\nu2,47,,asthma\nu3,55,,asthma\n"

@@ -7,11 +7,11 @@ import pytest
 
 import task_builder
 from task_builder import cli
-from task_builder.frontend.spec.editing import changed_config
-from task_builder.frontend.spec.reading import read_spec
-from task_builder.frontend.spec.schema import blocks, join
-from task_builder.report.model_noise import rounded_count
-from task_builder.runtime.participation import Attendance, Limits
+from task_builder.report.sections.model_noise import rounded_count
+from task_builder.runtime.round.participation import Attendance, Limits
+from task_builder.spec.text.editing import changed_config
+from task_builder.spec.text.reading import read_spec
+from task_builder.spec.text.schema import blocks, join
 
 SPEC = """# A comment to keep.
 population_name: "planned"

@@ -103,7 +103,9 @@ def test_a_result_is_given_though_its_warnings_cannot_be(redirection):
     assert done.returncode == 0 and json.loads(done.stdout)["diagnostics"]
 
 
-@pytest.mark.parametrize("module", ["argparse", "task_builder.toolchain", "task_builder.cli.commands.check"])
+@pytest.mark.parametrize(
+    "module", ["argparse", "task_builder.support.toolchain", "task_builder.cli.commands.check"]
+)
 def test_ctrl_c_while_the_command_loads(module):
     hook = (
         f"lambda event, of: event == 'import' and of[0] == '{module}' and signal.raise_signal(signal.SIGINT)"

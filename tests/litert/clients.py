@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-from task_builder.runtime import graphs
+from task_builder.runtime.round import graphs
 from task_builder.targets.odp.phone import DeviceRunner
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from task_builder.diagnostics import InputError
-from task_builder.graph.internals import schema
-from task_builder.litert import tflite
+from task_builder.compiler.graph.internals import schema
+from task_builder.compiler.litert import tflite
+from task_builder.support.diagnostics import InputError
 from task_builder.targets.odp.android import ANDROID_OPS, check_android
 from task_builder.targets.odp.flatbuffer import DeviceProgram, TensorFlowOp, build_flatbuffer
 from tests.litert import clients, training

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from task_builder.compiler.processes.finite import has_finite_norm, zero_unless
-from task_builder.frontend.catalog import LOSS_NAMES, OPTIMIZERS
-from task_builder.frontend.metrics import METRICS
-from task_builder.frontend.task import LabelSettings
+from task_builder.compiler.processes.packing import has_finite_norm, zero_unless
+from task_builder.spec.catalog import LOSS_NAMES, OPTIMIZERS
+from task_builder.spec.metrics import METRICS
+from task_builder.spec.task import LabelSettings
 from task_builder.targets.odp.android import check_android
 from task_builder.targets.odp.flatbuffer import build_flatbuffer
 from tests.litert import clients, training

@@ -9,9 +9,9 @@ import pytest
 import tensorflow as tf
 from hypothesis import strategies as st
 
-from task_builder.diagnostics import InputError
-from task_builder.litert.rules import broadcasting
-from task_builder.litert.rules.table import RULES
+from task_builder.compiler.litert.rewrite import RULES
+from task_builder.compiler.litert.rules import elementwise
+from task_builder.support.diagnostics import InputError
 from task_builder.targets.odp.flatbuffer import build_flatbuffer
 from tests.litert import clients
 
@@ -86,7 +86,7 @@ def test_elementwise_in_five_dimensions(other_shape):
 
     def each(batch, batch_y):
         rounded = tf.round(batch_y)  # Has zeros.
-        for op in broadcasting.OPS:
+        for op in elementwise.OPS:
             if op == "SelectV2":
                 yield raw.SelectV2(condition=rounded > 0, t=batch, e=2.0)
             elif op.endswith("Grad"):
@@ -343,4 +343,4 @@ def run_rule(op, function, *arrays):
 def test_every_rule_is_tested_here():
     in_pairs = {"FusedBatchNormV3", "Conv2DBackpropInput", "DepthwiseConv2dNativeBackpropInput"}
     source = pathlib.Path(__file__).read_text()
-    assert [op for op in RULES.keys() - in_pairs - {*broadcasting.OPS} if f'"{op}"' not in source] == []
+    assert [op for op in RULES.keys() - in_pairs - {*elementwise.OPS} if f'"{op}"' not in source] == []

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from task_builder.diagnostics import InputError
+from task_builder.support.diagnostics import InputError
 from task_builder.targets.odp.flatbuffer import build_flatbuffer
 from task_builder.targets.odp.phone import DeviceRunner
 from tests.litert import clients

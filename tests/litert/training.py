@@ -5,12 +5,12 @@ import tensorflow as tf
 
 from task_builder.compiler.processes import local
 from task_builder.compiler.processes.measuring import Meter
-from task_builder.frontend.catalog import OPTIMIZERS
-from task_builder.frontend.metrics import choose_metric
-from task_builder.frontend.task import Algorithm, Cohort, ModelSettings, Optimizer, Training
 from task_builder.models.loading import load_model
 from task_builder.models.metrics.fitting import fit_metrics
 from task_builder.privacy.server_steps import Schedule
+from task_builder.spec.catalog import OPTIMIZERS
+from task_builder.spec.metrics import choose_metric
+from task_builder.spec.task import Algorithm, Cohort, ModelSettings, Optimizer, Training
 from tests.litert import clients
 
 

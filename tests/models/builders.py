@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from task_builder.diagnostics import InputError
-from task_builder.frontend.task import LabelSettings, ModelSettings
 from task_builder.models.loading import load_model
+from task_builder.spec.task import LabelSettings, ModelSettings
+from task_builder.support.diagnostics import InputError
 
 layers = tf.keras.layers
 SPARSE = "sparse_categorical_crossentropy"

@@ -10,10 +10,10 @@ import tensorflow_federated as tff
 from google.protobuf import text_format
 
 import task_builder
-from task_builder.diagnostics import InputError
-from task_builder.frontend.task import ModelSettings
-from task_builder.models.formats.functional_model import save_functional_model
+from task_builder.models.functional.tracing import save_functional_model
 from task_builder.models.loading import load_model
+from task_builder.spec.task import ModelSettings
+from task_builder.support.diagnostics import InputError
 from tests import builds
 
 layers = tf.keras.layers

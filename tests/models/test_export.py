@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from task_builder.diagnostics import InputError
 from task_builder.models.export import export_model
 from task_builder.models.saving import save_model
+from task_builder.support.diagnostics import InputError
 from tests.models.builders import NAMED_X, floats, layers, load, named_model, sequential
 
 X = floats(3, 4)

@@ -5,12 +5,12 @@ import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from task_builder.diagnostics import InputError
 from task_builder.models.export import export_model
-from task_builder.models.formats.functional_model import save_functional_model
+from task_builder.models.functional.tracing import save_functional_model
 from task_builder.models.saving import save_model
 from task_builder.models.screening import refuse_unsafe_model
 from task_builder.runtime.schema import Feature
+from task_builder.support.diagnostics import InputError
 from tests.models.builders import (
     NAMED_X,
     assert_trains_like_keras,

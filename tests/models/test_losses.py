@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from task_builder.frontend.catalog import LOSS_NAMES
-from task_builder.models.losses import LOSSES, compiled_loss
+from task_builder.models.losses.known import LOSSES, compiled_loss
 from task_builder.runtime.schema import Feature
+from task_builder.spec.catalog import LOSS_NAMES
 from tests.models.builders import (
     SPARSE,
     assert_trains_like_keras,

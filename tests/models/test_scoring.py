@@ -6,12 +6,12 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from task_builder.frontend.metrics import choose_metric
-from task_builder.frontend.task import LabelSettings, ModelSettings, OutputSettings
-from task_builder.models.keras_outputs import TracedOutput, describe_outputs
-from task_builder.models.losses import compiled_loss
+from task_builder.models.keras.outputs import TracedOutput, describe_outputs
+from task_builder.models.losses.known import compiled_loss
 from task_builder.models.metrics.fitting import fit_metrics
 from task_builder.runtime.schema import Feature
+from task_builder.spec.metrics import choose_metric
+from task_builder.spec.task import LabelSettings, ModelSettings, OutputSettings
 from tests.models import keras3_losses
 from tests.models.builders import (
     SPARSE,

@@ -5,9 +5,9 @@ import h5py
 import pytest
 from tensorflow.core.protobuf import saved_model_pb2
 
-from task_builder.diagnostics import InputError
 from task_builder.models import op_rules
 from task_builder.models.screening import refuse_unsafe_model
+from task_builder.support.diagnostics import InputError
 from tests.models.builders import layers, refusal, sequential
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")

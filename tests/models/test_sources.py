@@ -11,7 +11,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import strategies as st
 
-from task_builder.diagnostics import InputError
+from task_builder.support.diagnostics import InputError
 from tests.models.builders import layers, load, refusal, sequential
 
 pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from task_builder.diagnostics import TaskBuilderError
 from task_builder.models.export import export_model
 from task_builder.models.saving import save_model
 from task_builder.models.screening import refuse_unsafe_model
 from task_builder.models.vocabularies import Obstacle
+from task_builder.support.diagnostics import TaskBuilderError
 from tests.models.builders import layers, load, predict, refusal, sequential
 
 TEXT = np.array([["Der Bär, der"], ["b"], [""], ["new words"]], object)

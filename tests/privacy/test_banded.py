@@ -162,7 +162,7 @@ def test_a_separation_above_the_bands_is_warned_of():
 def test_a_round_s_weight_is_what_sgd_with_momentum_makes_of_it(momentum, warmup, decay, rounds):
     import tensorflow as tf
 
-    from task_builder.compiler.processes.optimizing import schedule_factor
+    from task_builder.compiler.processes.optimizers import schedule_factor
 
     schedule = Schedule(warmup, decay, rounds - warmup, 0.1)
     velocity, model = np.zeros(rounds), np.zeros(rounds)

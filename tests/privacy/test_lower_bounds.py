@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from task_builder.privacy.lower_bounds import epsilon_lower_bound, gaussian_epsilon_lower_bound
+from task_builder.local.canaries.evidence import epsilon_lower_bound, gaussian_epsilon_lower_bound
 
 
 @pytest.mark.parametrize(

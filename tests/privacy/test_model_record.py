@@ -9,12 +9,12 @@ import tensorflow as tf
 
 import task_builder
 from task_builder.bundle.contents import initial_weights
+from task_builder.local.runs.options import SimulationOptions
 from task_builder.privacy import model_record
-from task_builder.runtime.checkpoints import Origin, encode_checkpoint
-from task_builder.simulation.options import SimulationOptions
+from task_builder.runtime.round.checkpoints import Origin, encode_checkpoint
 from tests import builds
 from tests.released.conftest import released
-from tests.storage.emulator import emulator, storage
+from tests.support.emulator import emulator, storage
 from tests.targets.nvflare.jobs import write_data
 
 __all__ = ["emulator", "released", "storage"]
@@ -94,7 +94,7 @@ def test_a_bundle_of_format_1_has_no_guarantee(released):
 
 
 def test_a_bundle_from_before_records_is_counted(first, tmp_path):
-    from task_builder.report.earlier_tasks import bundle_records
+    from task_builder.api.earlier_tasks import bundle_records
 
     older = task_builder.load_bundle(first.path)
     del older.report.privacy.tasks[:]

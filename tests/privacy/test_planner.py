@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from task_builder.diagnostics import Severity, has_errors
 from task_builder.privacy.plan import Mechanism, Sampling
 from task_builder.privacy.planner import plan_privacy
+from task_builder.support.diagnostics import Severity, has_errors
 from tests.privacy.requests import planned, request
 
 
@@ -177,7 +177,7 @@ def test_accounting_imports_nothing_slow():
 import sys
 import task_builder.privacy.plan
 assert "numpy" not in sys.modules
-import task_builder.privacy.planner, task_builder.report.privacy
+import task_builder.privacy.planner, task_builder.report.statement.privacy
 print(*{"tensorflow", "dp_accounting", "scipy.stats", "scipy.signal"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == []

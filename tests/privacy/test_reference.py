@@ -5,8 +5,8 @@ import math
 
 import pytest
 
-from task_builder.privacy import blt, calibration, tree
-from task_builder.privacy.accountant import Accountant
+from task_builder.privacy import blt, tree
+from task_builder.privacy.accountant import Accountant, least_noise
 from task_builder.privacy.plan import BltBuffers, Mechanism, Sampling
 from task_builder.runtime.accounting import gaussian, poisson
 from tests.outside import SHARED
@@ -44,7 +44,7 @@ def check_poisson_noise_to_epsilon(inputs, expected, tolerance, cross_check):
 
 
 def check_poisson_epsilon_to_noise(inputs, expected, tolerance, _):
-    found = calibration.least_noise(lambda noise: sampled_epsilon(noise, inputs), inputs["epsilon"], 0.5)
+    found = least_noise(lambda noise: sampled_epsilon(noise, inputs), inputs["epsilon"], 0.5)
     assert -tolerance["rel_below"] <= found / expected["noise_multiplier"] - 1 <= tolerance["rel_above"]
 
 

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import task_builder
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
-from task_builder.report.assembling import to_json
-from task_builder.report.terminal import render_summary
+from task_builder.report.render.terminal import render_summary
+from task_builder.report.statement.assembling import to_json
 from task_builder.runtime.accounting import poisson
 from task_builder.runtime.accounting.cost import Cost, Sampled
 

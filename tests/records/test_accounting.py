@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import task_builder
 from task_builder.api.check import run_front_end
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
-from task_builder.report.assembling import to_json
-from task_builder.report.terminal import render_report
+from task_builder.report.render.terminal import render_report
+from task_builder.report.statement.assembling import to_json
 from tests.records.tasks import METRICS, spec
 
 REFERENCE = pathlib.Path(__file__).parents[3] / "shared" / "privacy-reference-2.json"

@@ -11,11 +11,11 @@ import pytest
 from nvflare.apis.dxo import from_shareable
 
 import task_builder
-from task_builder.report.spending import spent_after
+from task_builder.api.spending import spent_after
+from task_builder.local.runs.options import SimulationOptions
 from task_builder.runtime.server.errors import BadReply, JobError
 from task_builder.runtime.server.replies import Request
-from task_builder.runtime.site_ledger import LEDGER, Budget
-from task_builder.simulation.options import SimulationOptions
+from task_builder.runtime.site.ledger import LEDGER, Budget
 from task_builder.targets.nvflare.job import settings
 from task_builder.targets.nvflare.job.executor import LEDGERS, PRIVATE_LOG
 from tests.records import tasks

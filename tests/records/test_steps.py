@@ -8,8 +8,8 @@ import task_builder
 from task_builder.bundle.contents import initial_weights, read_round
 from task_builder.compiler.processes import record_gradients, record_steps
 from task_builder.compiler.processes.noisy_sum import NoisySum
-from task_builder.runtime.noise import NoiseStream
-from task_builder.runtime.runner import Program, Runner
+from task_builder.runtime.round.noise import NoiseStream
+from task_builder.runtime.round.runner import Program, Runner
 from tests import builds
 from tests.records import tasks
 from tests.records.tasks import CLIP, METRICS, NOISE_OFF, ONE_STEP, RATE

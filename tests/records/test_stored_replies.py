@@ -10,11 +10,11 @@ import sys
 import numpy as np
 import pytest
 
-from task_builder.runtime import site_ledger
 from task_builder.runtime.server.errors import BadReply, JobError
 from task_builder.runtime.server.replies import Request
 from task_builder.runtime.server.rules import RecordRules
-from task_builder.runtime.site_ledger import LEDGER, SiteLedger
+from task_builder.runtime.site import ledger as site_ledger
+from task_builder.runtime.site.ledger import LEDGER, SiteLedger
 from task_builder.targets.nvflare.job import settings
 from task_builder.targets.nvflare.job.executor import LEDGERS, PRIVATE_LOG
 from tests.records import tasks
@@ -141,7 +141,7 @@ def test_a_crash_lets_no_reply_out_uncounted(tmp_path, monkeypatch, fails_at, co
 
 def test_a_kill_while_computing_costs_nothing_and_a_failure_is_counted(tmp_path):
     program = (
-        "import os, pathlib, sys; from task_builder.runtime.site_ledger import RecordRules, SiteLedger; "
+        "import os, pathlib, sys; from task_builder.runtime.site.ledger import RecordRules, SiteLedger; "
         f"SiteLedger(pathlib.Path(sys.argv[1]), None).answer('task', {RULES}, 'training', 'a', lambda: os._exit(9))"
     )
     assert subprocess.run([sys.executable, "-c", program, tmp_path], check=False).returncode == 9

@@ -12,13 +12,13 @@ import tempfile
 
 import numpy as np
 import tensorflow as tf
-from tests.publishing.stand_in import TaskManagement
-
-import task_builder
 from task_builder.storage import retrying
-from tests import builds
+from tests.publishing.stand_in import TaskManagement
 from tests.simulation import runs
 from tests.storage.emulator import Storage
+
+import task_builder
+from tests import builds
 from tests.targets.nvflare import jobs
 
 output = pathlib.Path(sys.argv[1]).absolute()

@@ -18,13 +18,15 @@ import tensorflow as tf
 from google.protobuf import descriptor_pb2, text_format
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_context import FLContextManager
+from task_builder.storage import retrying
+from tests.simulation import runs
+from tests.storage.emulator import Storage
 
 import task_builder
 from task_builder import SimulationOptions, TuneOptions, UploadOptions, cli
 from task_builder.bundle.contents import read_round
 from task_builder.cli.flags import Parser
 from task_builder.runtime.server.errors import JobError
-from task_builder.storage import retrying
 from task_builder.targets.nvflare.admin import server as admin_server
 from task_builder.targets.nvflare.job import settings
 from task_builder.targets.nvflare.job.reporter import ProgressReporter
@@ -32,8 +34,6 @@ from tests import builds
 from tests.odp_server import OdpTask
 from tests.records import tasks
 from tests.runtime.edge.tree import Tree, token
-from tests.simulation import runs
-from tests.storage.emulator import Storage
 from tests.targets.nvflare import jobs
 from tests.targets.nvflare.session import Session
 from tests.targets.odp.upload.stand_in import TaskManagement

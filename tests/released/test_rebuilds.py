@@ -21,16 +21,16 @@ import task_builder
 from task_builder import InputError, UploadOptions
 from task_builder.api.checkpoint_record import checkpoint_record
 from task_builder.privacy.model_record import read_record
-from task_builder.runtime.checkpoints import decode_checkpoint
 from task_builder.runtime.edge.root import Root, Timeouts
+from task_builder.runtime.round.checkpoints import decode_checkpoint
 from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.ledger_file import read_account
 from task_builder.runtime.server.rules import Rules
-from task_builder.runtime.site_ledger import Budget, SiteLedger
+from task_builder.runtime.site.ledger import Budget, SiteLedger
 from task_builder.targets.nvflare.job import settings
 from task_builder.targets.nvflare.job.reporter import ProgressReporter
 from task_builder.targets.odp.upload import journal
-from tests.storage.emulator import emulator, storage
+from tests.support.emulator import emulator, storage
 from tests.targets.nvflare.jobs import Job, difference
 from tests.targets.odp.upload.stand_in import TaskManagement
 
@@ -219,7 +219,7 @@ def test_a_rebuild_makes_no_second_task_on_odp_unless_asked(second_release, rebu
     monkeypatch.setenv("XDG_STATE_HOME", str(second_release / "uploads/odp"))
     (folder,) = (second_release / "uploads/odp").glob("*/*/*")
     with contextlib.closing(TaskManagement(storage)) as server:
-        server.tasks = {task.task_id: task for task in journal.read_record(folder).tasks.values()}
+        server.tasks = {task.task_id: task for task in journal.read_entry(folder).tasks.values()}
         server.end_tasks()
         bundle = rebuilt("blt_odp", target="odp")
         options = {"task_management_server": server.url, "allow_over_budget": True}

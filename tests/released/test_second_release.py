@@ -15,12 +15,12 @@ from task_builder.privacy.model_record import read_record
 from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.ledger import open_ledger
 from task_builder.runtime.server.rules import Rules
-from task_builder.runtime.site_ledger import Budget, SiteLedger
+from task_builder.runtime.site.ledger import Budget, SiteLedger
 from task_builder.targets.journal import journal_folder
 from task_builder.targets.odp.upload import journal
-from task_builder.targets.odp.upload.shipment import read_shipment
-from tests.simulation import runs
-from tests.storage.emulator import emulator, storage
+from task_builder.targets.odp.upload.artifacts import read_artifacts
+from tests.local import runs
+from tests.support.emulator import emulator, storage
 from tests.targets.nvflare.jobs import Job, difference
 from tests.targets.odp.upload.stand_in import TaskManagement
 
@@ -128,9 +128,9 @@ def test_an_upload_to_odp_goes_on_and_creates_no_task(second_release, storage, m
     (folder,) = (second_release / "uploads/odp").glob("*/*/*")
     checkpoint = (folder / "checkpoint.ckp").read_bytes()
     with contextlib.closing(TaskManagement(storage)) as server:
-        server.tasks = {task.task_id: task for task in journal.read_record(folder).tasks.values()}
+        server.tasks = {task.task_id: task for task in journal.read_entry(folder).tasks.values()}
         # The folder is named for the server's address, and the port is another one now.
-        shipment = read_shipment(task_builder.load_bundle("bundles/blt_odp"))
+        shipment = read_artifacts(task_builder.load_bundle("bundles/blt_odp"))
         folder.rename(journal_folder(shipment.fingerprint, server.url))
         options = UploadOptions(
             task_management_server=server.url, allow_no_guarantee=True, allow_over_budget=True

@@ -20,11 +20,11 @@ from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.ledger import open_ledger
 from task_builder.runtime.server.rules import Rules
 from task_builder.targets.journal import journal_folder
+from task_builder.targets.odp.upload.artifacts import read_artifacts
 from task_builder.targets.odp.upload.journal import read_record
-from task_builder.targets.odp.upload.shipment import read_shipment
 from tests import builds, released_weights
-from tests.simulation import runs
-from tests.storage.emulator import emulator, storage
+from tests.local import runs
+from tests.support.emulator import emulator, storage
 from tests.targets.nvflare.jobs import Job
 from tests.targets.odp.upload.stand_in import TaskManagement
 from tests.tff_executor import kernels_from_tff
@@ -148,7 +148,7 @@ def test_an_upload_to_a_server_goes_on_and_creates_no_task(released, storage, mo
         assert {task.status for task in server.tasks.values()} == {Task.CREATED}
         # The folder is named for the server's address, and the port is another one now.
         folder.rename(
-            journal_folder(read_shipment(task_builder.load_bundle("bundles/blt")).fingerprint, server.url)
+            journal_folder(read_artifacts(task_builder.load_bundle("bundles/blt")).fingerprint, server.url)
         )
         done = task_builder.upload(
             "bundles/blt", UploadOptions(task_management_server=server.url, **AS_IT_IS)

@@ -7,10 +7,10 @@ import pytest
 
 import task_builder
 from task_builder import InputError, UploadOptions, cli
+from task_builder.api.spending import objections
 from task_builder.privacy.model_record import attach_record
-from task_builder.report.restating import current_report, stored_plan
-from task_builder.report.spending import objections
-from task_builder.report.verdict import judge
+from task_builder.report.statement.restating import current_report, stored_plan
+from task_builder.report.statement.verdict import judge
 from tests import builds
 
 
@@ -53,7 +53,7 @@ def test_a_job_that_replaces_dropouts_is_uploaded_only_with_its_flag(second_rele
     bundle = task_builder.load_bundle("bundles/exact")
     plan = stored_plan(bundle)
     silent = dataclasses.replace(plan, request=dataclasses.replace(plan.request, exact_metrics=False))
-    monkeypatch.setattr("task_builder.report.spending.stored_plan", lambda _: silent)
+    monkeypatch.setattr("task_builder.api.spending.stored_plan", lambda _: silent)
     bundle.report.privacy.tasks[-1].releases_exact_values = False
     (found,) = objections(bundle, "edge")
     assert found.flag == "allow_no_guarantee" and "replaces a device that sends nothing" in found.message

@@ -7,9 +7,9 @@ from google.protobuf import text_format
 import task_builder
 from task_builder import TaskConfig, TaskReport
 from task_builder.api.check import run_front_end
-from task_builder.bundle.manifest import FORMAT_VERSION, Manifest, record_files
-from task_builder.frontend.spec.spec import format_spec
-from task_builder.report.assembling import to_json
+from task_builder.bundle.manifest import FORMAT_VERSION, Manifest, hash_files
+from task_builder.report.statement.assembling import to_json
+from task_builder.spec.text.spec import format_spec
 
 _SPEC = """
 population_name: "keyboard"
@@ -107,7 +107,7 @@ def write_bundle(folder, report, config, *, weights="weights", seed="1", model_h
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8")
-    records = record_files(folder)
+    records = hash_files(folder)
     inputs = {"model": model_hash or records["model/weights.npz"].sha256}
     manifest = Manifest(FORMAT_VERSION, {"task_builder": version}, inputs, records)
     (folder / "manifest.json").write_text(manifest.to_json())

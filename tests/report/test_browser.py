@@ -9,9 +9,9 @@ import subprocess
 
 import pytest
 
-from task_builder.bundle.manifest import FileRecord
-from task_builder.report.page import render_page
-from task_builder.report.simulation_section import SimulationRecord
+from task_builder.bundle.manifest import FileHash
+from task_builder.report.render.page import render_page
+from task_builder.report.sections.simulation import SimulationRecord
 from tests.report.samples import built, taint
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -47,7 +47,7 @@ def marked_up_page():
     for message in (report, config):
         taint(message, MARKUP)
     run = SimulationRecord((MARKUP,), {MARKUP: MARKUP}, {f"train/{MARKUP}": [(1, 1.0)]}, seeded=False)
-    return render_page(report, config, {MARKUP: FileRecord(1, MARKUP)}, run)
+    return render_page(report, config, {MARKUP: FileHash(1, MARKUP)}, run)
 
 
 @pytest.fixture(scope="module")

@@ -3,7 +3,7 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from task_builder.report import charts
+from task_builder.report.render import charts
 
 
 def vertices(line):

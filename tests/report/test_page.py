@@ -4,12 +4,12 @@ import re
 
 import pytest
 
-from task_builder.bundle.manifest import FileRecord
-from task_builder.report.page import render_page
-from task_builder.report.simulation_section import SimulationRecord
+from task_builder.bundle.manifest import FileHash
+from task_builder.report.render.page import render_page
+from task_builder.report.sections.simulation import SimulationRecord
 from tests.report.samples import KINDS, built, checked
 
-FILES = {"odp/training/plan.pb": FileRecord(27_003, "0123456789abcdef" * 4)}
+FILES = {"odp/training/plan.pb": FileHash(27_003, "0123456789abcdef" * 4)}
 
 
 def text_of(page):

@@ -1,7 +1,7 @@
 import pytest
 
 from task_builder import InputError
-from task_builder.report.page_file import PageOutput
+from task_builder.report.render.page import PageOutput
 
 
 def test_a_command_makes_the_folder_and_replaces_its_own_page(tmp_path):

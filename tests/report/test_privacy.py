@@ -4,11 +4,11 @@ import math
 import pytest
 from google.protobuf import json_format
 
-from task_builder.frontend import task as tasks
 from task_builder.privacy.plan import Mechanism, Sampling
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
-from task_builder.report.privacy import privacy_report
-from task_builder.targets import records
+from task_builder.report.statement.privacy import privacy_report
+from task_builder.spec import task as tasks
+from task_builder.targets import targets_named
 from tests.privacy.requests import planned
 
 
@@ -21,7 +21,7 @@ def statement(plan, mode=tasks.Mode.TRAINING_ONLY, targets=("tff", "odp"), unnoi
     evaluation = None if mode is tasks.Mode.TRAINING_ONLY else only(tasks.Evaluation)
     training = only(tasks.Training, privacy=plan, server_optimizer=tasks.Optimizer("SGD", 1, {}))
     task = only(tasks.Task, mode=mode, training=training, evaluation=evaluation)
-    return privacy_report(task, targets=records(targets), unnoised=unnoised)
+    return privacy_report(task, targets=targets_named(targets), unnoised=unnoised)
 
 
 def published_tree(**changes):

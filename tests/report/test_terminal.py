@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from task_builder.report.terminal import render_report, render_summary
+from task_builder.report.render.terminal import render_report, render_summary
 from tests.report.samples import KINDS, built, checked, taint
 
 
@@ -86,7 +86,7 @@ def test_no_control_character_gets_through():
 
 def test_showing_a_report_imports_nothing_slow():
     script = (
-        "import sys, task_builder.report.terminal, task_builder.report.differences\n"
+        "import sys, task_builder.report.render.terminal, task_builder.report.sections.differences\n"
         "print(sorted({'tensorflow', 'numpy', 'jinja2'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

@@ -4,10 +4,10 @@ import pytest
 
 import task_builder
 from task_builder.privacy.figures import at_most
-from task_builder.report.assembling import to_json
-from task_builder.report.page import render_page
-from task_builder.report.terminal import render_summary
-from task_builder.report.verdict import Tone, judge
+from task_builder.report.render.page import render_page
+from task_builder.report.render.terminal import render_summary
+from task_builder.report.statement.assembling import to_json
+from task_builder.report.statement.verdict import Tone, judge
 from tests import builds
 from tests.report.samples import checked
 

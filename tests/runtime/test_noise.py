@@ -6,7 +6,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from task_builder.runtime.noise import NoiseStream, standard_normals
+from task_builder.runtime.round.noise import NoiseStream, standard_normals
 
 WORD = st.one_of(st.just(0), st.integers(0, 2**63 - 1))
 

@@ -6,10 +6,10 @@ import pytest
 import tensorflow as tf
 
 from task_builder.bundle.contents import initial_weights, read_round
-from task_builder.runtime.checkpoints import CheckpointError, decode_checkpoint, encode_checkpoint
-from task_builder.runtime.graphs import Graph, Port
-from task_builder.runtime.runner import Program, Runner
-from task_builder.runtime.seeding import RANDOM_OPS, all_nodes
+from task_builder.runtime.round.checkpoints import CheckpointError, decode_checkpoint, encode_checkpoint
+from task_builder.runtime.round.graphs import Graph, Port
+from task_builder.runtime.round.runner import Program, Runner
+from task_builder.runtime.round.seeding import RANDOM_OPS, all_nodes
 from tests import builds
 from tests.numpy_rounds import flat
 

@@ -1,3 +1,3 @@
-from tests.storage.emulator import emulator, storage
+from tests.support.emulator import emulator, storage
 
 __all__ = ["emulator", "storage"]

@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from packaging.requirements import Requirement
 
 from task_builder import cli
-from task_builder.diagnostics import InputError
-from task_builder.service import serving, supervisor
-from task_builder.service.app import create_app
-from task_builder.service.jobs import Job, Settings
-from task_builder.service.unpacking import unpack_model
+from task_builder.support.diagnostics import InputError
+from task_builder.targets.odp.service import serving, supervisor
+from task_builder.targets.odp.service.app import create_app
+from task_builder.targets.odp.service.jobs import Job, Settings
+from task_builder.targets.odp.service.unpacking import unpack_model
 from tests.service.client import is_running
 
 LIMIT = 1 << 20

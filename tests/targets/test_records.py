@@ -4,7 +4,7 @@ import pytest
 
 import task_builder
 from task_builder.compiler.phases import Emitted
-from task_builder.report.verdict import Tone, judge
+from task_builder.report.statement.verdict import Tone, judge
 from task_builder.targets import TARGETS
 from task_builder.targets.target import Condition, Target
 from tests import builds
@@ -60,6 +60,8 @@ def test_the_verdict_follows_the_record(add_target, condition):
 
 
 def test_check_applies_its_limits(add_target):
-    add_target(limits=lambda task: [task_builder.diagnostics.warning(f"{task.rounds} rounds are too many")])
+    add_target(
+        limits=lambda task: [task_builder.support.diagnostics.warning(f"{task.rounds} rounds are too many")]
+    )
     report = task_builder.check(builds.make_spec(privacy=NOISE), task_builder.Options(targets=["toy"]))
     assert report.diagnostics[-1].message == "8 rounds are too many"

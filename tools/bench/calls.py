@@ -70,9 +70,9 @@ def calibration(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
 
 def _device_inputs(bundle: task_builder.Bundle, folder: pathlib.Path) -> tuple[pathlib.Path, pathlib.Path]:
     from task_builder.bundle.contents import initial_weights, read_round
-    from task_builder.runtime.checkpoints import encode_checkpoint
     from task_builder.runtime.data import encode_examples, write_records
-    from task_builder.runtime.runner import Runner
+    from task_builder.runtime.round.checkpoints import encode_checkpoint
+    from task_builder.runtime.round.runner import Runner
 
     with Runner(read_round(bundle, "training")) as runner:
         broadcast, schema = runner.broadcast(runner.initialize(initial_weights(bundle))), runner.round.schema
@@ -144,9 +144,9 @@ def device_client(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
 
     from task_builder.bundle.contents import initial_weights, read_round
     from task_builder.proto import plan_pb2
-    from task_builder.runtime.checkpoints import encode_checkpoint
     from task_builder.runtime.data import encode_examples, write_records
-    from task_builder.runtime.runner import Runner
+    from task_builder.runtime.round.checkpoints import encode_checkpoint
+    from task_builder.runtime.round.runner import Runner
     from task_builder.targets.odp.phone import DeviceRunner
 
     spec = inputs.write_spec(folder / "client.textproto", batch_size=BATCH)
@@ -203,7 +203,7 @@ def device_client(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
 def noise(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     """The server's step with BLT, the costliest noise, less the same step without DP."""
     from task_builder.bundle.contents import initial_weights, read_round
-    from task_builder.runtime.runner import Runner
+    from task_builder.runtime.round.runner import Runner
 
     spec = inputs.write_spec(folder / "noise.textproto", mechanism="BLT", separation=100)
 

@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator, Iterator
 import psutil
 
 import task_builder
-from task_builder.runtime.edge.door import DoorSettings
-from task_builder.simulation.rehearsal.cluster import LOOPBACK, has_ended
+from task_builder.local.rehearse.cluster import LOOPBACK, has_ended
+from task_builder.runtime.edge.gateway import GatewaySettings
 from tools import swarm
 from tools.bench.timing import Row
 
@@ -25,7 +25,7 @@ policies {{
 federated_learning {{ learning_process {{ runtime_config {{ report_goal: {goal} }} }} }}
 differential_privacy {{ type: BLT clip_norm: 1 }}
 """
-_SERVED = 2 * DoorSettings.polls_a_second  # By one leaf, in a second.
+_SERVED = 2 * GatewaySettings.polls_a_second  # By one leaf, in a second.
 _FLOOD_CONNECTIONS, _FLOODED_ROUNDS = 40, 3
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from task_builder.runtime.graphs import WEIGHTS
+from task_builder.runtime.round.graphs import WEIGHTS
 from task_builder.runtime.server import layout
 from task_builder.runtime.server.ledger import open_ledger
 from task_builder.runtime.server.rules import Rules, TrainingRules

@@ -8,7 +8,7 @@ import numpy as np
 from google.protobuf import text_format
 
 import task_builder
-from task_builder.runtime.kernels import prefer_onednn
+from task_builder.runtime.round.kernels import prefer_onednn
 from tools.bench.timing import Figure, Row, at_most, cpu_call, in_turns, peer
 
 BATCH, RECORDS, STEPS = 64, 1024, 40
@@ -36,7 +36,7 @@ def _row(model: str, folder: pathlib.Path, repeats: int) -> Row:
     bundle = task_builder.build(spec, model=folder / f"{model}.keras", output_dir=folder / f"private_{model}")
     from task_builder.bundle.contents import initial_weights, read_round
     from task_builder.runtime.data import encode_examples
-    from task_builder.runtime.runner import Runner
+    from task_builder.runtime.round.runner import Runner
 
     def opacus() -> Figure:
         with peer("opacus_steps", model, STEPS) as measure:

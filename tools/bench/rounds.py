@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 import task_builder
-from task_builder.runtime.kernels import set_tensorflow_defaults
+from task_builder.runtime.round.kernels import set_tensorflow_defaults
 from tools.bench import inputs
 from tools.bench.timing import Figure, Row, at_most, call, cpu_call, faster, in_turns, peer
 
@@ -64,7 +64,7 @@ def simulated_round(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
 def _against_executor(folder: pathlib.Path, name: str, goal: float, repeats: int) -> Row:
     import tensorflow as tf
 
-    from task_builder.simulation.player import RoundPlayer
+    from task_builder.local.simulate.player import RoundPlayer
 
     bundle = build_for_rounds(folder, name)
     for variable in ("TF_NUM_INTRAOP_THREADS", "TF_ENABLE_ONEDNN_OPTS"):
@@ -87,7 +87,7 @@ def against_pfl(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     set_tensorflow_defaults()
     for name, title in _TITLES.items():
         bundle, path = build_for_rounds(folder, name), folder / "clients.npz"
-        from task_builder.simulation.player import RoundPlayer
+        from task_builder.local.simulate.player import RoundPlayer
 
         make, batch = (_made_up_lines, _KEYBOARD_BATCH) if name == "keyboard" else (made_up, BATCH)
         with RoundPlayer(bundle, "training") as player:
@@ -104,9 +104,9 @@ def embedding(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     for rows in (1000, 100_000):
         bundle = build_for_rounds(folder, f"{rows}_rows")
         from task_builder.bundle.contents import initial_weights, read_round
+        from task_builder.local.simulate.devices import GraphDevice
         from task_builder.runtime.data import encode_examples
-        from task_builder.runtime.runner import Runner
-        from task_builder.simulation.devices import GraphDevice
+        from task_builder.runtime.round.runner import Runner
 
         with Runner(read_round(bundle, "training")) as runner:
             count, schema = BATCH * (steps + 1), runner.round.schema

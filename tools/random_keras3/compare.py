@@ -14,12 +14,12 @@ import h5py
 import numpy as np
 import tensorflow as tf
 
-from task_builder.diagnostics import InputError
-from task_builder.frontend.task import ModelSettings
 from task_builder.models.export import export_model
 from task_builder.models.loading import load_model
 from task_builder.models.model import Model
 from task_builder.models.saving import save_model
+from task_builder.spec.task import ModelSettings
+from task_builder.support.diagnostics import InputError
 
 LEARNING_RATE = 0.1  # As in generate.py, which cannot be imported beside Keras 2.
 TOLERANCE = 1e-4  # Of the largest value in an array, or of 1 if that is more.

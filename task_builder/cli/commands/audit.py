@@ -8,8 +8,7 @@ import os
 from task_builder.cli.commands.check import add_format_flag
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
-from task_builder.diagnostics import TaskBuilderError, error
-from task_builder.diagnostics.wording import printable
+from task_builder.support.diagnostics import TaskBuilderError, error, printable
 
 
 def add_flags(parser: Parser) -> None:
@@ -20,10 +19,10 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace, console: Console) -> None:
-    from task_builder.report import canary_findings
-    from task_builder.report.blocks import Facts, Paragraph, Section
-    from task_builder.report.terminal import render_sections
-    from task_builder.simulation.canaries.audit import audit
+    from task_builder.api.audit import audit
+    from task_builder.report.render.blocks import Facts, Paragraph, Section
+    from task_builder.report.render.terminal import render_sections
+    from task_builder.report.sections import canaries
 
     output = (
         flags.output or f"{os.path.basename(os.path.abspath(os.path.expanduser(flags.bundle)))}-audit.html"
@@ -33,10 +32,10 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     if as_json:
         console.show(json.dumps({"passed": found.passed, **dataclasses.asdict(found)}, indent=2, default=str))
     else:
-        verdict = canary_findings.verdict(found)
+        verdict = canaries.verdict(found)
         figures = Facts([(figure.label, figure.value) for figure in verdict.figures])
         outcome = Section(verdict.headline, [Paragraph(verdict.summary), figures])
-        text = render_sections([outcome, canary_findings.section(found)])
+        text = render_sections([outcome, canaries.section(found)])
         console.show(f"{text}\n\nThe report page, with a chart: {printable(str(found.page))}")
     if not found.passed:
         help = "do not train on people's data with this bundle; build it again, and audit that"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import task_builder
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser, from_flags
-from task_builder.diagnostics import Diagnostic, Location, Severity
+from task_builder.support.diagnostics import Diagnostic, Location, Severity
 from task_builder.targets import DEFAULT_TARGETS, TARGETS
 
 
@@ -59,8 +59,8 @@ def add_format_flag(parser: Parser) -> None:
 
 def show_report(report: "TaskReport", format_: str, console: Console) -> None:
     """Warnings go to standard error, and the report to standard output."""
-    from task_builder.report.assembling import to_json
-    from task_builder.report.terminal import render_summary
+    from task_builder.report.render.terminal import render_summary
+    from task_builder.report.statement.assembling import to_json
 
     for entry in report.diagnostics:
         place = Location(entry.file, entry.line, entry.column, entry.source_line) if entry.file else None

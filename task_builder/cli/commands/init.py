@@ -4,14 +4,13 @@ import argparse
 import dataclasses
 import shlex
 
-from task_builder import toolchain
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
-from task_builder.diagnostics import Diagnostic, InputError, error, has_errors
-from task_builder.diagnostics.wording import printable
-from task_builder.frontend.catalog import LOSS_NAMES
 from task_builder.runtime.data_settings import locate
-from task_builder.user_files import Destination, folder_of, refusal, user_path
+from task_builder.spec.catalog import LOSS_NAMES
+from task_builder.support import toolchain
+from task_builder.support.diagnostics import Diagnostic, InputError, error, has_errors, printable
+from task_builder.support.user_files import Destination, folder_of, refusal, user_path
 
 _MOST_CLIENTS = 10_000
 
@@ -36,10 +35,10 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace, console: Console) -> None:
-    from task_builder.frontend.resolve.options import ResolveOptions
-    from task_builder.frontend.resolve.resolver import resolve
-    from task_builder.frontend.spec.editing import is_text
-    from task_builder.frontend.spec.reading import OTHER_LANGUAGES, parse_spec
+    from task_builder.spec.resolve.options import ResolveOptions
+    from task_builder.spec.resolve.resolver import resolve
+    from task_builder.spec.text.editing import is_text
+    from task_builder.spec.text.reading import OTHER_LANGUAGES, parse_spec
 
     output = Destination.claim(flags.output, "--output", "spec", lambda _: "it exists already")
     if not is_text(output.path.name) or output.path.suffix.lower() in OTHER_LANGUAGES:

@@ -12,8 +12,7 @@ from task_builder.bundle import layout
 from task_builder.cli.commands.check import add_format_flag
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
-from task_builder.diagnostics import Diagnostic, InputError, Location, error, warning
-from task_builder.diagnostics.wording import printable
+from task_builder.support.diagnostics import Diagnostic, InputError, Location, error, printable, warning
 
 _MOST_NAMED = 5
 
@@ -35,7 +34,7 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     bundles = _load(paths)
     if flags.output is not None:
         raise InputError(error("--output is for run folders", "a bundle has its page already: report.html"))
-    from task_builder.report.restating import current_report, weaknesses
+    from task_builder.report.statement.restating import current_report, weaknesses
 
     for bundle in bundles:
         _warn_of_strays(bundle, console)
@@ -54,9 +53,9 @@ def _is_run(path: str) -> bool:
 
 
 def _show_runs(paths: Sequence[str], flags: argparse.Namespace, console: Console) -> None:
-    from task_builder.report.terminal import render_sections
-    from task_builder.simulation import side_by_side
-    from task_builder.simulation.stored_run import read_run
+    from task_builder.local.runs import side_by_side
+    from task_builder.local.runs.stored_run import read_run
+    from task_builder.report.render.terminal import render_sections
 
     for path in paths:
         if not _is_run(path):
@@ -105,9 +104,9 @@ def _warn_of_strays(bundle: "task_builder.Bundle", console: Console) -> None:
 
 def _report(bundle: "task_builder.Bundle", as_json: bool) -> str:
     from task_builder.bundle.reading import read_config
-    from task_builder.report.assembling import to_json
-    from task_builder.report.blocks import Paragraph, Section, counted
-    from task_builder.report.terminal import render_report, render_sections
+    from task_builder.report.render.blocks import Paragraph, Section, counted
+    from task_builder.report.render.terminal import render_report, render_sections
+    from task_builder.report.statement.assembling import to_json
 
     if as_json:
         return to_json(bundle.report)
@@ -119,8 +118,8 @@ def _report(bundle: "task_builder.Bundle", as_json: bool) -> str:
 
 
 def _comparison(bundles: Sequence["task_builder.Bundle"], as_json: bool) -> str:
-    from task_builder.report.differences import difference_sections, find_differences
-    from task_builder.report.terminal import render_sections
+    from task_builder.report.render.terminal import render_sections
+    from task_builder.report.sections.differences import difference_sections, find_differences
 
     first, second = bundles
     differences = find_differences(first, second)

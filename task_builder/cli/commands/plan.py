@@ -12,7 +12,7 @@ from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
 
 if TYPE_CHECKING:
-    from task_builder.report.plan_sections import Planning
+    from task_builder.report.sections.planning import Planning
 
 
 def add_flags(parser: Parser) -> None:
@@ -41,11 +41,10 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     use_one_thread()
     from task_builder.api.check import load_spec
     from task_builder.api.plan import plan_spec
-    from task_builder.frontend.spec.writing import SpecOutput
-    from task_builder.report import plan_sections
-    from task_builder.report.page import render_plain_page
-    from task_builder.report.page_file import PageOutput
-    from task_builder.report.terminal import render_sections
+    from task_builder.report.render.page import PageOutput, render_plain_page
+    from task_builder.report.render.terminal import render_sections
+    from task_builder.report.sections import planning as plan_sections
+    from task_builder.spec.text.writing import SpecOutput
 
     page = None if flags.report is None else PageOutput.claim(flags.report, "plan", "--report")
     spec = load_spec(flags.config)

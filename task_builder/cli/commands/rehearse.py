@@ -10,8 +10,8 @@ from task_builder.cli.commands.simulate import add_data_flags
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser, from_flags
 from task_builder.cli.run_display import RoundDisplay, for_json, show_run
-from task_builder.simulation.rehearsal.options import RehearsalOptions
-from task_builder.simulation.run_folder import Simulation
+from task_builder.local.runs.options import RehearsalOptions
+from task_builder.local.runs.run_folder import Simulation
 from task_builder.targets.nvflare.admin.job_folder import JOB_TARGETS
 
 
@@ -24,7 +24,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace, console: Console) -> None:
-    from task_builder.simulation.rehearsal.rehearse import rehearse
+    from task_builder.api.rehearse import rehearse
 
     console.after_interruption = "run the same command again to resume"
     options = from_flags(RehearsalOptions, flags)

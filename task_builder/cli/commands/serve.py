@@ -4,7 +4,7 @@ import argparse
 
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser, from_flags
-from task_builder.service.jobs import Settings
+from task_builder.targets.odp.service.jobs import Settings
 
 _NUMBERS = {
     "port": "0 takes any free one",
@@ -35,7 +35,7 @@ def _listed(text: str) -> list[str]:
 
 
 def run(flags: argparse.Namespace, console: Console) -> None:
-    from task_builder.service.serving import serve
+    from task_builder.targets.odp.service.serving import serve
 
     console.after_interruption = "the server has stopped"
     serve(from_flags(Settings, flags), console.tell)

@@ -2,9 +2,9 @@
 
 import argparse
 
-from task_builder import toolchain
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
+from task_builder.support import toolchain
 
 
 def add_flags(parser: Parser) -> None:

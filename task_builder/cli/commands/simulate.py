@@ -6,8 +6,8 @@ import contextlib
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser, from_flags
 from task_builder.cli.run_display import RoundDisplay, show_run
-from task_builder.runtime.kernels import set_tensorflow_defaults
-from task_builder.simulation.options import DEVICE_RUNTIMES, SimulationOptions
+from task_builder.local.runs.options import DEVICE_RUNTIMES, SimulationOptions
+from task_builder.runtime.round.kernels import set_tensorflow_defaults
 
 
 def add_data_flags(parser: Parser) -> None:
@@ -53,7 +53,7 @@ def add_flags(parser: Parser) -> None:
 
 
 def run(flags: argparse.Namespace, console: Console) -> None:
-    from task_builder.simulation.simulate import simulate
+    from task_builder.api.simulate import simulate
 
     console.after_interruption = "run the same command again to resume"
     options = from_flags(SimulationOptions, flags)

@@ -10,9 +10,9 @@ from task_builder.cli.commands.check import add_format_flag, add_spec_flags
 from task_builder.cli.commands.simulate import add_reading_flags
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser, from_flags
-from task_builder.runtime.kernels import set_tensorflow_defaults
-from task_builder.simulation.tuning.options import DEFAULT_COHORT, TuneOptions
-from task_builder.simulation.tuning.results import Trial, Tuning
+from task_builder.local.runs.options import DEFAULT_COHORT, TuneOptions
+from task_builder.local.tune.results import Trial, Tuning
+from task_builder.runtime.round.kernels import set_tensorflow_defaults
 
 
 def add_flags(parser: Parser) -> None:
@@ -90,8 +90,8 @@ def _line(trial: Trial, tuning: Tuning, most: int) -> str:
 
 
 def _as_text(tuning: Tuning, flags: argparse.Namespace) -> str:
-    from task_builder.report.terminal import render_sections
-    from task_builder.simulation.tuning.page import summary
+    from task_builder.local.tune.page import summary
+    from task_builder.report.render.terminal import render_sections
 
     build = ["build_task", "--config", str(tuning.spec)]
     for name in ("saved_model", "targets"):

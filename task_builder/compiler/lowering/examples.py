@@ -4,10 +4,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from task_builder.graph.canonical import canonical_graph
-from task_builder.graph.nodes import node_name
+from task_builder.compiler.graph.canonical import canonical_graph
+from task_builder.compiler.graph.nodes import node_name
 from task_builder.models.model import Model
-from task_builder.runtime import graphs
+from task_builder.runtime.round import graphs
 from task_builder.runtime.schema import ExampleSchema
 
 DATASET_OUTPUT = "batches:0"

@@ -8,14 +8,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from task_builder.compiler.graph.pool import NodePool
 from task_builder.compiler.lowering import examples
 from task_builder.compiler.lowering.walker import Crossing, Loop, UnclassifiedCallError, Walker, ports_of
 from task_builder.compiler.processes import noisy_sum, packing, record_gradients, record_steps
-from task_builder.diagnostics import TaskBuilderError, error
-from task_builder.graph.pool import NodePool
-from task_builder.runtime import graphs
-from task_builder.runtime.graphs import Graph, Port, Role, Round, Steps, with_role
+from task_builder.runtime.round import graphs
+from task_builder.runtime.round.graphs import Graph, Port, Role, Round, Steps, with_role
 from task_builder.runtime.schema import ExampleSchema
+from task_builder.support.diagnostics import TaskBuilderError, error
 
 _UPDATE_NODE = re.compile(rf"call\d+/{packing.UPDATE}/(\d+)")
 _DRAW_NODE = re.compile(rf"call\d+/{noisy_sum.DRAW}(_\d+)?")

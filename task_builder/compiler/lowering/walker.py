@@ -13,12 +13,12 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from task_builder.graph.canonical import canonical_graph
-from task_builder.graph.internals import GraphDef
-from task_builder.graph.nodes import constant, node_name
-from task_builder.graph.pool import NodePool
-from task_builder.runtime import graphs
-from task_builder.runtime.graphs import Port
+from task_builder.compiler.graph.canonical import canonical_graph
+from task_builder.compiler.graph.internals import GraphDef
+from task_builder.compiler.graph.nodes import constant, node_name
+from task_builder.compiler.graph.pool import NodePool
+from task_builder.runtime.round import graphs
+from task_builder.runtime.round.graphs import Port
 
 _UNCHANGED = {
     "federated_value_at_server",

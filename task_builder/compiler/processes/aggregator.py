@@ -8,10 +8,10 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from task_builder.compiler.processes import packing
-from task_builder.compiler.processes.finite import has_finite_norm, zero_unless
+from task_builder.compiler.processes.packing import has_finite_norm, zero_unless
 from task_builder.compiler.processes.queries import mean_query
-from task_builder.frontend.task import Training
 from task_builder.privacy.plan import ZEROING_MULTIPLE, Mechanism, PrivacyPlan
+from task_builder.spec.task import Training
 
 
 def build_aggregator(training: Training, specs: Any) -> tff.templates.AggregationProcess:

@@ -8,10 +8,10 @@ import tensorflow_federated as tff
 
 from task_builder.compiler.processes import local, packing
 from task_builder.compiler.processes.aggregator import build_aggregator
-from task_builder.compiler.processes.finalizer import build_finalizer
 from task_builder.compiler.processes.measuring import Meter
-from task_builder.frontend.task import Algorithm, Training
+from task_builder.compiler.processes.optimizers import build_finalizer
 from task_builder.models.model import Model
+from task_builder.spec.task import Algorithm, Training
 
 
 def dataset_type(model: Model) -> tff.SequenceType:

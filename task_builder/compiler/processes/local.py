@@ -7,12 +7,12 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from task_builder.compiler.processes import packing
-from task_builder.compiler.processes.finite import zero_unless
 from task_builder.compiler.processes.measuring import Meter, Totals
-from task_builder.compiler.processes.optimizing import build_optimizer
-from task_builder.frontend.task import Training
+from task_builder.compiler.processes.optimizers import build_optimizer
+from task_builder.compiler.processes.packing import zero_unless
 from task_builder.models.model import Model, Score, Weights
 from task_builder.models.scoring import mean_of
+from task_builder.spec.task import Training
 
 ModelWeights: TypeAlias = tff.learning.models.ModelWeights
 Gradient: TypeAlias = tf.Tensor | tf.IndexedSlices

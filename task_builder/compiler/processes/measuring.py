@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from task_builder.compiler.processes.finite import has_finite_norm, zero_unless
+from task_builder.compiler.processes.packing import has_finite_norm, zero_unless
 from task_builder.models.metrics.fitting import Metric
 from task_builder.models.model import Score
 from task_builder.models.scoring import Output, mean_of

@@ -8,11 +8,11 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from task_builder.compiler.processes.finite import has_finite_norm, zero_unless
 from task_builder.compiler.processes.measuring import Meter, Totals
 from task_builder.compiler.processes.noisy_sum import NoisySum
+from task_builder.compiler.processes.packing import has_finite_norm, zero_unless
 from task_builder.models.metrics.bounded import Average, Bounded
-from task_builder.runtime.graphs import PARTICIPANTS, STANDARD_ERROR
+from task_builder.runtime.round.graphs import PARTICIPANTS, STANDARD_ERROR
 
 _VECTOR = "statistics"
 

@@ -10,7 +10,7 @@ import tensorflow_privacy as tfp
 
 from task_builder.compiler.processes.correlations import Correlation
 from task_builder.privacy.plan import CLIP_MARGIN, STEPS_PER_STDDEV
-from task_builder.runtime import noise
+from task_builder.runtime.round import noise
 
 # Lowering finds the draws by this name, to let a server feed its own. It must not name an Identity, which the
 # audit looks through.

@@ -1,8 +1,9 @@
-"""Lays a model's tensors end to end, so that clipping, noise and the server's optimizer cost a few ops in all."""
+"""A model's tensors as flat vectors, so that screening, clipping, noise and the server's optimizer cost a few ops."""
 
 import collections
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -12,6 +13,8 @@ MAX_VECTOR_SIZE = 1 << 21
 UPDATE = "model_update"  # Names the packed update in types, ports and graph nodes.
 
 Packed = collections.OrderedDict[str, list[tf.Tensor]]
+# Below float32's largest value by enough that a norm taken in another order cannot overflow either.
+_MAX_SQUARED_NORM = 1e37
 
 
 def vector_sizes(shapes: Sequence[Sequence[int]]) -> list[int]:
@@ -39,3 +42,14 @@ def marked(update: Packed) -> Packed:
     """Lowering finds the update by these names, to let a site bring one of its own."""
     vectors = [tf.identity(vector, name=f"{UPDATE}/{index}") for index, vector in enumerate(update[UPDATE])]
     return collections.OrderedDict({UPDATE: vectors})
+
+
+def has_finite_norm(values: Any) -> tf.Tensor:
+    """False if any of the nested tensors holds NaN, infinity, or numbers so large that their norm overflows."""
+    return (
+        tf.add_n([tf.reduce_sum(tf.square(value)) for value in tf.nest.flatten(values)]) < _MAX_SQUARED_NORM
+    )
+
+
+def zero_unless(keep: tf.Tensor, values: Any) -> Any:
+    return tf.nest.map_structure(lambda value: tf.where(keep, value, 0.0), values)

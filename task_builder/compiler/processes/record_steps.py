@@ -15,12 +15,11 @@ import tensorflow_federated as tff
 from task_builder.compiler.processes import packing
 from task_builder.compiler.processes.aggregator import build_aggregator
 from task_builder.compiler.processes.composing import initial_weights_of
-from task_builder.compiler.processes.finalizer import build_finalizer
 from task_builder.compiler.processes.local import ModelWeights
 from task_builder.compiler.processes.measuring import Meter
 from task_builder.compiler.processes.noised_metrics import NoisedMeter
 from task_builder.compiler.processes.noisy_sum import NoisySum
-from task_builder.compiler.processes.optimizing import build_optimizer
+from task_builder.compiler.processes.optimizers import build_finalizer, build_optimizer
 from task_builder.compiler.processes.record_gradients import (
     GRADIENT,
     STATISTICS,
@@ -30,8 +29,8 @@ from task_builder.compiler.processes.record_gradients import (
     clipped_sum,
     gradient_piece,
 )
-from task_builder.frontend.task import Training
 from task_builder.models.model import Model, Score
+from task_builder.spec.task import Training
 
 templates = tff.learning.templates
 UPLOADED_STATISTICS = "noised_statistics"

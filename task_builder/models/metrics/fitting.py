@@ -3,13 +3,12 @@
 import dataclasses
 from collections.abc import Iterable, Mapping
 
-from task_builder.diagnostics import InputError, error
-from task_builder.diagnostics.wording import choice_help, quoted
-from task_builder.frontend.metrics import LOSS, METRICS, MetricChoice
 from task_builder.models.metrics import formulas
 from task_builder.models.metrics.formulas import Metric
 from task_builder.models.metrics.outputs import MisfitError, Outputs
 from task_builder.models.model import Model
+from task_builder.spec.metrics import LOSS, METRICS, MetricChoice
+from task_builder.support.diagnostics import InputError, choice_help, error, quoted
 
 
 def fit_metrics(

@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 import tensorflow as tf
 
-from task_builder.frontend.metrics import DEFAULT_NUM_THRESHOLDS, DEFAULT_THRESHOLD, MetricChoice
 from task_builder.models.metrics import curves
 from task_builder.models.metrics.bounded import Average, Bounded, Curve, Ratio, bounded_loss
 from task_builder.models.metrics.outputs import MisfitError, Outputs
 from task_builder.models.scoring import Output, Scored, batch_size
+from task_builder.spec.metrics import DEFAULT_NUM_THRESHOLDS, DEFAULT_THRESHOLD, MetricChoice
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ..schema import Feature
-from . import cells, doubts
-from .errors import CellError, DataError, listed, quoted, spec_string
-from .findings import Findings
-from .numerals import NOT_A_NUMBER
-from .table import Cells, Chunk, Table
-from .text import STATE_ENCODING
+from task_builder.runtime.data import cells, data_warnings
+from task_builder.runtime.data.clients import Findings
+from task_builder.runtime.data.errors import CellError, DataError, listed, quoted, spec_string
+from task_builder.runtime.data.numerals import NOT_A_NUMBER
+from task_builder.runtime.data.table import Cells, Chunk, Table
+from task_builder.runtime.data.text import STATE_ENCODING
+from task_builder.runtime.schema import Feature
 
 _MOST_CLASSES_QUOTED = 20
 
@@ -57,7 +57,7 @@ class ColumnReader:
                 values.index(""),
                 f"the cell is empty, and is read as empty text; {way_out}",
             )
-        if (index := doubts.unusual_form_among(values)) is not None:
+        if (index := data_warnings.unusual_form_among(values)) is not None:
             self._warn(
                 "unusual form",
                 chunk,

@@ -1,4 +1,4 @@
-"""A folder with one TFRecord file for each client."""
+"""A folder with a TFRecord file, or a table, for each client."""
 
 import hashlib
 import os
@@ -6,13 +6,15 @@ import pathlib
 import re
 from collections.abc import Mapping, Sequence
 
-from ..schema import ExampleSchema
-from . import files, records
-from .errors import DataError, listed, reading
-from .findings import Findings
+from task_builder.runtime.data import files, records
+from task_builder.runtime.data.clients import Findings
+from task_builder.runtime.data.errors import DataError, listed, reading
+from task_builder.runtime.data.formats import KINDS, TABLE_SUFFIX
+from task_builder.runtime.schema import ExampleSchema
 
 _RECORD_SUFFIX = re.compile(r"\.(tfrecords?|tfrec|tfr|records?)(\.gz)?$", re.IGNORECASE)
 USUAL_STRAY = re.compile(r"readme|licen[cs]e|notice|makefile|_success|icon\r", re.IGNORECASE)
+_LEFT_BY_PROGRAMS = re.compile(r"~\$|thumbs\.db$|desktop\.ini$|__MACOSX$|_(common_)?metadata$", re.IGNORECASE)
 
 
 class FolderClients:
@@ -50,7 +52,7 @@ class FolderClients:
         pass
 
 
-def record_files(folder: pathlib.Path) -> dict[str, str]:
+def hash_files(folder: pathlib.Path) -> dict[str, str]:
     """File names by client id. A file that is named like a client's is never passed over in silence."""
     with reading(folder):
         visible = sorted(name for name in os.listdir(folder) if not name.startswith("."))
@@ -81,3 +83,34 @@ def record_files(folder: pathlib.Path) -> dict[str, str]:
 def _holds_records(path: pathlib.Path) -> bool:
     with reading(path):
         return path.is_file() and files.starts_a_record(files.first_bytes(path))
+
+
+def table_files(folder: pathlib.Path, findings: Findings) -> dict[str, pathlib.Path]:
+    """The tables, by their names without the ending. Whatever else might hold data draws a warning."""
+    with reading(folder):
+        visible = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    tables: dict[str, pathlib.Path] = {}
+    passed_over = []
+    for name in visible:
+        is_table = TABLE_SUFFIX.search(name) and not os.path.isdir(folder / name)
+        if _LEFT_BY_PROGRAMS.match(name) or (
+            USUAL_STRAY.match(name) and (name.endswith(".txt") or not is_table)
+        ):
+            continue
+        if not is_table:
+            passed_over.append(name)
+            continue
+        client = os.fsencode(TABLE_SUFFIX.sub("", name)).decode(errors="backslashreplace")
+        if (first := tables.setdefault(client, folder / name).name) != name:
+            raise DataError(f"{folder}: {listed([first, name])} are the same client; remove or rename one")
+    if not tables:
+        raise DataError(
+            f"{folder} has no TFRecord file and no table (its entries: {listed(visible)}); give the folder that "
+            f"has one for each client, or the path of one file: {KINDS}"
+        )
+    if passed_over:
+        findings.warn(
+            "passed over",
+            f"{folder}: {listed(passed_over)} are not read; save any client's data among them as CSV",
+        )
+    return tables

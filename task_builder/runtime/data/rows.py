@@ -7,16 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from ..schema import Feature
-from . import cells, doubts
-from .column_reader import ColumnReader
-from .columns import USUAL_WEIGHT_NAMES, Names, Wanted, find_columns, why_sites_refuse
-from .errors import DataError, LeftOut, listed, quoted, spec_string
-from .examples import chunk_rows, size_of
-from .findings import Findings
-from .numerals import mark_shown_by
-from .serializing import serialize
-from .table import Chunk, Table
+from task_builder.runtime.data import cells, data_warnings
+from task_builder.runtime.data.clients import Findings
+from task_builder.runtime.data.column_reader import ColumnReader
+from task_builder.runtime.data.columns import (
+    USUAL_WEIGHT_NAMES,
+    Names,
+    Wanted,
+    find_columns,
+    why_sites_refuse,
+)
+from task_builder.runtime.data.errors import DataError, LeftOut, listed, quoted, spec_string
+from task_builder.runtime.data.examples import chunk_rows, serialize, size_of
+from task_builder.runtime.data.numerals import mark_shown_by
+from task_builder.runtime.data.table import Chunk, Table
+from task_builder.runtime.schema import Feature
 
 _TOTALS = {"total", "totals", "grand total", "subtotal"}
 
@@ -165,15 +170,15 @@ class RowReader:
     @functools.cached_property
     def _decimal_mark(self) -> str | None:
         numeric = [i for feature, each in self._features.items() if feature.dtype != "string" for i in each]
-        mark, doubt = self._table.decimal_mark(numeric)
-        self._warn("decimal mark", doubt)
+        mark, caution = self._table.decimal_mark(numeric)
+        self._warn("decimal mark", caution)
         return mark
 
     def _doubt_the_columns(self, absent_ignored: Sequence[str]) -> None:
-        self._warn("header", self._table.doubt)
+        self._warn("header", self._table.caution)
         inputs = self._findings.inputs
         if self._findings.by_position and len(inputs) > 1:
-            self._warn("order", doubts.about_order(inputs))
+            self._warn("order", data_warnings.about_order(inputs))
             if absent_ignored:
                 self._warn(
                     "ignored",
@@ -183,7 +188,7 @@ class RowReader:
 
     def _look_for_totals(self, chunk: Chunk) -> None:
         for column in self._row_names:
-            for index, name in doubts.totals_among(chunk.cells[column]):
+            for index, name in data_warnings.totals_among(chunk.cells[column]):
                 found = f"{self._table.place(chunk, index, column)}: the value {quoted(name)} looks like"
                 if column == 0 and name.strip(" :").lower() in _TOTALS:
                     raise DataError(
@@ -196,7 +201,7 @@ class RowReader:
     def _look_for_an_index(self, values: np.ndarray) -> None:
         if values.dtype != object and values.shape[1] == len(self._findings.inputs):
             for name, column in zip(self._findings.inputs, values.T, strict=True):
-                if doubts.counts_rows(column):
+                if data_warnings.counts_rows(column):
                     self._warn(
                         "index",
                         f"the input {quoted(name)} counts the rows, like an index; if it is one, add "

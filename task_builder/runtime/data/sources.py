@@ -7,22 +7,20 @@ import pathlib
 import stat
 from collections.abc import Callable, Iterable, Iterator
 
-from ..data_settings import DataSettings, locate
-from ..schema import ExampleSchema
-from . import doubts, files
-from .clients import Clients
-from .columns import USUAL_CLIENT_NAME, Names, Wanted, find_columns
-from .errors import DataError, LeftOut, reading
-from .examples import chunk_rows
-from .findings import Findings
-from .folder import FolderClients, record_files
-from .formats import KINDS, open_table
-from .records import checked_records, labels_of
-from .rows import Batch, RowReader
-from .split import Split
-from .spool import SpooledClients
-from .table import Source
-from .table_folder import table_files
+from task_builder.runtime.data import data_warnings, files
+from task_builder.runtime.data.clients import Clients, Findings
+from task_builder.runtime.data.columns import USUAL_CLIENT_NAME, Names, Wanted, find_columns
+from task_builder.runtime.data.errors import DataError, LeftOut, reading
+from task_builder.runtime.data.examples import chunk_rows
+from task_builder.runtime.data.folder import FolderClients, hash_files, table_files
+from task_builder.runtime.data.formats import KINDS, open_table
+from task_builder.runtime.data.records import checked_records, labels_of
+from task_builder.runtime.data.rows import Batch, RowReader
+from task_builder.runtime.data.split import Split
+from task_builder.runtime.data.spool import SpooledClients
+from task_builder.runtime.data.table import Source
+from task_builder.runtime.data_settings import DataSettings, locate
+from task_builder.runtime.schema import ExampleSchema
 
 _NO_SETTINGS = DataSettings()
 
@@ -45,7 +43,7 @@ def open_clients(
     reader = _Reader(Wanted(schema, settings, needs_clients=split is None, client_flag=flag), Findings())
     if not os.path.isdir(source.path):
         batches = reader.whole_file(source)
-    elif names := record_files(source.path):
+    elif names := hash_files(source.path):
         folder = FolderClients(source.path, names, schema)
         if split is None:
             return folder
@@ -53,8 +51,8 @@ def open_clients(
     else:
         batches = reader.tables(source)
     clients = SpooledClients(batches, str(source.path), schema.label, split, reader.findings)
-    for kind, doubt in () if split else doubts.about_ids(clients.ids):
-        reader.findings.warn(kind, f"{source.path}: {doubt}")
+    for kind, caution in () if split else data_warnings.about_ids(clients.ids):
+        reader.findings.warn(kind, f"{source.path}: {caution}")
     return clients
 
 

@@ -8,18 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from ..data_settings import locate
-from . import cells, doubts, files
-from .columns import Names
-from .errors import DataError, reading
-from .findings import Findings
-from .folder import record_files
-from .formats import open_table
-from .numerals import read_number
-from .rows import names_of
-from .sources import require_a_file
-from .table import Cells, Source, Table
-from .table_folder import table_files
+from task_builder.runtime.data import cells, data_warnings, files
+from task_builder.runtime.data.clients import Findings
+from task_builder.runtime.data.columns import Names
+from task_builder.runtime.data.errors import DataError, reading
+from task_builder.runtime.data.folder import hash_files, table_files
+from task_builder.runtime.data.formats import open_table
+from task_builder.runtime.data.numerals import read_number
+from task_builder.runtime.data.rows import names_of
+from task_builder.runtime.data.sources import require_a_file
+from task_builder.runtime.data.table import Cells, Source, Table
+from task_builder.runtime.data_settings import locate
 
 MOST_DISTINCT = 1000
 _CHUNK_ROWS = 1000
@@ -49,7 +48,7 @@ class Column:
             present = [value for value in values if not cells.is_missing(value)]
             numbers = [number for value in present if (number := _number(value, mark)) is not None]
         if not self.rows:
-            self.counts_rows = doubts.counts_rows(np.array(numbers))
+            self.counts_rows = data_warnings.counts_rows(np.array(numbers))
         self.rows += len(values)
         self.missing += len(values) - len(present)
         self.numbers += len(numbers)
@@ -87,7 +86,7 @@ def survey(path: str | os.PathLike[str], encoding: str | None, expected: Sequenc
 def _tables(source: Source) -> Iterator[Table]:
     paths = [source.path]
     if os.path.isdir(source.path):
-        paths = [] if record_files(source.path) else list(table_files(source.path, Findings()).values())
+        paths = [] if hash_files(source.path) else list(table_files(source.path, Findings()).values())
     for path in paths:
         with reading(path):
             require_a_file(path)

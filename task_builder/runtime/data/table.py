@@ -5,8 +5,8 @@ import pathlib
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
-from .errors import LeftOut, quoted
-from .text import TextFile
+from task_builder.runtime.data.errors import LeftOut, quoted
+from task_builder.runtime.data.text import TextFile
 
 # A NumPy array with a row for each example, or Python values: text, numbers, None and lists of them.
 Cells = Any
@@ -49,7 +49,7 @@ class Table:
     untyped = False  # Every cell is text, and the spaces around it mean nothing.
     text: TextFile | None = None
     row_numbers: Sequence[int] = ()  # Of a part whose rows, and no header, named its columns.
-    doubt: str = ""  # A warning, if the reader had to guess which column is which.
+    caution: str = ""  # A warning, if the reader had to guess which column is which.
 
     def parts(self, optional: Sequence[str] = ()) -> Iterator["Table"]:
         """Runs of rows that have the same columns. Where rows name their own, they may omit the optional ones."""

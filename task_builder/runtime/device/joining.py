@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .client import Call, checked_columns, in_litert, play
-from .manifest import DeviceError, Manifest
+from task_builder.runtime.device.client import Call, checked_columns, in_litert, play
+from task_builder.runtime.device.manifest import DeviceError, Manifest
 
 Token = str | Callable[[], str] | None
 OnResult = Callable[[str, int, bool], None]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from .vocabulary import Vocabulary
+from task_builder.runtime.device.vocabulary import Vocabulary
 
 # A manifest has the lowest version that can say it, so that older clients read all that they can follow.
 _FIRST_VERSION, FORMAT_VERSION = 1, 2  # 2 has vocabularies.

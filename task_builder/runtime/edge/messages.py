@@ -4,7 +4,7 @@ import dataclasses
 import hmac
 from collections.abc import Mapping, Sequence
 
-from ..participation import Groups
+from task_builder.runtime.round.participation import Groups
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,9 +9,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from ..device.manifest import MANIFEST, PROGRAM
-from .messages import Notice, Report
-from .programs import Phase
+from task_builder.runtime.device.manifest import MANIFEST, PROGRAM
+from task_builder.runtime.edge.messages import Notice, Report
+from task_builder.runtime.edge.programs import Phase
 
 # How long a device that was offered to the root is told to ask again soon, in case it is invited.
 _OFFER_SECONDS = 4.0
@@ -76,7 +76,7 @@ class Work:
 
 
 class Leaf(Relay):
-    """Serves devices, by the identities that its door has verified."""
+    """Serves devices, by the identities that its gateway has verified."""
 
     def __init__(self, name: str, assets: pathlib.Path) -> None:
         super().__init__()

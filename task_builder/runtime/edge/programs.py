@@ -5,12 +5,12 @@ import pathlib
 
 import numpy as np
 
-from .. import graphs
-from ..device.manifest import MANIFEST, Manifest
-from ..graphs import Role, with_role
-from ..server import replies
-from ..server.errors import BadReply
-from ..server.replies import Arrays
+from task_builder.runtime.device.manifest import MANIFEST, Manifest
+from task_builder.runtime.round import graphs
+from task_builder.runtime.round.graphs import Role, with_role
+from task_builder.runtime.server import replies
+from task_builder.runtime.server.errors import BadReply
+from task_builder.runtime.server.replies import Arrays
 
 LITERT = "litert"  # In a job's assets, with a folder for each phase.
 _LARGEST_NORM = np.float32(3e18)  # With no clip norm. A device's own program zeroes an update beyond it.

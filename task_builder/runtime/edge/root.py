@@ -11,15 +11,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from ..graphs import TRAINING, Role
-from ..runner import Runner
-from ..server.errors import JobError, TooFewParticipants
-from ..server.ledger import Ledger
-from ..server.replies import Arrays
-from ..server.rounds import Gathered, run_rounds
-from ..server.rules import EvaluationRules, Rules, TrainingRules
-from .messages import Notice, Report
-from .programs import Phase
+from task_builder.runtime.edge.messages import Notice, Report
+from task_builder.runtime.edge.programs import Phase
+from task_builder.runtime.round.graphs import TRAINING, Role
+from task_builder.runtime.round.runner import Runner
+from task_builder.runtime.server.errors import JobError, TooFewParticipants
+from task_builder.runtime.server.ledger import Ledger
+from task_builder.runtime.server.replies import Arrays
+from task_builder.runtime.server.rounds import Gathered, run_rounds
+from task_builder.runtime.server.rules import EvaluationRules, Rules, TrainingRules
 
 _TICK_SECONDS = 0.1
 _SECONDS_BETWEEN_WARNINGS = 300

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from .rules import Rules
+from task_builder.runtime.server.rules import Rules
 
 LEDGER, DATABASE = "ledger.json", "ledger.sqlite"
 METRICS, PENDING, LOCK = "metrics.jsonl", ".pending", ".lock"
@@ -38,7 +38,7 @@ def newest_checkpoint_round(folder: pathlib.Path) -> int:
     return max(checkpoint_rounds(folder), default=0)
 
 
-def metric_records(folder: pathlib.Path) -> Iterator[dict[str, Any]]:
+def metric_lines(folder: pathlib.Path) -> Iterator[dict[str, Any]]:
     """Each has a round and a phase, and either metrics or the error that an evaluation was left out for."""
     path = folder / METRICS
     for line in path.read_bytes().splitlines() if path.exists() else ():

@@ -12,13 +12,20 @@ import pathlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ..checkpoints import ORIGIN, CheckpointError, Origin, decode_checkpoint, encode_checkpoint, public_part
-from ..files import locked, remove, write_private
-from ..graphs import EVALUATION, TRAINING
-from ..participation import Attendance
-from . import layout
-from .errors import JobError
-from .ledger_file import (
+from task_builder.runtime.files import locked, remove, write_private
+from task_builder.runtime.round.checkpoints import (
+    ORIGIN,
+    CheckpointError,
+    Origin,
+    decode_checkpoint,
+    encode_checkpoint,
+    public_part,
+)
+from task_builder.runtime.round.graphs import EVALUATION, TRAINING
+from task_builder.runtime.round.participation import Attendance
+from task_builder.runtime.server import layout
+from task_builder.runtime.server.errors import JobError
+from task_builder.runtime.server.ledger_file import (
     FORMAT_VERSION,
     NO_WAY_BACK,
     LedgerFile,
@@ -27,9 +34,9 @@ from .ledger_file import (
     read_account,
     read_summary,
 )
-from .population import TOTAL, Entry, Population, write_population
-from .replies import Arrays
-from .rules import EVALUATIONS, Rules
+from task_builder.runtime.server.population import TOTAL, Entry, Population, write_population
+from task_builder.runtime.server.replies import Arrays
+from task_builder.runtime.server.rules import EVALUATIONS, Rules
 
 _COHORT = ".cohort.json"
 
@@ -199,7 +206,7 @@ class Ledger:
         self._add_metrics(line)
 
     def _has_metrics(self, round_number: int, phase: str) -> bool:
-        lines = layout.metric_records(self.folder)
+        lines = layout.metric_lines(self.folder)
         return any((line.get("round"), line.get("phase")) == (round_number, phase) for line in lines)
 
     def _add_metrics(self, record: Mapping[str, object]) -> None:

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from ..files import staged, write_private
-from ..participation import Attendance
-from . import layout
-from .errors import JobError
-from .population import Entry, Population, read_population
+from task_builder.runtime.files import staged, write_private
+from task_builder.runtime.round.participation import Attendance
+from task_builder.runtime.server import layout
+from task_builder.runtime.server.errors import JobError
+from task_builder.runtime.server.population import Entry, Population, read_population
 
 # Formats 1 and 2 are all in ledger.json. That file now holds only the version, which stops their jobs.
 # Format 1 has no format_version, noise or evaluations, and its folder is named for the graphs' bytes.

@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from ..accounting.cost import SLACK, Cost
-from ..files import write_private
-from .errors import JobError, needing_scipy, shown
-from .rules import Rules, Terms
+from task_builder.runtime.accounting.cost import SLACK, Cost
+from task_builder.runtime.files import write_private
+from task_builder.runtime.server.errors import JobError, needing_scipy, shown
+from task_builder.runtime.server.rules import Rules, Terms
 
 FORMAT_VERSION = 1
 # In the population's folder. The job writes the first, and the operator the second.

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .. import graphs
-from ..graphs import Role, with_role
-from .errors import BadReply, shown
+from task_builder.runtime.round import graphs
+from task_builder.runtime.round.graphs import Role, with_role
+from task_builder.runtime.server.errors import BadReply, shown
 
 if TYPE_CHECKING:
-    from ..runner import Runner
+    from task_builder.runtime.round.runner import Runner
 
 Arrays = dict[str, np.ndarray]
 

@@ -7,9 +7,9 @@ import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..accounting.cost import Cost
-from ..graphs import EVALUATION, TRAINING
-from ..participation import Groups, Limits
+from task_builder.runtime.accounting.cost import Cost
+from task_builder.runtime.round.graphs import EVALUATION, TRAINING
+from task_builder.runtime.round.participation import Groups, Limits
 
 # What a job's folder of assets holds, beside a folder for each phase's round.
 WEIGHTS = "weights.npz"

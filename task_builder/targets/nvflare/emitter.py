@@ -14,7 +14,7 @@ from task_builder.compiler.phases import Compiled, Emitted
 from task_builder.privacy.model_record import parse_record
 from task_builder.runtime.device.manifest import FIRST_BROADCAST
 from task_builder.runtime.edge.programs import LITERT
-from task_builder.runtime.graphs import save_round
+from task_builder.runtime.round.graphs import save_round
 from task_builder.runtime.server.rules import WEIGHTS, Rules
 from task_builder.targets.nvflare.job.settings import ASSETS, POLL, TRAIN, VALIDATE
 from task_builder.targets.nvflare.rules import costs_by_round, identity, job_rules, record_rules, terms

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from task_builder.diagnostics import Diagnostic, warning
-from task_builder.frontend.task import Task
+from task_builder.spec.task import Task
+from task_builder.support.diagnostics import Diagnostic, warning
 
 _EVALUATION = "federated_learning.evaluation"
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from task_builder.frontend.task import Algorithm, Task
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.history import unconditional_cost
 from task_builder.privacy.plan import PrivacyPlan, Sampling
@@ -21,6 +20,7 @@ from task_builder.runtime.server.rules import (
     Terms,
     TrainingRules,
 )
+from task_builder.spec.task import Algorithm, Task
 
 _MOST_COSTS = 1000
 _MOST_TREE_COSTS = 20  # Each takes up to a tenth of a second, in a tree of more rounds than this:

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Iterator
 
-from task_builder.diagnostics import Diagnostic, error
-from task_builder.litert.blame import places
+from task_builder.compiler.litert.blame import places
 from task_builder.models.model import Model
+from task_builder.support.diagnostics import Diagnostic, error
 from task_builder.targets.odp.flatbuffer import DeviceProgram
 
 _OPS_BY_MODULE_VERSION = {

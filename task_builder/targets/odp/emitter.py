@@ -9,24 +9,29 @@ from google.protobuf import text_format
 
 from task_builder.bundle import layout
 from task_builder.compiler.phases import Compiled, Emitted
-from task_builder.diagnostics import Diagnostic, InputError, Severity
-from task_builder.frontend.task import Training
-from task_builder.proto import plan_pb2
+from task_builder.proto import plan_pb2, spec_pb2, tasks_pb2
 from task_builder.proto.report_pb2 import TaskReport
-from task_builder.runtime.checkpoints import ORIGIN, Origin, encode_checkpoint
 from task_builder.runtime.files import write_private
-from task_builder.runtime.graphs import Port, Role, with_role
-from task_builder.runtime.runner import Runner
-from task_builder.targets.odp import limits, server_v1, server_v2, tasks
+from task_builder.runtime.round.checkpoints import ORIGIN, Origin, encode_checkpoint
+from task_builder.runtime.round.graphs import Port, Role, with_role
+from task_builder.runtime.round.runner import Runner
+from task_builder.spec.resolve.phases import TRAINING_WEIGHT
+from task_builder.spec.task import Cohort, Evaluation, Task, Training
+from task_builder.support.diagnostics import Diagnostic, InputError, Severity
+from task_builder.targets.odp import limits, server_v1, server_v2
 from task_builder.targets.odp.android import AndroidCheck, check_android
 from task_builder.targets.odp.flatbuffer import INPUT_PATH, OUTPUT_PATH, TARGET, TOKEN, build_flatbuffer
+from task_builder.targets.odp.phone import try_on_device
 from task_builder.targets.odp.server_graph import (
     full_metric_name,
     metric_name,
     tensor_spec,
     with_constant_state,
 )
-from task_builder.targets.odp.trial import try_on_device
+
+_MAX_CLIENT_VERSION = "999999999"
+
+Policy = tasks_pb2.TrainingInfo.Policy
 
 
 def emit(compiled: Compiled, folder: pathlib.Path) -> Emitted:
@@ -81,9 +86,9 @@ def _emit_phase(
     if isinstance(settings, Training):
         updates = with_role(round_.client.outputs, Role.UPDATE)
         limits.check_bands(task, max(port.fixed_shape[0] for port in updates))
-        message = tasks.training_task(task, settings, check.min_client_version)
+        message = training_task(task, settings, check.min_client_version)
     else:
-        message = tasks.evaluation_task(task, settings, check.min_client_version)
+        message = evaluation_task(task, settings, check.min_client_version)
 
     folder.mkdir(parents=True)
     (folder / layout.ODP_TASK).write_text(text_format.MessageToString(message), encoding="utf-8")
@@ -106,4 +111,46 @@ def _client_phase(selector: plan_pb2.ExampleSelector) -> plan_pb2.ClientPhase:
             input_filepath_tensor_name=INPUT_PATH,
             output_filepath_tensor_name=OUTPUT_PATH,
         ),
+    )
+
+
+def training_task(task: Task, training: Training, min_client_version: str) -> tasks_pb2.Task:
+    message = _task(task, training.cohort, min_client_version, TRAINING_WEIGHT)
+    separation = spec_pb2.MinimumSeparationPolicy(
+        current_index=task.separation_index, minimum_separation=task.minimum_separation
+    )
+    availability = spec_pb2.DataAvailabilityPolicy(min_example_count=task.min_example_count)
+    message.info.training_info.eligibility_task_info.eligibility_policies.extend(
+        [
+            Policy(id="min_sep_policy", min_sep_policy=separation),
+            Policy(id="data_availability_policy", data_availability_policy=availability),
+        ]
+    )
+    return message
+
+
+def evaluation_task(task: Task, evaluation: Evaluation, min_client_version: str) -> tasks_pb2.Task:
+    message = _task(task, evaluation.cohort, min_client_version, evaluation.traffic_weight)
+    if (plan := task.plan_with_noised_metrics) and plan.request.metrics:
+        # The server evaluates any checkpoint that qualifies, again and again, until it has done this many.
+        message.total_iteration = plan.request.metrics.evaluations
+    info = message.info.evaluation_info
+    info.training_population_name = evaluation.source_population
+    info.training_task_id = evaluation.source_task_id
+    if evaluation.every_rounds:
+        info.check_point_selector.iteration_selector.size = evaluation.every_rounds
+    elif evaluation.every_hours:
+        info.check_point_selector.duration_selector.hours = evaluation.every_hours
+    return message
+
+
+def _task(task: Task, cohort: Cohort, min_client_version: str, traffic_weight: int) -> tasks_pb2.Task:
+    return tasks_pb2.Task(
+        population_name=task.population_name,
+        total_iteration=task.rounds,
+        min_aggregation_size=cohort.report_goal,
+        max_aggregation_size=cohort.max_aggregation_size,
+        min_client_version=min_client_version,
+        max_client_version=_MAX_CLIENT_VERSION,
+        info=tasks_pb2.TaskInfo(traffic_weight=traffic_weight),
     )

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from task_builder.diagnostics import InputError, error
-from task_builder.graph import internals
-from task_builder.graph.bodies import SHAPES
-from task_builder.graph.internals import GraphDef
-from task_builder.graph.nodes import constant, make_node, node_name, placeholder
-from task_builder.litert import tflite
-from task_builder.litert.blame import TensorFlowOp, first_cause, tensorflow_ops
-from task_builder.litert.repairs import compact, protect_shared_buffers
-from task_builder.litert.rewrite import prepare
-from task_builder.runtime import graphs
-from task_builder.runtime.graphs import Graph, Role
+from task_builder.compiler.graph import internals
+from task_builder.compiler.graph.bodies import SHAPES
+from task_builder.compiler.graph.internals import GraphDef
+from task_builder.compiler.graph.nodes import constant, make_node, node_name, placeholder
+from task_builder.compiler.litert import tflite
+from task_builder.compiler.litert.blame import TensorFlowOp, first_cause, tensorflow_ops
+from task_builder.compiler.litert.repairs import compact, protect_shared_buffers
+from task_builder.compiler.litert.rewrite import prepare
+from task_builder.runtime.round import graphs
+from task_builder.runtime.round.graphs import Graph, Role
+from task_builder.support.diagnostics import InputError, error
 
 TOKEN = "dataset_token"
 INPUT_PATH = "input_filepath"

@@ -3,8 +3,8 @@
 import hashlib
 from collections.abc import Iterator
 
-from task_builder.diagnostics import Diagnostic, InputError, error, warning
-from task_builder.frontend.task import Task
+from task_builder.spec.task import Task
+from task_builder.support.diagnostics import Diagnostic, InputError, error, warning
 
 MOST_CHECKPOINT_BYTES = 50_000_000
 _MOST_TENSOR_BYTES = 500 << 20  # Without use_daf.

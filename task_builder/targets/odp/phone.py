@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from task_builder.diagnostics import InputError, error
-from task_builder.graph.internals import quietly, schema
-from task_builder.litert import tflite
-from task_builder.runtime.checkpoints import decode_checkpoint, encode_checkpoint
-from task_builder.runtime.data import write_records
-from task_builder.runtime.runner import Values
-from task_builder.runtime.seeding import RANDOM_OPS, Seed
+from task_builder.compiler.graph.internals import quietly, schema
+from task_builder.compiler.litert import tflite
+from task_builder.compiler.litert.trial import disagreements, made_up_examples
+from task_builder.runtime.data import encode_examples, write_records
+from task_builder.runtime.round.checkpoints import decode_checkpoint, encode_checkpoint
+from task_builder.runtime.round.runner import Runner, Values
+from task_builder.runtime.round.seeding import RANDOM_OPS, Seed, is_random
+from task_builder.support.diagnostics import Diagnostic, InputError, error
 
 _RANDOM_BUILTINS = {
     schema.BuiltinOperator.RANDOM_UNIFORM: "RandomUniform",
@@ -131,3 +132,30 @@ def _make_seedable(model: Any) -> bool:
 
 def _encoded(seed: int) -> bytes:
     return tf.compat.v1.AttrValue(i=seed).SerializeToString()
+
+
+def try_on_device(flatbuffer: bytes, runner: Runner, state: Values, batch_size: int) -> list[Diagnostic]:
+    """Raises InputError if it cannot run, and returns a warning if its numbers are not TensorFlow's."""
+    round_, broadcast = runner.round, runner.broadcast(state)
+    examples = encode_examples(round_.schema, made_up_examples(runner, broadcast, batch_size))
+    try:
+        uploads = DeviceRunner(flatbuffer).run_on(broadcast, examples)
+    except InputError as failure:
+        raise _refusal(" ".join(str(failure.__cause__).split())[:400]) from failure
+    for port in round_.client.outputs:
+        value = np.asarray(uploads.get(port.name))
+        if (value.dtype.name, value.shape) != (port.dtype, port.shape) or not np.isfinite(value).all():
+            raise _refusal(f"it did not write {port.name} as finite {port.dtype} of shape {port.shape}")
+    if is_random(tf.compat.v1.GraphDef.FromString(round_.client.graph_def)):
+        return []
+    return disagreements(round_.client.outputs, uploads, runner.client(broadcast, examples), "tflite")
+
+
+def _refusal(reason: str) -> InputError:
+    return InputError(
+        error(
+            f"the device's program failed its trial run on made-up examples: {reason}",
+            "replace that part of the model (docs/odp/android.md lists what runs), or leave odp out of --targets",
+            field="model",
+        )
+    )

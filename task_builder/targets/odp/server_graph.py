@@ -7,12 +7,12 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf import any_pb2
 
-from task_builder.graph.internals import GraphDef
-from task_builder.graph.nodes import constant, make_node, node_name
-from task_builder.graph.pool import NodePool
+from task_builder.compiler.graph.internals import GraphDef
+from task_builder.compiler.graph.nodes import constant, make_node, node_name
+from task_builder.compiler.graph.pool import NodePool
 from task_builder.proto import plan_pb2
-from task_builder.runtime import graphs
-from task_builder.runtime.graphs import Graph, Port, Role, Round, with_role
+from task_builder.runtime.round import graphs
+from task_builder.runtime.round.graphs import Graph, Port, Role, Round, with_role
 from task_builder.targets.odp.limits import stored_metric_name
 
 

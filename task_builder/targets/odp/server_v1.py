@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from task_builder.graph.nodes import constant, node_name
+from task_builder.compiler.graph.nodes import constant, node_name
 from task_builder.proto import plan_pb2
-from task_builder.runtime.graphs import Port, Round
+from task_builder.runtime.round.graphs import Port, Round
 from task_builder.targets.odp.server_graph import ServerGraph, metric_name
 
 _SINGLE_FILE_FORMAT = 1

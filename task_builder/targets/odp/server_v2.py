@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import tensorflow as tf
 
 from task_builder.proto import plan_pb2
-from task_builder.runtime.graphs import Port, Round
+from task_builder.runtime.round.graphs import Port, Round
 from task_builder.targets.odp.server_graph import ServerGraph, metric_name, tensor_spec
 
 Phase = plan_pb2.ServerPhaseV2

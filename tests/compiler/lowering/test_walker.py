@@ -9,8 +9,8 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from task_builder.compiler.lowering.walker import UnclassifiedCallError, Walker, serialize
-from task_builder.runtime.graphs import Port
-from task_builder.runtime.runner import Program
+from task_builder.runtime.round.graphs import Port
+from task_builder.runtime.round.runner import Program
 from tests import builds
 
 STATE = tff.FederatedType(collections.OrderedDict(scale=np.float32, unused=np.int32), tff.SERVER)

@@ -8,10 +8,10 @@ import scipy.linalg
 
 from task_builder.bundle.contents import initial_weights, read_round
 from task_builder.compiler import phases
-from task_builder.compiler.audit.auditor import audit
 from task_builder.compiler.processes import queries
-from task_builder.runtime.checkpoints import decode_checkpoint
-from task_builder.runtime.runner import Runner
+from task_builder.compiler.verify.verifier import verify
+from task_builder.runtime.round.checkpoints import decode_checkpoint
+from task_builder.runtime.round.runner import Runner
 from tests import builds
 from tests.numpy_rounds import flat
 from tests.odp_server import OdpTask, weights_in
@@ -126,7 +126,9 @@ def test_halved_noise_fails_that_test(mechanism, tmp_path, monkeypatch):
         return queries.mean_query(plan, specs)
 
     monkeypatch.setattr("task_builder.compiler.processes.aggregator.mean_query", halved)
-    monkeypatch.setattr(phases, "audit", lambda lowered, *_, **__: audit(lowered))  # It would stop the build.
+    monkeypatch.setattr(
+        phases, "verify", lambda lowered, *_, **__: verify(lowered)
+    )  # It would stop the build.
     bundle = build_noisy(tmp_path / "bundle", mechanism, use_daf=True)
     noise = noise_from_plan(bundle, tmp_path)
     with pytest.raises(AssertionError):

@@ -10,10 +10,10 @@ from google.protobuf import text_format
 import task_builder
 from task_builder.bundle.contents import initial_weights, read_round
 from task_builder.proto.tasks_pb2 import Task
-from task_builder.runtime.runner import Runner
+from task_builder.runtime.round.runner import Runner
 from tests import builds, numpy_rounds
+from tests.local.runs import write_clients
 from tests.odp_server import OdpTask
-from tests.simulation.runs import write_clients
 from tests.tff_executor import run_processes
 
 VECTOR = "upload/statistics"

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from task_builder.bundle.contents import read_round
-from task_builder.frontend.catalog import OPTIMIZERS
+from task_builder.spec.catalog import OPTIMIZERS
 from tests import builds, numpy_rounds
 from tests.numpy_rounds import Optimizer, Recipe, flat
 from tests.odp_server import OdpTask, weights_in

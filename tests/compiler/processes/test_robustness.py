@@ -6,8 +6,8 @@ import pytest
 from task_builder.bundle.contents import initial_weights, read_round
 from task_builder.compiler.processes import packing
 from task_builder.privacy.plan import FIRST_TREE_ROUNDS, LEAST_CLIP_NORM
-from task_builder.runtime.checkpoints import decode_checkpoint, encode_checkpoint
-from task_builder.runtime.runner import Runner
+from task_builder.runtime.round.checkpoints import decode_checkpoint, encode_checkpoint
+from task_builder.runtime.round.runner import Runner
 from tests import builds
 from tests.builds import CLIP
 from tests.numpy_rounds import flat

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from task_builder.diagnostics import InputError
 from task_builder.models.export import export_model
 from task_builder.models.saving import save_model
 from task_builder.models.screening import refuse_unsafe_model
+from task_builder.support.diagnostics import InputError
 from tests.models.builders import (
     NAMED_X,
     assert_trains_like_keras,

@@ -12,10 +12,10 @@ import pytest
 import tensorflow as tf
 
 from task_builder.models.export import export_model
-from task_builder.models.formats.keras3.archive import read_keras3, write_keras3
-from task_builder.models.formats.keras3.layers import LAYERS
-from task_builder.models.formats.keras3.operations import OPERATIONS
-from task_builder.models.formats.keras3.values import ACTIVATIONS
+from task_builder.models.keras.keras3.archive import read_keras3, write_keras3
+from task_builder.models.keras.keras3.layers import LAYERS
+from task_builder.models.keras.keras3.operations import OPERATIONS
+from task_builder.models.keras.keras3.values import ACTIVATIONS
 from task_builder.models.saving import save_model
 from tests.models.builders import evaluate, load, predict, refusal
 from tests.outside import SHARED

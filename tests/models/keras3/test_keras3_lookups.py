@@ -5,8 +5,8 @@ import zipfile
 
 import pytest
 
-from task_builder.diagnostics import InputError
-from task_builder.models.formats.keras3.archive import read_keras3
+from task_builder.models.keras.keras3.archive import read_keras3
+from task_builder.support.diagnostics import InputError
 from tests.models.keras3.test_keras3_files import FIXTURES, edited, members_of
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from task_builder.models.formats.keras3 import images
-from task_builder.models.formats.keras3.archive import read_keras3
+from task_builder.models.keras.keras3 import layers
+from task_builder.models.keras.keras3.archive import read_keras3
 from tests.models.builders import load, refusal
 from tests.models.keras3.test_keras3_files import members_of
 from tools.random_keras3.compare import errors
@@ -105,7 +105,7 @@ def test_a_mask_that_would_cross_examples_is_refused(tmp_path):
 )
 def test_each_image_gets_its_own_flip(release, mode, expected):
     batch = tf.tile(tf.reshape([1.0, 2.0, 3.0, 4.0], [1, 2, 2, 1]), [200, 1, 1, 1])
-    flipped = images.RandomFlip(release, "flip", mode)(batch, training=True)
+    flipped = layers.RandomFlip(release, "flip", mode)(batch, training=True)
     assert set(map(tuple, flipped.numpy().reshape(-1, 4))) == expected
 
 
@@ -113,7 +113,7 @@ def test_each_image_gets_its_own_flip(release, mode, expected):
 def test_contrast_is_drawn_from_its_range(release, is_per_image):
     batch = tf.tile(tf.reshape([9.0, 11.0], [1, 1, 2, 1]), [500, 1, 1, 1])
     factors = (
-        images.RandomContrast(release, "contrast", (0.25, 0.5))(batch, training=True).numpy()[:, 0, 1] - 10
+        layers.RandomContrast(release, "contrast", (0.25, 0.5))(batch, training=True).numpy()[:, 0, 1] - 10
     )
     assert factors.min() >= 0.75 and factors.max() <= 1.5
     assert np.ptp(factors) > 0.65 if is_per_image else np.ptp(factors) == 0

@@ -8,11 +8,11 @@ import pytest
 import task_builder
 from task_builder.api.starter import starter_spec
 from task_builder.bundle.contents import initial_weights, read_round
-from task_builder.diagnostics import TaskBuilderError
-from task_builder.frontend.task import ModelSettings
 from task_builder.models.loading import load_model
 from task_builder.runtime.data import encode_examples
-from task_builder.runtime.runner import Runner
+from task_builder.runtime.round.runner import Runner
+from task_builder.spec.task import ModelSettings
+from task_builder.support.diagnostics import TaskBuilderError
 from tests.models.builders import layers, load, predict, sequential
 from tests.models.keras3.test_keras3_files import entries_of, members_of
 from tests.models.keras3.test_keras3_steps import STEPS

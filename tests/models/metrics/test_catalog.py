@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from task_builder.frontend.metrics import (
+from task_builder.spec.metrics import (
     METRICS,
     PARAMETER_NAMES,
     MetricParameterError,
@@ -24,7 +24,7 @@ def test_the_names_are_their_own_keys_and_are_documented():
 
 
 def test_catalog_is_light():
-    code = "import sys, task_builder.frontend.metrics; sys.exit(bool({'numpy', 'tensorflow'} & set(sys.modules)))"
+    code = "import sys, task_builder.spec.metrics; sys.exit(bool({'numpy', 'tensorflow'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

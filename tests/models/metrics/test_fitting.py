@@ -6,11 +6,11 @@ import pytest
 import scipy.special
 import tensorflow as tf
 
-from task_builder.frontend.metrics import METRICS, choose_metric
 from task_builder.models.metrics.fitting import fit_metrics
 from task_builder.models.model import Model
 from task_builder.models.scoring import Output, Scored
 from task_builder.runtime.schema import ExampleSchema, Feature
+from task_builder.spec.metrics import METRICS, choose_metric
 
 keras = tf.keras.metrics
 losses = tf.keras.losses

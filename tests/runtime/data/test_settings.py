@@ -9,10 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from task_builder import TaskConfig
-from task_builder.frontend.resolve.data import data_settings
 from task_builder.runtime.data import DataError, DataSettings, Split, open_clients, read_examples
 from task_builder.runtime.schema import ExampleSchema, Feature
 from task_builder.runtime.text_encoding import guess_encoding
+from task_builder.spec.resolve.data import data_settings
 from tests.runtime.data.samples import SCHEMA, contents, parsed
 
 TOWNS = ExampleSchema((Feature("town", "string", ()),), Feature("y", "int32", ()))

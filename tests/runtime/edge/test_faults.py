@@ -18,8 +18,7 @@ TIMEOUTS = {"TASK_BUILDER_DEVICE_TIMEOUT": "3", "TASK_BUILDER_INVITING_TIMEOUT":
 
 
 async def survive(deployment):
-    from task_builder.simulation.rehearsal.cluster import COMPLETED, has_ended
-    from task_builder.simulation.rehearsal.kits import SERVER
+    from task_builder.local.rehearse.cluster import COMPLETED, SERVER, has_ended
 
     cluster, devices = (
         deployment.cluster,
@@ -39,7 +38,7 @@ async def survive(deployment):
 
 
 def test_the_task_finishes_and_keeps_its_rules(tmp_path):
-    from task_builder.runtime.checkpoints import decode_checkpoint
+    from task_builder.runtime.round.checkpoints import decode_checkpoint
     from task_builder.runtime.server import layout
     from task_builder.runtime.server.ledger_file import read_summary
     from tests import builds
@@ -57,7 +56,7 @@ def test_the_task_finishes_and_keeps_its_rules(tmp_path):
     assert status == 0, (tmp_path / "log").read_text()[-3000:]
 
     (home,) = tmp_path.glob("run/ledger/*/*/")
-    evaluations = [each for each in layout.metric_records(home) if each["phase"] == "evaluation"]
+    evaluations = [each for each in layout.metric_lines(home) if each["phase"] == "evaluation"]
     assert [each["round"] for each in evaluations if "metrics" in each] == list(EVALUATED)
     evaluators = ledger_counts(home, "evaluation")
     assert set(evaluators.values()) == {1} and len(evaluators) >= GOAL * len(EVALUATED)

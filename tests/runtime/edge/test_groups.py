@@ -20,7 +20,7 @@ ROUNDS, GROUPS, COHORT, DEVICES = 9, 3, 25, 150
 
 
 async def finish(deployment):
-    from task_builder.simulation.rehearsal.cluster import has_ended
+    from task_builder.local.rehearse.cluster import has_ended
 
     bundle, kit = deployment.job.parent, deployment.cluster.admin_kit
     options = task_builder.UploadOptions(nvflare=kit, allow_over_budget=True)

@@ -1,4 +1,4 @@
-"""The Python client against the real doors."""
+"""The Python client against the real gateways."""
 
 import concurrent.futures
 import threading

@@ -1,4 +1,4 @@
-"""The browser client against the real doors, which are on another origin than its page."""
+"""The browser client against the real gateways, which are on another origin than its page."""
 
 import base64
 import collections

@@ -1,4 +1,4 @@
-"""An edge job in one process: the real root, leaves and doors, with a thread in place of NVFlare's messages."""
+"""An edge job in one process: the real root, leaves and gateways, with a thread in place of NVFlare's messages."""
 
 import base64
 import collections
@@ -19,12 +19,12 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from task_builder.runtime.checkpoints import decode_checkpoint
 from task_builder.runtime.edge import root
-from task_builder.runtime.edge.door import DoorSettings, open_door
+from task_builder.runtime.edge.gateway import GatewaySettings, open_gateway
 from task_builder.runtime.edge.nodes import Leaf, Relay
 from task_builder.runtime.edge.root import Root, Timeouts
 from task_builder.runtime.edge.tokens import Verifier
+from task_builder.runtime.round.checkpoints import decode_checkpoint
 from task_builder.runtime.server import layout
 from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.replies import trainable, weights_of
@@ -75,7 +75,7 @@ def until(condition, seconds=120):
 class Tree(contextlib.ExitStack):
     """Leaf 0 is the root's child, and leaf 1 is behind a relay. With `pumped`, messages travel by themselves."""
 
-    def __init__(self, bundle, folder, *, timeouts=PATIENT, pumped=True, ports=(0, 0), **door):
+    def __init__(self, bundle, folder, *, timeouts=PATIENT, pumped=True, ports=(0, 0), **gateway):
         super().__init__()
         self.assets = bundle.path / "edge/app/task"
         rules = Rules.load(self.assets)
@@ -85,11 +85,11 @@ class Tree(contextlib.ExitStack):
         self.layouts = {phase: each.manifest.upload for phase, each in self.leaves[0].phases.items()}
         self.job_id, self.urls, self.failure = str(id(self)), [], None
         (folder / "key.pem").write_bytes(public_pem())
-        door = {"verifier": Verifier(folder / "key.pem", "test"), "origins": (ORIGIN,), **door}
+        gateway = {"verifier": Verifier(folder / "key.pem", "test"), "origins": (ORIGIN,), **gateway}
         for leaf, port in zip(self.leaves, ports, strict=True):
             listening = socket.create_server(("127.0.0.1", port))
             self.urls.append(f"http://127.0.0.1:{listening.getsockname()[1]}")
-            self.enter_context(open_door(leaf, DoorSettings("test", self.job_id, **door), listening))
+            self.enter_context(open_gateway(leaf, GatewaySettings("test", self.job_id, **gateway), listening))
         self._closed = threading.Event()
         self._start(self._run, folder / "server")
         if pumped:

@@ -6,7 +6,7 @@ import task_builder
 from task_builder.bundle.contents import initial_weights, read_round
 from task_builder.runtime.data import encode_examples
 from task_builder.runtime.device.client import in_litert
-from task_builder.runtime.runner import Runner
+from task_builder.runtime.round.runner import Runner
 
 
 class PythonRuntime:

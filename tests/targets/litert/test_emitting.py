@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 import task_builder
 import task_builder.cli
 from task_builder import DeviceClient, DeviceError, InputError, SimulationOptions
-from task_builder.frontend.spec.reading import read_spec
-from task_builder.litert import rewrite
-from task_builder.report.terminal import render_summary
+from task_builder.compiler.litert import rewrite
+from task_builder.report.render.terminal import render_summary
 from task_builder.runtime.device.manifest import Layout, Manifest
+from task_builder.spec.text.reading import read_spec
 from tests import builds
 from tests.litert.test_models import hashed_features, layers, stack
-from tests.simulation import runs
+from tests.local import runs
 from tests.targets.litert.programs import Case
 
 

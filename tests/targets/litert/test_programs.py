@@ -7,8 +7,8 @@ import pytest
 import tensorflow as tf
 
 from task_builder import DeviceError, load_bundle
-from task_builder.frontend.catalog import LOSS_NAMES, OPTIMIZERS
-from task_builder.litert import tflite
+from task_builder.compiler.litert import tflite
+from task_builder.spec.catalog import LOSS_NAMES, OPTIMIZERS
 from tests import builds, padded
 from tests.litert.test_models import MODELS, layers, stack
 from tests.targets.litert.programs import Case

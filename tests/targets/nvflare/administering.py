@@ -15,9 +15,8 @@ import pytest
 
 import task_builder
 from task_builder import InputError, UploadOptions
+from task_builder.local.rehearse.cluster import SERVER, local_cluster
 from task_builder.runtime.server.ledger_file import read_summary
-from task_builder.simulation.rehearsal.cluster import local_cluster
-from task_builder.simulation.rehearsal.kits import SERVER
 from task_builder.targets.nvflare.admin.job_folder import choose_job
 from task_builder.targets.nvflare.admin.kit import read_kit
 from task_builder.targets.nvflare.admin.server import connect

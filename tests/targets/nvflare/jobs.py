@@ -19,7 +19,7 @@ from nvflare.apis.signal import Signal
 from nvflare.fuel.utils import fobs
 from nvflare.private.fed.utils.fed_utils import nvflare_fobs_initialize
 
-from task_builder.runtime.checkpoints import decode_checkpoint
+from task_builder.runtime.round.checkpoints import decode_checkpoint
 from task_builder.runtime.server.replies import Readiness, trainable, weights_of
 from task_builder.runtime.server.rules import Rules
 from task_builder.runtime.server.sites import run_task

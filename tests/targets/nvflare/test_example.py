@@ -7,7 +7,7 @@ import numpy as np
 from nvflare.apis.dxo import from_shareable
 
 import task_builder
-from task_builder.frontend.spec.reading import read_spec
+from task_builder.spec.text.reading import read_spec
 from tests.targets.nvflare.jobs import Job, flat
 from tools.measure_hospitals import Hospitals
 

@@ -8,11 +8,11 @@ import pytest
 
 import task_builder
 from task_builder.api.check import run_front_end
-from task_builder.frontend.spec.spec import format_spec
 from task_builder.privacy import blt
 from task_builder.privacy.plan import BltBuffers
 from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.ledger import open_ledger
+from task_builder.spec.text.spec import format_spec
 from task_builder.targets.nvflare.rules import identity, job_rules
 from tests import builds
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import task_builder
-from task_builder.runtime.checkpoints import ORIGIN, decode_checkpoint
-from task_builder.runtime.graphs import WEIGHTS
+from task_builder.runtime.round.checkpoints import ORIGIN, decode_checkpoint
+from task_builder.runtime.round.graphs import WEIGHTS
 from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.ledger import Ledger, open_ledger
 from task_builder.runtime.server.ledger_file import LedgerFile, read_summary

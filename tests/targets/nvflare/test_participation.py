@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from task_builder.runtime import participation, runner
-from task_builder.runtime.noise import NoiseStream
-from task_builder.runtime.participation import Attendance
+from task_builder.runtime.round import participation, runner
+from task_builder.runtime.round.noise import NoiseStream
+from task_builder.runtime.round.participation import Attendance
 from task_builder.runtime.server import ledger
 from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.ledger import Ledger, open_ledger

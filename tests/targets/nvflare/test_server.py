@@ -6,9 +6,9 @@ from nvflare.apis.dxo import DXO, DataKind
 from nvflare.apis.shareable import Shareable, make_reply
 
 import task_builder
-from task_builder.runtime import graphs
-from task_builder.simulation.options import SimulationOptions
-from task_builder.simulation.simulate import simulate
+from task_builder.api.simulate import simulate
+from task_builder.local.runs.options import SimulationOptions
+from task_builder.runtime.round import graphs
 from tests import builds
 from tests.targets.nvflare.jobs import SITES, Job, difference, flat, read_weights, training_script
 

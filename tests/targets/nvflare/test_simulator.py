@@ -6,8 +6,8 @@ import sys
 import numpy as np
 
 import task_builder
-from task_builder.simulation.options import SimulationOptions
-from task_builder.simulation.simulate import simulate
+from task_builder.api.simulate import simulate
+from task_builder.local.runs.options import SimulationOptions
 from task_builder.targets.nvflare.job import settings
 from tests.namespace import run_isolated
 from tests.targets.nvflare.jobs import RETURNS, Job, flat, read_weights, training_script, write_data

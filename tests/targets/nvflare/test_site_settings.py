@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 
 import task_builder
-from task_builder.runtime.graphs import load_round
-from task_builder.runtime.runner import Runner
+from task_builder.local.rehearse import run as rehearsal
+from task_builder.local.rehearse.simulated_clients import Site, as_sites
+from task_builder.runtime.round.graphs import load_round
+from task_builder.runtime.round.runner import Runner
 from task_builder.runtime.server.errors import BadReply
 from task_builder.runtime.server.replies import Request
 from task_builder.runtime.server.sites import _extras
-from task_builder.simulation.rehearsal import run as rehearsal
-from task_builder.simulation.rehearsal.cast import Site
-from task_builder.simulation.rehearsal.sites import as_sites
 from tests import builds
 from tests.records import tasks
 from tests.targets.nvflare.jobs import RETURNS, SITES, Job, training_script

@@ -11,10 +11,10 @@ from nvflare.apis.fl_context import FLContextManager
 
 import task_builder
 from task_builder import InputError, TaskBuilderError, cli
-from task_builder.report.spending import spent_after
+from task_builder.api.spending import spent_after
 from task_builder.runtime.accounting import gaussian
-from task_builder.runtime.checkpoints import decode_checkpoint
 from task_builder.runtime.files import locked
+from task_builder.runtime.round.checkpoints import decode_checkpoint
 from task_builder.runtime.server.errors import JobError
 from task_builder.targets.nvflare.job import progress, settings
 from task_builder.targets.nvflare.job.reporter import ProgressReporter

@@ -5,11 +5,11 @@ from google.protobuf import text_format
 
 from task_builder import InputError
 from task_builder.bundle.contents import read_round
-from task_builder.frontend.spec.reading import read_spec
-from task_builder.litert.rules import table
+from task_builder.compiler.litert import rewrite
 from task_builder.proto import plan_pb2, tasks_pb2
-from task_builder.runtime.checkpoints import decode_checkpoint
 from task_builder.runtime.data import encode_examples, write_records
+from task_builder.runtime.round.checkpoints import decode_checkpoint
+from task_builder.spec.text.reading import read_spec
 from task_builder.targets.odp import emitter
 from tests import builds, outside
 from tests.odp_server import OdpTask, weights_in
@@ -108,7 +108,7 @@ def test_frozen_weights_stay_identical_under_noise_and_regularization_counts(tmp
 
 
 def test_an_op_that_android_lacks_stops_the_build_unless_skipped(tmp_path, monkeypatch):
-    monkeypatch.delitem(table.RULES, "EluGrad")
+    monkeypatch.delitem(rewrite.RULES, "EluGrad")
     layers = [tf.keras.layers.Dense(4, "elu", name="hidden"), tf.keras.layers.Dense(builds.CLASSES)]
     model = tf.keras.Sequential([tf.keras.Input([builds.FEATURES]), *layers])
     with pytest.raises(InputError, match=r"(?s)EluGrad.*hidden.*--skip_flex_ops_check"):
@@ -141,7 +141,7 @@ def test_a_flatbuffer_with_wrong_numbers_draws_a_warning(tmp_path, monkeypatch):
         return [entry for entry in report.diagnostics if "away from TensorFlow's" in entry.message]
 
     assert warnings() == []
-    monkeypatch.setitem(table.RULES, "EluGrad", lambda op: [-op.inputs[0]])
+    monkeypatch.setitem(rewrite.RULES, "EluGrad", lambda op: [-op.inputs[0]])
     assert len(warnings()) == 1
 
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 import task_builder
 from task_builder.bundle.contents import read_round
-from task_builder.report.terminal import render_summary
+from task_builder.report.render.terminal import render_summary
 from task_builder.targets.odp import limits
 from tests import builds, odp_server
 from tests.odp_server import OdpTask

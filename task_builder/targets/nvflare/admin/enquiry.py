@@ -8,9 +8,15 @@ from typing import Any
 
 import tenacity
 
-from task_builder.diagnostics import Diagnostic, InputError, TaskBuilderError, error, warning
-from task_builder.diagnostics.wording import printable
 from task_builder.runtime.server.population import Population
+from task_builder.support.diagnostics import (
+    Diagnostic,
+    InputError,
+    TaskBuilderError,
+    error,
+    printable,
+    warning,
+)
 from task_builder.targets.nvflare.admin.job_folder import JobFolder
 from task_builder.targets.nvflare.admin.jobs import Job, State
 from task_builder.targets.nvflare.admin.kit import AdminKit

@@ -5,11 +5,10 @@ import json
 import pathlib
 from collections.abc import Mapping
 
-from task_builder.bundle.manifest import FileRecord, listing_hash
+from task_builder.bundle.manifest import FileHash, listing_hash
 from task_builder.bundle.reading import Bundle, read_verified
-from task_builder.diagnostics import InputError, Location, error
-from task_builder.diagnostics.wording import choice_help, quoted
 from task_builder.runtime.server.rules import Rules
+from task_builder.support.diagnostics import InputError, Location, choice_help, error, quoted
 from task_builder.targets.nvflare.job.settings import ASSETS
 
 JOB_TARGETS = ("edge", "nvflare")
@@ -23,7 +22,7 @@ class JobFolder:
     bundle: Bundle
     target: str
     rules: Rules
-    files: Mapping[str, FileRecord]  # By path within the job.
+    files: Mapping[str, FileHash]  # By path within the job.
 
     @property
     def fingerprint(self) -> str:

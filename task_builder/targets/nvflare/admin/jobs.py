@@ -5,7 +5,7 @@ import enum
 from collections.abc import Mapping
 from typing import Any
 
-from task_builder.diagnostics.wording import shortened
+from task_builder.support.diagnostics import shortened
 from task_builder.targets.nvflare.admin.job_folder import LABEL
 
 

@@ -6,8 +6,7 @@ import json
 import os
 import pathlib
 
-from task_builder.diagnostics import InputError, Location, TaskBuilderError, error
-from task_builder.diagnostics.wording import printable
+from task_builder.support.diagnostics import InputError, Location, TaskBuilderError, error, printable
 
 _SETTINGS = "startup/fed_admin.json"
 

@@ -11,8 +11,7 @@ from typing import Any
 from nvflare.fuel.flare_api import api_spec
 from nvflare.fuel.flare_api.flare_api import Session, new_secure_session
 
-from task_builder.diagnostics import TaskBuilderError, error
-from task_builder.diagnostics.wording import printable
+from task_builder.support.diagnostics import TaskBuilderError, error, printable
 from task_builder.targets.nvflare.admin.jobs import Job
 from task_builder.targets.nvflare.admin.kit import AdminKit
 from task_builder.targets.nvflare.job import progress

@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from task_builder.diagnostics import InputError, TaskBuilderError, error
-from task_builder.targets.journal import journal_folder, load_record, locked_folder, save_record
+from task_builder.support.diagnostics import InputError, TaskBuilderError, error
+from task_builder.targets.journal import journal_folder, load_entry, locked_folder, save_entry
 from task_builder.targets.nvflare.admin.job_folder import JobFolder
 from task_builder.targets.nvflare.admin.jobs import Job, State
 from task_builder.targets.nvflare.admin.kit import AdminKit
@@ -25,7 +25,7 @@ _REPEAT_HELP = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class JournalEntry:
     upload_id: str = dataclasses.field(default_factory=lambda: secrets.token_hex(16))
     unanswered: bool = False  # Whether a job was asked for, and may or may not exist.
     job_id: str = ""
@@ -49,12 +49,12 @@ class Submission:
     def _journal(self) -> pathlib.Path:
         return journal_folder(self.job.fingerprint, f"nvflare {self.kit.server}")
 
-    def record(self) -> Record:
+    def record(self) -> JournalEntry:
         return (
-            load_record(
-                self._journal, lambda f: Record(str(f["upload_id"]), f["unanswered"], str(f["job_id"]))
+            load_entry(
+                self._journal, lambda f: JournalEntry(str(f["upload_id"]), f["unanswered"], str(f["job_id"]))
             )
-            or Record()
+            or JournalEntry()
         )
 
     def submit(self, server: "Server", check: Callable[[Sequence[Job]], None]) -> Submitted:
@@ -64,16 +64,16 @@ class Submission:
             # An unfinished upload is finished first, even with allow_repeat: a command must be safe to repeat.
             found = next((job for job in jobs if job.upload_id == record.upload_id), None)
             if record.unanswered and found:
-                self._note(Record(record.upload_id, job_id=found.id))
+                self._note(JournalEntry(record.upload_id, job_id=found.id))
                 return Submitted(found.id, found=found)
             earlier = [job for job in jobs if job.identity == self.job.identity]
             self._refuse_a_second_job(record, jobs, earlier)
             if not record.unanswered:
                 check(jobs)
-            job_id = self._send(server, record if record.unanswered else Record(), record)
+            job_id = self._send(server, record if record.unanswered else JournalEntry(), record)
             return Submitted(job_id, follows=earlier[-1] if earlier else None)
 
-    def _refuse_a_second_job(self, record: Record, jobs: Sequence[Job], earlier: Sequence[Job]) -> None:
+    def _refuse_a_second_job(self, record: JournalEntry, jobs: Sequence[Job], earlier: Sequence[Job]) -> None:
         if active := next((job for job in jobs if job.is_active), None):
             if active in earlier:
                 message = f"this task has already been uploaded there: job {active.id} {active.description}"
@@ -94,7 +94,7 @@ class Submission:
         if record.job_id and all(job.id != record.job_id for job in jobs):
             raise _gone(record.job_id)
 
-    def _send(self, server: "Server", attempt: Record, before: Record) -> str:
+    def _send(self, server: "Server", attempt: JournalEntry, before: JournalEntry) -> str:
         from task_builder.targets.nvflare.admin.server import DeletedError, RefusedError
 
         takes_token = all(file.size <= LARGEST_FILE_WITH_A_TOKEN for file in self.job.files.values())
@@ -108,11 +108,11 @@ class Submission:
             )
         with tempfile.TemporaryDirectory() as parent:
             copy = self.job.copy_into(pathlib.Path(parent), attempt.upload_id)
-            self._note(Record(attempt.upload_id, unanswered=True))
+            self._note(JournalEntry(attempt.upload_id, unanswered=True))
             try:
                 job_id = server.submit(copy, attempt.upload_id if takes_token else None)
             except DeletedError as deleted:
-                self._note(Record(attempt.upload_id, job_id=deleted.job_id))
+                self._note(JournalEntry(attempt.upload_id, job_id=deleted.job_id))
                 raise _gone(deleted.job_id) from deleted
             except RefusedError:
                 self._note(before)
@@ -121,11 +121,11 @@ class Submission:
                 help = "run the same command again: it looks for the job, and makes no second one"
                 unfinished = error("the upload is unfinished: the job may or may not exist", help)
                 raise TaskBuilderError(*failure.diagnostics, unfinished) from failure
-        self._note(Record(attempt.upload_id, job_id=job_id))
+        self._note(JournalEntry(attempt.upload_id, job_id=job_id))
         return job_id
 
-    def _note(self, record: Record) -> None:
-        save_record(self._journal, vars(record))
+    def _note(self, record: JournalEntry) -> None:
+        save_entry(self._journal, vars(record))
 
 
 def _gone(job_id: str) -> InputError:

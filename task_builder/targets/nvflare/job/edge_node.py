@@ -1,4 +1,4 @@
-"""A client's end of an edge job: a leaf with its door or, if NVFlare gives it children, a relay."""
+"""A client's end of an edge job: a leaf with its gateway or, if NVFlare gives it children, a relay."""
 
 import contextlib
 import errno
@@ -15,15 +15,15 @@ from nvflare.apis.signal import Signal
 from nvflare.edge.executors.hug import HierarchicalUpdateGatherer
 from nvflare.edge.updater import Updater
 
-from ....runtime.edge.door import DoorSettings, listening_socket, open_door
-from ....runtime.edge.messages import Notice, Report
-from ....runtime.edge.nodes import Leaf, Relay
-from ....runtime.edge.tokens import Verifier
-from ....runtime.server.errors import JobError
-from ....runtime.server.rules import Rules
-from . import settings
-from .settings import PAYLOAD
-from .workspace import assets_of, drop_message_statistics
+from task_builder.runtime.edge.gateway import GatewaySettings, listening_socket, open_gateway
+from task_builder.runtime.edge.messages import Notice, Report
+from task_builder.runtime.edge.nodes import Leaf, Relay
+from task_builder.runtime.edge.tokens import Verifier
+from task_builder.runtime.server.errors import JobError
+from task_builder.runtime.server.rules import Rules
+from task_builder.targets.nvflare.job import settings
+from task_builder.targets.nvflare.job.settings import PAYLOAD
+from task_builder.targets.nvflare.job.workspace import assets_of, drop_message_statistics
 
 _REPORT_SECONDS = 60
 _GIVE_UP_SECONDS = 120  # Without a word from the parent; and of waiting for an earlier job to free the port.
@@ -64,13 +64,13 @@ class NodeExecutor(HierarchicalUpdateGatherer):
             if not fl_ctx.get_prop(FLContextKey.CLIENT_HIERARCHY).nodes[name].children:
                 assets = assets_of(fl_ctx)
                 try:
-                    door = door_settings(Rules.load(assets).name, fl_ctx.get_job_id())
+                    gateway = gateway_settings(Rules.load(assets).name, fl_ctx.get_job_id())
                     updater.node = leaf = Leaf(name, assets)
-                    stack.enter_context(open_door(leaf, door, _bound(door, abort_signal)))
+                    stack.enter_context(open_gateway(leaf, gateway, _bound(gateway, abort_signal)))
                 except JobError as failure:
                     self.log_error(fl_ctx, str(failure))
                     return make_reply(ReturnCode.EXECUTION_EXCEPTION)
-                self.log_info(fl_ctx, f"serving devices on {door.host}, port {door.port}")
+                self.log_info(fl_ctx, f"serving devices on {gateway.host}, port {gateway.port}")
             # NVFlare ends a node's task at its first report that fails. What that held counts as zeros.
             updater.last_heard = time.monotonic()
             while True:
@@ -81,7 +81,7 @@ class NodeExecutor(HierarchicalUpdateGatherer):
                 time.sleep(1)
 
 
-def door_settings(population: str, job_id: str) -> DoorSettings:
+def gateway_settings(population: str, job_id: str) -> GatewaySettings:
     origins = tuple(
         filter(None, map(str.strip, os.environ.get(settings.EDGE_ORIGINS, "").lower().split(",")))
     )
@@ -99,25 +99,25 @@ def door_settings(population: str, job_id: str) -> DoorSettings:
     if named.lower() != settings.NO_KEY and (key := settings.path_setting(settings.EDGE_KEY)):
         audience = os.environ.get(settings.EDGE_AUDIENCE) or population
         verifier = Verifier(key, audience, os.environ.get(settings.EDGE_ISSUER) or None)
-    return DoorSettings(
+    return GatewaySettings(
         job_name=population,
         job_id=job_id,
-        host=os.environ.get(settings.EDGE_HOST) or DoorSettings.host,
-        port=settings.whole_number(settings.EDGE_PORT, DoorSettings.port, "a port", 65535),
+        host=os.environ.get(settings.EDGE_HOST) or GatewaySettings.host,
+        port=settings.whole_number(settings.EDGE_PORT, GatewaySettings.port, "a port", 65535),
         verifier=verifier,
         origins=origins,
         polls_a_second=settings.whole_number(
-            settings.EDGE_POLL_RATE, DoorSettings.polls_a_second, "polls a second"
+            settings.EDGE_POLL_RATE, GatewaySettings.polls_a_second, "polls a second"
         ),
     )
 
 
-def _bound(door: DoorSettings, abort_signal: Signal) -> socket.socket:
+def _bound(gateway: GatewaySettings, abort_signal: Signal) -> socket.socket:
     """After a crash of the server, the job before this one holds the port until NVFlare has ended it."""
     deadline = time.monotonic() + _GIVE_UP_SECONDS
     while True:
         try:
-            return listening_socket(door)
+            return listening_socket(gateway)
         except JobError as refusal:
             raise JobError(
                 f"{refusal}; set {settings.EDGE_KEY} to your sign-in service's public key"
@@ -125,7 +125,7 @@ def _bound(door: DoorSettings, abort_signal: Signal) -> socket.socket:
         except OSError as failure:
             if failure.errno != errno.EADDRINUSE or abort_signal.triggered or time.monotonic() > deadline:
                 raise JobError(
-                    f"cannot listen on {door.host}, port {door.port}: {failure.strerror}; "
+                    f"cannot listen on {gateway.host}, port {gateway.port}: {failure.strerror}; "
                     f"correct {settings.EDGE_HOST} or {settings.EDGE_PORT}"
                 ) from None
         time.sleep(1)

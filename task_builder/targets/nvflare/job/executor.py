@@ -19,16 +19,16 @@ from nvflare.apis.signal import Signal
 from nvflare.app_common.decomposers import numpy_decomposers
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
-from ....runtime.graphs import EVALUATION, TRAINING
-from ....runtime.kernels import prefer_onednn
-from ....runtime.server.errors import JobError
-from ....runtime.server.replies import Readiness
-from ....runtime.server.rules import RecordRules, Rules
-from ....runtime.site_ledger import Budget, SiteLedger
-from . import messages, settings
-from .script_site import ScriptSite
-from .settings import POLL, TRAIN
-from .workspace import assets_of
+from task_builder.runtime.round.graphs import EVALUATION, TRAINING
+from task_builder.runtime.round.kernels import prefer_onednn
+from task_builder.runtime.server.errors import JobError
+from task_builder.runtime.server.replies import Readiness
+from task_builder.runtime.server.rules import RecordRules, Rules
+from task_builder.runtime.site.ledger import Budget, SiteLedger
+from task_builder.targets.nvflare.job import messages, settings
+from task_builder.targets.nvflare.job.script_site import ScriptSite
+from task_builder.targets.nvflare.job.settings import POLL, TRAIN
+from task_builder.targets.nvflare.job.workspace import assets_of
 
 # NVFlare streams a site's error log to the server, and a traceback or a data error may quote records.
 # So those go to this file, in the site's workspace but outside the job's folder.
@@ -156,7 +156,7 @@ def _open_site(
             )
         return ScriptSite(script, site, rules)
     prefer_onednn()
-    from .compiled_site import CompiledSite  # Imports TensorFlow.
+    from task_builder.targets.nvflare.job.compiled_site import CompiledSite  # Imports TensorFlow.
 
     return CompiledSite(site, assets, rules, ledger, warn)
 

@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from ....runtime.files import locked
-from ....runtime.server import layout
-from ....runtime.server.errors import JobError
-from ....runtime.server.ledger_file import Summary, read_summary
-from ....runtime.server.rules import Rules
+from task_builder.runtime.files import locked
+from task_builder.runtime.server import layout
+from task_builder.runtime.server.errors import JobError
+from task_builder.runtime.server.ledger_file import Summary, read_summary
+from task_builder.runtime.server.rules import Rules
 
 FORMAT_VERSION = 1
 TOPIC = "task_builder.progress"  # Of the app command that a running job answers.
@@ -48,7 +48,7 @@ def read_progress(server_dir: pathlib.Path, rules: Rules, *, with_weights: bool)
         raise JobError(f"{folder / layout.DATABASE} is missing")
     records = [
         {key: each[key] for key in _RECORD_KEYS}
-        for each in layout.metric_records(folder)
+        for each in layout.metric_lines(folder)
         if all(key in each for key in _RECORD_KEYS) and each["round"] <= rounds_done
     ]
     weights = _weights(_checkpoint(folder, rounds_done, digest)) if with_weights and rounds_done else ""
@@ -81,7 +81,10 @@ def _checkpoint(folder: pathlib.Path, rounds_done: int, digest: str) -> bytes:
 
 
 def _weights(checkpoint: bytes) -> str:
-    from ....runtime.checkpoints import decode_checkpoint, public_part  # `status` starts without TensorFlow.
+    from task_builder.runtime.round.checkpoints import (  # `status` starts without TensorFlow.
+        decode_checkpoint,
+        public_part,
+    )
 
     np.savez(file := io.BytesIO(), **public_part(decode_checkpoint(checkpoint)))
     return base64.b64encode(file.getvalue()).decode()

@@ -4,8 +4,8 @@ import os
 import pathlib
 import re
 
-from ....runtime.server.errors import JobError
-from ....runtime.site_ledger import BUDGET_SETTING
+from task_builder.runtime.server.errors import JobError
+from task_builder.runtime.site.ledger import BUDGET_SETTING
 
 # The app's folder for the rules, graphs and weights. It is not under custom/, where `nvflare job submit` takes
 # every JSON file for a configuration and rewrites it.

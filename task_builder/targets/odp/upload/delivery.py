@@ -1,4 +1,4 @@
-"""Delivers a shipment, going on from wherever its journal has got to.
+"""Delivers a bundle's artifacts, going on from wherever the journal has got to.
 
 Each task comes to exist exactly once, on a server whose create is not idempotent and cannot be undone. The
 artifacts go in an order that lets no task start with one missing or stale.
@@ -10,23 +10,23 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
 from task_builder.bundle import layout
-from task_builder.diagnostics import Diagnostic, InputError, error, warning
-from task_builder.diagnostics.disk import explaining_full_disk
 from task_builder.proto.tasks_pb2 import Task
-from task_builder.storage.places import Place
-from task_builder.storage.store import Holds, Store
+from task_builder.support.diagnostics import Diagnostic, InputError, error, warning
+from task_builder.support.disk import explaining_full_disk
+from task_builder.support.storage.places import Place
 from task_builder.targets.odp.limits import LONGEST_NAME
-from task_builder.targets.odp.upload.journal import Journal, Stage, StuckError
-from task_builder.targets.odp.upload.population import BlockedError, refuse_if_blocked
-from task_builder.targets.odp.upload.shipment import (
+from task_builder.targets.odp.upload.artifacts import (
     CHECKPOINT,
     SERVER_PLAN,
     Artifact,
-    Shipment,
+    Artifacts,
     Slot,
     fresh_checkpoint,
     slots_in_replies,
 )
+from task_builder.targets.odp.upload.journal import Journal, Stage, StuckError
+from task_builder.targets.odp.upload.population import BlockedError, refuse_if_blocked
+from task_builder.targets.odp.upload.store import Holds, Store
 from task_builder.targets.odp.upload.task_server import NotCreatedError, TaskServer, TaskServerError
 
 
@@ -73,7 +73,7 @@ class Filling:
 
 @dataclasses.dataclass(frozen=True)
 class Delivery:
-    shipment: Shipment
+    artifacts: Artifacts
     journal: Journal
     progress: Callable[[str], None]
     store: Store = dataclasses.field(default_factory=Store)
@@ -85,10 +85,10 @@ class Delivery:
         if not local_folders:
             self.store.sign_in()
         files = self._files()  # All that can fail on this machine comes before the first create.
-        if self.shipment.tasks.keys() - self.journal.record.tasks.keys():
+        if self.artifacts.tasks.keys() - self.journal.record.tasks.keys():
             self._look_before_creating(server, retry_create=retry_create)
         started = set()
-        for phase, task in self.shipment.tasks.items():
+        for phase, task in self.artifacts.tasks.items():
             if known := self.journal.record.tasks.get(phase):
                 if has_started(server, task.population_name, phase, known):
                     started.add(phase)
@@ -144,12 +144,12 @@ class Delivery:
 
         Finding neither proves nothing, since the request may still be on its way.
         """
-        existing, record = server.tasks_of(self.shipment.population), self.journal.record
+        existing, record = server.tasks_of(self.artifacts.population), self.journal.record
         for task in existing:
             if record.unanswered and task.correlation_id == record.correlation_id(record.unanswered):
                 self._note_created(record.unanswered, task)
         try:
-            refuse_if_blocked(existing, self.shipment.tasks, self.journal.record)
+            refuse_if_blocked(existing, self.artifacts.tasks, self.journal.record)
         except BlockedError as refusal:
             if record.unanswered in refusal.phases:
                 self.journal.note(unanswered="")
@@ -158,7 +158,7 @@ class Delivery:
     def _create(self, server: TaskServer, phase: str) -> None:
         """Leaves the server's own copy of the task in the journal."""
         record = self.journal.record
-        request = _request(self.shipment.tasks[phase], record.correlation_id(phase), record.tasks)
+        request = _request(self.artifacts.tasks[phase], record.correlation_id(phase), record.tasks)
         self.journal.note(unanswered=phase)
         try:
             self._note_created(phase, server.create(request))
@@ -175,30 +175,30 @@ class Delivery:
         self.journal.note(unanswered="", tasks={**self.journal.record.tasks, phase: task})
 
     def _files(self) -> dict[tuple[str, Artifact], bytes]:
-        files = dict(self.shipment.files)
-        if layout.TRAINING in self.shipment.tasks:
+        files = dict(self.artifacts.files)
+        if layout.TRAINING in self.artifacts.tasks:
             files[layout.TRAINING, CHECKPOINT] = self.journal.checkpoint(self._fresh_checkpoint)
         return files
 
     def _fresh_checkpoint(self) -> bytes:
         self.progress("Making a checkpoint with fresh noise")
         with explaining_full_disk():
-            return fresh_checkpoint(self.shipment.bundle)
+            return fresh_checkpoint(self.artifacts.bundle)
 
     def _finish(self, filling: Filling, *, replace: bool) -> None:
         filling.fill(self.journal, self.progress, replace=replace)
         self.journal.note(stage=Stage.COMPLETE)
 
 
-def check_tasks(shipment: Shipment) -> list[Diagnostic]:
+def check_tasks(artifacts: Artifacts) -> list[Diagnostic]:
     """Warns of what a server would make of the tasks, or refuses them."""
-    if (length := len(shipment.population)) > LONGEST_NAME:
+    if (length := len(artifacts.population)) > LONGEST_NAME:
         message = f"the population's name has {length} characters, and the server stores only {LONGEST_NAME}"
         raise InputError(error(message, "build with a shorter --population_name"))
-    if not (task := shipment.tasks.get(layout.EVALUATION)):
+    if not (task := artifacts.tasks.get(layout.EVALUATION)):
         return []
     source, warnings = task.info.evaluation_info, []
-    if layout.TRAINING not in shipment.tasks:
+    if layout.TRAINING not in artifacts.tasks:
         if not source.training_task_id:
             help = "set evaluation.source_training_task_id in the spec, and build again"
             raise InputError(error("the evaluation task names no training task", help))

@@ -10,10 +10,10 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from task_builder.diagnostics import TaskBuilderError
 from task_builder.proto.tasks_pb2 import Task
 from task_builder.runtime.files import remove
-from task_builder.targets.journal import load_record, locked_folder, save_file, save_record
+from task_builder.support.diagnostics import TaskBuilderError
+from task_builder.targets.journal import load_entry, locked_folder, save_entry, save_file
 
 _CHECKPOINT = "checkpoint.ckp"
 
@@ -25,7 +25,7 @@ class Stage(enum.StrEnum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Record:
+class JournalEntry:
     # The first two releases' had no prefix, which tells their tasks on a server from later ones.
     upload_id: str = dataclasses.field(default_factory=lambda: f"2-{secrets.token_hex(15)}")
     stage: Stage = Stage.UNDER_WAY
@@ -54,12 +54,12 @@ class Record:
         return "; ".join([*(facts or ["no task was created"]), count])
 
 
-def read_record(folder: pathlib.Path) -> Record | None:
-    return load_record(folder, _parse)
+def read_entry(folder: pathlib.Path) -> JournalEntry | None:
+    return load_entry(folder, _parse)
 
 
-def _parse(fields: dict[str, Any]) -> Record:
-    return Record(
+def _parse(fields: dict[str, Any]) -> JournalEntry:
+    return JournalEntry(
         str(fields["upload_id"]),
         Stage(fields["stage"]),
         str(fields["unanswered"]),
@@ -72,12 +72,12 @@ def _parse(fields: dict[str, Any]) -> Record:
 class Journal:
     def __init__(self, folder: pathlib.Path) -> None:
         self._folder = folder
-        self.earlier = read_record(folder)
-        self.record = self.earlier or Record()
+        self.earlier = read_entry(folder)
+        self.record = self.earlier or JournalEntry()
 
     def start_again(self) -> None:
         self._forget_checkpoint()
-        self.record = Record()
+        self.record = JournalEntry()
 
     def note(self, **changes: Any) -> None:
         record = dataclasses.replace(self.record, **changes)
@@ -85,7 +85,7 @@ class Journal:
             phase: json_format.MessageToDict(task, preserving_proto_field_name=True)
             for phase, task in record.tasks.items()
         }
-        save_record(self._folder, {**vars(record), "tasks": tasks})
+        save_entry(self._folder, {**vars(record), "tasks": tasks})
         self.record = record
         if record.stage is Stage.COMPLETE:
             self._forget_checkpoint()

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterable, Mapping
 
 from task_builder.bundle import layout
-from task_builder.diagnostics import Diagnostic, InputError, TaskBuilderError, error
 from task_builder.proto.tasks_pb2 import Task
-from task_builder.targets.odp.upload.journal import Record
+from task_builder.support.diagnostics import Diagnostic, InputError, TaskBuilderError, error
+from task_builder.targets.odp.upload.journal import JournalEntry
 
 _FROM_AN_EARLIER_RELEASE = re.compile(r"task_builder-[0-9a-f]{32}-training")  # A correlation_id.
 
@@ -17,7 +17,7 @@ class BlockedError(TaskBuilderError):
     phases: frozenset[str] = frozenset()
 
 
-def refuse_if_blocked(existing: Iterable[Task], wanted: Mapping[str, Task], record: Record) -> None:
+def refuse_if_blocked(existing: Iterable[Task], wanted: Mapping[str, Task], record: JournalEntry) -> None:
     """`existing` are the population's tasks. Only those of `wanted` that are still to be created count."""
     to_create = {phase: task for phase, task in wanted.items() if phase not in record.tasks}
     blockers = {

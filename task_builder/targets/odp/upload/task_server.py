@@ -8,11 +8,10 @@ import requests
 import urllib3
 from google.protobuf.message import DecodeError
 
-from task_builder.diagnostics import InputError, TaskBuilderError, error
-from task_builder.diagnostics.wording import printable
 from task_builder.proto.tasks_pb2 import CreateTaskRequest, CreateTaskResponse, GetTaskByIdResponse, Task
-from task_builder.storage import credentials, retrying
-from task_builder.storage.retrying import PassingError
+from task_builder.support.diagnostics import InputError, TaskBuilderError, error, printable
+from task_builder.support.storage import credentials, retrying
+from task_builder.support.storage.retrying import PassingError
 
 PROTOBUF = "application/x-protobuf"
 _MAX_REPLY_BYTES = 1 << 20

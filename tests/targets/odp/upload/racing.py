@@ -6,11 +6,11 @@ import tempfile
 import types
 from pathlib import Path
 
-from task_builder.diagnostics import TaskBuilderError
-from task_builder.storage.places import parse_place
+from task_builder.support.diagnostics import TaskBuilderError
+from task_builder.support.storage.places import parse_place
+from task_builder.targets.odp.upload.artifacts import ARTIFACTS, Slot
 from task_builder.targets.odp.upload.delivery import Delivery
 from task_builder.targets.odp.upload.journal import locked_journal
-from task_builder.targets.odp.upload.shipment import ARTIFACTS, Slot
 
 
 def slots_at(root):

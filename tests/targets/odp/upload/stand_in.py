@@ -9,7 +9,7 @@ import pytest
 
 from task_builder.proto.tasks_pb2 import CreateTaskRequest, CreateTaskResponse, GetTaskByIdResponse, Task
 from tests.outside import SHARED
-from tests.storage.emulator import BUCKET, FaultyServer
+from tests.support.emulator import BUCKET, FaultyServer
 
 URL_FIELDS = ("init_checkpoint_url", "client_only_plan_url", "server_phase_url")
 _ROUTE = re.compile(r"/taskmanagement/v1/population/([^/:]+)(?::create-task|/tasks/(\d+):get)")

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from task_builder.diagnostics import InputError, TaskBuilderError
+from task_builder.support.diagnostics import InputError, TaskBuilderError
 from tests.targets.odp.upload.racing import contents, race, send
 
 LOCK = "run/.task_builder.lock"
@@ -16,9 +16,9 @@ def root(request, storage, tmp_path):
 
 @pytest.fixture
 def short_leases(monkeypatch):
-    monkeypatch.setattr("task_builder.storage.lease.POLL_SECONDS", 0.02)
-    monkeypatch.setattr("task_builder.storage.lease.RENEW_SECONDS", 0.05)
-    monkeypatch.setattr("task_builder.storage.lease.EXPIRY_SECONDS", 1)
+    monkeypatch.setattr("task_builder.targets.odp.upload.lease.POLL_SECONDS", 0.02)
+    monkeypatch.setattr("task_builder.targets.odp.upload.lease.RENEW_SECONDS", 0.05)
+    monkeypatch.setattr("task_builder.targets.odp.upload.lease.EXPIRY_SECONDS", 1)
 
 
 def before(title, action):

@@ -4,9 +4,9 @@ import contextlib
 
 import pytest
 
-from task_builder.diagnostics import InputError
 from task_builder.proto.tasks_pb2 import Task
-from task_builder.storage import credentials
+from task_builder.support.diagnostics import InputError
+from task_builder.support.storage import credentials
 from task_builder.targets.odp.upload.task_server import TaskServer
 from tests.targets.odp.upload.stand_in import TaskManagement
 

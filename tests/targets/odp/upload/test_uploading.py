@@ -15,10 +15,10 @@ import pytest
 
 from task_builder import cli
 from task_builder.api.upload import UploadOptions, upload
-from task_builder.diagnostics import InputError, TaskBuilderError
 from task_builder.proto.tasks_pb2 import Task
-from task_builder.runtime.checkpoints import decode_checkpoint
-from task_builder.storage import credentials, retrying
+from task_builder.runtime.round.checkpoints import decode_checkpoint
+from task_builder.support.diagnostics import InputError, TaskBuilderError
+from task_builder.support.storage import credentials, retrying
 from task_builder.targets.odp.upload import delivery, journal
 from tests import builds
 from tests.targets.odp.upload.stand_in import TaskManagement, outside_round

@@ -1,0 +1,77 @@
+"""A whole rehearsal. Whatever can be refused without TensorFlow is refused before it loads."""
+
+import importlib.util
+import pathlib
+from collections.abc import Callable, Mapping
+
+from task_builder.api.simulate import require_data
+from task_builder.bundle.reading import Bundle, load_bundle, read_config
+from task_builder.local.runs import run_folder
+from task_builder.local.runs.options import EDGE, RehearsalOptions
+from task_builder.local.runs.run_folder import Simulation
+from task_builder.local.runs.scenario import scenario_of
+from task_builder.support import toolchain
+from task_builder.support.diagnostics import Diagnostic, TaskBuilderError, error
+from task_builder.support.disk import explaining_full_disk
+from task_builder.support.user_files import PathLike
+from task_builder.targets.nvflare.admin.job_folder import choose_job
+
+
+def rehearse(
+    bundle: Bundle | PathLike,
+    data: PathLike,
+    options: RehearsalOptions | None = None,
+    *,
+    notify: Callable[[str], None] | None = None,
+    on_round: Callable[[int, int, Mapping[str, float]], None] | None = None,
+    warn: Callable[[Diagnostic], None] | None = None,
+) -> Simulation:
+    """Runs a bundle's `edge` or `nvflare` job on a real NVFlare on this machine, or resumes such a run.
+
+    Args:
+      bundle: A bundle, or its folder. Its files are verified either way.
+      data: As for `simulate`. Each of its clients becomes a device, or a site.
+      options: The rounds, the run folder, the browsers to wait for and so on.
+      notify: Told what was read, each caveat, each stage of the start, and the address for browsers.
+      on_round: Told a round's number, the last round's number and the metrics, after its training and again
+        after its evaluation.
+      warn: Told each warning about the data before the first round. The result lists them too.
+
+    Raises:
+      InputError: The bundle, the data, the options or the run folder are at fault.
+      TaskBuilderError: NVFlare or the job failed. The rounds that were done are kept.
+    """
+    toolchain.require_supported_platform()
+    options = options or RehearsalOptions()
+    opened, shared = load_bundle(bundle), options.for_simulation()
+    job = choose_job(opened, EDGE if options.browsers else options.target)
+    config = read_config(opened)
+    scenario = scenario_of(opened, config, shared)
+    require_data(data, shared)
+    identity = {
+        **run_folder.identity_of(opened, shared),
+        run_folder.COMMAND: "rehearse",
+        "--target": job.target,
+    }
+    folder = pathlib.Path(shared.run_dir or run_folder.default_folder(opened, identity))
+    run_folder.check_place(folder)
+    if options.run_dir:
+        run_folder.check_contents(folder, identity)
+    if not importlib.util.find_spec("nvflare"):
+        raise TaskBuilderError(error("a rehearsal needs NVFlare", "install task_builder[nvflare]"))
+
+    from task_builder.local.rehearse.run import Rehearsal
+
+    rehearsal = Rehearsal(
+        opened,
+        config,
+        job.target,
+        job.rules,
+        options,
+        scenario,
+        notify or (lambda _: None),
+        on_round or (lambda *_: None),
+        warn or (lambda _: None),
+    )
+    with explaining_full_disk(folder):
+        return rehearsal.play(data, identity)

@@ -1,0 +1,153 @@
+"""Fails a round of record-level privacy unless each step at a site is the mechanism that was accounted for.
+
+Lowering has shown that records enter nothing but the step's sums: it cannot cut the graphs otherwise.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from task_builder.compiler.graph.internals import GraphDef
+from task_builder.compiler.graph.nodes import node_name
+from task_builder.compiler.graph.pool import NodePool
+from task_builder.compiler.lowering.rounds import Lowered, RecordSum
+from task_builder.compiler.verify import dataflow, mixing, probes
+from task_builder.compiler.verify.traffic import Traffic
+from task_builder.compiler.verify.verifier import NoisySumClaim, audit_failure, verify, wrong_noise
+from task_builder.privacy.plan import CLIP_MARGIN
+from task_builder.runtime.data import encode_examples
+from task_builder.runtime.round import graphs
+from task_builder.runtime.round.graphs import Port, Role, with_role
+from task_builder.runtime.round.noise import NoiseStream
+from task_builder.runtime.round.runner import MISFITS, Program, Values
+from task_builder.runtime.round.seeding import is_random
+
+_SEED = (0,)
+_ROUNDING = 1e-6
+
+
+def verify_steps(lowered: Lowered, claims: Mapping[str, NoisySumClaim]) -> Traffic:
+    """`claims` are by the name of a step's sum."""
+    if faults := list(_faults(lowered, claims)):
+        raise audit_failure(faults)
+    # All that a site sends is computed from the broadcast and from those sums, once they are noised.
+    traffic = verify(lowered)
+    protected = (
+        dataclasses.replace(value, clipped=True, noised=True)
+        if value.role is not Role.DEVICE_COUNT
+        else value
+        for value in traffic.aggregations
+    )
+    return Traffic(traffic.broadcasts, tuple(protected))
+
+
+def _faults(lowered: Lowered, claims: Mapping[str, NoisySumClaim]) -> Iterator[str]:
+    steps, pool = lowered.round.steps, lowered.pool
+    if steps is None or {each.total.name for each in lowered.record_sums} != claims.keys():
+        yield "a site's step does not have exactly the sums that the accountant has counted"
+        return
+    draws = {port.name: port for port in with_role(steps.step.inputs, Role.NOISE)}
+    totals = [each.total for each in lowered.record_sums]
+    flow = dataflow.trace_step(pool, totals, list(draws.values()), steps.step.outputs)
+    used = [draw for additions in flow.additions.values() for each in additions for draw in each.draws]
+    for each in lowered.record_sums:
+        name, node, claim = each.total.name, node_name(each.total.tensor), claims[each.total.name]
+        additions = flow.additions.get(node, [])
+        own = [(used.count(draw), draws[draw].shape) for addition in additions for draw in addition.draws]
+        if node in flow.raw or not additions:
+            yield f"{name} leaves a site without noise"
+        elif own != [(1, each.total.shape)] or not additions[0].is_float64:
+            yield f"{name} does not get exactly one float64 draw of noise, of its own, on each element"
+        elif node in flow.unrounded or node not in flow.releases:
+            yield f"{name} is not rounded after it gets its noise"
+        elif fault := _noise_fault(pool, each.total, draws[min(additions[0].draws)], flow, claim.stddev):
+            yield f"{name} {fault}"
+        if fault := _clip_fault(pool, each, claim.bound):
+            yield f"{name} {fault}"
+    if is_random(GraphDef.FromString(steps.step.graph_def)):
+        yield "a site's step draws numbers that our runtime could not feed it"
+    if _rows_mix(lowered, steps):
+        yield "one record's gradient or statistics depend on the other records in its batch"
+
+
+def _noise_fault(pool: NodePool, total: Port, draw: Port, flow: dataflow.StepFlow, stddev: float) -> str:
+    node = node_name(total.tensor)
+    outputs = [
+        Port("noise", flow.additions[node][0].noise, "", ()),
+        Port("release", flow.releases[node], "", ()),
+    ]
+    try:
+        graph = pool.cut([total, draw], outputs)
+    except ValueError:
+        return "gets noise whose size the server or the data could change"
+    drawn = NoiseStream(_SEED).draw(draw.fixed_shape)
+    with contextlib.closing(Program(graph)) as program:
+        found = program.run({total.name: np.zeros(total.fixed_shape), draw.name: drawn})
+    norm = probes.l2_norm([drawn])
+    sample = probes.NoiseSample(
+        drawn.size, norm**2, probes.l2_norm([found["noise"]]) / norm, found["release"]
+    )
+    return wrong_noise(sample, stddev)
+
+
+def _clip_fault(pool: NodePool, summed: RecordSum, bound: float) -> str:
+    """Feeds made-up rows in place of the records', and holds the sum to the same thing in NumPy."""
+    try:
+        graph = pool.cut([port for part in summed.rows for port in part], [summed.total])
+    except ValueError:
+        return "depends on more than its records' rows, so the server or the data could change its clip"
+    random, limit = np.random.default_rng(0), bound * (1 - CLIP_MARGIN)
+    with contextlib.closing(Program(graph)) as program:
+
+        def total(*records: Values) -> np.ndarray:
+            stacked = {name: np.stack([record[name] for record in records]) for name in records[0]}
+            return program.run(stacked)[summed.total.name]
+
+        within, over, huge = (_rows(summed.rows, norm, random) for norm in (bound / 2, 1.5 * bound, 1e33))
+        for record in (over, huge):
+            if not (norm := probes.l2_norm([total(record)])) <= bound:
+                return f"lets one record add a norm of {norm:.6g}, and the clip norm is {bound:.6g}"
+        broken = {name: row.copy() for name, row in within.items()}
+        broken[min(broken)][0] = np.nan
+        vectors = (_written_out(summed.rows, record) for record in (within, over))
+        expected = sum(vector * min(1, limit / probes.l2_norm([vector])) for vector in vectors)
+        if not probes.l2_norm([total(within, broken, over) - expected]) <= _ROUNDING * bound:
+            return "is not the sum of its records, each clipped alone, with zero for one that is not finite"
+    return ""
+
+
+def _rows(parts: Sequence[Sequence[Port]], norm: float, random: np.random.Generator) -> Values:
+    """One record's. Each part has the same share of the norm, so that none can be left out unseen."""
+    record = {}
+    for part in parts:
+        for port in part:
+            row = random.normal(size=port.shape[1])
+            scale = (norm / math.sqrt(len(parts))) ** (1 / len(part)) / probes.l2_norm([row])
+            record[port.name] = (row * scale).astype(port.dtype)
+    return record
+
+
+def _written_out(parts: Sequence[Sequence[Port]], record: Values) -> np.ndarray:
+    factors = ([record[port.name].astype(np.float64) for port in part] for part in parts)
+    return np.concatenate([functools.reduce(np.outer, each).ravel() for each in factors])
+
+
+def _rows_mix(lowered: Lowered, steps: graphs.Steps) -> bool:
+    rows = [port for each in lowered.record_sums for part in each.rows for port in part]
+    graph, schema = lowered.pool.cut(steps.clip.inputs, rows), lowered.round.schema
+    random = np.random.default_rng(0)
+    kept = {
+        p.name: random.uniform(0, 0.1, p.fixed_shape).astype(p.dtype)
+        for p in with_role(graph.inputs, Role.LOCAL)
+    }
+    batches = [np.array(encode_examples(schema, batch), object) for batch in mixing.crossed_batches(schema)]
+    with contextlib.closing(Program(graph)) as program:
+        try:
+            first, second = (program.run(kept | {graphs.EXAMPLES: batch}, _SEED) for batch in batches[:2])
+        except MISFITS:  # The model checks its inputs, and these are not real ones.
+            return False
+    return any(mixing.differ(first[name][: mixing.HALF], second[name][: mixing.HALF]) for name in first)

@@ -1,1 +1,0 @@
-"""Rules that say an op again in TFLite built-ins. The table of them is in `table`."""

@@ -1,0 +1,173 @@
+"""The leaves of an `edge` job, and the devices that come to them over HTTP."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import os
+import pathlib
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import jwt
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from task_builder.local.rehearse.cluster import LOOPBACK, Environment, free_ports
+from task_builder.local.rehearse.device_page import DevicePage, SimulatedDevice
+from task_builder.local.rehearse.fleet import Fleet
+from task_builder.local.rehearse.participants import Participants, Progress
+from task_builder.local.rehearse.simulated_clients import Device
+from task_builder.local.simulate.devices import as_arrays
+from task_builder.runtime.device.joining import EdgeDevice, Programs
+from task_builder.runtime.device.manifest import DeviceError
+from task_builder.runtime.schema import ExampleSchema
+from task_builder.runtime.server.rules import Rules
+from task_builder.support.diagnostics import Diagnostic, InputError, error, printable, quoted, warning
+from task_builder.targets.nvflare.job import settings
+
+_TOKEN_SECONDS = 30 * 24 * 3600  # No rehearsal takes longer, and the key ends with it.
+_LEAVES = 2
+_MOST_WARNINGS = 5
+_POLLS_A_SECOND = 100  # For each leaf. The devices share the machine with it.
+_DEVICE_SECONDS, _INVITING_SECONDS, _EVALUATION_SECONDS, _LEAST_SAMPLED_SECONDS = 30, 2, 120, 10
+
+
+class SignIn:
+    def __init__(self, audience: str) -> None:
+        self._audience, self._key = audience, ec.generate_private_key(ec.SECP256R1())
+
+    @property
+    def public_key(self) -> bytes:
+        return self._key.public_key().public_bytes(
+            serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
+        )
+
+    def token(self, subject: str) -> str:
+        claims = {"sub": subject, "aud": self._audience, "exp": int(time.time()) + _TOKEN_SECONDS}
+        return jwt.encode(claims, self._key, "ES256")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Edge(Participants):
+    ports: Sequence[int]
+    fleet: Fleet
+    page: DevicePage | None
+
+    def wait_until_present(self) -> None:
+        if self.page:
+            self.page.wait_for_tabs()
+
+    def attend(self, progress: Progress) -> None:
+        # A device that found no leaf would back off, for up to a minute.
+        if not self.fleet.has_started and all(map(_is_listening, self.ports)):
+            self.fleet.start()
+        if self.page and self.fleet.has_started:
+            self.page.show(progress)
+        self.fleet.raise_failure()
+
+
+@contextlib.contextmanager
+def as_devices(
+    devices: Sequence[Device],
+    browsers: int,
+    rules: Rules,
+    schema: ExampleSchema,
+    folder: pathlib.Path,
+    notify: Callable[[str], None],
+    warn: Callable[[Diagnostic], None],
+) -> Iterator[Participants]:
+    """The first `browsers` devices are left for people's tabs, and this process plays the others."""
+    sign_in, ports = SignIn(rules.name), free_ports(_LEAVES)
+    (key := folder / "sign_in.pem").write_bytes(sign_in.public_key)
+    players = [
+        SimulatedDevice(
+            device,
+            f"http://{LOOPBACK}:{port}",
+            sign_in.token(device.name),
+            as_arrays(device.examples(), schema),
+        )
+        for device, port in zip(devices, itertools.cycle(ports))
+    ]
+    with contextlib.ExitStack() as stack:
+        page = None
+        if browsers:
+            page = stack.enter_context(contextlib.closing(DevicePage(rules.name, players[:browsers], notify)))
+        programs, troubled = Programs(), set[str]()
+
+        def on_problem(device: Device, phase: str, reason: str) -> None:
+            if device.name not in troubled and len(troubled) < _MOST_WARNINGS:
+                troubled.add(device.name)
+                warn(
+                    warning(
+                        f"the device of client {quoted(device.client)} sends zeros in {phase}: {printable(reason)}"
+                    )
+                )
+
+        fleet = Fleet(
+            [_poll_of(simulated, rules.name, programs, on_problem) for simulated in players[browsers:]]
+        )
+        stack.callback(fleet.stop)
+        leaf = {
+            settings.EDGE_HOST: LOOPBACK,
+            settings.EDGE_KEY: str(key),
+            settings.EDGE_AUDIENCE: rules.name,
+            settings.EDGE_ISSUER: "",
+            settings.EDGE_ORIGINS: page.origin if page else "",
+            **_unless_set({settings.EDGE_POLL_RATE: _POLLS_A_SECOND}),
+        }
+        leaves = {f"leaf-{n}": {**leaf, settings.EDGE_PORT: str(port)} for n, port in enumerate(ports, 1)}
+        yield _Edge(_timeouts(rules, len(devices)), leaves, ports, fleet, page)
+
+
+def _timeouts(rules: Rules, devices: int) -> Environment:
+    seconds = _EVALUATION_SECONDS
+    if (
+        rules.training and rules.training.sampling_odds
+    ):  # Each round lasts this long: two turns for each device.
+        seconds = _LEAST_SAMPLED_SECONDS + 2 * devices // (_LEAVES * _POLLS_A_SECOND)
+    return _unless_set(
+        {
+            settings.DEVICE_TIMEOUT: _DEVICE_SECONDS,
+            settings.INVITING_TIMEOUT: _INVITING_SECONDS,
+            settings.ROUND_TIMEOUT: seconds,
+        }
+    )
+
+
+def _unless_set(defaults: dict[str, int]) -> Environment:
+    return {name: os.environ.get(name) or str(value) for name, value in defaults.items()}
+
+
+def _poll_of(
+    simulated: SimulatedDevice,
+    population: str,
+    programs: Programs,
+    on_problem: Callable[[Device, str, str], None],
+) -> Callable[[], float | None]:
+    device = EdgeDevice(
+        simulated.url,
+        population,
+        simulated.examples,
+        token=simulated.token,
+        phases=simulated.device.phases,
+        programs=programs,
+        on_problem=functools.partial(on_problem, simulated.device),
+    )
+
+    def poll() -> float | None:
+        try:
+            return device.poll()
+        except DeviceError as failure:
+            message = (
+                f"the device of client {quoted(simulated.device.client)} stopped: {printable(str(failure))}"
+            )
+            raise InputError(error(message)) from failure
+
+    return poll
+
+
+def _is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((LOOPBACK, port)) == 0

@@ -1,0 +1,191 @@
+"""A rehearsal: it opens the data, runs the job and keeps the folder."""
+
+import contextlib
+import dataclasses
+import functools
+import pathlib
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+
+from task_builder.bundle.contents import read_round
+from task_builder.bundle.reading import Bundle
+from task_builder.local.rehearse import simulated_clients
+from task_builder.local.rehearse.cluster import local_cluster
+from task_builder.local.rehearse.edge import as_devices
+from task_builder.local.rehearse.job import Job
+from task_builder.local.rehearse.participants import Participants
+from task_builder.local.rehearse.server_folder import ServerFolder, evaluated_rounds, write_results
+from task_builder.local.rehearse.simulated_clients import as_sites
+from task_builder.local.runs import caveats, run_folder
+from task_builder.local.runs.caveats import write_page
+from task_builder.local.runs.datasets import Datasets, open_datasets
+from task_builder.local.runs.options import EDGE, RehearsalOptions
+from task_builder.local.runs.run_folder import Simulation
+from task_builder.local.runs.scenario import Scenario
+from task_builder.local.runs.stored_run import recorded
+from task_builder.local.simulate.cohorts import require_examples
+from task_builder.proto.spec_pb2 import TaskConfig
+from task_builder.report.statement.restating import current_report
+from task_builder.runtime.data import DataError
+from task_builder.runtime.data.columns import why_sites_refuse
+from task_builder.runtime.files import scratch, write_private
+from task_builder.runtime.round.graphs import EVALUATION, TRAINING
+from task_builder.runtime.schema import ExampleSchema
+from task_builder.runtime.server.rules import Rules
+from task_builder.support.diagnostics import Diagnostic, InputError, error
+from task_builder.support.user_files import PathLike
+from task_builder.targets.nvflare.job import settings
+
+_SERVER, _LOGS = "server", "logs"
+
+# Gives the participants, with their files in a temporary folder.
+_Setup = Callable[[pathlib.Path], contextlib.AbstractContextManager[Participants]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rehearsal:
+    bundle: Bundle
+    config: TaskConfig
+    target: str
+    rules: Rules
+    options: RehearsalOptions
+    scenario: Scenario
+    notify: Callable[[str], None]
+    on_round: Callable[[int, int, Mapping[str, float]], None]
+    warn: Callable[[Diagnostic], None]
+
+    @functools.cached_property
+    def _schema(self) -> ExampleSchema:
+        return read_round(self.bundle, TRAINING if self.rules.training else EVALUATION).schema
+
+    @property
+    def _rounds(self) -> int:
+        """A job that only evaluates does so once."""
+        return self.scenario.rounds if self.rules.training else 1
+
+    def play(self, data: PathLike, identity: run_folder.Identity) -> Simulation:
+        # So many devices that each evaluation reads all of the held-out examples.
+        shares = self.rules.evaluation.report_goal if self.rules.evaluation else None
+        try:
+            with open_datasets(
+                data, self._schema, self.config, self.options.for_simulation(), shares
+            ) as datasets:
+                for line in datasets.summary:
+                    self.notify(line)
+                for caution in datasets.warnings:
+                    self.warn(caution)
+                problems: list[Diagnostic] = []  # They may quote the data, so they go in no file.
+                enter = self._participants(datasets, problems)
+                identity = {**identity, **datasets.identity}
+                folder = pathlib.Path(
+                    self.options.for_simulation().run_dir or run_folder.default_folder(self.bundle, identity)
+                )
+                # A run that an earlier release began may go on: its job takes columns by position.
+                if self.target != EDGE and not (folder / run_folder.DESCRIPTION).exists():
+                    _require_named_inputs(datasets)
+                with run_folder.claimed(folder, identity):
+                    run = self._play_in(folder, datasets, enter, identity)
+                return dataclasses.replace(run, warnings=(*datasets.warnings, *problems, *run.warnings))
+        except DataError as failure:
+            raise InputError(error(str(failure))) from failure
+
+    def _participants(self, datasets: Datasets, problems: list[Diagnostic]) -> _Setup:
+        """Refuses data that cannot fill the rounds. `problems` gets those that devices meet."""
+        rules, browsers = self.rules, self.options.browsers
+        if rules.training:
+            require_examples(
+                datasets.training.count, len(datasets.training.ids), simulated_clients.least_examples(rules)
+            )
+        if self.target != EDGE:
+            sites = simulated_clients.sites_for(datasets, rules)
+            simulated_clients.require_enough(
+                rules, self._rounds, [site.phases for site in sites], as_devices=False
+            )
+            return lambda folder: contextlib.nullcontext(as_sites(sites, rules, folder))
+        devices = simulated_clients.devices_for(datasets, rules)
+        simulated_clients.require_enough(
+            rules, self._rounds, [device.phases for device in devices], as_devices=True
+        )
+        if browsers > len(devices):
+            message = f"--browsers is {browsers:,}, and the data makes only {len(devices):,} devices"
+            raise InputError(error(message, "each tab plays one of them, so ask for fewer"))
+
+        def warn(problem: Diagnostic) -> None:
+            problems.append(problem)
+            self.warn(problem)
+
+        return lambda folder: as_devices(devices, browsers, rules, self._schema, folder, self.notify, warn)
+
+    def _play_in(
+        self, folder: pathlib.Path, datasets: Datasets, enter: _Setup, identity: run_folder.Identity
+    ) -> Simulation:
+        notes = tuple(self._caveats(datasets))
+        ledger = ServerFolder(folder.absolute() / _SERVER, self.rules)
+        record = recorded(current_report(self.bundle), self.config, self._settings(datasets))
+        with run_folder.writing(folder):
+            description = run_folder.describe(identity, seeded=False, caveats=notes, **record)
+            write_private(folder / run_folder.DESCRIPTION, description)
+        for caveat in notes:
+            self.notify(caveat)
+        done = ledger.rounds_done()
+        if done >= self._rounds and not ledger.owes_evaluation(self._rounds):
+            self.notify(f"The run in {folder} has already reached round {done:,}.")
+        else:
+            if done:
+                self.notify(f"Resuming the run in {folder} after round {done:,}.")
+            try:
+                self._run_job(enter, ledger, folder / _LOGS)
+            except BaseException:  # An interruption or a failure loses no finished round.
+                if ledger.rounds_done():
+                    self._write_folder(folder, ledger, datasets, notes)
+                raise
+        return self._write_folder(folder, ledger, datasets, notes)
+
+    def _run_job(self, enter: _Setup, ledger: ServerFolder, logs: pathlib.Path) -> None:
+        with (
+            scratch(pathlib.Path(tempfile.gettempdir()), "task_builder-rehearsal-") as temporary,
+            enter(temporary) as participants,
+        ):
+            self.notify(f"Starting NVFlare, with {', '.join(participants.clients)}. Its logs are in {logs}")
+            server = {**participants.server, settings.SERVER_DIR: str(ledger.server_dir)}
+            with local_cluster(temporary / "nvflare", server, participants.clients, logs) as cluster:
+                participants.wait_until_present()
+                self.notify(f"Submitting the {self.target} job.")
+                job = Job(cluster, cluster.submit(self.bundle.path / self.target), ledger, participants)
+                job.follow(self._rounds, self.on_round)
+
+    def _caveats(self, datasets: Datasets) -> Iterator[str]:
+        if not self.rules.training:
+            yield "The bundle trains nothing, so this run evaluates its initial model."
+            return
+        yield caveats.NO_CLAIM
+        yield from caveats.small_clients(datasets, self.rules.min_example_count)
+        if evaluated_rounds(self.rules, self._rounds) and not datasets.held_out:
+            yield caveats.FLATTERED
+
+    def _write_folder(
+        self, folder: pathlib.Path, ledger: ServerFolder, datasets: Datasets, notes: tuple[str, ...]
+    ) -> Simulation:
+        with run_folder.writing(folder):
+            run = write_results(folder, ledger, min(ledger.rounds_done(), self._rounds), self.bundle)
+        run = dataclasses.replace(run, caveats=notes)
+        write_page(self.bundle, self.config, run, self._settings(datasets), kind="rehearsal")
+        return run
+
+    def _settings(self, datasets: Datasets) -> dict[str, str]:
+        facts = {
+            "Job": f"{self.target}, on NVFlare on one machine",
+            "Clients": f"{len(datasets.training.ids):,}",
+        }
+        if self.options.browsers:
+            facts["Browser tabs"] = f"{self.options.browsers:,}"
+        if self.rules.evaluation:
+            facts["Evaluation"] = "on held-out data" if datasets.held_out else "on the same clients"
+        return facts
+
+
+def _require_named_inputs(datasets: Datasets) -> None:
+    """A rehearsal's sites get examples and not tables, so they would not refuse what a real site does."""
+    for findings in (datasets.training.findings, datasets.evaluation.findings):
+        if findings.by_position:
+            raise DataError(why_sites_refuse(findings.inputs))

@@ -1,0 +1,1 @@
+"""The options, data, folder and metrics that simulate, rehearse and tune share."""

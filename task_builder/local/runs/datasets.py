@@ -1,0 +1,110 @@
+"""Opens a run's training and evaluation data."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Iterator
+
+from task_builder.local.runs.data_summary import summary
+from task_builder.local.runs.options import SimulationOptions
+from task_builder.proto.spec_pb2 import TaskConfig
+from task_builder.runtime.data import Clients, DataError, Split, open_clients
+from task_builder.runtime.data.clients import Findings
+from task_builder.runtime.data.columns import why_sites_refuse
+from task_builder.runtime.data_settings import folded
+from task_builder.runtime.schema import ExampleSchema
+from task_builder.spec.resolve.data import data_settings
+from task_builder.support.diagnostics import Diagnostic, printable, warning
+from task_builder.support.user_files import PathLike
+
+_POOLED_SHARE = 256  # The most pooled held-out examples that are evaluated as one client.
+
+
+@dataclasses.dataclass(frozen=True)
+class Datasets:
+    training: Clients
+    evaluation: Clients  # The training clients, unless there is held-out data.
+    pooled: bool = False  # The held-out data names no clients, so each evaluation reads all of it.
+    summary: tuple[str, ...] = ()  # This and the warnings quote the data, so they go in no file.
+
+    @property
+    def held_out(self) -> bool:
+        return self.evaluation is not self.training
+
+    @property
+    def identity(self) -> dict[str, str | None]:
+        """Their part of a run's."""
+        held_out = self.evaluation.fingerprint if self.held_out else None
+        return {"--data": self.training.fingerprint, "--eval_data": held_out}
+
+    @property
+    def warnings(self) -> tuple[Diagnostic, ...]:
+        found = (
+            text for each in (self.training, self.evaluation) for text in each.findings.warnings.values()
+        )
+        return tuple(warning(printable(text)) for text in dict.fromkeys(found))
+
+
+@contextlib.contextmanager
+def open_datasets(
+    data: PathLike,
+    schema: ExampleSchema,
+    config: TaskConfig,
+    options: SimulationOptions,
+    shares: int | None = None,
+    *,
+    for_sites: bool = False,
+) -> Iterator[Datasets]:
+    """Held-out data that names no clients is dealt into `shares` parts, or else into parts of a handy size.
+
+    With `for_sites`, a warning says so if a site would refuse a table with the data's columns.
+    """
+    settings = data_settings(config)
+    open_data = functools.partial(
+        open_clients,
+        schema=schema,
+        client_column=options.client_column,
+        settings=settings,
+        encoding=options.encoding,
+    )
+    # A resumed run needs the same clients, so a run without a seed deals them as seed 0 does.
+    split = Split(options.split, options.label_skew, options.seed or 0) if options.split else None
+    with contextlib.closing(open_data(data, split=split)) as training:
+        lines = tuple(summary("Data", training, schema, settings, pooled=False))
+        if for_sites and training.findings.by_position:
+            training.findings.warn("sites", f"{data}: {why_sites_refuse(training.findings.inputs)}")
+        if options.eval_data is None:
+            yield Datasets(training, training, summary=lines)
+            return
+        held_out, pooled = _open_held_out(options.eval_data, open_data, config, shares)
+        if _is_reordered(training.findings, held_out.findings):
+            held_out.close()
+            named = dataclasses.replace(settings, input_columns=tuple(training.findings.inputs))
+            by_name = functools.partial(open_data, settings=named)
+            held_out, pooled = _open_held_out(options.eval_data, by_name, config, shares)
+        with contextlib.closing(held_out):
+            lines += tuple(summary("Held-out data", held_out, schema, settings, pooled=pooled))
+            yield Datasets(training, held_out, pooled, lines)
+
+
+def _is_reordered(training: Findings, held_out: Findings) -> bool:
+    """Whether held-out inputs that were taken from left to right are the training data's, in another order."""
+    first, second = ([folded(name) for name in each.inputs] for each in (training, held_out))
+    return held_out.by_position and first != second and sorted(first) == sorted(second)
+
+
+def _open_held_out(
+    path: PathLike, open_data: Callable[..., Clients], config: TaskConfig, shares: int | None
+) -> tuple[Clients, bool]:
+    try:
+        return open_data(path), False
+    except DataError:  # Any fault but a lack of clients is met again below.
+        if os.path.isdir(path):
+            raise
+    with contextlib.closing(open_data(path, split=Split(1))) as whole:
+        examples = whole.count(0)
+    policy, share = config.policies.dataset_policy, _POOLED_SHARE
+    if policy.max_training_batches_per_client > 0:  # A larger client would have examples left unread.
+        share = min(share, policy.max_training_batches_per_client * policy.batch_size)
+    return open_data(path, split=Split(min(shares, examples) if shares else -(-examples // share))), True

@@ -1,1 +1,0 @@
-"""A reader and a writer for each kind of model file."""

@@ -1,0 +1,1 @@
+"""TFF's FunctionalModel."""

@@ -1,0 +1,1 @@
+"""Keras models, of version 2 and of version 3."""

@@ -1,0 +1,1 @@
+"""Draws sections as a page, or in a terminal."""

@@ -1,0 +1,232 @@
+"""The privacy statement and the warnings, laid out."""
+
+from task_builder.privacy.figures import at_most, exactly
+from task_builder.proto.privacy_report_pb2 import PrivacyReport
+from task_builder.proto.report_pb2 import TaskReport
+from task_builder.proto.spec_pb2 import TaskMode
+from task_builder.report.render.blocks import (
+    Block,
+    Bullets,
+    Facts,
+    Notice,
+    Paragraph,
+    Section,
+    Table,
+    byte_size,
+    counted,
+)
+from task_builder.report.statement.verdict import has_guarantee, is_sampled
+
+
+def conditions(report: TaskReport) -> list[Section]:
+    """The rest of the verdict."""
+    privacy = report.privacy
+    not_covered = list(privacy.not_covered)
+    if has_guarantee(report) and not not_covered:
+        not_covered = ["Nothing: every value that leaves devices is clipped and noised."]
+    assumptions = [text for text in (privacy.trust, *privacy.assumptions) if text]
+    lists = {"Assumptions": assumptions, "Enforced": list(privacy.enforced), "Not covered": not_covered}
+    return [Section(title, [Bullets(items)]) for title, items in lists.items() if items]
+
+
+def warnings(report: TaskReport) -> Section:
+    notices = [
+        Notice(entry.message, entry.help, f"{entry.file}:{entry.line}" if entry.line else entry.file)
+        for entry in report.diagnostics
+    ]
+    return Section("Warnings", notices)
+
+
+def mechanism_line(report: TaskReport) -> str:
+    if not has_guarantee(report):
+        return ""
+    mechanism = report.privacy.mechanism
+    if report.task.mode == TaskMode.EVAL_ONLY:
+        return f"{mechanism.type}, on metrics that are clipped to a norm of {mechanism.clip_norm:.4g}"
+    bands = f"{counted(len(mechanism.band_coefficients), 'band')}, " if mechanism.band_coefficients else ""
+    if mechanism.band_bytes:
+        bands = f"{bands.removesuffix(', ')} in {byte_size(mechanism.band_bytes)} of the server's memory, "
+    return (
+        f"{mechanism.type}{' (chosen by AUTO)' if mechanism.chosen_automatically else ''}, {bands}"
+        f"{'tuned for the final model, ' * mechanism.tuned_for_final_model}"
+        f"{'initial ' if mechanism.HasField('clipped_count_stddev') else ''}"
+        f"clip norm {exactly(mechanism.clip_norm)}{' for each record' if report.privacy.HasField('records') else ''}"
+    )
+
+
+def statement(report: TaskReport) -> Section:
+    title, privacy = "The guarantee in detail", report.privacy
+    if not has_guarantee(report):
+        return Section(title, [])
+    mechanism, participation = privacy.mechanism, privacy.participation
+    unsampled = ", without sampling" if is_sampled(report) else ""
+    count_noise = (
+        f"Standard deviation {mechanism.clipped_count_stddev:g}, which leaves a noise multiplier of "
+        f"{mechanism.update_noise_multiplier:g} on the update."
+    )
+    gap = max(participation.gap, participation.groups)
+    most = min(participation.max_participations, -(-participation.rounds // max(gap, 1)))
+    buffers = zip(mechanism.blt_decays, mechanism.blt_scales, strict=False)
+    facts = Facts.known(
+        ("Unit of privacy", privacy.unit),
+        ("Adjacency", privacy.adjacency),
+        ("Mechanism", f"{mechanism_line(report)}. {mechanism.description}"),
+        ("Noise", privacy.noise.explanation),
+        ("Clipped count", count_noise if mechanism.HasField("clipped_count_stddev") else ""),
+        ("Rounds per tree", ", ".join(map(str, mechanism.tree_rounds))),
+        ("Band coefficients", ", ".join(f"{each:.4g}" for each in mechanism.band_coefficients)),
+        ("BLT decay, scale", "; ".join(f"{decay:.6g}, {scale:.6g}" for decay, scale in buffers)),
+        (
+            "Participation",
+            f"At most {most:,} of {counted(participation.rounds, 'round')}"
+            + (f", at least {gap:,} apart." if gap > 1 else "."),
+        ),
+        ("Steps at a site", _steps(privacy.records) if privacy.HasField("records") else ""),
+        ("Accountant", privacy.accountant),
+        ("ρ (zCDP)", at_most(privacy.rho) + unsampled),
+        ("Sensitivity²", at_most(privacy.sensitivity_squared) + unsampled),
+    )
+    return Section(title, [facts])
+
+
+def _steps(records: PrivacyReport.Records) -> str:
+    return (
+        f"{records.steps_in_a_round:,} in a round, each of which draws {records.batch_size:,} in "
+        f"{records.records_per_site:,} records on average."
+    )
+
+
+def all_tasks(report: TaskReport) -> Section:
+    title, tasks = "The total over tasks", report.privacy.tasks
+    if len(tasks) < 2:
+        return Section(title, [])
+    rows = [
+        (
+            f"{task.name} ({'this task' if index == len(tasks) - 1 else task.id[:8]})",
+            "public data"
+            if task.public_data
+            else "no guarantee"
+            if task.no_guarantee
+            else at_most(task.epsilon),
+            "n/a" if task.no_guarantee else at_most(task.delta),
+            at_most(task.total_so_far) if task.HasField("total_so_far") else "none",
+        )
+        for index, task in enumerate(tasks)
+    ]
+    flagged = tuple(
+        index
+        for index, task in enumerate(tasks)
+        if (task.no_guarantee or task.conditions) and not task.public_data
+    )
+    table = Table(("Task", "Its own ε", "At δ", "Total so far"), rows, numeric=(1, 2, 3), flagged=flagged)
+    text = report.privacy.why_no_total
+    if report.privacy.HasField("total_epsilon"):
+        text = f"For someone who took part in all of these. Each total is at δ = {at_most(report.privacy.delta)}."
+    return Section(title, [*([Paragraph(text)] if text else []), table])
+
+
+def noised_metrics(report: TaskReport) -> Section:
+    title, metrics = "Noised metrics", report.privacy.metrics
+    if not metrics.standard_errors:
+        return Section(title, [])
+    over = "participants"
+    if report.privacy.HasField("records"):
+        over = "records; the figures for evaluation take each site to hold records_per_site for it"
+    text = (
+        f"{metrics.share * 100:g}% of the budget pays for noise on the metrics, which are means over {over}. "
+        "Each standard error is for one round at the report goal, as a share of the metric's range. The loss, and "
+        f"any other metric with no bound, is capped at {exactly(metrics.cap)}."
+    )
+    errors = metrics.standard_errors
+    rows = [
+        (
+            each.metric,
+            _percent(each.training) if each.training else "n/a",
+            _percent(each.evaluation) if each.HasField("evaluation") else "n/a",
+            "no, the noise makes it useless" if each.useless else "yes",
+        )
+        for each in errors
+    ]
+    flagged = tuple(index for index, each in enumerate(errors) if each.useless)
+    table = Table(
+        ("Metric", "In training", "In evaluation", "Readable"), rows, numeric=(1, 2), flagged=flagged
+    )
+    return Section(title, [Paragraph(text), table])
+
+
+def metrics_noise_line(report: TaskReport) -> str:
+    """Each metric's standard error, in the phase where it is least."""
+    metrics = report.privacy.metrics
+    errors = [
+        f"{each.metric} {_percent(min(filter(None, (each.training, each.evaluation)), default=0))}"
+        + (" (the noise makes it useless)" if each.useless else "")
+        for each in metrics.standard_errors
+    ]
+    return (
+        f"{metrics.share * 100:g}% of the budget. As a share of the range: {', '.join(errors)}"
+        if errors
+        else ""
+    )
+
+
+def _percent(share: float) -> str:
+    return "over 100%" if share > 1 else f"±{100 * share:.3g}%"
+
+
+def spending(report: TaskReport, *charts: Block) -> Section:
+    spends = report.privacy.epsilon_by_round
+    text = "The ε spent if training stops early. Between two of these rounds, the later figure is the bound."
+    if report.privacy.metrics.evaluations:
+        text += " Each figure includes all the evaluations."
+    if report.privacy.HasField("records"):
+        text += " A round that a site ran counts, even if the server did not use it."
+    if is_sampled(report):
+        text += (
+            " All of them count on sampling; without it, the whole task spends "
+            f"ε = {at_most(report.privacy.epsilon_without_sampling)}."
+        )
+    table = Table(("Rounds", "ε"), [(f"{s.rounds:,}", at_most(s.epsilon)) for s in spends], numeric=(0, 1))
+    return Section("ε by round", [Paragraph(text), *charts, table] if spends else [])
+
+
+def candidate_name(candidate: PrivacyReport.Candidate) -> str:
+    sampled = " with sampling" if candidate.sampling == "POISSON" else ""
+    return f"{candidate.type}{sampled}{' (in use)' if candidate.chosen else ''}"
+
+
+def compared_in(report: TaskReport) -> str:
+    is_tuned = any(each.HasField("final_model_stddev") for each in report.privacy.comparison)
+    return "final model" if is_tuned else "total"
+
+
+def compared_noise(candidate: PrivacyReport.Candidate) -> float:
+    return candidate.final_model_stddev or candidate.largest_prefix_sum_stddev
+
+
+def comparison(report: TaskReport, *charts: Block) -> Section:
+    privacy = report.privacy
+    place = compared_in(report)
+    harm = (
+        "in their running total"
+        if place == "total"
+        else "that the server's momentum and schedule leave in it"
+    )
+    text = (
+        f"Each mechanism is calibrated to the budget of ε = {exactly(privacy.target_epsilon)}. A model "
+        f"accumulates its updates, so what hurts it is the noise {harm}. Less is better."
+    )
+    if any(c.chosen and c.noise_multiplier != privacy.noise_multiplier for c in privacy.comparison):
+        text += f" The task itself has a noise multiplier of {privacy.noise_multiplier:g}."
+    rows = [
+        (
+            candidate_name(candidate),
+            f"{candidate.noise_multiplier:g}",
+            at_most(compared_noise(candidate)),
+            at_most(candidate.max_loss) if candidate.HasField("max_loss") else "n/a",
+        )
+        for candidate in privacy.comparison
+    ]
+    table = Table(
+        ("Mechanism", "Noise multiplier", f"Noise in the {place}", "max_loss"), rows, numeric=(1, 2, 3)
+    )
+    return Section("Mechanisms compared", [Paragraph(text), *charts, table] if len(rows) > 1 else [])

@@ -1,0 +1,90 @@
+"""Signs that a row or a column is about to become training data by accident. Each gives a warning's text."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from task_builder.runtime.data.errors import listed, quoted
+from task_builder.runtime.data.numerals import means_missing
+from task_builder.runtime.data_settings import folded
+
+STATE_ORDER = 'state their order in the spec, with data { input_columns: ["NAME", "NAME"] }'
+_TOTAL = re.compile(r"(.*\s)?(sub-?)?totals?|(sub-?)?totals?\b[\s:(].*", re.IGNORECASE)
+_FULL_WIDTH = re.compile(r"[\uff10-\uff5a][\uff01-\uff5e\s]*")
+_WHOLE_NUMBER = re.compile(r"\+?0*([0-9]+?)([.,]0*)?")
+_ROUNDED_NUMBER = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]{2}")
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,9})\]?")
+_PARTS_OF_A_DATA_SET = {"train", "training", "test", "val", "valid", "validation", "eval", "evaluation"}
+_LEAST_COUNTING_ROWS = 8
+
+
+def totals_among(cells: Sequence[str]) -> Iterator[tuple[int, str]]:
+    """The cells that read like the name of a row of totals, each after its position."""
+    if "total" in "".join(cells).lower():
+        yield from ((i, cell) for i, cell in enumerate(cells) if _TOTAL.fullmatch(cell.strip(" :")))
+
+
+def unusual_form_among(cells: Sequence[object]) -> int | None:
+    """The first text that looks the same as one with other bytes."""
+    for index, cell in enumerate(cells):
+        if not isinstance(cell, str) or cell.isascii():
+            continue
+        if not unicodedata.is_normalized("NFC", cell) or _FULL_WIDTH.fullmatch(cell):
+            return index
+    return None
+
+
+def about_ids(ids: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Pairs of a kind and a warning."""
+    if missing := [each for each in ids if means_missing(each)]:
+        yield (
+            "missing ids",
+            f"the client ids {listed(missing)} may stand for a missing value, and each is read as one client; "
+            "if they do, give those rows their client or delete them",
+        )
+    if rounded := [each for each in ids if _ROUNDED_NUMBER.fullmatch(each)]:
+        yield (
+            "rounded ids",
+            f"the client ids {listed(rounded)} look like long numbers that a spreadsheet has rounded, which "
+            "merges clients; export the column as text",
+        )
+    if parts := [each for each in ids if folded(each) in _PARTS_OF_A_DATA_SET]:
+        yield (
+            "parts as ids",
+            f"{listed(parts)} are read as clients, and may be parts of a data set; give held-out data apart",
+        )
+    first_by_form: dict[str, str] = {}
+    pairs = []
+    for each in ids:
+        number = _WHOLE_NUMBER.fullmatch(form := folded(each))
+        if (first := first_by_form.setdefault(number[1] if number else form, each)) != each:
+            shown = ascii if folded(first) == form and first.lower() != each.lower() else quoted
+            pairs.append(f"{shown(first[:40])} and {shown(each[:40])}")
+    if pairs:
+        more = f", and {len(pairs) - 5:,} more" if len(pairs) > 5 else ""
+        yield (
+            "similar ids",
+            f"some client ids differ only in case or form, and are read as different clients: "
+            f"{', '.join(pairs[:5])}{more}; if they are one client, write its id one way",
+        )
+
+
+def about_order(names: Sequence[str]) -> str:
+    """Columns that are taken from left to right, and whose numbers have a gap or another order."""
+    matches = [match for name in names if (match := _NUMBERED.fullmatch(folded(name)))]
+    numbers = [int(match[2]) for match in matches]
+    if 2 * len(matches) <= len(names) or len({match[1] for match in matches}) > 1:
+        return ""
+    if numbers == list(range(numbers[0], numbers[0] + len(numbers))):
+        return ""
+    return (
+        f"the inputs are taken from left to right, {listed(names)}, though their numbers have a gap or another "
+        f"order; {STATE_ORDER}"
+    )
+
+
+def counts_rows(values: np.ndarray) -> bool:
+    """Whether a column's first values are 0, 1, 2 and so on, or 1, 2, 3."""
+    return len(values) >= _LEAST_COUNTING_ROWS and values[0] in (0, 1) and bool((np.diff(values) == 1).all())

@@ -1,0 +1,1 @@
+"""One round: its graphs, its noise, its checkpoints, and who may take part."""

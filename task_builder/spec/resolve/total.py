@@ -1,0 +1,69 @@
+"""Resolves the earlier tasks, and the budget that this task shares with them."""
+
+import dataclasses
+import json
+import os
+import pathlib
+import re
+
+from task_builder.privacy.figures import at_most
+from task_builder.privacy.history import UNREAD_ORIGIN, History, stated_cost
+from task_builder.privacy.plan import PrivacyRequest
+from task_builder.spec.resolve.section import Section
+from task_builder.support.diagnostics import has_errors, quoted
+
+EARLIER_TASKS = "differential_privacy.earlier_tasks"
+
+
+def earlier_paths(root: Section) -> list[pathlib.Path]:
+    """The resolved spec is kept in another folder, so it gets them as absolute paths."""
+    privacy, folder = root["differential_privacy"], root.findings.spec.folder
+    paths = []
+    for written in privacy.message.earlier_tasks:
+        is_remote = isinstance(folder, str) and "://" in folder and not written.startswith(("/", "~"))
+        if not written:
+            privacy.error("earlier_tasks", "has an empty entry", "give a bundle's folder or its report.json")
+        elif is_remote or re.match(r"\w+://", written):
+            message = f"has {quoted(written)}, which is not on this machine"
+            privacy.error("earlier_tasks", message, "download its report.json, and give the absolute path")
+        else:
+            paths.append(pathlib.Path(folder, os.path.expanduser(written)).absolute())
+    privacy.message.earlier_tasks[:] = [str(path).encode(errors="replace").decode() for path in paths]
+    return paths
+
+
+def with_history(root: Section, request: PrivacyRequest, history: History) -> PrivacyRequest | None:
+    """None if the total that the spec limits cannot be known."""
+    if has_errors(history.problems) or not root.is_sound(EARLIER_TASKS):
+        return None
+    privacy, budget = root["differential_privacy"], root["policies.model_release_policy"]
+    public = {task.name for task in history.tasks if task.public_data}
+    if (
+        unknown := set(privacy.message.public_data_tasks) - public
+    ) and history.initial_weights != UNREAD_ORIGIN:
+        message = f"has {quoted(min(unknown))}, but no earlier task without a guarantee has that name"
+        privacy.warn("public_data_tasks", message, "remove it; a task with a guarantee is always counted")
+    if history.counted and not budget.has("dp_total_epsilon"):
+        last = history.counted[-1]
+        budget.error(
+            "dp_total_epsilon",
+            f"is missing, but the earlier task {quoted(last.name)} has spent ε = {at_most(last.epsilon)} on the "
+            "same people, and this task adds to that",
+            "add dp_total_epsilon to model_release_policy: the most that all the tasks may spend together",
+        )
+    elif history.why_no_total and not history.counted and budget.has("dp_total_epsilon"):
+        budget.error(
+            "dp_total_epsilon", f"cannot be kept, since {history.why_no_total}", way_to_a_total(history)
+        )
+    if not budget.is_sound("dp_total_epsilon"):
+        return None
+    limit = budget.message.dp_total_epsilon or None
+    return dataclasses.replace(request, earlier=stated_cost(history.counted), total_target_epsilon=limit)
+
+
+def way_to_a_total(history: History) -> str:
+    names = dict.fromkeys(task.name for task in history.uncounted)
+    return (
+        "start from another model, or take that task out of earlier_tasks. If it read only public data, write "
+        f"differential_privacy {{ public_data_tasks: [{', '.join(map(json.dumps, names))}] }}"
+    )

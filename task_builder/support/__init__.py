@@ -1,0 +1,1 @@
+"""Diagnostics, users' files, Cloud Storage and the toolchain."""

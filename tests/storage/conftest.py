@@ -1,3 +1,0 @@
-from tests.storage.emulator import emulator, storage
-
-__all__ = ["emulator", "storage"]

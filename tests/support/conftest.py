@@ -1,0 +1,3 @@
+from tests.support.emulator import emulator, storage
+
+__all__ = ["emulator", "storage"]
