@@ -12,6 +12,7 @@ from tests import builds, numpy_rounds, outside, tff_executor
 from tests.numpy_rounds import flat
 from tests.odp_server import OdpTask, weights_in
 
+pytestmark = pytest.mark.slow
 ROUNDS = 3
 CASES = list(itertools.product(("FED_AVG", "FED_SGD"), builds.MECHANISMS))
 CLIENTS = builds.make_clients()

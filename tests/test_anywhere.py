@@ -23,6 +23,7 @@ from tests.runtime.edge import tree as edge
 from tests.targets.litert.programs import Case
 from tools.lock_requirements import closure
 
+pytestmark = pytest.mark.slow
 ROOT = pathlib.Path(__file__).parents[1]
 WHERE = "needs Python 3.11 on x86-64 Linux"
 

@@ -16,7 +16,7 @@ import task_builder
 from task_builder import InputError, SimulationOptions, UploadOptions
 from task_builder.bundle.contents import read_round
 from task_builder.local.rehearse.server_folder import ServerFolder, write_results
-from task_builder.privacy.model_record import read_record
+from task_builder.models.privacy_record import read_record
 from task_builder.runtime.round.checkpoints import decode_checkpoint, encode_checkpoint
 from task_builder.runtime.server.errors import JobError
 from task_builder.targets.nvflare.job import settings
@@ -28,6 +28,7 @@ from tests.runtime.edge.tree import Tree, token, until
 from tests.targets.nvflare.conftest import kit, session
 from tests.targets.nvflare.jobs import Job
 
+pytestmark = pytest.mark.slow
 __all__ = ["kit", "session"]
 MODEL = pathlib.Path("model.keras")
 URLS = " ".join(f'{name}_url: "{{storage_path}}/{name}"' for name in ("checkpoint", "client_plan", "plan"))

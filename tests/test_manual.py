@@ -13,6 +13,7 @@ from task_builder.support.toolchain.browser import browser_files
 from tests import tutorial
 from tests.namespace import run_isolated
 
+pytestmark = pytest.mark.slow
 ROOT = tutorial.ROOT
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 

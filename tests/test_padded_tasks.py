@@ -15,6 +15,8 @@ from task_builder.runtime.round.runner import Runner
 from task_builder.targets.nvflare.rules import identity
 from tests import builds, padded
 
+pytestmark = pytest.mark.slow
+
 
 def upload(bundle, examples):
     with Runner(read_round(bundle, "training")) as runner:

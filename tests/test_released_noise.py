@@ -7,7 +7,7 @@ from tests import builds, released_weights
 from tests.released_weights import BLANK_CLIENT, FEATURES, lattice_signal
 from tests.tff_executor import kernels_from_tff
 
-RELEASED = [name for name in builds.MECHANISMS if name != "BANDED"]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def bundles(tmp_path_factory):
             model,
             targets=["tff", "odp", "nvflare"],
         )
-        for name in RELEASED
+        for name in builds.MECHANISMS
     }
 
 
@@ -36,7 +36,7 @@ def from_tff(bundles, tmp_path_factory):
     return kernels_from_tff(paths, BLANK_CLIENT, tmp_path_factory.mktemp("tff"))
 
 
-@pytest.mark.parametrize("mechanism", RELEASED)
+@pytest.mark.parametrize("mechanism", builds.MECHANISMS)
 @pytest.mark.parametrize("target", ["simulator", "nvflare", "odp", "tff"])
 def test_there_is_no_lattice_and_a_restored_checkpoint_gets_new_noise(
     bundles, target, mechanism, tmp_path, request

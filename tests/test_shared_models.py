@@ -6,6 +6,7 @@ import pytest
 import task_builder
 from tests.outside import SHARED, needs_shared
 
+pytestmark = pytest.mark.slow
 CASES = SHARED / "cases" / "models"
 NAMES = sorted(path.name for path in CASES.glob("*/"))
 SETTINGS = {"soft_labels": 'label_dtype: "float32"'}

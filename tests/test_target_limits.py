@@ -19,6 +19,7 @@ from tests.local import runs
 from tests.models.builders import layers, sequential
 from tests.numpy_rounds import flat
 
+pytestmark = pytest.mark.slow
 IDS = np.array([[1, 2, 3, 0, 0], [4, 0, 5, 6, 7], [0, 0, 2, 2, 1], [8, 7, 6, 5, 4]], np.int32)
 TEXT = np.array([["The cat, the HAT"], ["hat"], ["a é cat"], ["é é"]], object)
 Y = np.array([[0], [2], [1], [2]])

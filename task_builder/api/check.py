@@ -12,13 +12,13 @@ from task_builder.privacy.history import UNREAD_ORIGIN, History
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.spec.resolve.options import ResolveOptions
-from task_builder.spec.resolve.records import protects_records
+from task_builder.spec.resolve.records import stated_unit
 from task_builder.spec.resolve.resolver import Resolution, draft_task, resolve
 from task_builder.spec.text.reading import read_spec, spec_from_message
 from task_builder.spec.text.spec import Spec
 from task_builder.support.diagnostics import Diagnostic, InputError, Severity, choice_help, error, quoted
 from task_builder.targets import DEFAULT_TARGETS, TARGETS, targets_named
-from task_builder.targets.target import serving_of, units_of
+from task_builder.targets.target import serving_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -92,7 +92,7 @@ def run_front_end(
     model = _local_model(draft.task.model.path if at_hand is None else at_hand)
     history = History()
     if not spec.has_syntax_errors:
-        units = units_of(targets_named(targets), by_record=protects_records(draft.root))
+        units = stated_unit(draft.root).nouns(targets_named(targets))
         public = spec.config.differential_privacy.public_data_tasks
         history = read_history(draft.earlier_paths, model, units, public)
     if model is None and at_hand is None:
@@ -111,11 +111,11 @@ def run_front_end(
 
 
 def _refuse_unfit_targets(spec: Spec, resolution: Resolution, targets: Sequence[str]) -> None:
-    unfit = [name for name in targets if not TARGETS[name].protects_records]
-    if unfit and resolution.task.plan_for_records:
-        fit = ",".join(name for name, target in TARGETS.items() if target.protects_records)
+    unit = resolution.task.unit
+    if unfit := [name for name in targets if unit not in TARGETS[name].protects]:
+        fit = ",".join(name for name, target in TARGETS.items() if unit in target.protects)
         message = (
-            f"unit: RECORD cannot be built for {', '.join(unfit)}: it needs participants that sample their own "
+            f"unit: {unit.name} cannot be built for {', '.join(unfit)}: it needs participants that sample their own "
             "records, draw cryptographic noise and keep a ledger"
         )
         help = (
@@ -201,7 +201,7 @@ def check(
 
 def report_of(checked: Checked) -> TaskReport:
     # These import NumPy, which a spec with a syntax error should not have to wait for.
-    from task_builder.privacy.totals import add_total
+    from task_builder.privacy.totals import add_total, task_id_of
     from task_builder.report.statement import assembling
     from task_builder.report.statement.privacy import privacy_report
 
@@ -209,7 +209,8 @@ def report_of(checked: Checked) -> TaskReport:
     unnoised = assembling.expected_unnoised_values(task.built_training) if task.built_training else []
     privacy = privacy_report(task, targets=targets_named(checked.targets), unnoised=unnoised)
     report = assembling.base_report(task, checked.targets, privacy)
-    add_total(report, checked.resolution, checked.history, checked.model_hash)
+    task_id = task_id_of(checked.resolution.config, report, checked.history, checked.model_hash)
+    add_total(report, task.privacy, checked.history, targets_named(checked.targets), task_id)
     report.metric_results.CopyFrom(
         assembling.metric_results((m.key for m in task.metrics), task.unknown_metrics)
     )

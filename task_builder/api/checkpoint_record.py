@@ -9,16 +9,18 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from task_builder.api.earlier_tasks import bundle_records
 from task_builder.bundle.reading import Bundle
 from task_builder.local.runs import run_folder
+from task_builder.models.privacy_record import parse_record
 from task_builder.privacy.figures import at_most
-from task_builder.privacy.model_record import NewerRecordError, parse_record
 from task_builder.privacy.totals import simulated
 from task_builder.proto.privacy_report_pb2 import TaskRecord
+from task_builder.report.statement.restating import bundle_records
+from task_builder.report.statement.verdict import unit_of
 from task_builder.runtime.round import graphs
 from task_builder.runtime.round.checkpoints import SIMULATION, CheckpointError, Origin
 from task_builder.runtime.server.ledger import is_checkpoint_of
+from task_builder.runtime.stored import NewerFormatError
 from task_builder.support.diagnostics import Diagnostic, InputError, Location, error, quoted, warning
 from task_builder.targets.nvflare.admin.job_folder import JOB_TARGETS, choose_job
 
@@ -66,7 +68,7 @@ def checkpoint_record(
         # That ledger does not say whether its job sent exact metrics, and a rebuild may send none at the same noise.
         privacy = bundle.report.privacy
         if bundle.manifest.format_version > 2 and not (
-            privacy.HasField("metrics") or privacy.HasField("records")
+            privacy.HasField("metrics") or unit_of(bundle.report).within_a_site
         ):
             tasks[-1] = copy.deepcopy(tasks[-1])
             tasks[-1].releases_exact_values = True
@@ -77,7 +79,7 @@ def _origin(state: Mapping[str, np.ndarray], place: Location | None) -> tuple[st
     try:
         origin = Origin.of(state) or Origin([])
         return origin.key, [parse_record(json.dumps(each)) for each in origin.builds]
-    except NewerRecordError:
+    except NewerFormatError:
         message, help = "a newer task_builder's task wrote the checkpoint", "upgrade task_builder"
     except (CheckpointError, ValueError):
         message, help = "the name of the checkpoint's task is damaged", "restore it from a good copy"

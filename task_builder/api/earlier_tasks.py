@@ -6,16 +6,15 @@ from collections.abc import Collection, Sequence
 from google.protobuf import json_format
 
 from task_builder.bundle import layout
-from task_builder.bundle.reading import Bundle, load_bundle
-from task_builder.privacy.history import UNKNOWN_ORIGIN, History, is_sound
-from task_builder.privacy.model_record import read_record
+from task_builder.bundle.reading import load_bundle
+from task_builder.models.privacy_record import read_record
+from task_builder.privacy.history import EARLIER_TASKS, SEPARATION, UNKNOWN_ORIGIN, History, is_sound
+from task_builder.privacy.plan import Condition
 from task_builder.proto.privacy_report_pb2 import TaskRecord
 from task_builder.proto.report_pb2 import TaskReport
-from task_builder.report.statement.verdict import SEPARATION, has_guarantee
-from task_builder.spec.resolve.total import EARLIER_TASKS
+from task_builder.report.statement.restating import bundle_records
 from task_builder.support.diagnostics import Diagnostic, InputError, error, printable, quoted, warning
 from task_builder.targets import targets_named
-from task_builder.targets.target import Condition
 
 _MAX_REPORT_BYTES = 64 << 20
 
@@ -66,23 +65,6 @@ def read_history(
         else:
             reasons.append(reason)
     return History(tuple(distinct.values()), origin, next(iter(reasons), ""), tuple(problems), tuple(counted))
-
-
-def bundle_records(bundle: Bundle) -> list[TaskRecord]:
-    """Those of the tasks before it, and then its own."""
-    # These modules take a while to import.
-    from task_builder.privacy.totals import digest, task_record
-    from task_builder.report.statement.restating import current_report, stored_plan, weaknesses
-
-    report = bundle.report
-    if report.privacy.tasks:  # Format 1 has none.
-        return list(current_report(bundle).privacy.tasks)
-    plan = stored_plan(bundle) if has_guarantee(report) and not weaknesses(bundle) else None
-    task_id = digest([dict(bundle.manifest.input_hashes), bundle.manifest.files[layout.SPEC].sha256])
-    record = task_record(task_id, report, plan, targets_named(report.task.targets))
-    if weaknesses(bundle):
-        record.no_guarantee = "it is a bundle of format 1, whose noise has a weakness"
-    return [record]
 
 
 def _records_at(path: pathlib.Path) -> list[TaskRecord]:

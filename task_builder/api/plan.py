@@ -13,6 +13,7 @@ from typing import Any
 
 from task_builder.api.check import Checked, Options, SpecSource, load_spec, run_front_end
 from task_builder.privacy.figures import at_most
+from task_builder.privacy.mechanisms import Mechanism
 from task_builder.privacy.plan import MOST_CHOSEN_BANDS, PrivacyPlan, PrivacyRequest, Sampling
 from task_builder.privacy.planner import plan_privacy
 from task_builder.proto import spec_pb2
@@ -39,14 +40,7 @@ _SEPARATION = "policies.min_separation_policy.minimum_separation"
 _TYPE, _SAMPLING, _BANDS = (f"{_PRIVACY}.{name}" for name in ("type", "sampling", "bands"))
 _MULTIPLIER = f"{_PRIVACY}.noise_multiplier"
 # What follows from the spec's own mechanism, or would get in the way of another.
-_REMOVED = (
-    "blt_decays",
-    "blt_scales",
-    "bands",
-    "band_coefficients",
-    "init_clip_norm",
-    "clipped_count_stddev",
-)
+_REMOVED = (*(name for each in Mechanism for name in each.fields), "init_clip_norm", "clipped_count_stddev")
 _TIE = 1.001  # Within this of the least noise, the simpler mechanism wins.
 
 
@@ -213,7 +207,7 @@ def _notes(config: spec_pb2.TaskConfig, request: PrivacyRequest, best: Choice) -
         yield f"For its bands, the server keeps {8 * (best.bands - 1):,} bytes for each trainable parameter."
     is_plain = request.server == type(request.server)()
     privacy = config.differential_privacy
-    if best.mechanism in ("BLT", "BANDED") and not (
+    if Mechanism[best.mechanism].fields and not (
         is_plain or privacy.noise_tuned_for or privacy.noise_multiplier
     ):
         yield "The server has momentum or a schedule, so noise_tuned_for: FINAL_MODEL would lower the noise further."
@@ -258,7 +252,7 @@ class _Search:
         training = resolve(_changed(self._spec, changes), self._options).task.training
         assert training and training.privacy
         found: PrivacyPlan = training.privacy
-        changes = {**changes, **({_BANDS: len(found.banded) or None} if kind else {}), **self._targets}
+        changes = {**changes, **({_BANDS: found.strategy.bands or None} if kind else {}), **self._targets}
         return Choice(
             changes={
                 path: value for path, value in changes.items() if value != _value(self._spec.config, path)
@@ -266,7 +260,7 @@ class _Search:
             mechanism=found.mechanism.name,
             is_sampled=found.sampling is Sampling.POISSON,
             separation=found.gap,
-            bands=len(found.banded),
+            bands=found.strategy.bands,
             noise_multiplier=found.noise_multiplier,
             noise=model_noise(training),
             epsilon=found.epsilon,

@@ -4,13 +4,13 @@ import dataclasses
 import math
 from collections.abc import Iterator
 
-from task_builder.bundle.reading import Bundle
+from task_builder.bundle.reading import Bundle, read_plan
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.conditions import Guarantee, guarantee_on
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.privacy.plan import PrivacyPlan
 from task_builder.privacy.totals import holding_total, may_miss_a_condition
-from task_builder.report.statement.restating import stored_history, stored_plan, weaknesses, why_outdated
+from task_builder.report.statement.restating import stored_history, weaknesses, why_outdated
 from task_builder.report.statement.verdict import has_guarantee
 from task_builder.runtime.server.population import Population
 from task_builder.support.diagnostics import quoted
@@ -28,9 +28,7 @@ class Spent:
 
 def guarantee_on_server(bundle: Bundle, target: str) -> Guarantee | None:
     """What the bundle's other targets lack makes no difference here. None if there is no guarantee."""
-    return (
-        guarantee_on(stored_plan(bundle), targets_named([target])) if has_guarantee(bundle.report) else None
-    )
+    return guarantee_on(read_plan(bundle), targets_named([target])) if has_guarantee(bundle.report) else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +46,7 @@ def objections(bundle: Bundle, target: str) -> Iterator[Objection]:
         help = "build it again, without --skip_dp_aggregator or exact_metrics"
         yield Objection(uncovered, "the task has no privacy guarantee", help)
         return
-    plan, history = stored_plan(bundle), stored_history(bundle.report)
+    plan, history = read_plan(bundle), stored_history(bundle.report)
     if found := weaknesses(bundle):
         yield Objection(uncovered, found[0].message, "build it again with this release")
     elif plan.request.exact_metrics:
@@ -101,7 +99,7 @@ def spent_of_total(population: Population) -> str:
 def spent_after(bundle: Bundle, target: str, rounds: int) -> Spent | None:
     if not (guarantee := guarantee_on_server(bundle, target)):
         return None
-    plan = stored_plan(bundle)
+    plan = read_plan(bundle)
     if plan.request.counts_in_full:
         rounds = plan.request.rounds
     stated = _epsilon(Accountant.for_plan(plan), plan, rounds, plan.epsilon)

@@ -1,6 +1,7 @@
 """The stages of a build that need TensorFlow, in order."""
 
 import importlib.metadata
+import json
 import pathlib
 import platform
 from collections.abc import Callable, Mapping, Sequence
@@ -16,14 +17,15 @@ from task_builder.models.data_fit import check_data_fit
 from task_builder.models.keras.adapted import require_public
 from task_builder.models.loading import load_model
 from task_builder.models.metrics.fitting import Metric, fit_metrics
+from task_builder.models.privacy_record import write_record
 from task_builder.models.saving import save_model
-from task_builder.privacy.model_record import write_record
-from task_builder.privacy.totals import add_total
+from task_builder.privacy.totals import add_total, task_id_of
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.report.render.page import render_page
 from task_builder.report.statement import assembling
 from task_builder.report.statement.privacy import privacy_report
 from task_builder.runtime.round.graphs import save_round
+from task_builder.runtime.stored import to_plain
 from task_builder.spec.text.spec import format_spec
 from task_builder.support.diagnostics import InputError, warning
 from task_builder.targets import TARGETS, targets_named
@@ -57,10 +59,14 @@ def fill_bundle(
     rejected = {**task.unknown_metrics, **{choice.key: why for choice, why in misfits.items()}}
     report = _report(compiled, checked.targets, metrics, rejected)
     save_model(model, folder / layout.MODEL)
-    add_total(
-        report, checked.resolution, checked.history, checked.model_hash or content_hash(folder / layout.MODEL)
-    )
+    weights = checked.model_hash or content_hash(folder / layout.MODEL)
+    task_id = task_id_of(checked.resolution.config, report, checked.history, weights)
+    add_total(report, task.privacy, checked.history, targets, task_id)
     write_record(folder / layout.PRIVACY_RECORD, report.privacy.tasks)
+    if task.privacy:
+        (folder / layout.PRIVACY_PLAN).write_text(
+            json.dumps(to_plain(task.privacy), indent=2), encoding="utf-8"
+        )
     for name, phase in compiled.phases.items():
         save_round(phase.round, folder / layout.ROUNDS / name)
 
@@ -84,7 +90,7 @@ def _report(
     privacy = privacy_report(
         compiled.task, targets=targets_named(targets), unnoised=unnoised, metrics=fitting
     )
-    if privacy.mechanism.band_coefficients:
+    if compiled.task.built_training and compiled.task.bands:
         privacy.mechanism.band_bytes = band_bytes(compiled.task, compiled.model)
     if parts := compiled.model.fitted_parts:
         privacy.assumptions.append(assembling.fitted_to_data(parts))

@@ -60,10 +60,10 @@ def tune(
             )
         # Sites that each add noise of their own cannot be stood in for.
         goal = task.built_training.cohort.report_goal
-        cohort = options.cohort or (goal if task.plan_for_records else min(goal, DEFAULT_COHORT))
+        cohort = options.cohort or (goal if task.unit.within_a_site else min(goal, DEFAULT_COHORT))
         scenario = training_scenario(report_of(checked), checked.resolution.config, options.rounds, cohort)
-        require_data(data, options.simulation())
-        run_folder.check_place(runs := pathlib.Path(options.simulation().run_dir or "runs"))
+        require_data(data, options.for_simulation())
+        run_folder.check_place(runs := pathlib.Path(options.for_simulation().run_dir or "runs"))
         output = None
         # The search itself writes the run folder's spec.
         if options.output and not (

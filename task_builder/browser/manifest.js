@@ -50,6 +50,7 @@ const VOCABULARY_FIELDS = [
  * @property {number} draws_size 0 if `step` has no such input.
  * @property {Layout} broadcast
  * @property {Layout} upload
+ * @property {string} [upload_encoding] Left out, it is FLOAT32.
  */
 
 /**
@@ -64,6 +65,9 @@ export function readManifest(bytes) {
         `program.json has format version ${fields.format_version}, ` +
           `and this client reads up to ${FORMAT_VERSION}; upgrade it`,
       );
+    }
+    if ((fields.upload_encoding ?? "FLOAT32") !== "FLOAT32") {
+      throw new DeviceError("program.json asks for an encoding that this client lacks; upgrade it");
     }
     requireFields(fields, FIELDS);
     for (const feature of fields.features) {

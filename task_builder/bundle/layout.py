@@ -8,6 +8,7 @@ REPORT_TEXT = "report.textproto"
 REPORT_JSON = "report.json"
 REPORT_HTML = "report.html"
 PRIVACY_RECORD = "privacy_record.json"  # What the targets name their checkpoints with.
+PRIVACY_PLAN = "privacy_plan.json"  # Only if the task has a guarantee.
 MODEL = "model"
 ROUNDS = "rounds"
 

@@ -7,6 +7,7 @@ import pathlib
 from collections.abc import Mapping
 
 from task_builder.bundle import layout
+from task_builder.runtime.stored import NewerFormatError, versioned
 from task_builder.support.diagnostics import InputError, Location, error
 
 FORMAT_VERSION = 3
@@ -69,19 +70,18 @@ def read_manifest(folder: pathlib.Path) -> Manifest:
 
     try:
         with path.open("rb") as file:
-            fields = json.loads(file.read(_MAX_BYTES))
-        if (version := fields["format_version"]) > FORMAT_VERSION:
-            raise refusal(
-                f"the bundle has format version {version}, and this task_builder reads up to {FORMAT_VERSION}",
-                "upgrade task_builder",
-            )
+            fields = versioned(file.read(_MAX_BYTES), FORMAT_VERSION)
         files = {
             name: FileHash(int(record["size"]), str(record["sha256"]))
             for name, record in fields["files"].items()
         }
         if any(name.startswith("/") or ".." in name.split("/") or not name.isprintable() for name in files):
             raise ValueError("a file is outside the bundle")
-        return Manifest(version, dict(fields["tool_versions"]), dict(fields["input_hashes"]), files)
+        return Manifest(
+            fields["format_version"], dict(fields["tool_versions"]), dict(fields["input_hashes"]), files
+        )
+    except NewerFormatError as failure:
+        raise refusal(f"the bundle {failure}", "upgrade task_builder") from None
     except (FileNotFoundError, NotADirectoryError):
         reason = "it is a file" if folder.is_file() else "there is no such folder"
         if folder.is_dir():

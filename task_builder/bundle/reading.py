@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 import os
 import pathlib
 from collections.abc import Iterator
@@ -11,8 +12,11 @@ from google.protobuf import json_format
 
 from task_builder.bundle import layout
 from task_builder.bundle.manifest import FileHash, Manifest, read_manifest
+from task_builder.bundle.migration import plan_from_report
+from task_builder.privacy.plan import PrivacyPlan
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
+from task_builder.runtime.stored import from_plain
 from task_builder.spec.text.reading import read_spec
 from task_builder.support import toolchain
 from task_builder.support.diagnostics import InputError, Location, error
@@ -71,6 +75,13 @@ def load_bundle(path: Bundle | str | os.PathLike[str]) -> Bundle:
 def read_config(bundle: Bundle) -> TaskConfig:
     """The spec as the build resolved it."""
     return read_spec(bundle.path / layout.SPEC).config
+
+
+def read_plan(bundle: Bundle) -> PrivacyPlan:
+    """Of a bundle that has a guarantee."""
+    if layout.PRIVACY_PLAN not in bundle.manifest.files:
+        return plan_from_report(bundle.report, read_config(bundle))
+    return from_plain(PrivacyPlan, json.loads(read_verified(bundle, layout.PRIVACY_PLAN)))
 
 
 def read_verified(bundle: Bundle, name: str) -> bytes:

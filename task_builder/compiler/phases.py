@@ -23,7 +23,7 @@ from task_builder.models.model import Model
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.runtime.round import graphs
 from task_builder.spec.metrics_noise import vector_bound
-from task_builder.spec.task import Task
+from task_builder.spec.task import Evaluation, Task, Training
 from task_builder.support.diagnostics import Diagnostic, InputError, error
 
 _MOST_BAND_BYTES = 3 << 29  # Of all the bands together. A checkpoint's tensor must stay under 2 GiB.
@@ -58,62 +58,73 @@ class Emitted:
 
 @unseeded_ops_allowed()
 def compile_phases(task: Task, model: Model, metrics: Sequence[Metric]) -> dict[str, Phase]:
-    """Returns the phases that the task's mode asks for."""
-    if task.plan_for_records:
-        return _record_level_phases(task, model, metrics)
+    """By name, for each of the task's phases."""
     _require_room_for_bands(task, model)
-    phases = {}
-    batching = batching_graph(model, task.batch_size)
-    trainer, evaluator = _meters(task, model, metrics)
-    process = task.training and composing.compose_training(model, trainer, task.training, task.max_batches)
-    initialize = process.initialize if process else composing.untrained_state(model, evaluator)
-    initialize_proto = serialize(initialize)
-    bound = _vector_bound(metrics)
+    compiler = (_SiteSteps if task.unit.within_a_site else _WholeUpdates)(task, model, metrics)
+    return {phase.name: getattr(compiler, phase.name)(phase) for phase in task.phases}
 
-    if process and (training := task.built_training):
-        next_ = serialize(process.next)
-        lowered = lower(initialize_proto, next_, model.schema, batching)
-        traffic = verify(lowered, training_claims(training, bound))
-        computations = {
-            "initialize": initialize_proto,
-            "next": next_,
-            "get_model_weights": serialize(process.get_model_weights),
-        }
-        phases[graphs.TRAINING] = Phase(computations, lowered.round, traffic)
 
-    if task.evaluation:
-        next_ = serialize(composing.compose_evaluation(model, evaluator, task.max_batches, initialize).next)
-        lowered = lower(initialize_proto, next_, model.schema, batching)
-        computations = {"initialize": initialize_proto, "next": next_}
-        phases[graphs.EVALUATION] = Phase(
-            computations, lowered.round, verify(lowered, evaluation_claims(task, bound))
+class _WholeUpdates:
+    """The server adds the noise. There is a method for each kind of phase, with its name."""
+
+    def __init__(self, task: Task, model: Model, metrics: Sequence[Metric]) -> None:
+        self._task, self._model, self._bound = task, model, _vector_bound(metrics)
+        self._batching = batching_graph(model, task.batch_size)
+        trainer, self._evaluator = _meters(task, model, metrics)
+        self._process: Any = task.training and composing.compose_training(
+            model, trainer, task.training, task.max_batches
         )
-    return phases
+        self._initialize = (
+            self._process.initialize if self._process else composing.untrained_state(model, self._evaluator)
+        )
+        self._first = serialize(self._initialize)
+
+    def training(self, training: Training) -> Phase:
+        claims = training_claims(training, self._bound)
+        return self._phase(claims, next=self._process.next, get_model_weights=self._process.get_model_weights)
+
+    def evaluation(self, _: Evaluation) -> Phase:
+        process = composing.compose_evaluation(
+            self._model, self._evaluator, self._task.max_batches, self._initialize
+        )
+        return self._phase(evaluation_claims(self._task, self._bound), next=process.next)
+
+    def _phase(self, claims: Any, **computations: Any) -> Phase:
+        protos = {"initialize": self._first} | {name: serialize(each) for name, each in computations.items()}
+        lowered = lower(self._first, protos["next"], self._model.schema, self._batching)
+        return Phase(protos, lowered.round, verify(lowered, claims))
 
 
-def _record_level_phases(task: Task, model: Model, metrics: Sequence[Metric]) -> dict[str, Phase]:
-    plan, training = task.plan_for_records, task.built_training
-    assert plan and training and plan.request.records
-    records = plan.request.records
-    refuse_mixing(model)
-    trainer, evaluator = _meters(task, model, metrics)
-    process = record_steps.compose_training(model, trainer, training)
-    initialize, parsing = serialize(process.initialize), parsing_graph(model.schema)
+class _SiteSteps:
+    """Each site adds the noise, in private steps."""
 
-    def phase(computation: Any, sampled: Sampled, *, training: bool) -> Phase:
-        next_ = serialize(computation)
-        lowered = lower(initialize, next_, model.schema, parsing, sampled)
-        traffic = verify_steps(lowered, step_claims(plan, _vector_bound(metrics), training=training))
-        return Phase({"initialize": initialize, "next": next_}, lowered.round, traffic)
+    def __init__(self, task: Task, model: Model, metrics: Sequence[Metric]) -> None:
+        assert task.privacy and task.training
+        refuse_mixing(model)
+        self._plan, self._model, self._bound = task.privacy, model, _vector_bound(metrics)
+        trainer, self._evaluator = _meters(task, model, metrics)
+        self._process = record_steps.compose_training(model, trainer, task.training)
+        self._first, self._parsing = serialize(self._process.initialize), parsing_graph(model.schema)
 
-    sampled = Sampled(records.steps, (records.batch_size, records.records_per_site))
-    phases = {graphs.TRAINING: phase(process.next, sampled, training=True)}
-    if task.evaluation:
-        goal = task.evaluation.cohort.report_goal
-        evaluation = record_steps.compose_evaluation(model, evaluator, goal, process.initialize)
+    def training(self, _: Training) -> Phase:
+        records = self._plan.request.records
+        assert records
+        sampled = Sampled(records.steps, (records.batch_size, records.records_per_site))
+        return self._phase(self._process.next, sampled, training=True)
+
+    def evaluation(self, evaluation: Evaluation) -> Phase:
+        goal = evaluation.cohort.report_goal
+        process = record_steps.compose_evaluation(
+            self._model, self._evaluator, goal, self._process.initialize
+        )
         # Every record: with a limit on batches, adding one would push another out.
-        phases[graphs.EVALUATION] = phase(evaluation.next, Sampled(1, (1, 1)), training=False)
-    return phases
+        return self._phase(process.next, Sampled(1, (1, 1)), training=False)
+
+    def _phase(self, computation: Any, sampled: Sampled, *, training: bool) -> Phase:
+        next_ = serialize(computation)
+        lowered = lower(self._first, next_, self._model.schema, self._parsing, sampled)
+        traffic = verify_steps(lowered, step_claims(self._plan, self._bound, training=training))
+        return Phase({"initialize": self._first, "next": next_}, lowered.round, traffic)
 
 
 def band_bytes(task: Task, model: Model) -> int:

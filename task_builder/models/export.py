@@ -5,77 +5,45 @@ import os
 import pathlib
 import tempfile
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from task_builder.models import containers, failures, inference, saving, sources
-from task_builder.models.functional.tracing import write_functional_model
-from task_builder.models.keras.keras2.files import write_keras2
-from task_builder.models.keras.keras3.archive import write_keras3
+from task_builder.models import containers, failures, inference, privacy_record, saving, sources
+from task_builder.models.formats import FOLDER, FOR_EVERY_MODEL, FORMATS, Form, Format, named
 from task_builder.models.keras.tracing import unrolled_inference
 from task_builder.models.loading import read_keras
-from task_builder.models.saving import Format
-from task_builder.privacy import model_record
 from task_builder.proto.privacy_report_pb2 import TaskRecord
 from task_builder.support.diagnostics import InputError, error
 from task_builder.support.user_files import Destination, PathLike, ends_with, refusal, user_path
 
 Arrays = Sequence[np.ndarray]
-Writer = Callable[[pathlib.Path, Arrays, Arrays, pathlib.Path], None]
 
-_FOLDER = ""
+_ONLY_A_GRAPH = (Format.FUNCTIONAL, Format.KERAS2_CUSTOM_OBJECT)
+# Any other name is a folder's.
+_EXTENSIONS = {".onnx", ".pb", ".pt", ".pth", ".safetensors", ".zip", *FOR_EVERY_MODEL}.union(
+    *(entry.forms for entry in FORMATS.values())
+)
+_SAVED_MODEL_ENTRIES = {"assets", "fingerprint.pb", "keras_metadata.pb", "saved_model.pb", "variables"}
 
 
-def _write_tflite(
+def write_npz(_: pathlib.Path, trainable: Arrays, non_trainable: Arrays, output: pathlib.Path) -> None:
+    saving.write_weights(output, trainable, non_trainable)
+
+
+def write_tflite(
     folder: pathlib.Path, trainable: Arrays, non_trainable: Arrays, output: pathlib.Path
 ) -> None:
     """A loop would need TensorFlow's ops, so a Keras model that was traced with one is traced again."""
     graph, file_format = saving.read_graph(folder / saving.INFERENCE_FILE), saving.read_description(folder)[0]
     if inference.has_recurrent_loop(graph) and file_format not in _ONLY_A_GRAPH:
-        extension, write = next(iter(_WRITERS[file_format].items()))
+        extension, form = next(iter(FORMATS[file_format].forms.items()))
         with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
-            write(folder, trainable, non_trainable, path := pathlib.Path(scratch, f"model{extension}"))
+            named(form.write)(
+                folder, trainable, non_trainable, path := pathlib.Path(scratch, f"model{extension}")
+            )
             graph = unrolled_inference(read_keras(path, sources.identify(path)).model)
     inference.write_tflite(folder, graph, [*trainable, *non_trainable], output)
-
-
-_ONLY_A_GRAPH = (Format.FUNCTIONAL, Format.KERAS2_CUSTOM_OBJECT)
-_FOR_EVERY_MODEL: Mapping[str, Writer] = {
-    ".npz": lambda _, trainable, non_trainable, output: saving.write_weights(
-        output, trainable, non_trainable
-    ),
-    ".tflite": _write_tflite,
-}
-# By the output's extension.
-_WRITERS: Mapping[Format, Mapping[str, Writer]] = {
-    Format.FUNCTIONAL: {_FOLDER: write_functional_model},
-    Format.KERAS2_ARCHIVE: {".keras": write_keras2},
-    Format.KERAS2_H5: {".h5": write_keras2},
-    Format.KERAS2_SAVED_MODEL: {_FOLDER: write_keras2},
-    Format.KERAS2_OBJECT: {".keras": write_keras2, ".h5": write_keras2, _FOLDER: write_keras2},
-    Format.KERAS2_CUSTOM_OBJECT: {_FOLDER: inference.write_saved_model},
-    Format.KERAS3_ARCHIVE: {".keras": write_keras3},
-}
-_EXTENSIONS = {
-    ".hdf5": ".h5",
-    **{
-        name: name
-        for name in (
-            ".h5",
-            ".keras",
-            ".npz",
-            ".tflite",
-            ".onnx",
-            ".pb",
-            ".pt",
-            ".pth",
-            ".safetensors",
-            ".zip",
-        )
-    },
-}
-_SAVED_MODEL_ENTRIES = {"assets", "fingerprint.pb", "keras_metadata.pb", "saved_model.pb", "variables"}
 
 
 def claim_output(
@@ -90,8 +58,8 @@ def claim_output(
 
     if not os.fspath(given):
         raise InputError(error("--output is empty", "give the path of the model to write"))
-    extension, _ = _writer(model_folder, user_path(given))
-    return Destination.claim(given, "--output", "model", objection, is_folder=extension == _FOLDER)
+    extension, _ = _form(model_folder, user_path(given))
+    return Destination.claim(given, "--output", "model", objection, is_folder=extension == FOLDER)
 
 
 def export_model(
@@ -102,7 +70,7 @@ def export_model(
     tasks: Sequence[TaskRecord] = (),
 ) -> None:
     """Writes straight to `output`. `tasks` are those that made the weights, for the model's privacy record."""
-    extension, write = _writer(model_folder, output)
+    extension, form = _form(model_folder, output)
     with _reading(model_folder):
         initial = saving.read_weights(model_folder / saving.WEIGHTS_FILE)
     trainable = _fitted("trainable", trainable, initial[0])
@@ -110,9 +78,10 @@ def export_model(
     output.parent.mkdir(parents=True, exist_ok=True)
     # TensorFlow reads characters such as [ in a path as a pattern, so it is given a plain link.
     with containers.aliased(output.parent, "export") as link:
-        write(model_folder, trainable, non_trainable, made := link / f"exported{extension}")
-        if tasks:
-            model_record.attach_record(made, tasks)
+        named(form.write)(model_folder, trainable, non_trainable, made := link / f"exported{extension}")
+        if tasks and form.record:
+            privacy_record.attach_record(made, tasks, named(form.record))
+        elif tasks:
             _add_mark(made, tasks[-1].name)
         made.rename(output)
 
@@ -121,22 +90,23 @@ def _reading(model_folder: pathlib.Path) -> contextlib.AbstractContextManager[No
     return failures.explained(model_folder, "the bundle's model cannot be read", "build the bundle again")
 
 
-def _writer(model_folder: pathlib.Path, output: pathlib.Path) -> tuple[str, Writer]:
+def _form(model_folder: pathlib.Path, output: pathlib.Path) -> tuple[str, Form]:
     with _reading(model_folder):
         file_format, _ = saving.read_description(model_folder)
-    extension = _EXTENSIONS.get(output.suffix.lower(), _FOLDER)
-    writers = {**_WRITERS[file_format], **_FOR_EVERY_MODEL}
-    if extension not in writers:
+    suffix = output.suffix.lower().replace(".hdf5", ".h5")
+    extension = suffix if suffix in _EXTENSIONS else FOLDER
+    forms = {**FORMATS[file_format].forms, **FOR_EVERY_MODEL}
+    if extension not in forms:
         choices = ", ".join(
-            f"a {name} file" if name else "a folder (a name with no extension)" for name in writers
+            f"a {name} file" if name else "a folder (a name with no extension)" for name in forms
         )
         found = f"a {extension} file" if extension else "a folder"
         raise refusal(
             output,
-            f"a {saving.Origin(file_format).kind} cannot be exported as {found}",
+            f"a {FORMATS[file_format].kind} cannot be exported as {found}",
             f"name one of: {choices}",
         )
-    return extension, writers[extension]
+    return extension, forms[extension]
 
 
 def _fitted(group: str, arrays: Arrays, initial: Arrays) -> list[np.ndarray]:
@@ -173,13 +143,13 @@ def _add_mark(model: pathlib.Path, task_name: str) -> None:
 
 def _is_export(path: pathlib.Path, task_name: str) -> bool:
     if path.is_dir():
-        extras = {entry.name for entry in path.glob(f"{model_record.EXTRA_ASSETS}/*")}
-        names = {entry.name for entry in path.iterdir()} - {model_record.EXTRA_ASSETS}
-        if extras != {model_record.NAME} or not names <= _SAVED_MODEL_ENTRIES:
+        extras = {entry.name for entry in path.glob(f"{privacy_record.EXTRA_ASSETS}/*")}
+        names = {entry.name for entry in path.iterdir()} - {privacy_record.EXTRA_ASSETS}
+        if extras != {privacy_record.NAME} or not names <= _SAVED_MODEL_ENTRIES:
             return False
     elif ends_with(path, _mark(task_name)):
         return True
     try:
-        return [task.name for task in model_record.read_record(path)[-1:]] == [task_name]
+        return [task.name for task in privacy_record.read_record(path)[-1:]] == [task_name]
     except InputError:
         return False

@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from task_builder.models import failures, sources
+from task_builder.models.formats import FORMATS, Format, named
 from task_builder.models.functional.saved import read_functional_model
 from task_builder.models.functional.tracing import from_functional, trace_functional_model
 from task_builder.models.keras.keras2.files import from_object, read_keras2
@@ -15,7 +16,6 @@ from task_builder.models.keras.keras3.adapters import prepare_adapters
 from task_builder.models.keras.keras3.archive import read_keras3
 from task_builder.models.keras.tracing import KerasSource, from_keras
 from task_builder.models.model import Model
-from task_builder.models.saving import Format
 from task_builder.spec.task import ModelSettings
 from task_builder.support.diagnostics import InputError, error
 
@@ -32,15 +32,18 @@ def load_model(source: Any, settings: ModelSettings, *, unroll: bool = True) -> 
             return _load_object(source, settings, unroll)
     path = pathlib.Path(source)
     with failures.reading(path):
-        model = _load_file(path, settings, unroll)
+        file_format = sources.identify(path)
+        model = named(FORMATS[file_format].load)(path, file_format, settings, unroll)
     return dataclasses.replace(
         model, warnings=tuple(failures.located(found, path) for found in model.warnings)
     )
 
 
-def _load_file(path: pathlib.Path, settings: ModelSettings, unroll: bool) -> Model:
-    if (file_format := sources.identify(path)) is Format.FUNCTIONAL:
-        return from_functional(read_functional_model(path), settings)
+def load_functional(path: pathlib.Path, _: Format, settings: ModelSettings, unroll: bool) -> Model:
+    return from_functional(read_functional_model(path), settings)
+
+
+def load_keras(path: pathlib.Path, file_format: Format, settings: ModelSettings, unroll: bool) -> Model:
     return _from_keras(read_keras(path, file_format), settings, unroll)
 
 

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import enum
 import json
 import pathlib
 import zipfile
@@ -13,35 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 from task_builder.compiler.graph.pure_graph import PureGraph
+from task_builder.models.formats import FORMATS, Format
 from task_builder.models.model import Model
 from task_builder.support.diagnostics import Diagnostic
 
 DESCRIPTION_FILE = "model.json"
 INFERENCE_FILE = "inference.pb"
 WEIGHTS_FILE = "weights.npz"
-
-
-class Format(enum.StrEnum):
-    """Where a model came from. The values are written into bundles."""
-
-    FUNCTIONAL = "functional_model"
-    KERAS2_ARCHIVE = "keras2_archive"
-    KERAS2_H5 = "keras2_h5"
-    KERAS2_SAVED_MODEL = "keras2_saved_model"
-    KERAS2_OBJECT = "keras2_object"
-    KERAS2_CUSTOM_OBJECT = "keras2_custom_object"  # Has Python code of its own, so it cannot be built again.
-    KERAS3_ARCHIVE = "keras3_archive"
-
-
-_KINDS = {
-    Format.FUNCTIONAL: "TFF FunctionalModel",
-    Format.KERAS2_ARCHIVE: "Keras 2 .keras file",
-    Format.KERAS2_H5: "Keras 2 .h5 file",
-    Format.KERAS2_SAVED_MODEL: "Keras 2 SavedModel",
-    Format.KERAS2_OBJECT: "Keras 2 model",
-    Format.KERAS2_CUSTOM_OBJECT: "Keras 2 model with custom code",
-    Format.KERAS3_ARCHIVE: "Keras 3 .keras file",
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +29,7 @@ class Origin:
 
     @property
     def kind(self) -> str:
-        return _KINDS[self.format]
+        return FORMATS[self.format].kind
 
 
 def source_files(

@@ -10,9 +10,8 @@ from typing import Any
 
 from task_builder.compiler.graph.nodes import library_of, reachable_functions
 from task_builder.models import containers, failures, op_rules, sources
+from task_builder.models.formats import FORMATS, Format, named
 from task_builder.models.keras.keras2.files import read_configuration
-from task_builder.models.keras.keras3.archive import read_keras3
-from task_builder.models.saving import Format
 from task_builder.support.diagnostics import InputError, error
 
 # The functions that TensorFlow adds to every SavedModel, and the ops that only they may use. They are never run.
@@ -25,20 +24,24 @@ def refuse_unsafe_model(path: pathlib.Path) -> None:
         if path.is_dir():
             _refuse_links(path)
         file_format = sources.identify(path)
-        if file_format is Format.KERAS3_ARCHIVE:
-            read_keras3(path)  # Builds only the layers in our own table.
-            return
-        if file_format is not Format.FUNCTIONAL:
-            read_configuration(path, file_format)
-        if file_format is Format.KERAS2_H5:
-            containers.check_hdf5(path)
-        elif file_format is Format.KERAS2_ARCHIVE:
-            with containers.archived_weights(path):
-                pass
-        else:
-            _refuse_unsafe_ops(sources.read_meta_graph(path))
-            with containers.saved_variables(path):
-                pass
+        named(FORMATS[file_format].screen)(path, file_format)
+
+
+def screen_keras2(path: pathlib.Path, file_format: Format) -> None:
+    read_configuration(path, file_format)
+    if file_format is Format.KERAS2_H5:
+        containers.check_hdf5(path)
+    elif file_format is Format.KERAS2_ARCHIVE:
+        with containers.archived_weights(path):
+            pass
+    else:
+        screen_saved_model(path, file_format)
+
+
+def screen_saved_model(path: pathlib.Path, _: Format) -> None:
+    _refuse_unsafe_ops(sources.read_meta_graph(path))
+    with containers.saved_variables(path):
+        pass
 
 
 def _refuse_links(folder: pathlib.Path) -> None:

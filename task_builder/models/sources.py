@@ -8,10 +8,11 @@ import h5py
 
 from task_builder.compiler.graph.internals import SavedModel
 from task_builder.models import containers
-from task_builder.models.saving import Format
+from task_builder.models.formats import FORMATS, Format, named
 from task_builder.support.diagnostics import InputError, error
 
 KERAS_METADATA = "keras_metadata.pb"
+_GRAPH = "saved_model.pb"
 
 _ACCEPTED = "give a .keras or .h5 file or a SavedModel folder from Keras's model.save(), or a saved TFF FunctionalModel"
 _PORT = "build the same model in Keras, copy the weights into it, and save it as a .keras file"
@@ -37,93 +38,122 @@ _FOREIGN_FILES = (
 
 
 def identify(path: pathlib.Path) -> Format:
-    if path.is_dir():
-        return _identify_folder(path)
-    if not path.is_file():
+    if not (path.is_dir() or path.is_file()):
         found = "is not a regular file" if path.exists() else "does not exist"
         raise InputError(
             error(f"the model {found}", "check model.path, which is relative to the spec, or --saved_model")
         )
-    with path.open("rb") as file:
-        start = file.read(512)
-    if start.startswith(b"\x89HDF") or h5py.is_hdf5(path):
-        return _identify_hdf5(path)
-    if start.startswith(b"PK") and zipfile.is_zipfile(path):
-        return _identify_zip(path)
-    if not start:
-        raise _not_a_model("an empty file", "copy or save the model again")
-    if path.name == "saved_model.pb":
-        raise _not_a_model("one file of a SavedModel", "give the folder that holds it")
-    for magic, offset, found, way_out in _FOREIGN_FILES:
-        if start.startswith(magic, offset):
-            raise _not_a_model(found, way_out)
-    raise _not_a_model("a file of an unknown kind", _ACCEPTED)
+    for file_format, entry in FORMATS.items():
+        if entry.recognize and named(entry.recognize)(path):
+            return file_format
+    found, way_out = _other_folder(path) if path.is_dir() else _other_file(path)
+    raise InputError(error(f"this is not a model that a task can be built from: it is {found}", way_out))
+
+
+def is_functional(path: pathlib.Path) -> bool:
+    objects = read_meta_graph(path).object_graph_def.nodes if (path / _GRAPH).is_file() else ()
+    attributes = {child.local_name for child in objects[0].children} if objects else set()
+    return {"_weights", "predict_on_batch_training", "loss"} <= attributes
+
+
+def is_keras2_saved_model(path: pathlib.Path) -> bool:
+    return (path / _GRAPH).is_file() and (path / KERAS_METADATA).is_file()
+
+
+def is_keras2_h5(path: pathlib.Path) -> bool:
+    return _is_hdf5(path) and (version := _hdf5_version(path)) is not None and not version.startswith("3")
+
+
+def is_keras2_archive(path: pathlib.Path) -> bool:
+    return (_archive_version(path) or "").partition(".")[0] == "2"
+
+
+def is_keras3_archive(path: pathlib.Path) -> bool:
+    return (_archive_version(path) or "").partition(".")[0] == "3"
 
 
 def read_meta_graph(folder: pathlib.Path) -> Any:
-    meta_graphs = SavedModel.FromString((folder / "saved_model.pb").read_bytes()).meta_graphs
+    meta_graphs = SavedModel.FromString((folder / _GRAPH).read_bytes()).meta_graphs
     if not meta_graphs:
         raise ValueError("its saved_model.pb holds no graph")
     return meta_graphs[0]
 
 
-def _not_a_model(found: str, way_out: str) -> InputError:
-    return InputError(error(f"this is not a model that a task can be built from: it is {found}", way_out))
+def _start(path: pathlib.Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(512)
 
 
-def _identify_folder(folder: pathlib.Path) -> Format:
-    if (folder / "saved_model.pb").is_file():
-        objects = read_meta_graph(folder).object_graph_def.nodes
-        attributes = {child.local_name for child in objects[0].children} if objects else set()
-        if {"_weights", "predict_on_batch_training", "loss"} <= attributes:
-            return Format.FUNCTIONAL
-        if (folder / KERAS_METADATA).is_file():
-            return Format.KERAS2_SAVED_MODEL
-        raise _not_a_model(
+def _is_hdf5(path: pathlib.Path) -> bool:
+    return path.is_file() and (_start(path).startswith(b"\x89HDF") or h5py.is_hdf5(path))
+
+
+def _hdf5_version(path: pathlib.Path) -> str | None:
+    """Keras's. None if the file has no layers."""
+    with containers.open_hdf5(path) as file:
+        version = file.attrs.get("keras_version", "") if "model_config" in file.attrs else None
+    return version.decode() if isinstance(version, bytes) else version and str(version)
+
+
+def _members(path: pathlib.Path) -> list[str] | None:
+    """Of a folder or a zip archive."""
+    if path.is_dir():
+        return sorted(entry.name for entry in path.iterdir())
+    if not (_start(path).startswith(b"PK") and zipfile.is_zipfile(path)):
+        return None
+    with zipfile.ZipFile(path) as archive:
+        return archive.namelist()
+
+
+def _archive_version(path: pathlib.Path) -> str | None:
+    """Keras's. None unless it is a .keras archive, packed or not."""
+    if not {containers.CONFIG_MEMBER, containers.METADATA_MEMBER} <= set(_members(path) or ()):
+        return None
+    return str(containers.read_json(path, containers.METADATA_MEMBER)["keras_version"])
+
+
+def _other_folder(folder: pathlib.Path) -> tuple[str, str]:
+    """What it is, and the way out."""
+    if (folder / _GRAPH).is_file():
+        return (
             "a SavedModel for serving, with neither Keras's layers nor a FunctionalModel in it",
             'save it with model.save("model.keras") or tff.learning.models.save_functional_model()',
         )
-    names = sorted(entry.name for entry in folder.iterdir())
-    if {containers.CONFIG_MEMBER, containers.METADATA_MEMBER} <= set(names):
-        return _archive_format(folder)
-    if not names:
-        raise _not_a_model("an empty folder", _ACCEPTED)
-    raise _not_a_model(
-        f"a folder with no saved_model.pb (it holds {', '.join(map(repr, names[:5]))})", _ACCEPTED
-    )
+    if _archive_version(folder) is not None:
+        return _other_archive(folder)
+    if not (names := _members(folder)):
+        return "an empty folder", _ACCEPTED
+    return f"a folder with no saved_model.pb (it holds {', '.join(map(repr, names[:5]))})", _ACCEPTED
 
 
-def _identify_zip(path: pathlib.Path) -> Format:
-    with zipfile.ZipFile(path) as archive:
-        names = archive.namelist()
-    if {containers.CONFIG_MEMBER, containers.METADATA_MEMBER} <= set(names):
-        return _archive_format(path)
-    if any(name.endswith("data.pkl") for name in names):
-        raise _not_a_model("a PyTorch file", _PORT)
-    if names and all(name.endswith(".npy") for name in names):
-        raise _not_a_model("a NumPy archive, with arrays but no model", _ACCEPTED)
-    raise _not_a_model("a zip archive that Keras did not write", "unpack it first, if the model is inside")
-
-
-def _archive_format(archive: pathlib.Path) -> Format:
-    version = str(containers.read_json(archive, containers.METADATA_MEMBER)["keras_version"])
-    formats = {"2": Format.KERAS2_ARCHIVE, "3": Format.KERAS3_ARCHIVE}
-    if (major := version.partition(".")[0]) not in formats:
-        raise _not_a_model(f"a file of Keras {version!r}", "save it with Keras 2 or 3")
-    return formats[major]
-
-
-def _identify_hdf5(path: pathlib.Path) -> Format:
-    with containers.open_hdf5(path) as file:
-        has_model = "model_config" in file.attrs
-        version = file.attrs.get("keras_version", "")
-    if not has_model:
-        raise _not_a_model(
-            "an HDF5 file with weights at most, and no layers", "use model.save(), not save_weights()"
-        )
-    if (version.decode() if isinstance(version, bytes) else str(version)).startswith("3"):
-        raise _not_a_model(
+def _other_file(path: pathlib.Path) -> tuple[str, str]:
+    if _is_hdf5(path):
+        if _hdf5_version(path) is None:
+            return "an HDF5 file with weights at most, and no layers", "use model.save(), not save_weights()"
+        return (
             "an .h5 file from Keras 3, whose models are read from .keras files only",
             'in Keras 3, run keras.models.load_model("model.h5").save("model.keras")',
         )
-    return Format.KERAS2_H5
+    if _members(path) is not None:
+        return _other_archive(path)
+    if not (start := _start(path)):
+        return "an empty file", "copy or save the model again"
+    if path.name == _GRAPH:
+        return "one file of a SavedModel", "give the folder that holds it"
+    known = (
+        (found, way_out)
+        for magic, offset, found, way_out in _FOREIGN_FILES
+        if start.startswith(magic, offset)
+    )
+    return next(known, ("a file of an unknown kind", _ACCEPTED))
+
+
+def _other_archive(path: pathlib.Path) -> tuple[str, str]:
+    names = _members(path) or []
+    if (version := _archive_version(path)) is not None:
+        return f"a file of Keras {version!r}", "save it with Keras 2 or 3"
+    if any(name.endswith("data.pkl") for name in names):
+        return "a PyTorch file", _PORT
+    if names and all(name.endswith(".npy") for name in names):
+        return "a NumPy archive, with arrays but no model", _ACCEPTED
+    return "a zip archive that Keras did not write", "unpack it first, if the model is inside"

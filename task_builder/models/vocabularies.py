@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from task_builder.compiler.graph.internals import all_layers, inner_lookup, text_settings
+from task_builder.compiler.graph.nodes import Mark
 from task_builder.models.keras.plain_forms import overridden
 from task_builder.runtime.device import vocabulary as words
 from task_builder.runtime.device.vocabulary import Vocabulary
@@ -155,7 +156,7 @@ class Lookups:
         if isinstance(lookup.on_device, Obstacle):
             return output
         # A device's program starts here. Taking the size from the input lets shape inference follow the batch.
-        return tf.reshape(output, [tf.shape(inputs)[0], *lookup.shape], lookup.node)
+        return Mark.LOOKED_UP.on(tf.reshape(output, [tf.shape(inputs)[0], *lookup.shape]), lookup.node)
 
 
 def _as_bytes(token: bytes | str | int) -> bytes:

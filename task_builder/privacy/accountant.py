@@ -7,17 +7,10 @@ from collections.abc import Callable
 
 from scipy import optimize
 
-from task_builder.privacy import banded, blt, tree
 from task_builder.privacy.figures import round_up
-from task_builder.privacy.plan import (
-    MOST_CHOSEN_BANDS,
-    BltBuffers,
-    Mechanism,
-    MetricsNoise,
-    PrivacyPlan,
-    PrivacyRequest,
-    Sampling,
-)
+from task_builder.privacy.mechanisms import Mechanism
+from task_builder.privacy.mechanisms.independent import Strategy
+from task_builder.privacy.plan import MetricsNoise, PrivacyPlan, PrivacyRequest, Sampling
 from task_builder.runtime.accounting import gaussian, poisson
 from task_builder.runtime.accounting.cost import TAIL_SHARE, Cost, Sampled
 
@@ -36,37 +29,22 @@ class Accountant:
     request: PrivacyRequest
     mechanism: Mechanism
     sampling: Sampling
-    buffers: BltBuffers | None
+    strategy: Strategy = dataclasses.field(default_factory=Strategy)
     metrics: MetricsNoise | None = (
         None  # A plan's. Otherwise it follows from the share and the update's noise.
     )
 
-    banded: tuple[float, ...] = ()
-
     @classmethod
     def for_request(cls, request: PrivacyRequest, mechanism: Mechanism, sampling: Sampling) -> "Accountant":
-        buffers = None
-        if mechanism is Mechanism.BLT:
-            limits = request.rounds, request.gap, request.participations
-            buffers = request.blt or blt.best_buffers(*limits, request.fitted_to)
-        if mechanism is not Mechanism.BANDED:
-            return cls(request, mechanism, sampling, buffers)
-        coefficients = request.band_coefficients
-        if not coefficients:
-            # Whatever noise is given, the choice is made at the budget.
-            bands = request.bands or _best_bands(
-                dataclasses.replace(request, noise_multiplier=None, blt=None), sampling
-            )
-            coefficients = banded.best_coefficients(bands, request.rounds, request.fitted_to)
-        return cls(request, mechanism, sampling, None, banded=coefficients)
+        return cls(request, mechanism, sampling, mechanism.strategy.fitted(request, sampling))
 
     @classmethod
     def for_plan(cls, plan: PrivacyPlan) -> "Accountant":
-        return cls(plan.request, plan.mechanism, plan.sampling, plan.blt, plan.metrics, plan.banded)
+        return cls(plan.request, plan.mechanism, plan.sampling, plan.strategy, plan.metrics)
 
     @property
     def _groups(self) -> int:
-        return len(self.banded) if self.banded and self.sampling is Sampling.POISSON else 1
+        return self.strategy.bands or 1 if self.sampling is Sampling.POISSON else 1
 
     def _limits(self, rounds: int | None = None) -> PrivacyRequest:
         """The request up to that round. Taking turns in groups keeps a device's rounds apart too."""
@@ -83,13 +61,7 @@ class Accountant:
         request = self._limits(rounds)
         if request.metrics and request.only_evaluates:
             return request.metrics.participations
-        if self.banded:
-            return banded.sensitivity_squared(self.banded, request.gap, request.participations)
-        if self.buffers:
-            return blt.sensitivity_squared(self.buffers, request.rounds, request.gap, request.participations)
-        if lengths := self.mechanism.tree_lengths(request.rounds):
-            return tree.sensitivity_squared(lengths, request.gap, request.participations)
-        return request.releases
+        return self.strategy.sensitivity_squared(request.rounds, request.gap, request.releases)
 
     def metrics_noise(self, noise: float) -> MetricsNoise | None:
         """The share goes half to training and half to evaluation, if there is any."""
@@ -188,41 +160,13 @@ class Accountant:
             noise_multiplier=noise,
             update_noise_multiplier=update_noise,
             clipped_count_stddev=count_stddev,
-            blt=self.buffers,
+            parameters=self.strategy.parameters,
             gap=self.request.gap,
             participations=self.request.participations,
             epsilon=self.epsilon(noise),
             metrics=self.metrics_noise(noise),
             total_epsilon=self.total_epsilon(noise) if self.request.total_target_epsilon else None,
-            banded=self.banded,
         )
-
-
-@functools.lru_cache(maxsize=16)
-def _best_bands(request: PrivacyRequest, sampling: Sampling) -> int:
-    """More bands cancel more noise, and gain less from sampling. Fewer than the separation would leave rounds short."""
-    most = min(MOST_CHOSEN_BANDS, request.rounds)
-    if sampling is Sampling.NONE:
-        return min(most, request.gap)
-    most = min(most, request.most_groups)
-
-    @functools.cache
-    def noise_left(bands: int) -> float:
-        coefficients = banded.best_coefficients(bands, request.rounds, request.fitted_to)
-        noise = Accountant(request, Mechanism.BANDED, sampling, None, banded=coefficients).calibrated_noise()
-        return (noise or math.inf) * math.sqrt(
-            banded.final_variance(coefficients, request.rounds, request.fitted_to)
-        )
-
-    # The figure has one trough, with small steps where ⌈T/b⌉ changes. So each pass looks closer around the best.
-    low, high = min(request.gap, most), most
-    while True:
-        tried = sorted({round(low * (high / low) ** (step / 6)) for step in range(7)})
-        best = tried.index(min(tried, key=noise_left))
-        nearer = tried[max(best - 1, 0)], tried[min(best + 1, len(tried) - 1)]
-        if nearer[1] - nearer[0] <= 2 or nearer == (low, high):
-            return tried[best]
-        low, high = nearer
 
 
 def _least_noise(request: PrivacyRequest, cost: Callable[[float], Cost], guess: float = 1.0) -> float | None:

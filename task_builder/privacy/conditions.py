@@ -2,14 +2,17 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.figures import at_most
-from task_builder.privacy.plan import PrivacyPlan, Sampling
+from task_builder.privacy.history import DELTA, EXACT_METRICS, SAMPLING, SEPARATION
+from task_builder.privacy.plan import Condition, PrivacyPlan, Sampling
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
-from task_builder.report.statement.verdict import DELTA, EXACT_METRICS, SAMPLING, SEPARATION
 from task_builder.support.diagnostics import Diagnostic, sentence, warning
-from task_builder.targets.target import Condition, Target
+
+if TYPE_CHECKING:
+    from task_builder.targets.target import Target
 
 _WEAK_DELTA = 0.01
 _SOUND_DELTA = 1e-5  # What ε is given at when the spec's δ promises little.
@@ -18,7 +21,7 @@ _SOUND_DELTA = 1e-5  # What ε is given at when the spec's δ promises little.
 @dataclasses.dataclass(frozen=True)
 class _Unmet:
     field: str
-    target: Target | None
+    target: "Target | None"
     description: str
     help: str
     without: dict[str, object]  # The changes to the request that stop counting on it. Empty if none can.
@@ -55,7 +58,7 @@ class Guarantee:
             yield warning(f"the guarantee is conditional. {fact}{outcome}", each.help, field=each.field)
 
 
-def guarantee_on(plan: PrivacyPlan, targets: Sequence[Target]) -> Guarantee:
+def guarantee_on(plan: PrivacyPlan, targets: Sequence["Target"]) -> Guarantee:
     accountant, noise = Accountant.for_plan(plan), plan.noise_multiplier
 
     def without(unmet: Sequence[_Unmet]) -> Accountant:
@@ -64,9 +67,8 @@ def guarantee_on(plan: PrivacyPlan, targets: Sequence[Target]) -> Guarantee:
         sampling = Sampling.NONE if "sampling" in changes else plan.sampling
         return dataclasses.replace(accountant, request=request, sampling=sampling)
 
-    servers = (
-        [] if plan.request.records else targets
-    )  # Sites sample their own records, and keep their own limits.
+    # Sites sample their own records, and keep their own limits.
+    servers = [] if plan.request.unit.within_a_site else targets
     sampling, limits = list(_unmet_sampling(plan, targets)), list(_unmet_limits(plan, servers))
     unmet = [*sampling, *limits]
     unsampled = without(unmet).epsilon_without_sampling(noise)
@@ -77,15 +79,15 @@ def guarantee_on(plan: PrivacyPlan, targets: Sequence[Target]) -> Guarantee:
     return Guarantee(tuple(unmet), guarantee.epsilon(noise), guarantee.request.delta, unsampled, guarantee)
 
 
-def _lacking(targets: Sequence[Target], condition: Condition) -> Target | None:
+def _lacking(targets: Sequence["Target"], condition: Condition) -> "Target | None":
     return next((target for target in targets if target.lacks(condition)), None)
 
 
-def _unmet_sampling(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[_Unmet]:
+def _unmet_sampling(plan: PrivacyPlan, targets: Sequence["Target"]) -> Iterator[_Unmet]:
     target = _lacking(targets, Condition.SAMPLING)
     if (
         plan.sampling is Sampling.POISSON
-        and not plan.request.records
+        and not plan.request.unit.within_a_site
         and (target or not plan.samples_as_stated)
     ):
         fact = (
@@ -99,7 +101,7 @@ def _unmet_sampling(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[_U
         )
 
 
-def _unmet_limits(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[_Unmet]:
+def _unmet_limits(plan: PrivacyPlan, targets: Sequence["Target"]) -> Iterator[_Unmet]:
     request = plan.request
     # Without the separation, a cap that it made idle is all that is left, if the target can keep one.
     uncapped = _lacking(targets, Condition.PARTICIPATION_CAP)

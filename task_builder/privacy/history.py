@@ -1,11 +1,22 @@
 """The tasks that came before this one: those that its spec lists, and those that made its initial weights."""
 
 import dataclasses
+import json
 from collections.abc import Iterable
 
 from task_builder.proto.privacy_report_pb2 import TaskRecord
 from task_builder.runtime.accounting.cost import Cost, Sampled
 from task_builder.support.diagnostics import Diagnostic
+
+# The fields of some of a report's conditions.
+SAMPLING = "differential_privacy.sampling"
+SEPARATION = "policies.min_separation_policy.minimum_separation"
+DELTA = "policies.model_release_policy.dp_delta"
+EXACT_METRICS = "differential_privacy.exact_metrics"
+PUBLIC_DATA_TASKS = "differential_privacy.public_data_tasks"
+ADAPTED = "model.adapted_to_public_data"
+FORMAT = "format_version"  # The bundle's.
+EARLIER_TASKS = "differential_privacy.earlier_tasks"
 
 UNKNOWN_ORIGIN = (
     "Not known: the model carries no privacy record. If it was trained on the same people's data, "
@@ -58,4 +69,12 @@ def is_sound(task: TaskRecord) -> bool:
             for each in cost.sampled
         )
         for cost in costs
+    )
+
+
+def way_to_a_total(history: History) -> str:
+    names = dict.fromkeys(task.name for task in history.uncounted)
+    return (
+        "start from another model, or take that task out of earlier_tasks. If it read only public data, write "
+        f"differential_privacy {{ public_data_tasks: [{', '.join(map(json.dumps, names))}] }}"
     )

@@ -7,43 +7,23 @@ import math
 
 import numpy as np
 
-from task_builder.privacy import banded, blt, tree
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.plan import PrivacyPlan
-from task_builder.privacy.server_steps import round_weights
 
 
 def round_stddevs(plan: PrivacyPlan) -> np.ndarray:
     """Entry t is the standard deviation of the noise in round t's sum, counting from 0."""
-    rounds = plan.request.rounds
-    if plan.blt:
-        variances = blt.round_variances(plan.blt, rounds)
-    elif plan.banded:
-        variances = banded.round_variances(plan.banded, rounds)
-    elif lengths := plan.mechanism.tree_lengths(rounds):
-        variances = tree.round_variances(lengths)
-    else:
-        variances = np.ones(rounds)
-    return plan.update_noise_multiplier * np.sqrt(variances)
+    return plan.update_noise_multiplier * np.sqrt(plan.strategy.round_variances(plan.request.rounds))
 
 
 def prefix_stddevs(plan: PrivacyPlan) -> np.ndarray:
     """Entry t is the standard deviation of the noise in the total of rounds 0 to t."""
-    return plan.update_noise_multiplier * np.sqrt(_prefix_variances(plan))
+    return plan.update_noise_multiplier * np.sqrt(plan.strategy.prefix_variances(plan.request.rounds))
 
 
 def final_model_stddev(plan: PrivacyPlan) -> float:
     """What the server's momentum and schedule leave in the last model, at a server learning rate of 1."""
-    request = plan.request
-    weights = round_weights(request.server, request.rounds)
-    if plan.blt:
-        variance = blt.final_variance(plan.blt, weights)
-    elif plan.banded:
-        variance = banded.final_variance(plan.banded, request.rounds, request.server)
-    elif lengths := plan.mechanism.tree_lengths(request.rounds):
-        variance = tree.final_variance(lengths, weights)
-    else:
-        variance = float(weights @ weights)
+    variance = plan.strategy.final_variance(plan.request.rounds, plan.request.server)
     return plan.update_noise_multiplier * math.sqrt(variance)
 
 
@@ -54,15 +34,7 @@ def ranking_stddev(plan: PrivacyPlan) -> float:
 
 def max_loss(plan: PrivacyPlan) -> float:
     """The sensitivity times the largest prefix sum's standard deviation, at a multiplier of 1."""
-    return math.sqrt(Accountant.for_plan(plan).sensitivity_squared() * _prefix_variances(plan).max())
-
-
-def _prefix_variances(plan: PrivacyPlan) -> np.ndarray:
-    rounds = plan.request.rounds
-    if plan.blt:
-        return blt.prefix_variances(plan.blt, rounds)
-    if plan.banded:
-        return banded.prefix_variances(plan.banded, rounds)
-    if lengths := plan.mechanism.tree_lengths(rounds):
-        return tree.prefix_variances(lengths)
-    return np.arange(1.0, rounds + 1)
+    return math.sqrt(
+        Accountant.for_plan(plan).sensitivity_squared()
+        * plan.strategy.prefix_variances(plan.request.rounds).max()
+    )

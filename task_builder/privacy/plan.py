@@ -2,9 +2,16 @@
 
 import dataclasses
 import enum
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING
 
+from task_builder.privacy.mechanisms import Mechanism
 from task_builder.privacy.server_steps import ServerSteps
 from task_builder.runtime.accounting.cost import Cost
+
+if TYPE_CHECKING:
+    from task_builder.privacy.mechanisms.independent import Strategy
+    from task_builder.targets.target import Target
 
 # The default δ is at most one over this, as in ODP's builder.
 ASSUMED_POPULATION = 3_000_000
@@ -12,64 +19,52 @@ ASSUMED_POPULATION = 3_000_000
 TARGET_UNCLIPPED_QUANTILE = 0.5
 CLIP_LEARNING_RATE = 0.2
 COUNT_CLIP = 0.5  # A device adds ± this to the count of unclipped updates, or 0 if its update is zero.
-# Devices clip to this share below the clip norm, since float32 clipping overshoots by up to 7.4e-6.
-CLIP_MARGIN = 2.0**-15
 # A noised sum is rounded to the largest power of two that fits this often into the noise's standard deviation.
 STEPS_PER_STDDEV = 256
 # Float32 squares anything below 1e-19 to zero, so an update could pass a much smaller clip norm unmeasured.
 LEAST_CLIP_NORM = 1e-12
-# The adaptive tree starts afresh after this many rounds, and then at this period.
-FIRST_TREE_ROUNDS = 128
-LATER_TREE_ROUNDS = 1024
-# With either tree, an update with an element above this multiple of the (initial) clip norm is zeroed.
-ZEROING_MULTIPLE = 100
 # The server keeps a model-sized vector for each band, so more than this must be asked for.
 MOST_CHOSEN_BANDS = 64
 
+Parameters = tuple[tuple[str, tuple[float, ...]], ...]  # A strategy's, by the names of the spec's fields.
 
-class Mechanism(enum.Enum):
-    FIXED_GAUSSIAN = enum.auto()
-    TREE_AGGREGATION = enum.auto()
-    ADAPTIVE_GAUSSIAN = enum.auto()
-    ADAPTIVE_TREE = enum.auto()
-    BLT = enum.auto()
-    BANDED = enum.auto()
 
-    @property
-    def adaptive(self) -> bool:
-        return self in (Mechanism.ADAPTIVE_GAUSSIAN, Mechanism.ADAPTIVE_TREE)
+class Unit(enum.Enum):
+    """Whose data the guarantee is about. Named as in the spec."""
+
+    PARTICIPANT = "participant"  # A whole device or site.
+    RECORD = "record"
 
     @property
-    def correlated(self) -> bool:
-        """Whether later noise partly cancels earlier noise."""
-        return self not in (Mechanism.FIXED_GAUSSIAN, Mechanism.ADAPTIVE_GAUSSIAN)
+    def within_a_site(self) -> bool:
+        """Whether each site samples its own data and adds the noise, in private steps."""
+        return self is not Unit.PARTICIPANT
 
-    @property
-    def gains_from_sampling(self) -> bool:
-        return self is Mechanism.BANDED or not self.correlated
+    @classmethod
+    def named_in(cls, nouns: Collection[str]) -> "Unit":
+        return next((unit for unit in cls if unit.value in nouns), cls.PARTICIPANT)
 
-    def tree_lengths(self, rounds: int) -> tuple[int, ...]:
-        """The rounds in each tree, in order. Empty for a mechanism without trees."""
-        if self is Mechanism.ADAPTIVE_TREE and rounds > FIRST_TREE_ROUNDS:
-            whole, rest = divmod(rounds - FIRST_TREE_ROUNDS, LATER_TREE_ROUNDS)
-            return (FIRST_TREE_ROUNDS, *[LATER_TREE_ROUNDS] * whole, *([rest] if rest else []))
-        return (rounds,) if self in (Mechanism.TREE_AGGREGATION, Mechanism.ADAPTIVE_TREE) else ()
+    def nouns(self, targets: Iterable["Target"]) -> list[str]:
+        """What a privacy record calls it. A target without a server leaves a participant's kind to its user."""
+        return [self.value] if self.within_a_site else sorted({each.unit for each in targets if each.server})
+
+
+class Condition(enum.Enum):
+    """Something that a guarantee can rest on."""
+
+    SAMPLING = enum.auto()  # Secret Poisson sampling, when the spec states it.
+    SEPARATION = enum.auto()
+    ONCE_A_ROUND = enum.auto()
+    FIXED_COHORT = enum.auto()  # Nobody is replaced, whatever they hold or do.
+    PARTICIPATION_CAP = enum.auto()
+    EVALUATION_CAP = enum.auto()
+    ROUND_BUDGET = enum.auto()
+    NO_REPLAY = enum.auto()  # No round is applied twice.
 
 
 class Sampling(enum.Enum):
     POISSON = enum.auto()
     NONE = enum.auto()
-
-
-@dataclasses.dataclass(frozen=True)
-class BltBuffers:
-    """The strategy matrix is Toeplitz, with c₀ = 1 and cₜ = Σⱼ scales[j] · decays[j]^(t−1).
-
-    The values are exact in float32, with decays in [0, 1] and scales that sum to at most 1.
-    """
-
-    decays: tuple[float, ...]
-    scales: tuple[float, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +93,7 @@ class MetricsNoise:
 
 @dataclasses.dataclass(frozen=True)
 class RecordSteps:
-    """DP-SGD at each site, which protects a record. All three are public, and none comes from the data."""
+    """DP-SGD at each site. All three are public, and none comes from the data."""
 
     records_per_site: int
     batch_size: int  # Each step draws each record with probability batch_size / records_per_site.
@@ -122,14 +117,14 @@ class PrivacyRequest:
     noise_multiplier: float | None  # None means calibrate.
     clip_norm: float  # The initial one, if it adapts.
     clipped_count_stddev: float | None
-    blt: BltBuffers | None = None  # None means fit them.
+    parameters: Parameters = ()  # Those that are left out are fitted.
     metrics: MetricsRequest | None = None  # None means that none are noised beside the updates.
     exact_metrics: bool = False  # Whether any leave participants without noise.
     earlier: Cost = dataclasses.field(default_factory=Cost)  # What earlier tasks have spent.
     total_target_epsilon: float | None = None  # For those and this one together.
-    records: RecordSteps | None = None  # None means that the unit is a whole participant.
+    unit: Unit = Unit.PARTICIPANT
+    records: RecordSteps | None = None  # Set for a unit within a site.
     bands: int | None = None  # None means choose them.
-    band_coefficients: tuple[float, ...] = ()  # Empty means fit them.
     server: ServerSteps = dataclasses.field(default_factory=ServerSteps)
     tuned_for_final_model: bool = False
     servers_sample: bool = False  # Whether every serving target does, when the spec states it.
@@ -203,19 +198,21 @@ class PrivacyPlan:
     # What is left of it on the update once an adaptive clip has had its share.
     update_noise_multiplier: float
     clipped_count_stddev: float | None  # Set for the adaptive mechanisms.
-    blt: BltBuffers | None
+    parameters: Parameters
     gap: int  # A device that joins round x may next join round x + gap.
     participations: int  # The most rounds that one device joins.
     epsilon: float
     metrics: MetricsNoise | None = None
     total_epsilon: float | None = None  # Set if the request limits it.
-    # The first column of BANDED's strategy matrix: non-negative, non-increasing, and of norm at most 1.
-    banded: tuple[float, ...] = ()
+
+    @property
+    def strategy(self) -> "Strategy":
+        return self.mechanism.strategy(**dict(self.parameters))
 
     @property
     def groups(self) -> int:
         """Round t samples only from group t mod this."""
-        return len(self.banded) if self.banded and self.sampling is Sampling.POISSON else 1
+        return self.strategy.bands or 1 if self.sampling is Sampling.POISSON else 1
 
     @property
     def sampling_odds(self) -> tuple[int, int]:

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from task_builder.privacy import noise
 from task_builder.privacy.accountant import MOST_NOISE, Accountant
 from task_builder.privacy.figures import at_most, exactly
-from task_builder.privacy.plan import MOST_CHOSEN_BANDS, Mechanism, PrivacyPlan, PrivacyRequest, Sampling
+from task_builder.privacy.mechanisms import Mechanism
+from task_builder.privacy.plan import MOST_CHOSEN_BANDS, PrivacyPlan, PrivacyRequest, Sampling
 from task_builder.support.diagnostics import Diagnostic, error, has_errors, warning
 
 _NOISE = "differential_privacy.noise_multiplier"
@@ -27,9 +28,13 @@ def plan_privacy(
     request: PrivacyRequest, *, allow_overspend: bool
 ) -> tuple[PrivacyPlan | None, list[Diagnostic]]:
     """The plan is None exactly when a diagnostic is an error."""
-    is_cyclic = request.mechanism is Mechanism.BANDED and request.sampling is Sampling.POISSON
-    if request.mechanism and request.mechanism.correlated and not (request.limits_participation or is_cyclic):
-        return None, [_needs_separation(request, request.mechanism)]
+    mechanism = request.mechanism
+    if (
+        mechanism
+        and mechanism.correlated
+        and not (request.limits_participation or _gains(request, mechanism))
+    ):
+        return None, [_needs_separation(request, mechanism)]
     total_limit = request.total_target_epsilon
     if total_limit and _spent(request) >= total_limit and not (allow_overspend and request.noise_multiplier):
         return None, [_nothing_left(request, total_limit)]
@@ -60,17 +65,18 @@ def plan_privacy(
     return (None if has_errors(diagnostics) else plan), diagnostics
 
 
+def _gains(request: PrivacyRequest, mechanism: Mechanism) -> bool:
+    return request.sampling is Sampling.POISSON and mechanism.gains_from_sampling
+
+
 def _choose(request: PrivacyRequest) -> Accountant:
     if request.mechanism:
-        is_sampled = request.records or (
-            request.sampling is Sampling.POISSON and request.mechanism.gains_from_sampling
+        sampling = (
+            Sampling.POISSON if request.records or _gains(request, request.mechanism) else Sampling.NONE
         )
-        sampling = Sampling.POISSON if is_sampled else Sampling.NONE
         return Accountant.for_request(request, request.mechanism, sampling)
     # AUTO compares at the budget even if the noise is given, so that writing the noise down changes nothing.
     choices = automatic_choices(request)
-    if request.noise_multiplier and not request.bands:  # It may be from a release that had no BANDED.
-        choices = [choice for choice in choices if choice[0] is not Mechanism.BANDED]
     ranked = compare(request, choices)
     best = (ranked[0].mechanism, ranked[0].sampling) if ranked else choices[0]
     return Accountant.for_request(request, *best)
@@ -113,7 +119,7 @@ def _over_total(accountant: Accountant, noise: float, limit: float, *, allow_ove
 
 def _spent(request: PrivacyRequest) -> float:
     """By the earlier tasks."""
-    return Accountant(request, Mechanism.FIXED_GAUSSIAN, Sampling.NONE, None).epsilon_of(request.earlier)
+    return request.earlier.epsilon(request.delta)
 
 
 def _nothing_left(request: PrivacyRequest, limit: float) -> Diagnostic:

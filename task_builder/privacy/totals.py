@@ -3,21 +3,28 @@
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.conditions import Guarantee, guarantee_on
 from task_builder.privacy.figures import at_most, exactly
-from task_builder.privacy.history import History, as_message, stated_cost, unconditional_cost
-from task_builder.privacy.plan import PrivacyPlan
+from task_builder.privacy.history import (
+    EARLIER_TASKS,
+    PUBLIC_DATA_TASKS,
+    History,
+    as_message,
+    stated_cost,
+    unconditional_cost,
+    way_to_a_total,
+)
+from task_builder.privacy.plan import PrivacyPlan, Unit
 from task_builder.proto.privacy_report_pb2 import PrivacyReport, TaskRecord
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig, TaskMode
-from task_builder.report.statement.verdict import PUBLIC_DATA_TASKS
-from task_builder.spec.resolve.resolver import Resolution
-from task_builder.spec.resolve.total import EARLIER_TASKS, way_to_a_total
 from task_builder.support.diagnostics import Diagnostic, quoted, sentence, warning
-from task_builder.targets import targets_named
-from task_builder.targets.target import Target, units_of
+
+if TYPE_CHECKING:
+    from task_builder.targets.target import Target
 
 
 def digest(value: object) -> str:
@@ -25,13 +32,12 @@ def digest(value: object) -> str:
 
 
 def task_record(
-    task_id: str, report: TaskReport, plan: PrivacyPlan | None, targets: Sequence[Target]
+    task_id: str, report: TaskReport, plan: PrivacyPlan | None, targets: Sequence["Target"]
 ) -> TaskRecord:
-    by_record = bool(plan and plan.request.records)
     record = TaskRecord(
         id=task_id,
         name=report.task.population_name,
-        units=units_of(targets, by_record=by_record),
+        units=(plan.request.unit if plan else Unit.PARTICIPANT).nouns(targets),
         targets=report.task.targets,
         only_evaluates=report.task.mode == TaskMode.EVAL_ONLY,
     )
@@ -53,10 +59,10 @@ def task_record(
     return record
 
 
-def add_total(report: TaskReport, resolution: Resolution, history: History, weights: str) -> None:
-    """`weights` tells the initial weights from any others."""
-    plan, privacy, targets = resolution.task.privacy, report.privacy, targets_named(report.task.targets)
-    task_id = _task_id(resolution.config, report, history, weights)
+def add_total(
+    report: TaskReport, plan: PrivacyPlan | None, history: History, targets: Sequence["Target"], task_id: str
+) -> None:
+    privacy = report.privacy
     privacy.initial_weights = history.initial_weights
     privacy.tasks.extend([*history.tasks, task_record(task_id, report, plan, targets)])
     for task in privacy.tasks:
@@ -98,7 +104,7 @@ def add_total(report: TaskReport, resolution: Resolution, history: History, weig
 
 
 def add_conditions(
-    privacy: PrivacyReport, plan: PrivacyPlan, history: History, targets: Sequence[Target]
+    privacy: PrivacyReport, plan: PrivacyPlan, history: History, targets: Sequence["Target"]
 ) -> None:
     """Those that come from the earlier tasks."""
     privacy.conditions.extend(_inherited(history))
@@ -145,7 +151,7 @@ def _inherited(history: History) -> Iterator[PrivacyReport.Condition]:
 
 
 def inherited_warnings(
-    plan: PrivacyPlan, history: History, targets: Sequence[Target]
+    plan: PrivacyPlan, history: History, targets: Sequence["Target"]
 ) -> Iterator[Diagnostic]:
     for each in _inherited(history):
         fact = each.description.removesuffix(".")
@@ -170,8 +176,8 @@ def simulated(task: TaskRecord) -> TaskRecord:
     )
 
 
-def _task_id(resolved: TaskConfig, report: TaskReport, history: History, weights: str) -> str:
-    """The same for the same task, wherever its files lie."""
+def task_id_of(resolved: TaskConfig, report: TaskReport, history: History, weights: str) -> str:
+    """The same for the same task, wherever its files lie. `weights` tells the initial weights from any others."""
     config = TaskConfig()
     config.CopyFrom(resolved)
     config.model.ClearField("path")

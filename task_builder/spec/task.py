@@ -7,10 +7,12 @@ import dataclasses
 import enum
 import pathlib
 from collections.abc import Mapping
+from typing import ClassVar
 
-from task_builder.privacy.plan import MetricsNoise, PrivacyPlan
+from task_builder.privacy.plan import MetricsNoise, PrivacyPlan, Unit
 from task_builder.privacy.server_steps import Schedule, ServerSteps
 from task_builder.runtime.data_settings import DataSettings
+from task_builder.runtime.round.graphs import EVALUATION, TRAINING
 from task_builder.spec.metrics import MetricChoice
 from task_builder.support.diagnostics import quoted
 
@@ -45,6 +47,7 @@ class Cohort:
 
 @dataclasses.dataclass(frozen=True)
 class Training:
+    name: ClassVar[str] = TRAINING
     algorithm: Algorithm
     client_optimizer: Optimizer  # Unused by FED_SGD.
     server_optimizer: Optimizer
@@ -72,6 +75,7 @@ class Training:
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
+    name: ClassVar[str] = EVALUATION
     cohort: Cohort
     every_rounds: int | None  # Exactly one of these two is set.
     every_hours: int | None
@@ -153,7 +157,12 @@ class Task:
     @property
     def bands(self) -> int:
         """Of banded noise, and otherwise 0."""
-        return len(self.training.privacy.banded) if self.training and self.training.privacy else 0
+        return self.training.privacy.strategy.bands if self.training and self.training.privacy else 0
+
+    @property
+    def phases(self) -> tuple[Training | Evaluation, ...]:
+        """What is built, in order. Each is compiled to a round of its own, in a folder with its name."""
+        return tuple(phase for phase in (self.built_training, self.evaluation) if phase)
 
     @property
     def built_training(self) -> Training | None:
@@ -162,12 +171,11 @@ class Task:
     @property
     def privacy(self) -> PrivacyPlan | None:
         """The guarantee of what is built."""
-        phase = self.built_training or self.evaluation
-        return phase.privacy if phase else None
+        return self.phases[0].privacy if self.phases else None
 
     @property
-    def plan_for_records(self) -> PrivacyPlan | None:
-        return self.privacy if self.privacy and self.privacy.request.records else None
+    def unit(self) -> Unit:
+        return self.privacy.request.unit if self.privacy else Unit.PARTICIPANT
 
     @property
     def plan_with_noised_metrics(self) -> PrivacyPlan | None:

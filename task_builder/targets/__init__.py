@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from task_builder.targets.target import Condition, NoiseSource, Target, deferred
+from task_builder.privacy.plan import Condition, Unit
+from task_builder.targets.target import NoiseSource, Target, deferred
 
 _TFF = Target(name="tff", title="TFF", server="", emit=deferred(f"{__name__}.tff:emit"))
 _LITERT = Target(
@@ -34,7 +35,7 @@ _NVFLARE = Target(
     title="NVFlare",
     server="the NVFlare server",
     unit="site",
-    protects_records=True,
+    protects=frozenset(Unit),
     enforces=frozenset(Condition) - {Condition.NO_REPLAY},
     remarks={
         Condition.NO_REPLAY: "The NVFlare server keeps a population within one total, if its ledger folder is kept."

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from google.protobuf import json_format
 
 from task_builder.runtime.files import locked, write_private
+from task_builder.runtime.stored import NewerFormatError, versioned
 from task_builder.support.diagnostics import InputError, Location, TaskBuilderError, error
 
 FORMAT_VERSION = 1
@@ -34,11 +35,10 @@ def journal_folder(fingerprint: str, destination: str) -> pathlib.Path:
 def load_entry(folder: pathlib.Path, parse: Callable[[dict[str, Any]], T]) -> T | None:
     path = folder / _RECORD
     try:
-        fields = json.loads(path.read_bytes())
-        if fields["format_version"] > FORMAT_VERSION:
-            message = "a newer task_builder wrote this record of the upload"
-            raise InputError(error(message, "upgrade task_builder", location=Location(str(path))))
-        return parse(fields)
+        return parse(versioned(path.read_bytes(), FORMAT_VERSION))
+    except NewerFormatError:
+        message = "a newer task_builder wrote this record of the upload"
+        raise InputError(error(message, "upgrade task_builder", location=Location(str(path)))) from None
     except FileNotFoundError:
         return None
     except OSError as failure:

@@ -84,7 +84,7 @@ def _emit_phase(
     entry.bytes_once, entry.bytes_down, entry.bytes_up = (
         len(program) + (len(listing) if looked_up else 0),  # Without a vocabulary it is a few lines.
         4 * manifest.broadcast.size,
-        4 * manifest.upload.size,
+        np.dtype(manifest.upload_encoding.value.sent_as).itemsize * manifest.upload.size,
     )
     return warnings
 

@@ -7,22 +7,10 @@ import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from task_builder.privacy.plan import Condition, Unit
 from task_builder.spec.resolve.options import Serving
 from task_builder.spec.task import Task
 from task_builder.support.diagnostics import Diagnostic
-
-
-class Condition(enum.Enum):
-    """Something that a guarantee can rest on."""
-
-    SAMPLING = enum.auto()  # Secret Poisson sampling, when the spec states it.
-    SEPARATION = enum.auto()
-    ONCE_A_ROUND = enum.auto()
-    FIXED_COHORT = enum.auto()  # Nobody is replaced, whatever they hold or do.
-    PARTICIPATION_CAP = enum.auto()
-    EVALUATION_CAP = enum.auto()
-    ROUND_BUDGET = enum.auto()
-    NO_REPLAY = enum.auto()  # No round is applied twice.
 
 
 class NoiseSource(enum.Enum):
@@ -37,8 +25,9 @@ class Target:
     title: str  # In a sentence.
     # What its server is called in a sentence. Empty if it has none, so that its user keeps every condition.
     server: str
-    unit: str = "device"  # Of privacy: "device" or "site".
-    protects_records: bool = False  # Whether its participants can run DP-SGD, and keep ledgers of their own.
+    unit: str = "device"  # What a participant is: "device" or "site".
+    # Those within a site need participants that run DP-SGD, and keep ledgers of their own.
+    protects: frozenset[Unit] = frozenset({Unit.PARTICIPANT})
     enforces: frozenset[Condition] = frozenset()  # By its server, whatever participants do.
     provides: frozenset[Condition] = frozenset()  # Also kept, but by something that the report must assume.
     remarks: Mapping[Condition, str] = dataclasses.field(default_factory=dict)
@@ -62,11 +51,6 @@ class Target:
     def lacks(self, condition: Condition) -> bool:
         """Whether it serves the task, and is known not to keep the condition."""
         return bool(self.server) and condition not in self.enforces | self.provides
-
-
-def units_of(targets: Iterable[Target], *, by_record: bool) -> list[str]:
-    """Of privacy. A target without a server leaves that to its user."""
-    return ["record"] if by_record else sorted({target.unit for target in targets if target.server})
 
 
 def reported_targets(targets: Sequence[Target]) -> Sequence[Target]:

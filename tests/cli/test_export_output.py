@@ -15,6 +15,8 @@ from task_builder.bundle.manifest import content_hash
 from task_builder.models import export as writers
 from tests import builds
 
+pytestmark = pytest.mark.slow
+
 
 def build(folder, model=None, name="test"):
     spec = builds.make_spec(more=f'population_name: "{name}"')

@@ -5,7 +5,7 @@ import sys
 
 from task_builder import cli
 from task_builder.bundle.contents import initial_weights
-from task_builder.privacy.model_record import record_fields
+from task_builder.models.privacy_record import record_fields
 from task_builder.runtime.round.checkpoints import Origin, encode_checkpoint
 from tests import builds
 from tests.models.builders import layers, sequential

@@ -10,6 +10,7 @@ import task_builder
 from task_builder import InputError, cli
 from task_builder.spec.text.reading import read_spec
 
+pytestmark = pytest.mark.slow
 layers = tf.keras.layers
 PATIENTS = "user,age,lab,diagnosis\nu1,61,7351,lupus\nu2,47,,asthma\nu3,55,,asthma\n"
 

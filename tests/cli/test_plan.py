@@ -13,6 +13,7 @@ from task_builder.spec.text.editing import changed_config
 from task_builder.spec.text.reading import read_spec
 from task_builder.spec.text.schema import blocks, join
 
+pytestmark = pytest.mark.slow
 SPEC = """# A comment to keep.
 population_name: "planned"
 mode: TRAINING_ONLY

@@ -13,6 +13,7 @@ from google.protobuf import text_format
 import task_builder
 from tests import builds
 
+pytestmark = pytest.mark.slow
 COMMAND = pathlib.Path(sys.executable).with_name("build_task")
 
 

@@ -16,6 +16,7 @@ from task_builder.runtime import files
 from tests import builds
 from tests.namespace import run_isolated
 
+pytestmark = pytest.mark.slow
 MAIN = "from task_builder.cli import main; main()"
 FEATURES = 5000  # The weights take 60 kB.
 CHECKPOINT = "bundle/odp/training/checkpoint.ckp"

@@ -18,6 +18,7 @@ from task_builder.bundle.manifest import content_hash
 from tests import builds
 from tests.namespace import run_isolated
 
+pytestmark = pytest.mark.slow
 SPEC = """\
 population_name: "mine"
 mode: TRAINING_ONLY

@@ -12,6 +12,7 @@ from task_builder.targets.odp.android import check_android
 from task_builder.targets.odp.flatbuffer import build_flatbuffer
 from tests.litert import clients, training
 
+pytestmark = pytest.mark.slow
 layers = tf.keras.layers
 SPARSE = "sparse_categorical_crossentropy"
 ACTIVATIONS = [

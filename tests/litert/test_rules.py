@@ -15,6 +15,7 @@ from task_builder.support.diagnostics import InputError
 from task_builder.targets.odp.flatbuffer import build_flatbuffer
 from tests.litert import clients
 
+pytestmark = pytest.mark.slow
 raw = tf.raw_ops
 CHECKPOINT_OPS = {"RestoreV2", "SaveSlices"}
 seeds = st.integers(0, 2**16)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from task_builder.bundle.contents import read_round
@@ -14,6 +15,7 @@ from task_builder.runtime.data import write_records
 from tests import builds
 from tests.local import runs
 
+pytestmark = pytest.mark.slow
 # Runs the command, then prints its status, its peak memory in KiB and which large libraries it loaded.
 _OBSERVED = """
 import re, sys

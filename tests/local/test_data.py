@@ -17,6 +17,7 @@ from tests.outside import SHARED, needs_shared
 from tests.runtime.data import writers
 from tests.targets.nvflare.jobs import SITES, Job, flat
 
+pytestmark = pytest.mark.slow
 CLASSES = ("кот", "пёс", "ёж")
 TABLE = """
 model { class_names: ["кот", "пёс", "ёж"] }

@@ -9,6 +9,7 @@ from task_builder.runtime.round.checkpoints import decode_checkpoint
 from tests import builds
 from tests.local import runs
 
+pytestmark = pytest.mark.slow
 GOAL, INVITED, CLIENTS = 10, 15, 40
 _, USUAL, _ = builds.make_clients()
 

@@ -15,6 +15,7 @@ from task_builder.report.sections.model_noise import too_much_noise
 from tests import builds
 from tools import measure_keyboard
 
+pytestmark = pytest.mark.slow
 PLANS = pathlib.Path(__file__).parents[2] / "plans"
 
 

@@ -14,6 +14,7 @@ from task_builder.runtime.round.runner import Program
 from task_builder.runtime.round.seeding import all_nodes
 from tests.litert import clients, training
 
+pytestmark = pytest.mark.slow
 layers = tf.keras.layers
 ROWS, STEPS, CLASSES = 11, 4, 3
 

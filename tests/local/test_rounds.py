@@ -13,6 +13,7 @@ from task_builder.runtime.round.runner import Runner
 from tests import builds, numpy_rounds, outside
 from tests.local import runs
 
+pytestmark = pytest.mark.slow
 CLIENTS = builds.make_clients()
 CLIP = 0.5  # Between the clients' norms.
 

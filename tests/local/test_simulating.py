@@ -20,6 +20,7 @@ from task_builder.runtime.round.checkpoints import decode_checkpoint
 from tests import builds, numpy_rounds
 from tests.local import runs
 
+pytestmark = pytest.mark.slow
 SIZES = (2, 3, 4, 5, 6, 7, 8, 9)
 SEED = 918273645546372819
 

@@ -21,6 +21,7 @@ from task_builder.spec.text.editing import changed_config
 from tests import builds
 from tests.local import runs
 
+pytestmark = pytest.mark.slow
 SPEC = """
 # A comment to keep.
 population_name: "tuned"

@@ -25,6 +25,7 @@ from tests.models.builders import (
 )
 from tests.outside import SHARED
 
+pytestmark = pytest.mark.slow
 SAMPLE = SHARED / "odp-sample" / "keras_model"
 OFFSET = tf.constant([[1.0], [2.0]])
 X = {"z-a": floats(3, 2), "b-a": floats(4, 2)[1:]}

@@ -17,6 +17,7 @@ from tests.models.builders import (
     sequential,
 )
 
+pytestmark = pytest.mark.slow
 LABELS = np.array([[0], [2], [1]])
 
 

@@ -11,6 +11,7 @@ from task_builder.models.vocabularies import Obstacle
 from task_builder.support.diagnostics import TaskBuilderError
 from tests.models.builders import layers, load, predict, refusal, sequential
 
+pytestmark = pytest.mark.slow
 TEXT = np.array([["Der Bär, der"], ["b"], [""], ["new words"]], object)
 X = {"text": TEXT, "id": np.array([[2**40], [7], [0], [-5]])}
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from task_builder.privacy.plan import Mechanism, PrivacyRequest, Sampling
+from task_builder.privacy.mechanisms import Mechanism
+from task_builder.privacy.plan import PrivacyRequest, Sampling
 from task_builder.privacy.planner import plan_privacy
 
 ODP_SAMPLE = PrivacyRequest(

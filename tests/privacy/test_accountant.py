@@ -5,11 +5,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from task_builder.privacy.accountant import Accountant
-from task_builder.privacy.plan import BltBuffers, Mechanism, Sampling
+from task_builder.privacy.mechanisms import Mechanism
+from task_builder.privacy.mechanisms.banded import Banded
+from task_builder.privacy.mechanisms.blt import Blt
+from task_builder.privacy.plan import Sampling
 from tests.privacy.requests import request
 
+pytestmark = pytest.mark.slow
 # Fixed, since buffers optimised for another task are another mechanism.
-BUFFERS = BltBuffers((1.0, 0.99, 0.87, 0.44), (0.01, 0.12, 0.2, 0.17))
+STRATEGIES = {
+    Mechanism.BLT: Blt((1.0, 0.99, 0.87, 0.44), (0.01, 0.12, 0.2, 0.17)),
+    Mechanism.BANDED: Banded((0.8, 0.4, 0.3)),
+}
 
 
 @pytest.mark.parametrize("mechanism", Mechanism)
@@ -25,8 +32,8 @@ def test_unsampled_epsilon_is_monotone(mechanism, rounds, extra_rounds, gap, mos
     base = request(rounds=rounds, minimum_separation=gap, max_participations=most)
 
     def epsilon(noise, **changes):
-        buffers = BUFFERS if mechanism is Mechanism.BLT else None
-        return Accountant(dataclasses.replace(base, **changes), mechanism, Sampling.NONE, buffers).epsilon(
+        strategy = STRATEGIES.get(mechanism) or mechanism.strategy()
+        return Accountant(dataclasses.replace(base, **changes), mechanism, Sampling.NONE, strategy).epsilon(
             noise
         )
 
@@ -49,7 +56,7 @@ def test_sampled_epsilon_is_monotone(rounds, devices, log_noise, log_delta):
 
     def epsilon(noise=noise, rounds=rounds, devices=devices):
         changed = request(rounds=rounds, max_aggregation_size=devices, delta=10**log_delta)
-        return Accountant(changed, Mechanism.FIXED_GAUSSIAN, Sampling.POISSON, None).epsilon(noise)
+        return Accountant(changed, Mechanism.FIXED_GAUSSIAN, Sampling.POISSON).epsilon(noise)
 
     assert epsilon() <= epsilon(rounds=rounds + 1 + rounds // 5)
     assert epsilon() <= epsilon(devices=devices + 1 + devices // 5)

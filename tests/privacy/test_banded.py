@@ -14,9 +14,10 @@ from hypothesis import strategies as st
 import task_builder
 from task_builder import InputError, Options
 from task_builder.api.check import run_front_end
-from task_builder.privacy import banded, noise
+from task_builder.privacy import noise
 from task_builder.privacy.accountant import Accountant
-from task_builder.privacy.plan import Mechanism, Sampling
+from task_builder.privacy.mechanisms import Mechanism, banded
+from task_builder.privacy.plan import Sampling
 from task_builder.privacy.server_steps import Decay, Schedule, ServerSteps, round_weights
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from tests.compiler.processes.test_noise import implied_covariance
@@ -79,7 +80,7 @@ def test_no_pattern_that_keeps_the_separation_exceeds_the_sensitivity(values, ga
     strategy = np.tril(scipy.linalg.toeplitz(np.pad(column, (0, 16 - len(column)))))
     patterns = (p for p in itertools.combinations(range(16), participations) if all(np.diff(p) >= gap))
     worst = max(np.sum(strategy[:, pattern].sum(1) ** 2) for pattern in patterns)
-    assert banded.sensitivity_squared(column, gap, participations) == pytest.approx(worst)
+    assert banded.Banded(column).sensitivity_squared(16, gap, participations) == pytest.approx(worst)
 
 
 @pytest.mark.parametrize("gap", [0, 10])
@@ -99,7 +100,7 @@ def test_where_nobody_samples_or_keeps_the_separation_the_bands_overlap(gap):
 
 def test_the_chosen_bands_are_as_good_as_any():
     plan = resolved(spec(rounds=60, population=4000)).task.training.privacy
-    asked = dict(vars(plan.request), noise_multiplier=None, band_coefficients=())
+    asked = dict(vars(plan.request), noise_multiplier=None, parameters=())
 
     def noise_left(bands):
         request = type(plan.request)(**asked | {"bands": bands})

@@ -7,16 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import linalg
 
-from task_builder.privacy import blt
-from task_builder.privacy.plan import BltBuffers
+from task_builder.privacy.mechanisms import blt
+from task_builder.privacy.mechanisms.blt import Blt
 
 any_buffers = st.builds(
-    BltBuffers, decays=st.tuples(*[st.floats(0, 1)] * 4), scales=st.tuples(*[st.floats(0, 0.25)] * 4)
+    Blt, blt_decays=st.tuples(*[st.floats(0, 1)] * 4), blt_scales=st.tuples(*[st.floats(0, 0.25)] * 4)
 )
 
 
 def strategy_matrix(buffers, rounds):
-    column = [1, *(np.dot(buffers.scales, np.power(buffers.decays, t)) for t in range(rounds - 1))]
+    column = [1, *(np.dot(buffers.blt_scales, np.power(buffers.blt_decays, t)) for t in range(rounds - 1))]
     return np.tril(linalg.toeplitz(column))
 
 
@@ -30,26 +30,24 @@ def test_sensitivity_equals_brute_force(buffers, rounds, gap, most):
         for joined in itertools.combinations(range(rounds), count)
         if all(later - earlier >= gap for earlier, later in itertools.pairwise(joined))
     )
-    assert blt.sensitivity_squared(buffers, rounds, gap, most) == pytest.approx(worst, rel=1e-12)
+    assert buffers.sensitivity_squared(rounds, gap, most) == pytest.approx(worst, rel=1e-12)
 
 
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(buffers=any_buffers, rounds=st.integers(1, 200))
 def test_variances_equal_those_of_the_inverse_matrix(buffers, rounds):
     inverse = np.linalg.inv(strategy_matrix(buffers, rounds))
-    np.testing.assert_allclose(blt.round_variances(buffers, rounds), (inverse**2).sum(axis=1))
-    np.testing.assert_allclose(
-        blt.prefix_variances(buffers, rounds), (inverse.cumsum(axis=0) ** 2).sum(axis=1)
-    )
+    np.testing.assert_allclose(buffers.round_variances(rounds), (inverse**2).sum(axis=1))
+    np.testing.assert_allclose(buffers.prefix_variances(rounds), (inverse.cumsum(axis=0) ** 2).sum(axis=1))
 
 
 def test_published_rho():
     """From the accounting tests of google-parfait/federated-compute."""
-    buffers = BltBuffers(
+    buffers = Blt(
         (0.9999999999921251, 0.9944453083640997, 0.8985923474607591, 0.4912001418098778),
         (0.0070314825502323835, 0.10613806907600574, 0.1898159060327625, 0.1966594748073734),
     )
-    assert blt.sensitivity_squared(buffers, 100, 50, 2) / 2 == pytest.approx(3.17226586, abs=1e-6)
+    assert buffers.sensitivity_squared(100, 50, 2) / 2 == pytest.approx(3.17226586, abs=1e-6)
 
 
 # The losses that jax-privacy 2.0.0's optimiser reaches with four buffers.
@@ -65,14 +63,14 @@ def test_published_rho():
 )
 def test_the_optimiser_matches_jax_privacy(rounds, gap, most, loss):
     buffers = blt.best_buffers(rounds, gap, most)
-    found = blt.sensitivity_squared(buffers, rounds, gap, most) * blt.prefix_variances(buffers, rounds).max()
+    found = buffers.sensitivity_squared(rounds, gap, most) * buffers.prefix_variances(rounds).max()
     assert math.sqrt(found) == pytest.approx(loss, rel=1e-3)
 
 
 def test_buffers_are_repeatable_and_exact_in_float32():
     buffers = blt.best_buffers(100, 10, 10)
     assert blt.best_buffers.__wrapped__(100, 10, 10) == buffers
-    assert all(float(np.float32(value)) == value for value in buffers.decays + buffers.scales)
+    assert all(float(np.float32(value)) == value for value in buffers.blt_decays + buffers.blt_scales)
 
 
 @pytest.mark.parametrize(
@@ -80,4 +78,4 @@ def test_buffers_are_repeatable_and_exact_in_float32():
 )
 def test_coefficients_without_a_known_worst_pattern_are_refused(decay, scale):
     with pytest.raises(ValueError, match="non-increasing"):
-        blt.sensitivity_squared(BltBuffers((decay,), (scale,)), 10, 2, 5)
+        Blt((decay,), (scale,)).sensitivity_squared(10, 2, 5)

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from task_builder.privacy.accountant import Accountant
-from task_builder.privacy.plan import Mechanism, MetricsRequest, Sampling
+from task_builder.privacy.mechanisms import Mechanism
+from task_builder.privacy.plan import MetricsRequest, Sampling
 from task_builder.runtime.accounting import gaussian, poisson
 from tests.privacy.requests import planned
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 import task_builder
 from task_builder.bundle.contents import initial_weights
 from task_builder.local.runs.options import SimulationOptions
-from task_builder.privacy import model_record
+from task_builder.models import privacy_record
 from task_builder.runtime.round.checkpoints import Origin, encode_checkpoint
 from tests import builds
 from tests.released.conftest import released
@@ -35,7 +35,7 @@ def spec(model=None, *earlier, total=10):
 
 def write_checkpoint(bundle):
     weights = {name: weight + 1 for name, weight in initial_weights(bundle).items()}
-    origin = Origin([model_record.record_fields(bundle.report.privacy.tasks)])
+    origin = Origin([privacy_record.record_fields(bundle.report.privacy.tasks)])
     bundle.path.with_name("server.ckp").write_bytes(encode_checkpoint(weights | origin.tensors()))
 
 
@@ -74,7 +74,7 @@ def test_a_build_counts_a_model_from_a_bucket_and_passes_both_records_on(first, 
     assert second.report.privacy.total_epsilon == pytest.approx(4.45, abs=0.005)
     assert "The total over tasks" in (second.path / "report.html").read_text()
     write_checkpoint(second)
-    tasks = model_record.read_record(exported(second, tmp_path / "second.keras"))
+    tasks = privacy_record.read_record(exported(second, tmp_path / "second.keras"))
     assert [task.id for task in tasks] == [b.report.privacy.tasks[-1].id for b in (first, second)]
 
 
@@ -94,7 +94,7 @@ def test_a_bundle_of_format_1_has_no_guarantee(released):
 
 
 def test_a_bundle_from_before_records_is_counted(first, tmp_path):
-    from task_builder.api.earlier_tasks import bundle_records
+    from task_builder.report.statement.restating import bundle_records
 
     older = task_builder.load_bundle(first.path)
     del older.report.privacy.tasks[:]
@@ -107,6 +107,6 @@ def test_a_bundle_from_before_records_is_counted(first, tmp_path):
 )
 def test_a_record_that_cannot_be_counted_stops_the_build(content, fault, tmp_path):
     with zipfile.ZipFile(tmp_path / "model.keras", "w") as archive:
-        archive.writestr(model_record.NAME, content)
+        archive.writestr(privacy_record.NAME, content)
     with pytest.raises(task_builder.InputError, match=fault):
         task_builder.check(spec(tmp_path / "model.keras"), OPTIONS)

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from task_builder.privacy import noise
-from task_builder.privacy.plan import Mechanism, Sampling
+from task_builder.privacy.mechanisms import Mechanism
+from task_builder.privacy.plan import Sampling
 from tests.privacy.requests import planned
 
 

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from task_builder.privacy.plan import Mechanism, Sampling
+from task_builder.privacy.mechanisms import Mechanism
+from task_builder.privacy.plan import Sampling
 from task_builder.privacy.planner import plan_privacy
 from task_builder.support.diagnostics import Severity, has_errors
 from tests.privacy.requests import planned, request

@@ -5,9 +5,10 @@ import math
 
 import pytest
 
-from task_builder.privacy import blt, tree
 from task_builder.privacy.accountant import Accountant, least_noise
-from task_builder.privacy.plan import BltBuffers, Mechanism, Sampling
+from task_builder.privacy.mechanisms import Mechanism, blt, tree
+from task_builder.privacy.mechanisms.blt import Blt
+from task_builder.privacy.plan import Sampling
 from task_builder.runtime.accounting import gaussian, poisson
 from tests.outside import SHARED
 from tests.privacy.requests import planned, request
@@ -88,17 +89,17 @@ def check_odp_tree_calibration(inputs, expected, *_):
 
 
 def check_blt_published(inputs, expected, tolerance, _):
-    buffers = BltBuffers(inputs["buf_decay"], inputs["output_scale"])
-    found = guarantee(blt.sensitivity_squared(buffers, *limits(inputs)), inputs)
+    buffers = Blt(inputs["buf_decay"], inputs["output_scale"])
+    found = guarantee(buffers.sensitivity_squared(*limits(inputs)), inputs)
     assert found["rho"] == pytest.approx(expected["rho"], **tolerance)
 
 
 def check_blt(inputs, expected, tolerance, _):
     def losses_of(buffers):
-        variances = blt.prefix_variances(buffers, inputs["rounds"])
-        return losses(blt.sensitivity_squared(buffers, *limits(inputs)), variances)
+        variances = buffers.prefix_variances(inputs["rounds"])
+        return losses(buffers.sensitivity_squared(*limits(inputs)), variances)
 
-    given = BltBuffers(inputs["buf_decay"], inputs["output_scale"])
+    given = Blt(inputs["buf_decay"], inputs["output_scale"])
     assert losses_of(given) == pytest.approx(expected, **tolerance)
     assert losses_of(blt.best_buffers(*limits(inputs)))["max_loss"] <= expected["max_loss"] * 1.005
 

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from task_builder.privacy import tree
-from task_builder.privacy.plan import Mechanism
+from task_builder.privacy.mechanisms import tree
 
 
 def nodes_of(lengths):
@@ -74,7 +73,7 @@ def test_known_sensitivities(lengths, gap, most, expected):
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(rounds=st.integers(1, 2000), gap=st.integers(1, 400), most=st.integers(1, 40), restarts=st.booleans())
 def test_the_bound_is_never_below_the_exact_sensitivity(rounds, gap, most, restarts):
-    lengths = Mechanism.ADAPTIVE_TREE.tree_lengths(rounds) if restarts else (rounds,)
+    lengths = tree.RestartingTree().trees(rounds) if restarts else (rounds,)
     assert tree.bound_by_levels(lengths, gap, most) >= tree.sensitivity_squared(lengths, gap, most)
 
 
@@ -88,7 +87,7 @@ def test_a_device_in_every_one_of_a_million_rounds():
     [(128, (128,)), (129, (128, 1)), (1152, (128, 1024)), (2200, (128, 1024, 1024, 24))],
 )
 def test_restarts(rounds, lengths):
-    assert Mechanism.ADAPTIVE_TREE.tree_lengths(rounds) == lengths
+    assert tree.RestartingTree().trees(rounds) == lengths
 
 
 @pytest.mark.parametrize("lengths", [(1,), (37,), (8, 16, 5)])

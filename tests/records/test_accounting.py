@@ -86,7 +86,7 @@ def test_noised_metrics_and_an_earlier_task_are_counted(tmp_path):
 @given(st.integers(1, 200), st.integers(1, 50), st.integers(1, 20), st.integers(1, 20))
 def test_only_the_number_of_steps_counts_and_the_resolved_spec_is_the_same_task(batch, factor, steps, rounds):
     resolution = run_front_end(sized(batch * factor, batch, steps, rounds), UNCHECKED, None).resolution
-    plan = resolution.task.plan_for_records
+    plan = resolution.task.privacy
     assert run_front_end(resolution.config, UNCHECKED, None).resolution.task == resolution.task
     swapped = task_builder.check(sized(batch * factor, batch, rounds, steps, plan.noise_multiplier))
     assert swapped.privacy.epsilon == plan.epsilon <= 2

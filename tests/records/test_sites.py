@@ -15,11 +15,13 @@ from task_builder.api.spending import spent_after
 from task_builder.local.runs.options import SimulationOptions
 from task_builder.runtime.server.errors import BadReply, JobError
 from task_builder.runtime.server.replies import Request
-from task_builder.runtime.site.ledger import LEDGER, Budget
+from task_builder.runtime.site.ledger import BUDGET_SETTING, LEDGER, Budget
 from task_builder.targets.nvflare.job import settings
 from task_builder.targets.nvflare.job.executor import LEDGERS, PRIVATE_LOG
 from tests.records import tasks
 from tests.targets.nvflare.jobs import RETURNS, Job, flat, read_weights, training_script
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +37,7 @@ def private(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def one_ledger_for_each_site(monkeypatch, tmp_path):
     monkeypatch.setenv(settings.SITE_DIR, str(tmp_path / "ledgers/{site}"))
-    monkeypatch.delenv(settings.SITE_BUDGET, raising=False)
+    monkeypatch.delenv(BUDGET_SETTING, raising=False)
 
 
 ROUNDS = itertools.count()
@@ -120,7 +122,7 @@ def test_another_task_needs_the_operators_budget(private, quiet, tmp_path, monke
         (f"{both} 1e-6", False),
         (f"{both * 1.001} 1e-5", True),
     ):
-        monkeypatch.setenv(settings.SITE_BUDGET, budget)
+        monkeypatch.setenv(BUDGET_SETTING, budget)
         second._executors.clear()  # A site reads its settings when its job starts.
         assert answers(second) == fits
     monkeypatch.setenv(settings.SITE_DIR, str(tmp_path / "new"))

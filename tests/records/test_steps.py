@@ -14,6 +14,7 @@ from tests import builds
 from tests.records import tasks
 from tests.records.tasks import CLIP, METRICS, NOISE_OFF, ONE_STEP, RATE
 
+pytestmark = pytest.mark.slow
 layers = tf.keras.layers
 UPDATE, STATISTICS = "upload/model_update/0", "upload/noised_statistics"
 

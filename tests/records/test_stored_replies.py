@@ -14,7 +14,7 @@ from task_builder.runtime.server.errors import BadReply, JobError
 from task_builder.runtime.server.replies import Request
 from task_builder.runtime.server.rules import RecordRules
 from task_builder.runtime.site import ledger as site_ledger
-from task_builder.runtime.site.ledger import LEDGER, SiteLedger
+from task_builder.runtime.site.ledger import BUDGET_SETTING, LEDGER, SiteLedger
 from task_builder.targets.nvflare.job import settings
 from task_builder.targets.nvflare.job.executor import LEDGERS, PRIVATE_LOG
 from tests.records import tasks
@@ -31,7 +31,7 @@ def bundle(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def ledgers_in_the_workspace(monkeypatch):
     monkeypatch.delenv(settings.SITE_DIR, raising=False)
-    monkeypatch.delenv(settings.SITE_BUDGET, raising=False)
+    monkeypatch.delenv(BUDGET_SETTING, raising=False)
 
 
 def charged(folder):

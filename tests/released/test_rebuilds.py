@@ -20,7 +20,7 @@ from nvflare.apis.fl_context import FLContextManager
 import task_builder
 from task_builder import InputError, UploadOptions
 from task_builder.api.checkpoint_record import checkpoint_record
-from task_builder.privacy.model_record import read_record
+from task_builder.models.privacy_record import read_record
 from task_builder.runtime.edge.root import Root, Timeouts
 from task_builder.runtime.round.checkpoints import decode_checkpoint
 from task_builder.runtime.server.errors import JobError
@@ -34,6 +34,7 @@ from tests.support.emulator import emulator, storage
 from tests.targets.nvflare.jobs import Job, difference
 from tests.targets.odp.upload.stand_in import TaskManagement
 
+pytestmark = pytest.mark.slow
 __all__ = ["emulator", "storage"]
 MODEL = pathlib.Path("model.keras")
 SITES = dict.fromkeys("abcdef", lambda task: difference(0.01))

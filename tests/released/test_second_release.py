@@ -11,7 +11,7 @@ import tensorflow as tf
 import task_builder
 from task_builder import InputError, SimulationOptions, TuneOptions, UploadOptions, cli
 from task_builder.bundle.contents import read_round
-from task_builder.privacy.model_record import read_record
+from task_builder.models.privacy_record import read_record
 from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.ledger import open_ledger
 from task_builder.runtime.server.rules import Rules
@@ -24,6 +24,7 @@ from tests.support.emulator import emulator, storage
 from tests.targets.nvflare.jobs import Job, difference
 from tests.targets.odp.upload.stand_in import TaskManagement
 
+pytestmark = pytest.mark.slow
 __all__ = ["emulator", "storage"]
 BUNDLES = ("smallest", "blt_odp", "exact", "assumed", "eval_only", "records")
 

@@ -21,7 +21,7 @@ from task_builder.runtime.server.ledger import open_ledger
 from task_builder.runtime.server.rules import Rules
 from task_builder.targets.journal import journal_folder
 from task_builder.targets.odp.upload.artifacts import read_artifacts
-from task_builder.targets.odp.upload.journal import read_record
+from task_builder.targets.odp.upload.journal import read_entry
 from tests import builds, released_weights
 from tests.local import runs
 from tests.support.emulator import emulator, storage
@@ -29,6 +29,7 @@ from tests.targets.nvflare.jobs import Job
 from tests.targets.odp.upload.stand_in import TaskManagement
 from tests.tff_executor import kernels_from_tff
 
+pytestmark = pytest.mark.slow
 __all__ = ["emulator", "storage"]
 SIMULATED = ("blt", "adaptive_gaussian", "adaptive_tree", "tree_aggregation", "no_privacy")
 AS_IT_IS = {"allow_no_guarantee": True, "allow_over_budget": True}
@@ -144,7 +145,7 @@ def test_an_upload_to_a_server_goes_on_and_creates_no_task(released, storage, mo
     folder = journal_of(released, "tasks", monkeypatch)
     checkpoint = (folder / "checkpoint.ckp").read_bytes()
     with contextlib.closing(TaskManagement(storage)) as server:
-        server.tasks = {task.task_id: task for task in read_record(folder).tasks.values()}
+        server.tasks = {task.task_id: task for task in read_entry(folder).tasks.values()}
         assert {task.status for task in server.tasks.values()} == {Task.CREATED}
         # The folder is named for the server's address, and the port is another one now.
         folder.rename(

@@ -8,8 +8,9 @@ import pytest
 import task_builder
 from task_builder import InputError, UploadOptions, cli
 from task_builder.api.spending import objections
-from task_builder.privacy.model_record import attach_record
-from task_builder.report.statement.restating import current_report, stored_plan
+from task_builder.bundle.reading import read_plan
+from task_builder.models.privacy_record import IN_ZIP, attach_record
+from task_builder.report.statement.restating import current_report
 from task_builder.report.statement.verdict import judge
 from tests import builds
 
@@ -51,9 +52,9 @@ def test_upload_judges_what_holds_on_the_server(second_release, name, target, fl
 
 def test_a_job_that_replaces_dropouts_is_uploaded_only_with_its_flag(second_release, monkeypatch):
     bundle = task_builder.load_bundle("bundles/exact")
-    plan = stored_plan(bundle)
+    plan = read_plan(bundle)
     silent = dataclasses.replace(plan, request=dataclasses.replace(plan.request, exact_metrics=False))
-    monkeypatch.setattr("task_builder.api.spending.stored_plan", lambda _: silent)
+    monkeypatch.setattr("task_builder.api.spending.read_plan", lambda _: silent)
     bundle.report.privacy.tasks[-1].releases_exact_values = False
     (found,) = objections(bundle, "edge")
     assert found.flag == "allow_no_guarantee" and "replaces a device that sends nothing" in found.message
@@ -80,7 +81,7 @@ def test_a_total_inherits_the_condition_that_its_report_left_out(second_release,
 def test_a_record_that_does_not_show_its_targets_is_a_condition_until_its_bundle_is_listed(second_release):
     model = second_release / "old.keras"
     builds.linear_model().save(model)
-    attach_record(model, task_builder.load_bundle("bundles/blt_odp").report.privacy.tasks)
+    attach_record(model, task_builder.load_bundle("bundles/blt_odp").report.privacy.tasks, IN_ZIP)
     budget = "policies { model_release_policy { dp_total_epsilon: 20 } }"
     spec = builds.make_spec(privacy="noise_multiplier: 0 metrics_share: 0.1", more=budget)
     (alone,) = task_builder.check(spec, model=model).privacy.conditions

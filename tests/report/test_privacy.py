@@ -4,7 +4,8 @@ import math
 import pytest
 from google.protobuf import json_format
 
-from task_builder.privacy.plan import Mechanism, Sampling
+from task_builder.privacy.mechanisms import Mechanism
+from task_builder.privacy.plan import Sampling
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.report.statement.privacy import privacy_report
 from task_builder.spec import task as tasks

@@ -19,6 +19,7 @@ from tests import builds
 from tests.service.client import Service, encode, field, is_running, packed
 from tests.targets.odp.upload.stand_in import TaskManagement, outside_round
 
+pytestmark = pytest.mark.slow
 TOKEN = "s3cret+token"
 NAMES = ("checkpoint", "client_plan", "plan")
 INVALID_REQUEST, TASK_MANAGEMENT_ERROR, ARTIFACT_BUILDING_ERROR = 1, 2, 3

@@ -6,7 +6,6 @@ import http.server
 import json
 import re
 import threading
-import time
 import urllib.parse
 
 import portpicker
@@ -25,7 +24,6 @@ class FaultyServer:
     def __init__(self):
         self.fault = lambda method, path: None
         self.seen = []
-        self.bytes_per_second = None  # At which a request's body is read.
         self.port = 0
         self._over = threading.Event()
         self.listen()
@@ -61,15 +59,7 @@ class FaultyServer:
 
     def _read_body(self, handler):
         size = int(handler.headers.get("Content-Length", 0))
-        if not self.bytes_per_second:
-            return handler.rfile.read(size)
-        blocks = []
-        for start in range(0, size, 100_000):
-            blocks.append(handler.rfile.read(min(100_000, size - start)))
-            time.sleep(len(blocks[-1]) / self.bytes_per_second)
-        if sum(map(len, blocks)) < size:
-            raise ConnectionError
-        return b"".join(blocks)
+        return handler.rfile.read(size)
 
     def _handle(self, handler):
         method, path = handler.command, handler.path
@@ -169,7 +159,7 @@ class Storage(FaultyServer):
 
     def reset(self):
         self._ask("GET", "/wipe?keep-buckets=true")
-        self.fault, self.seen, self.bytes_per_second = lambda method, path: None, [], None
+        self.fault, self.seen = lambda method, path: None, []
 
     def close(self):
         super().close()

@@ -7,13 +7,14 @@ import types
 
 import google.auth.exceptions
 import pytest
+import requests
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import task_builder
 from task_builder.api import fetching
 from task_builder.support.diagnostics import InputError, TaskBuilderError
-from task_builder.support.storage import credentials, gcs, retrying
+from task_builder.support.storage import credentials, gcs
 from task_builder.support.storage.places import BucketPath, is_under, parse_place, path_inside
 from task_builder.targets.odp.upload.store import Holds, Store
 
@@ -92,21 +93,36 @@ def test_local_files_are_private_and_folders_are_left_alone(tmp_path):
 
 @pytest.mark.parametrize("fault", ["500", "time-out", "dropped", "lost reply", "damaged request"])
 def test_a_passing_fault_in_a_write_is_retried(storage, monkeypatch, fault):
-    monkeypatch.setattr(retrying, "TIMEOUT", (1, 1))
     storage.fault = once(fault, lambda method, path: method == "POST")
+    send = requests.Session.send
+
+    def impatient_once(session, request, **settings):
+        """Only the request that gets no answer has a short time-out."""
+        is_first = request.method == "POST" and not any(method == "POST" for method, _, _ in storage.seen)
+        return send(
+            session, request, **settings | ({"timeout": (60, 1)} if is_first and fault == "time-out" else {})
+        )
+
+    monkeypatch.setattr(requests.Session, "send", impatient_once)
     Store().write(BucketPath("tasks", "file"), b"payload")
     assert storage.get("gs://tasks/file") == b"payload"
     assert [method for method, _, _ in storage.seen].count("POST") == 2
 
 
 @pytest.mark.parametrize("size", [gcs.CHUNK_BYTES, gcs.CHUNK_BYTES + 1, 2 * gcs.CHUNK_BYTES])
-def test_a_write_may_take_longer_than_the_time_outs(storage, monkeypatch, size):
-    monkeypatch.setattr(retrying, "TIMEOUT", (0.1, 0.1))
-    monkeypatch.setattr(retrying, "ATTEMPTS", 1)
-    storage.bytes_per_second, data = 10_000_000, os.urandom(size)
+def test_a_write_s_time_out_grows_with_what_it_sends(storage, monkeypatch, size):
+    send, allowed, data = requests.Session.send, [], os.urandom(size)
+
+    def noting(session, request, **settings):
+        allowed.append((len(request.body or b""), min(settings["timeout"])))
+        return send(session, request, **settings)
+
+    monkeypatch.setattr(requests.Session, "send", noting)
     Store().write(BucketPath("tasks", "file"), data)
     assert storage.get("gs://tasks/file") == data
     assert max(int(headers["Content-Length"] or 0) for _, _, headers in storage.seen) < gcs.CHUNK_BYTES + 1000
+    sent, seconds = max(allowed)
+    assert sent >= gcs.CHUNK_BYTES and seconds > sent / gcs.SLOWEST_BYTES_PER_SECOND
 
 
 @pytest.mark.parametrize("size", [1, 1_200_000])

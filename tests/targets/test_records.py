@@ -4,9 +4,10 @@ import pytest
 
 import task_builder
 from task_builder.compiler.phases import Emitted
+from task_builder.privacy.plan import Condition
 from task_builder.report.statement.verdict import Tone, judge
 from task_builder.targets import TARGETS
-from task_builder.targets.target import Condition, Target
+from task_builder.targets.target import Target
 from tests import builds
 
 NOISE = "noise_multiplier: 20"

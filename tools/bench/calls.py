@@ -23,7 +23,8 @@ DEVICE_EXAMPLES = 300
 def calibration(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     import dp_accounting
 
-    from task_builder.privacy.plan import Mechanism, PrivacyRequest, Sampling
+    from task_builder.privacy.mechanisms import Mechanism
+    from task_builder.privacy.plan import PrivacyRequest, Sampling
     from task_builder.privacy.planner import plan_privacy
 
     noise = {}

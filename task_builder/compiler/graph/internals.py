@@ -199,3 +199,7 @@ def convert_to_builtins(
             control_output_arrays=None,
             **_CONVERSION,
         )
+
+
+def set_attribute(operation: tf.Operation, name: str, value: bytes) -> None:
+    operation._set_attr(name, tf.compat.v1.AttrValue(s=value))

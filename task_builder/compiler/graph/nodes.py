@@ -1,16 +1,42 @@
 """Makes, names and walks NodeDefs. Working on the protos is much quicker than building a tf.Graph."""
 
+import enum
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from task_builder.compiler.graph.internals import FunctionDef, GraphDef, NodeDef, op_definition
+from task_builder.compiler.graph.internals import FunctionDef, GraphDef, NodeDef, op_definition, set_attribute
 from task_builder.runtime.round.seeding import RANDOM_OPS
 
 Library = Mapping[str, FunctionDef]
 
 CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+_MARK = "_task_builder_mark"
+
+
+class Mark(enum.StrEnum):
+    """What a node's result is. Tracing sets it as an attribute, which every copy of the node keeps."""
+
+    UPDATE = enum.auto()  # A vector of a device's update, before it is screened and clipped.
+    DRAW = enum.auto()  # Standard normal draws.
+    RELEASED = enum.auto()  # A vector of the mean update, as the server's optimizer takes it.
+    ROWS = enum.auto()  # A part of each record's vector, before the clip.
+    RECORD_SUM = enum.auto()
+    NOISED_RECORD_SUM = enum.auto()
+    LOOKED_UP = enum.auto()  # What a vocabulary gives, which a device's own code computes.
+
+    def on(self, tensor: tf.Tensor, *label: str | int) -> tf.Tensor:
+        if tf.is_symbolic_tensor(tensor):
+            set_attribute(tensor.op, _MARK, json.dumps([self, *label]).encode())
+        return tensor
+
+    def among(self, nodes: Iterable[NodeDef]) -> list[tuple[list[Any], NodeDef]]:
+        """Each node that has it, after its label, in the order of labels and then of names."""
+        marks = ((json.loads(node.attr[_MARK].s), node) for node in nodes if _MARK in node.attr)
+        found = [(mark[1:], node) for mark, node in marks if mark[0] == self]
+        return sorted(found, key=lambda pair: (pair[0], pair[1].name))
 
 
 def node_name(reference: str) -> str:

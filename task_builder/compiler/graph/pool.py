@@ -94,3 +94,22 @@ class NodePool:
         graph = GraphDef(node=nodes, library={"function": [functions[name] for name in sorted(functions)]})
         graph.versions.producer = tf.version.GRAPH_DEF_VERSION
         return graph.SerializeToString(deterministic=True)
+
+
+def shaped_port(node: NodeDef, name: str, role: Role = Role.OTHER) -> Port:
+    """For an EnsureShape node."""
+    shape = tuple(None if dim.size < 0 else dim.size for dim in node.attr["shape"].shape.dim)
+    return Port(name, f"{node.name}:0", tf.as_dtype(node.attr["T"].type).name, shape, role)
+
+
+def released_ports(tensors: Iterable[str]) -> tuple[Port, ...]:
+    """For Round.released. With the role of state, they come out of the runtime's own round."""
+    return tuple(
+        Port(f"released/{i}", tensor_name(each), "float32", (), Role.STATE) for i, each in enumerate(tensors)
+    )
+
+
+def pool_of(graph: Graph) -> NodePool:
+    pool = NodePool()
+    pool.splice(graph.graph_def, "", {}, [])
+    return pool

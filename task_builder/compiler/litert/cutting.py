@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import re
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -11,7 +10,7 @@ import tensorflow as tf
 from task_builder.compiler.graph import bodies
 from task_builder.compiler.graph.bodies import Body
 from task_builder.compiler.graph.internals import GraphDef, NodeDef
-from task_builder.compiler.graph.nodes import constant, library_of, make_node, node_name, placeholder
+from task_builder.compiler.graph.nodes import Mark, constant, library_of, make_node, node_name, placeholder
 from task_builder.compiler.graph.pool import NodePool
 from task_builder.compiler.graph.probing import with_batch_size
 from task_builder.compiler.litert.rewrite import prepare
@@ -128,11 +127,11 @@ def _add_step(pool: NodePool, step: Body) -> list[Port]:
 
 
 def _given_by_host(step: Body, shapes: Mapping[str, tuple[int, ...]]) -> Body:
-    """Adds an argument for each node. Copies of a node have a number after its name, and an unused one is gone."""
+    """Adds an argument for each node. It may have several copies, and an unused one is gone."""
     nodes, arguments = dict(step.nodes), list(step.arguments)
     aliases: dict[str, str] = {}
     for name, shape in shapes.items():
-        copies = [node for node in step.nodes.values() if re.fullmatch(rf"(.*/)?{name}(_\d+)*", node.name)]
+        copies = [node for label, node in Mark.LOOKED_UP.among(step.nodes.values()) if label == [name]]
         dtype = copies[0].attr["T"].type if copies else tf.float32
         arguments.append(argument := placeholder(f"{name}.given", dtype, (None, *shape)))
         nodes[argument.name] = argument

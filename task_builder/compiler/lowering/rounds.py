@@ -2,13 +2,11 @@
 
 import collections
 import dataclasses
-import re
 from collections.abc import Sequence
 from typing import Any
 
-import tensorflow as tf
-
-from task_builder.compiler.graph.pool import NodePool
+from task_builder.compiler.graph.nodes import Mark
+from task_builder.compiler.graph.pool import NodePool, released_ports, shaped_port
 from task_builder.compiler.lowering import examples
 from task_builder.compiler.lowering.walker import Crossing, Loop, UnclassifiedCallError, Walker, ports_of
 from task_builder.compiler.processes import noisy_sum, packing, record_gradients, record_steps
@@ -17,9 +15,6 @@ from task_builder.runtime.round.graphs import Graph, Port, Role, Round, Steps, w
 from task_builder.runtime.schema import ExampleSchema
 from task_builder.support.diagnostics import TaskBuilderError, error
 
-_UPDATE_NODE = re.compile(rf"call\d+/{packing.UPDATE}/(\d+)")
-_DRAW_NODE = re.compile(rf"call\d+/{noisy_sum.DRAW}(_\d+)?")
-_SUM_NODE = re.compile(rf"(call\d+/(\w+))/{record_gradients.SUM}")
 _MOST_ROW_VALUES, _MOST_RECORDS_AT_ONCE = 1 << 23, 128
 # By a value's place in the processes' types. A place that is not listed has the role of the one around it.
 _ROLES = {
@@ -48,9 +43,7 @@ _ROLES = {
 @dataclasses.dataclass(frozen=True)
 class RecordSum:
     total: Port
-    rows: Sequence[
-        Sequence[Port]
-    ]  # For each part of a record's vector: its row, or two whose outer product it is.
+    rows: graphs.Rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,6 +136,10 @@ def _lower(
         protect=_protect(pool, received, raw_update, uploads),
         drawing_result=pool.cut(inputs, outputs) if draws else None,
         steps=steps,
+        released=_released(pool, at_sites=bool(steps)),
+        gradient_rows=next(
+            (each.rows for each in record_sums if each.total.name == record_gradients.GRADIENT), ()
+        ),
     )
     return Lowered(round_, pool, broadcasts, sums, record_sums)
 
@@ -175,23 +172,18 @@ def _steps(
 
 def _record_sums(pool: NodePool) -> list[RecordSum]:
     found = []
-    for match in filter(None, map(_SUM_NODE.fullmatch, pool.nodes)):
-        if match[2] not in (record_gradients.GRADIENT, record_gradients.STATISTICS):
-            continue
+    for (name,), node in Mark.RECORD_SUM.among(pool.nodes.values()):
         parts: dict[int, list[Port]] = collections.defaultdict(list)
-        for name in sorted(pool.nodes):
-            if row := re.fullmatch(rf"{match[1]}/{record_gradients.ROWS}/(\d+)/\d", name):
-                parts[int(row[1])].append(_marked(pool, name, name, Role.OTHER))
-        total = _marked(pool, match[0], match[2], Role.RECORD_SUM)
-        found.append(RecordSum(total, [parts[index] for index in sorted(parts)]))
+        for (owner, index, _), row in Mark.ROWS.among(pool.nodes.values()):
+            if owner == name:
+                parts[index].append(shaped_port(row, row.name))
+        found.append(RecordSum(shaped_port(node, name, Role.RECORD_SUM), tuple(map(tuple, parts.values()))))
     return found
 
 
-def _marked(pool: NodePool, node: str, name: str, role: Role) -> Port:
-    """A port for an EnsureShape node."""
-    attributes = pool.nodes[node].attr
-    shape = tuple(None if dim.size < 0 else dim.size for dim in attributes["shape"].shape.dim)
-    return Port(name, f"{node}:0", tf.as_dtype(attributes["T"].type).name, shape, role)
+def _released(pool: NodePool, *, at_sites: bool) -> tuple[Port, ...]:
+    marks = (Mark.NOISED_RECORD_SUM if at_sites else Mark.RELEASED).among(pool.nodes.values())
+    return released_ports(node.name for label, node in marks if label != [record_gradients.STATISTICS])
 
 
 def _role(path: str) -> Role:
@@ -207,13 +199,13 @@ def _with_roles(ports: Sequence[Port]) -> tuple[Port, ...]:
 
 
 def _draws(pool: NodePool, outputs: Sequence[Port]) -> list[Port]:
-    marks = sorted(filter(_DRAW_NODE.fullmatch, pool.ancestors(port.tensor for port in outputs)))
-    return [_marked(pool, name, f"{graphs.NOISE}{index}", Role.NOISE) for index, name in enumerate(marks)]
+    marks = Mark.DRAW.among(map(pool.node, pool.ancestors(port.tensor for port in outputs)))
+    return [shaped_port(node, f"{graphs.NOISE}{index}", Role.NOISE) for index, (_, node) in enumerate(marks)]
 
 
 def _raw_update(pool: NodePool, state: Sequence[Port]) -> list[Port]:
     """The update as the device has computed it, before it is screened and clipped. Evaluation has none."""
-    marks = {int(match[1]): f"{name}:0" for name in pool.nodes if (match := _UPDATE_NODE.fullmatch(name))}
+    marks = {index: f"{node.name}:0" for (index,), node in Mark.UPDATE.among(pool.nodes.values())}
     sizes = (
         packing.vector_sizes([port.fixed_shape for port in with_role(state, Role.WEIGHTS)]) if marks else []
     )

@@ -10,7 +10,7 @@ import tensorflow_federated as tff
 from task_builder.compiler.processes import packing
 from task_builder.compiler.processes.packing import has_finite_norm, zero_unless
 from task_builder.compiler.processes.queries import mean_query
-from task_builder.privacy.plan import ZEROING_MULTIPLE, Mechanism, PrivacyPlan
+from task_builder.privacy.plan import PrivacyPlan
 from task_builder.spec.task import Training
 
 
@@ -51,9 +51,8 @@ def build_aggregator(training: Training, specs: Any) -> tff.templates.Aggregatio
 
 
 def _largest_element(plan: PrivacyPlan | None) -> float | None:
-    if plan and plan.mechanism in (Mechanism.TREE_AGGREGATION, Mechanism.ADAPTIVE_TREE):
-        return ZEROING_MULTIPLE * plan.request.clip_norm
-    return None
+    multiple = plan and plan.strategy.zeroes_above
+    return multiple * plan.request.clip_norm if plan and multiple else None
 
 
 def _plain_mean(update_type: tff.Type) -> tff.templates.AggregationProcess:

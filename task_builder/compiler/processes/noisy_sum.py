@@ -8,13 +8,14 @@ import dp_accounting
 import tensorflow as tf
 import tensorflow_privacy as tfp
 
-from task_builder.compiler.processes.correlations import Correlation
-from task_builder.privacy.plan import CLIP_MARGIN, STEPS_PER_STDDEV
+from task_builder.compiler.graph.nodes import Mark
+from task_builder.privacy.mechanisms.independent import Strategy
+from task_builder.privacy.plan import STEPS_PER_STDDEV
 from task_builder.runtime.round import noise
+from task_builder.runtime.round.graphs import CLIP_MARGIN
 
 # Lowering finds the draws by this name, to let a server feed its own. It must not name an Identity, which the
 # audit looks through.
-DRAW = "standard_normal_draw"
 SECRET = "secret"  # The field of SumState that only a graph that draws for itself needs.
 _EXPONENT_BITS = 0x7FF << 52
 
@@ -31,8 +32,8 @@ class NoisySum(tfp.SumAggregationDPQuery):
     clip_norm: float  # The initial one.
     noise_multiplier: float
     specs: Any  # Of a record.
-    correlation: Correlation | None = None
-    clip_metric: str = ""  # The name to report the clip norm under, if any.
+    correlation: Strategy | None = None
+    reports_clip: bool = False
     margin: float = CLIP_MARGIN
 
     def initial_global_state(self) -> SumState:
@@ -61,8 +62,8 @@ class NoisySum(tfp.SumAggregationDPQuery):
         for index, total in enumerate(tf.nest.flatten(sample_state)):
             unit_noise = self.draw(global_state, index, total.shape)
             if self.correlation:
-                unit_noise, rows = self.correlation(
-                    unit_noise, global_state.memory[index], global_state.rounds_done
+                unit_noise, rows = self.correlation.correlate(
+                    tf, unit_noise, global_state.memory[index], global_state.rounds_done
                 )
                 memory.append(_any_rows(rows, total.shape))
             noised.append(self.release(tf.cast(total, tf.float64) + stddev * unit_noise, stddev))
@@ -77,7 +78,9 @@ class NoisySum(tfp.SumAggregationDPQuery):
         words = tf.raw_ops.StatelessRandomUniformFullInt(
             shape=[noise.WORDS, *shape], seed=seed, dtype=tf.int64
         )
-        return tf.ensure_shape(noise.standard_normals(words), shape, name=DRAW)
+        return Mark.DRAW.on(
+            tf.ensure_shape(noise.standard_normals(words), shape, name="standard_normal_draw")
+        )
 
     def release(self, noised: tf.Tensor, stddev: tf.Tensor) -> tf.Tensor:
         """Rounds to a power of two, which hides the gaps between the values that float64 noise can take."""
@@ -86,7 +89,7 @@ class NoisySum(tfp.SumAggregationDPQuery):
         return tf.cast(tf.round(noised / step) * step, tf.float32)
 
     def derive_metrics(self, global_state: SumState) -> collections.OrderedDict[str, tf.Tensor]:
-        return collections.OrderedDict({self.clip_metric: global_state.clip_norm} if self.clip_metric else {})
+        return collections.OrderedDict({"clip": global_state.clip_norm} if self.reports_clip else {})
 
 
 def _fresh_words() -> tf.Tensor:

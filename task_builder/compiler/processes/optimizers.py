@@ -8,8 +8,8 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from task_builder.compiler.graph.nodes import Mark
 from task_builder.compiler.processes import packing
-from task_builder.compiler.processes.local import ModelWeights
 from task_builder.compiler.processes.packing import has_finite_norm, zero_unless
 from task_builder.privacy.server_steps import Decay, Schedule
 from task_builder.spec.catalog import OPTIMIZERS
@@ -48,10 +48,11 @@ def build_finalizer(
         return collections.OrderedDict(rounds_done=0, optimizer=optimizer.initialize(specs))
 
     @tff.tensorflow.computation(initial_state.type_signature.result, weights_type, update_type)
-    def apply(state: Any, weights: ModelWeights, update: packing.Packed) -> Any:
+    def apply(state: Any, weights: Any, update: packing.Packed) -> Any:
         rate = training.server_optimizer.learning_rate * schedule_factor(
             training.schedule, state["rounds_done"]
         )
+        update = packing.marked(update, Mark.RELEASED)
         # Devices screen their own updates, but one faulty device must not ruin the model.
         update = zero_unless(has_finite_norm(update), update)
         optimizer_state, trainable = optimizer.next(
@@ -61,7 +62,7 @@ def build_finalizer(
         )
         return (
             collections.OrderedDict(rounds_done=state["rounds_done"] + 1, optimizer=optimizer_state),
-            ModelWeights(tuple(packing.unpack(trainable, shapes)), weights.non_trainable),
+            tff.learning.models.ModelWeights(tuple(packing.unpack(trainable, shapes)), weights.non_trainable),
             collections.OrderedDict(learning_rate=rate),
         )
 

@@ -7,10 +7,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from task_builder.compiler.graph.nodes import Mark
+
 # A tree keeps up to 21 float64 copies of a vector in one tensor, and ODP's server refuses a tensor over 500 MiB.
 MAX_VECTOR_SIZE = 1 << 21
 
-UPDATE = "model_update"  # Names the packed update in types, ports and graph nodes.
+UPDATE = "model_update"  # Names the packed update in types and ports.
 
 Packed = collections.OrderedDict[str, list[tf.Tensor]]
 # Below float32's largest value by enough that a norm taken in another order cannot overflow either.
@@ -38,9 +40,8 @@ def unpack(packed: Packed, shapes: Sequence[Sequence[int]]) -> list[tf.Tensor]:
     return [p if len(shape) == 1 else tf.reshape(p, shape) for p, shape in zip(parts, shapes, strict=True)]
 
 
-def marked(update: Packed) -> Packed:
-    """Lowering finds the update by these names, to let a site bring one of its own."""
-    vectors = [tf.identity(vector, name=f"{UPDATE}/{index}") for index, vector in enumerate(update[UPDATE])]
+def marked(update: Packed, mark: Mark = Mark.UPDATE) -> Packed:
+    vectors = [mark.on(tf.identity(vector), index) for index, vector in enumerate(update[UPDATE])]
     return collections.OrderedDict({UPDATE: vectors})
 
 

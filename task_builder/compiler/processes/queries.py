@@ -7,19 +7,10 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 import tensorflow_privacy as tfp
 
-from task_builder.compiler.processes.correlations import Banded, Blt, Correlation, Tree
 from task_builder.compiler.processes.noisy_sum import NoisySum
 from task_builder.privacy import plan as constants
-from task_builder.privacy.plan import COUNT_CLIP, Mechanism, PrivacyPlan
-
-# Users' dashboards know these names.
-_CLIP_METRICS = {
-    Mechanism.ADAPTIVE_GAUSSIAN: "clip",
-    Mechanism.TREE_AGGREGATION: "tree_agg_dpftrl_clip",
-    Mechanism.ADAPTIVE_TREE: "current_clip",
-    Mechanism.BLT: "clip",
-    Mechanism.BANDED: "clip",
-}
+from task_builder.privacy.mechanisms.independent import Strategy
+from task_builder.privacy.plan import COUNT_CLIP, PrivacyPlan
 
 
 class _Parts(NamedTuple):
@@ -41,7 +32,7 @@ class _AdaptiveSum(tfp.SumAggregationDPQuery):
     update: NoisySum
     count: NoisySum
     report_goal: int
-    tree: Tree | None  # With one, the clip norm changes only when it restarts.
+    tree: Strategy | None  # With one, the clip norm changes only when it restarts.
 
     def initial_global_state(self) -> _Parts:
         update = self.update.initial_global_state()
@@ -70,7 +61,7 @@ class _AdaptiveSum(tfp.SumAggregationDPQuery):
         estimate = tf.maximum(estimate, constants.LEAST_CLIP_NORM)
         clip_norm = estimate
         if self.tree:
-            clip_norm = tf.where(self.tree.is_last_round(before.rounds_done), estimate, before.clip_norm)
+            clip_norm = tf.where(self.tree.ends_a_tree(tf, before.rounds_done), estimate, before.clip_norm)
         return noised, _Parts(update._replace(clip_norm=clip_norm), _Estimator(estimate, count)), event
 
     def derive_metrics(self, global_state: _Parts) -> collections.OrderedDict[str, tf.Tensor]:
@@ -82,18 +73,17 @@ class _AdaptiveSum(tfp.SumAggregationDPQuery):
 
 def mean_query(plan: PrivacyPlan, specs: Any) -> tfp.DPQuery:
     """Divides by the report goal: the number of devices that really came is not public."""
-    request, mechanism = plan.request, plan.mechanism
-    tree = Tree(restarts=mechanism.adaptive) if mechanism.tree_lengths(request.rounds) else None
-    correlation: Correlation | None = (
-        Blt(plan.blt) if plan.blt else Banded(plan.banded) if plan.banded else tree
-    )
+    request, mechanism, strategy = plan.request, plan.mechanism, plan.strategy
+    correlation = strategy if mechanism.correlated else None
     # That of a round's own draw, which sets how the sum is rounded.
-    multiplier = plan.update_noise_multiplier / (plan.banded[0] if plan.banded else 1)
-    query = NoisySum(request.clip_norm, multiplier, specs, correlation, _CLIP_METRICS.get(mechanism, ""))
+    multiplier = plan.update_noise_multiplier / strategy.first_coefficient
+    query = NoisySum(
+        request.clip_norm, multiplier, specs, correlation, mechanism.adaptive or mechanism.correlated
+    )
     if plan.clipped_count_stddev:
         # A count is exact in float32, so its clip needs no margin.
         count = NoisySum(
-            COUNT_CLIP, plan.clipped_count_stddev / COUNT_CLIP, tf.TensorSpec([]), tree, margin=0
+            COUNT_CLIP, plan.clipped_count_stddev / COUNT_CLIP, tf.TensorSpec([]), correlation, margin=0
         )
-        query = _AdaptiveSum(query, count, request.report_goal, tree)
+        query = _AdaptiveSum(query, count, request.report_goal, correlation)
     return tfp.NormalizedQuery(query, float(request.report_goal))

@@ -12,11 +12,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from task_builder.privacy.plan import CLIP_MARGIN
+from task_builder.compiler.graph.nodes import Mark
+from task_builder.runtime.round.graphs import CLIP_MARGIN
 
 # Lowering finds a sum and its rows by these names. They must not name an Identity, which the audit looks through.
 GRADIENT, STATISTICS = "record_gradient", "record_statistics"
-ROWS, SUM = "rows", "sum"
 
 # A row for each record. Two factors stand for the outer product of their rows, which is never written out.
 Factors = Sequence[tf.Tensor]
@@ -119,7 +119,7 @@ def clipped_sum(parts: Sequence[Factors], bound: float, name: str) -> tf.Tensor:
     """
     rows = [
         [
-            tf.cast(tf.ensure_shape(factor, factor.shape, name=f"{name}/{ROWS}/{index}/{side}"), tf.float64)
+            tf.cast(Mark.ROWS.on(tf.ensure_shape(factor, factor.shape), name, index, side), tf.float64)
             for side, factor in enumerate(factors)
         ]
         for index, factors in enumerate(parts)
@@ -135,7 +135,7 @@ def clipped_sum(parts: Sequence[Factors], bound: float, name: str) -> tf.Tensor:
             tf.reshape(tf.matmul(left[0] * scales if left else scales, right, transpose_a=True), [-1])
         )
     size = sum(math.prod(factor.shape[1] for factor in factors) for factors in parts)
-    return tf.ensure_shape(tf.concat(sums, 0), [size], name=f"{name}/{SUM}")
+    return Mark.RECORD_SUM.on(tf.ensure_shape(tf.concat(sums, 0), [size]), name)
 
 
 def clip_scales(norms: tf.Tensor, bound: float) -> tf.Tensor:

@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from task_builder.compiler.graph.nodes import Mark
 from task_builder.compiler.processes import packing
 from task_builder.compiler.processes.aggregator import build_aggregator
 from task_builder.compiler.processes.composing import initial_weights_of
@@ -57,7 +58,7 @@ def _no_statistics(meter: NoisedMeter) -> tf.Tensor:
 def noisy_sum(parts: Sequence[Factors], bound: float, noise_multiplier: float, name: str) -> tf.Tensor:
     total = clipped_sum(parts, bound, name)
     query = NoisySum(bound, noise_multiplier, tf.TensorSpec(total.shape))
-    return query.get_noised_result(total, query.initial_global_state())[0]
+    return Mark.NOISED_RECORD_SUM.on(query.get_noised_result(total, query.initial_global_state())[0], name)
 
 
 def _estimates(meter: NoisedMeter, statistics: tff.Value, draws: int) -> tff.Value:

@@ -18,10 +18,9 @@ from task_builder.compiler.lowering.rounds import Lowered, RecordSum
 from task_builder.compiler.verify import dataflow, mixing, probes
 from task_builder.compiler.verify.traffic import Traffic
 from task_builder.compiler.verify.verifier import NoisySumClaim, audit_failure, verify, wrong_noise
-from task_builder.privacy.plan import CLIP_MARGIN
 from task_builder.runtime.data import encode_examples
 from task_builder.runtime.round import graphs
-from task_builder.runtime.round.graphs import Port, Role, with_role
+from task_builder.runtime.round.graphs import CLIP_MARGIN, Port, Role, with_role
 from task_builder.runtime.round.noise import NoiseStream
 from task_builder.runtime.round.runner import MISFITS, Program, Values
 from task_builder.runtime.round.seeding import is_random

@@ -9,17 +9,17 @@ import numpy as np
 
 from task_builder.bundle import layout
 from task_builder.bundle.contents import initial_weights, read_round
-from task_builder.bundle.reading import Bundle
+from task_builder.bundle.reading import Bundle, read_plan
 from task_builder.local.canaries import evidence, trials
 from task_builder.local.canaries.evidence import LIMIT
-from task_builder.local.canaries.strategy import Attack, best_attack, strategy_matrix
 from task_builder.local.canaries.subjects import Subject, subjects_of
+from task_builder.local.canaries.trials import Attack, best_attack
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.figures import at_most
 from task_builder.privacy.plan import PrivacyPlan, Sampling
 from task_builder.report.render.blocks import counted
 from task_builder.report.sections.canaries import LOWER_BOUND, Audit, AuditCheck
-from task_builder.report.statement.restating import stored_plan, weaknesses
+from task_builder.report.statement.restating import weaknesses
 
 _GUESSED_SHARE = 0.2
 _NEARLY_ALL = 0.97  # Of the sensitivity that the report counts.
@@ -37,7 +37,7 @@ class _Noise:
 
 
 def examine(bundle: Bundle, seed: int | None, notify: Callable[[str], None]) -> Audit:
-    stated = stored_plan(bundle)
+    stated = read_plan(bundle)
     plan, chance = _step_by_step(stated), trials.Chance(np.random.default_rng(seed), seed is not None)
     noun = "step" if stated.request.records else "round"
     with contextlib.ExitStack() as stack:
@@ -135,12 +135,12 @@ def _clip_norms(plan: PrivacyPlan) -> int:
     """How many a canary can meet."""
     if not plan.mechanism.adaptive:
         return 1
-    return len(plan.mechanism.tree_lengths(plan.request.rounds)) or plan.participations
+    return len(plan.strategy.trees(plan.request.rounds)) or plan.participations
 
 
 def _test_noise(subject: Subject, plan: PrivacyPlan, chance: trials.Chance, noun: str) -> _Noise:
     noise = trials.noise_alone(subject, plan.request.rounds, chance)
-    draws = strategy_matrix(plan, len(noise)) @ noise / plan.update_noise_multiplier
+    draws = plan.strategy.matrix(len(noise)) @ noise / plan.update_noise_multiplier
     size = f"the noise is {evidence.root_mean_square(draws):.3f} times what the report states"
     is_enough = evidence.shortfall(draws) < LIMIT
     checks = [AuditCheck("Size of the noise", subject.name, is_enough, size)]

@@ -1,20 +1,17 @@
 """The graphs under test, each as a way to clip canaries and to release their noised sum."""
 
-import collections
 import contextlib
 import dataclasses
 import itertools
 import math
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
-import tensorflow as tf
 
-from task_builder.compiler.graph.nodes import node_name, tensor_name
-from task_builder.compiler.graph.pool import NodePool
-from task_builder.compiler.processes.record_gradients import GRADIENT, ROWS, SUM
+from task_builder.compiler.graph.nodes import node_name
+from task_builder.compiler.graph.pool import pool_of
+from task_builder.compiler.processes.record_gradients import GRADIENT
 from task_builder.privacy.plan import PrivacyRequest
 from task_builder.runtime.round.graphs import MODEL_ROLES, Graph, Port, Role, Round, Steps, with_role
 from task_builder.runtime.round.noise import NoiseStream
@@ -75,14 +72,12 @@ class Server:
         self._sums = with_role(round_.client.outputs, Role.UPDATE)
         sizes = [port.fixed_shape[0] for port in self._sums]
         self.size, self._cuts = sum(sizes), np.cumsum(sizes)[:-1]
-        # The optimizer's first step is to square the update, to see whether it is finite.
         self._taps = _taps(
+            round_,
             round_.result,
             with_role(round_.result.inputs, Role.UPDATE),
             with_role(round_.result.outputs, *MODEL_ROLES),
-            lambda node: node.input[0] if node.op == "Square" else None,
         )
-        # As a part of the state, they come out of the runtime's own round.
         result = dataclasses.replace(round_.result, outputs=(*round_.result.outputs, *self._taps))
         self._runner = Runner(dataclasses.replace(round_, result=result))
         # A bundle has the clip twice: at the end of `client`, and alone for updates that were computed elsewhere.
@@ -136,14 +131,10 @@ class Site:
         self._steps, self._clip_norm = steps, clip_norm
         (self._sum,) = (port for port in steps.clip.outputs if port.name == GRADIENT)
         (self.size,) = self._sum.fixed_shape
-        self._parts = _gradient_rows(steps.clip, self._sum)
+        self._parts = round_.gradient_rows
         self._starts = np.cumsum([0, *(math.prod(_widths(part)) for part in self._parts)])
-        (self._tap,) = _taps(
-            steps.step,
-            [port for port in steps.step.inputs if port.name == GRADIENT],
-            steps.step.outputs,
-            lambda node: node.name if node.op == "Cast" and node.attr["DstT"].type == tf.float32 else None,
-        )
+        sums = [port for port in steps.step.inputs if port.name == GRADIENT]
+        (self._tap,) = _taps(round_, steps.step, sums, steps.step.outputs)
         self._clip = Program(_cut(steps.clip, [port for part in self._parts for port in part], [self._sum]))
         self._step = Program(dataclasses.replace(steps.step, outputs=(*steps.step.outputs, self._tap)))
         self._zeros = {port.name: np.zeros(port.fixed_shape) for port in steps.clip.outputs}
@@ -189,55 +180,26 @@ class Site:
         self._step.close()
 
 
-def _gradient_rows(clip: Graph, total: Port) -> list[list[Port]]:
-    """For each part of a record's gradient: its row, or the two whose outer product it is."""
-    pattern = re.compile(rf"{re.escape(node_name(total.tensor).removesuffix(SUM))}{ROWS}/(\d+)/\d")
-    parts = collections.defaultdict(list)
-    for name, node in sorted(_pool_of(clip).nodes.items()):
-        if match := pattern.fullmatch(name):
-            dtype, width = tf.as_dtype(node.attr["T"].type).name, node.attr["shape"].shape.dim[1].size
-            parts[int(match[1])].append(Port(name, tensor_name(name), dtype, (None, width)))
-    return [parts[index] for index in sorted(parts)]
-
-
 def _widths(part: Sequence[Port]) -> list[int]:
     return [port.shape[1] or 0 for port in part]
-
-
-def _pool_of(graph: Graph) -> NodePool:
-    pool = NodePool()
-    pool.splice(graph.graph_def, "", {}, [])
-    return pool
 
 
 def _cut(graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port]) -> Graph:
     """The clip alone, with `inputs` in place of what it takes from the examples."""
     cut = None
     with contextlib.suppress(ValueError):
-        cut = _pool_of(graph).cut(inputs, outputs)
+        cut = pool_of(graph).cut(inputs, outputs)
     if cut is None or with_role(cut.inputs, Role.EXAMPLES):
         raise unreadable("examples reach the sum by a way that goes around the clip")
     return cut
 
 
-def _taps(
-    graph: Graph, sums: Sequence[Port], outputs: Sequence[Port], marked: Callable[[Any], str | None]
-) -> list[Port]:
-    """For each sum, the first tensor after it that a node marks. The outputs must see the sums only through those."""
-    pool, ends = _pool_of(graph), [port.tensor for port in outputs]
-    order, found = pool.ancestors(ends), []
-    for port in sums:
-        after = {node_name(port.tensor)}
-        for node in map(pool.nodes.__getitem__, order):
-            if not after.isdisjoint(map(node_name, node.input)):
-                after.add(node.name)
-                if tensor := marked(node):
-                    found.append(
-                        Port(f"released/{port.name}", tensor_name(tensor), "float32", (), Role.STATE)
-                    )
-                    break
-    seen = set(pool.ancestors(ends, [port.tensor for port in found]))
-    if not sums or len(found) < len(sums) or any(node_name(port.tensor) in seen for port in sums):
+def _taps(round_: Round, graph: Graph, sums: Sequence[Port], outputs: Sequence[Port]) -> Sequence[Port]:
+    """The round's released ports, if the outputs see the sums through all of those and in no other way."""
+    found = round_.released
+    seen = set(pool_of(graph).ancestors((port.tensor for port in outputs), (port.tensor for port in found)))
+    are_used = len(found) == len(sums) > 0 and all(node_name(port.tensor) in seen for port in found)
+    if not are_used or any(node_name(port.tensor) in seen for port in sums):
         raise unreadable("the updates do not reach the weights through one noised sum")
     return found
 

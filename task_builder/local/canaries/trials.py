@@ -1,12 +1,13 @@
 """Runs the rounds: with canaries, to score them, and with nobody, to see the noise alone."""
 
 import dataclasses
+import itertools
 import math
 
 import numpy as np
 
-from task_builder.local.canaries.strategy import Attack
 from task_builder.local.canaries.subjects import Canaries, Subject, unreadable
+from task_builder.privacy.plan import PrivacyPlan
 from task_builder.runtime.round.seeding import Seed
 
 _CANARY_COUNTS = (8000, 4000, 2000)
@@ -21,6 +22,35 @@ _MOST_SILENT_RUNS = 400
 _ALLOWANCE = 15
 _ROUND_TIME, _ROUND_TIME_PER_WEIGHT = 1.5e-3, 2e-7
 _CLIP_TIME, _CLIP_TIME_PER_WEIGHT = 3e-4, 4e-9
+
+
+@dataclasses.dataclass(frozen=True)
+class Attack:
+    """Both have an entry for each round."""
+
+    joins: np.ndarray  # 1 where an included canary takes part, and otherwise 0.
+    weights: np.ndarray  # Of the released sums, in a canary's score.
+
+    @property
+    def sensitivity(self) -> float:
+        """In clip norms, for the weights that `best_attack` gives."""
+        return float(np.sqrt(self.joins @ self.weights))
+
+
+def best_attack(plan: PrivacyPlan, rounds: int) -> Attack:
+    """Rounds 0, b, 2b and so on are the worst for a Toeplitz matrix. A tree may give more away at a wider step."""
+    matrix = plan.strategy.matrix(rounds)
+    steps, starts = [max(plan.gap, plan.groups)], [0]
+    if lengths := plan.strategy.trees(rounds):
+        steps.append(1 << (plan.gap - 1).bit_length())
+        starts += itertools.accumulate(lengths[:-1])
+    schedules = [
+        np.isin(np.arange(rounds), range(start, rounds, step)[: plan.participations]).astype(float)
+        for start in starts
+        for step in steps
+    ]
+    joins = max(schedules, key=lambda schedule: float(np.linalg.norm(matrix @ schedule)))
+    return Attack(joins, matrix.T @ (matrix @ joins))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,6 +12,7 @@ from task_builder.runtime.data import Clients, write_records
 from task_builder.runtime.round.graphs import EVALUATION, TRAINING
 from task_builder.runtime.round.participation import Limits
 from task_builder.runtime.server.rules import EvaluationRules, Rules, TrainingRules
+from task_builder.runtime.site.ledger import BUDGET_SETTING
 from task_builder.support.diagnostics import InputError, error
 from task_builder.targets.nvflare.job import settings
 
@@ -176,7 +177,7 @@ def as_sites(sites: Sequence[Site], rules: Rules, folder: pathlib.Path) -> Parti
         settings.SITE_SCRIPT: "",  # A script of the user's would expect the user's own files.
         # A rehearsal must not spend, or be stopped by, a real site's budget.
         settings.SITE_DIR: str(folder / "{site}" / "ledger"),
-        settings.SITE_BUDGET: f"{records.epsilon!r} {records.delta!r}" if records else "",
+        BUDGET_SETTING: f"{records.epsilon!r} {records.delta!r}" if records else "",
         settings.SITE_TRUSTS_SERVER: "false" if records else "true",
     }
     return Participants({}, {site.name: environment for site in sites})

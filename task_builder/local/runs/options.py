@@ -14,25 +14,32 @@ DEVICE_RUNTIMES = ("tensorflow", "tflite", "litert")
 _LEAST = {"rounds": 1, "seed": 0, "split": 1, "cohort": 1}
 _MOST = 2**63 - 1
 EDGE = "edge"
-_AS_IN_SIMULATE = ("rounds", "eval_data", "client_column", "encoding", "split", "label_skew", "run_dir")
 DEFAULT_COHORT = 10
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SimulationOptions:
-    """Each has the meaning of the command's flag of the same name. A bad value raises InputError."""
-
+class _RunOptions:
     rounds: int | None = None
-    seed: int | None = dataclasses.field(default=None, repr=False)
-    cohort: int | None = None
-    dropouts: float | None = None
     eval_data: PathLike | None = None
     client_column: str = "client"
     encoding: str | None = None
     split: int | None = None
     label_skew: float | None = None
-    device_runtime: str = "tensorflow"
     run_dir: PathLike | None = None
+
+    def for_simulation(self) -> "SimulationOptions":
+        shared = (field.name for field in dataclasses.fields(SimulationOptions))
+        return SimulationOptions(**{name: getattr(self, name) for name in shared if hasattr(self, name)})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SimulationOptions(_RunOptions):
+    """Each has the meaning of the command's flag of the same name. A bad value raises InputError."""
+
+    seed: int | None = dataclasses.field(default=None, repr=False)
+    cohort: int | None = None
+    dropouts: float | None = None
+    device_runtime: str = "tensorflow"
 
     def __post_init__(self) -> None:
         if problems := list(self._problems()):
@@ -71,16 +78,9 @@ class SimulationOptions:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class RehearsalOptions:
+class RehearsalOptions(_RunOptions):
     """Each has the meaning of the command's flag of the same name. A bad value raises InputError."""
 
-    rounds: int | None = None
-    eval_data: PathLike | None = None
-    client_column: str = SimulationOptions.client_column
-    encoding: str | None = None
-    split: int | None = None
-    label_skew: float | None = None
-    run_dir: PathLike | None = None
     target: str | None = None
     browsers: int = 0
 
@@ -91,42 +91,28 @@ class RehearsalOptions:
         if self.browsers and self.target not in (None, EDGE):
             raise InputError(error("browsers can join only an edge job", f"use --target={EDGE}"))
 
-    def for_simulation(self) -> SimulationOptions:
-        return SimulationOptions(**{name: getattr(self, name) for name in _AS_IN_SIMULATE})
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TuneOptions:
+class TuneOptions(_RunOptions):
     """Each has the meaning of the command's flag of the same name. A bad value raises InputError."""
 
     trials: int = 40
     minutes: float | None = None
     metric: str = "loss"
-    rounds: int | None = None
     cohort: int | None = None
     seed: int = 0
-    eval_data: PathLike | None = None
-    client_column: str = "client"
-    encoding: str | None = None
-    split: int | None = None
-    label_skew: float | None = None
     targets: Sequence[str] | None = None
     storage: str | None = dataclasses.field(default=None, repr=False)  # It may hold a password.
-    run_dir: PathLike | None = None
     output: PathLike | None = None
 
     def __post_init__(self) -> None:
         problems = list(self._problems())
         try:
-            self.simulation()
+            self.for_simulation()
         except InputError as failure:
             problems += failure.diagnostics
         if problems:
             raise InputError(*problems)
-
-    def simulation(self) -> SimulationOptions:
-        shared = (field.name for field in dataclasses.fields(SimulationOptions))
-        return SimulationOptions(**{name: getattr(self, name) for name in shared if hasattr(self, name)})
 
     def _problems(self) -> Iterator[Diagnostic]:
         if not (isinstance(self.trials, numbers.Integral) and self.trials >= 1):

@@ -13,6 +13,7 @@ from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle
 from task_builder.local.runs.options import SimulationOptions
 from task_builder.runtime.files import locked
+from task_builder.runtime.stored import NewerFormatError, versioned
 from task_builder.support import user_files
 from task_builder.support.diagnostics import Diagnostic, InputError, printable
 
@@ -127,13 +128,10 @@ def reading(folder: pathlib.Path) -> Iterator[Mapping[str, Any]]:
     """Yields the contents of run.json. If the block finds them to have the wrong form, the file is damaged."""
     try:
         with (folder / DESCRIPTION).open("rb") as file:
-            fields = json.loads(file.read(_MOST_BYTES))
-        if (version := fields["format_version"]) > FORMAT_VERSION:
-            message = (
-                f"the run has format version {version}, and this task_builder reads up to {FORMAT_VERSION}"
-            )
-            raise refusal(folder, message, "upgrade task_builder")
+            fields = versioned(file.read(_MOST_BYTES), FORMAT_VERSION)
         yield fields
+    except NewerFormatError as failure:
+        raise refusal(folder, f"the run {failure}", "upgrade task_builder") from None
     except OSError as failure:
         help = "run this as the folder's owner" if isinstance(failure, PermissionError) else ""
         raise refusal(folder, f"cannot read {DESCRIPTION}: {failure.strerror}", help) from None

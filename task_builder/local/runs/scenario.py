@@ -8,6 +8,7 @@ from task_builder.bundle.reading import Bundle
 from task_builder.local.runs.options import SimulationOptions
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import Evaluation, RuntimeConfig, TaskConfig
+from task_builder.report.statement.verdict import unit_of
 from task_builder.runtime.round.participation import Limits
 from task_builder.spec.resolve.serving import over_selected
 from task_builder.support.diagnostics import InputError, Location, error
@@ -60,6 +61,7 @@ class EvaluationSchedule:
     )
     over_selected: int = 0
     dropouts: float = 0.0
+    last_round: int = 0  # The task's, which is always evaluated.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -126,7 +128,7 @@ def _size_problems(report: TaskReport, options: SimulationOptions, *, trains: bo
         problems[f"--cohort is {options.cohort:,}, above the report goal of {task.report_goal:,}"] = (
             "a stand-in cohort is smaller than the real one; leave the flag out to use the goal"
         )
-    if report.privacy.HasField("records") and 0 < (options.cohort or 0) < task.report_goal:
+    if unit_of(report).within_a_site and 0 < (options.cohort or 0) < task.report_goal:
         problems["--cohort cannot stand in for sites that each add noise of their own"] = "leave the flag out"
     return problems
 
@@ -178,7 +180,10 @@ def _schedule(bundle: Bundle, config: TaskConfig, options: SimulationOptions) ->
         int(period),
         unit == "hour",
         evaluation.max_participations or None,
-        evaluation.report_goal if privacy.HasField("metrics") and not privacy.HasField("records") else None,
+        evaluation.report_goal
+        if privacy.HasField("metrics") and not unit_of(bundle.report).within_a_site
+        else None,
         _over_selected(bundle.report, evaluation, goal, options.dropouts),
         options.dropouts or 0.0,
+        bundle.report.task.rounds,
     )

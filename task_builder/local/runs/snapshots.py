@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import tensorflow as tf
 
-from task_builder.api.earlier_tasks import bundle_records
 from task_builder.bundle.reading import Bundle
 from task_builder.local.runs import run_folder
 from task_builder.local.runs.run_folder import METRICS
-from task_builder.privacy.model_record import record_fields
+from task_builder.models.privacy_record import record_fields
+from task_builder.report.statement.restating import bundle_records
 from task_builder.runtime.files import remove, write_private
 from task_builder.runtime.round import graphs
 from task_builder.runtime.round.checkpoints import (

@@ -25,7 +25,7 @@ from task_builder.report.sections.simulation import EXACT
 from task_builder.runtime.data import Clients
 from task_builder.runtime.device.manifest import DeviceError, VocabularyError
 from task_builder.runtime.round import graphs
-from task_builder.runtime.round.graphs import Role, with_role
+from task_builder.runtime.round.graphs import CLIP_MARGIN, Role, with_role
 from task_builder.runtime.round.runner import MISFITS, Program, Runner, Values
 from task_builder.runtime.round.seeding import Seed
 from task_builder.support.diagnostics import InputError, error, printable, quoted
@@ -62,7 +62,6 @@ class Seeds:
         return np.random.default_rng(self.of(use, round_number))
 
 
-_ROUNDING = 1e-4  # How far below the clip norm float32 may leave a clipped update.
 # In the runtimes' messages: node names, a batch's other labels, and places in their own source.
 _STRICT_LOOKUP = re.compile(rf"([\w.-]+)/{UNKNOWN_TOKEN}")
 _NOISE = re.compile(r"\{\{.*?\}\}|\[\[.*?\]\]|Label values:.*|Node number .*|\S+\.cc:\d+ .*? was not true\.")
@@ -170,7 +169,7 @@ class RoundPlayer:
         if metrics.get(f"{self._prefix}num_examples") == 0:
             metrics |= {n: math.nan for n in metrics if is_score(n)}
         if self._clip_norm:
-            clipped = np.array(norms) >= broadcast[self._clip_norm] * (1 - _ROUNDING)
+            clipped = np.array(norms) >= broadcast[self._clip_norm] * (1 - 2 * CLIP_MARGIN)
             metrics[CLIPPED_SHARE] = float(np.mean(clipped)) if norms else math.nan
             on_norms(norms)
         return state, metrics | local

@@ -25,7 +25,7 @@ from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.report.statement.restating import current_report, weaknesses
 from task_builder.runtime.data import DataError
 from task_builder.runtime.files import write_private
-from task_builder.runtime.round.participation import Attendance
+from task_builder.runtime.round.participation import Attendance, is_evaluated
 from task_builder.runtime.round.runner import Values
 from task_builder.support.diagnostics import Diagnostic, InputError, error
 from task_builder.support.user_files import PathLike
@@ -77,7 +77,8 @@ class SimulatedTask:
                 seeds=self.seeds,
                 scale=self.scenario.scale,
             )
-        if self.evaluator and (schedule := self.scenario.evaluation) and number % schedule.period == 0:
+        schedule = self.scenario.evaluation
+        if self.evaluator and schedule and is_evaluated(number, schedule.period, schedule.last_round):
             size = len(self.datasets.evaluation.ids)
             goal = size if self.datasets.pooled else min(schedule.goal, size)
             cohort, scale = (
@@ -113,7 +114,7 @@ class SimulatedTask:
         if (
             schedule.most_evaluations and not self.datasets.pooled
         ):  # Taking turns keeps the limit, if anything can.
-            turns = np.roll(np.arange(size), -rules.invited * (number // schedule.period - 1))
+            turns = np.roll(np.arange(size), -rules.invited * ((number - 1) // schedule.period))
             invited = sorted(turns[: rules.invited].tolist())
         else:
             random = self.seeds.generator(Use.EVALUATION_COHORT, number)

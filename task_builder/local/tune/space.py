@@ -50,7 +50,7 @@ class Space:
     @property
     def probes(self) -> list[Values]:
         """The settings at which to measure the norms, with nothing clipped."""
-        if self.task.plan_for_records:  # There it is each record's gradient that is clipped.
+        if self.task.unit.within_a_site:  # There it is each record's gradient that is clipped.
             return []
         unclipped = {**self.start, CLIP: _ABOVE_ANY_UPDATE}
         if CLIENT_RATE not in unclipped:
@@ -138,7 +138,7 @@ class Space:
 
     def _length(self, settings: Values) -> float:
         """About how long an update is when it reaches the server."""
-        if self.task.plan_for_records:
+        if self.task.unit.within_a_site:
             is_scaled_by_the_clip = self._training.client_optimizer.name == "SGD"
             return settings.get(CLIENT_RATE, 1) * (settings[CLIP] if is_scaled_by_the_clip else 1)
         if not self.norms:

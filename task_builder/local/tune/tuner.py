@@ -61,7 +61,7 @@ class Tuner:
                 name = f"{task.population_name}-tune-{run_folder.digest(shared)[:8]}"
                 identity = {**shared, **bench.simulated.datasets.identity}
                 folder = pathlib.Path(
-                    options.simulation().run_dir
+                    options.for_simulation().run_dir
                     or f"runs/{task.population_name}-tune-{run_folder.digest(identity)[:8]}"
                 )
                 notes = (page.SPENDS_PRIVACY, *self._caveats(bench))
@@ -98,7 +98,7 @@ class Tuner:
         except InputError as failure:
             raise InputError(*map(self.spec.locate, failure.diagnostics)) from failure
         goal = Goal.of(self.options.metric, (metric.choice for metric in metrics))
-        opened = open_datasets(data, model.schema, self.resolution.config, self.options.simulation())
+        opened = open_datasets(data, model.schema, self.resolution.config, self.options.for_simulation())
         datasets = stack.enter_context(opened)
         for line in datasets.summary:
             self.notify(line)
@@ -115,7 +115,7 @@ class Tuner:
         # Exact metrics show in the noise, and a study from before they had to be stated goes on once they are.
         left_out = ("model.path", "differential_privacy.earlier_tasks", "differential_privacy.exact_metrics")
         placeless = changed_config(self.spec.config, dict.fromkeys(left_out))
-        flags = self.options.simulation()
+        flags = self.options.for_simulation()
         return {
             run_folder.COMMAND: "tune",
             "spec": run_folder.digest(format_spec(placeless)),

@@ -21,7 +21,7 @@ from task_builder.report.sections import canaries, guarantee, task_facts, traffi
 from task_builder.report.sections import simulation as run_section
 from task_builder.report.sections.model_noise import too_much_noise
 from task_builder.report.sections.simulation import SimulationRecord
-from task_builder.report.statement.verdict import Verdict, is_sampled, judge
+from task_builder.report.statement.verdict import Verdict, is_sampled, judge, unit_of
 from task_builder.support.diagnostics import printable
 from task_builder.support.user_files import Destination, PathLike, ends_with, file_path, refusal
 
@@ -90,7 +90,7 @@ def _render(sections: Iterable[Section], **parts: object) -> str:
 def _spending_chart(report: TaskReport) -> charts.LineChart:
     privacy = report.privacy
     points = [(spend.rounds, spend.epsilon) for spend in privacy.epsilon_by_round]
-    by_server = is_sampled(report) and not privacy.HasField("records")
+    by_server = is_sampled(report) and not unit_of(report).within_a_site
     label = "ε, only if rounds are sampled" if by_server else "ε"
     budget = (privacy.target_epsilon, f"Budget of {exactly(privacy.target_epsilon)}")
     return charts.line_chart("Privacy spent", "Epsilon (ε)", {label: points}, covering=[0], limit=budget)

@@ -9,6 +9,7 @@ from google.protobuf.message import Message
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle
 from task_builder.privacy.figures import at_most, exactly
+from task_builder.privacy.mechanisms import FITTED_FIELDS
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.report.render.blocks import Block, Facts, Heading, Paragraph, Section, tensor_type
@@ -40,9 +41,7 @@ _DERIVED = (
     "comparison",
     "noise.explanation",
     "mechanism.description",
-    "mechanism.blt_decays",
-    "mechanism.blt_scales",
-    "mechanism.band_coefficients",
+    *(f"mechanism.{name}" for name in FITTED_FIELDS),
 )
 
 
@@ -97,11 +96,7 @@ def _spec(bundle: Bundle) -> dict[str, Value]:
 def spec_fields(resolved: TaskConfig) -> dict[str, Value]:
     """Those that are worth comparing, by their paths."""
     config = copy.deepcopy(resolved)
-    for fitted in (
-        "blt_decays",
-        "blt_scales",
-        "band_coefficients",
-    ):  # Their effect shows in the privacy figures.
+    for fitted in FITTED_FIELDS:  # Their effect shows in the privacy figures.
         config.differential_privacy.ClearField(fitted)
     config.model.ClearField("path")  # The models are compared, not where they lay.
     return _fields(config)

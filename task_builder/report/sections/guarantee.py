@@ -15,7 +15,7 @@ from task_builder.report.render.blocks import (
     byte_size,
     counted,
 )
-from task_builder.report.statement.verdict import has_guarantee, is_sampled
+from task_builder.report.statement.verdict import has_guarantee, is_sampled, unit_of
 
 
 def conditions(report: TaskReport) -> list[Section]:
@@ -81,7 +81,7 @@ def statement(report: TaskReport) -> Section:
             f"At most {most:,} of {counted(participation.rounds, 'round')}"
             + (f", at least {gap:,} apart." if gap > 1 else "."),
         ),
-        ("Steps at a site", _steps(privacy.records) if privacy.HasField("records") else ""),
+        ("Steps at a site", _steps(privacy.records) if unit_of(report).within_a_site else ""),
         ("Accountant", privacy.accountant),
         ("ρ (zCDP)", at_most(privacy.rho) + unsampled),
         ("Sensitivity²", at_most(privacy.sensitivity_squared) + unsampled),
@@ -130,7 +130,7 @@ def noised_metrics(report: TaskReport) -> Section:
     if not metrics.standard_errors:
         return Section(title, [])
     over = "participants"
-    if report.privacy.HasField("records"):
+    if unit_of(report).within_a_site:
         over = "records; the figures for evaluation take each site to hold records_per_site for it"
     text = (
         f"{metrics.share * 100:g}% of the budget pays for noise on the metrics, which are means over {over}. "
@@ -178,7 +178,7 @@ def spending(report: TaskReport, *charts: Block) -> Section:
     text = "The ε spent if training stops early. Between two of these rounds, the later figure is the bound."
     if report.privacy.metrics.evaluations:
         text += " Each figure includes all the evaluations."
-    if report.privacy.HasField("records"):
+    if unit_of(report).within_a_site:
         text += " A round that a site ran counts, even if the server did not use it."
     if is_sampled(report):
         text += (

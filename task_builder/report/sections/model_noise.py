@@ -2,9 +2,11 @@
 
 import math
 
+from task_builder.privacy.plan import Unit
 from task_builder.proto import spec_pb2
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.report.render.blocks import Bullets, Paragraph, Section, counted
+from task_builder.report.statement.verdict import unit_of
 from task_builder.targets import targets_named
 
 
@@ -22,7 +24,7 @@ def noise_line(report: TaskReport) -> str:
     figures, applied = report.privacy.noise, report.applied_algorithms
     if not figures.HasField("model_stddev"):
         return ""
-    optimizers = [applied.server_optimizer, *[applied.client_optimizer] * report.privacy.HasField("records")]
+    optimizers = [applied.server_optimizer, *[applied.client_optimizer] * unit_of(report).within_a_site]
     place = "each weight of the final model"
     if any(each != spec_pb2.Optimizer.SGD for each in optimizers):
         place = "each weight's total update, before the optimizer scales it"
@@ -51,10 +53,10 @@ def too_much_noise(report: TaskReport) -> Section:
         "Raise dp_target_epsilon.",
         "Train fewer parameters: freeze layers, use LoRA, or choose a smaller model.",
     ]
-    if privacy.HasField("records"):
+    if unit_of(report).within_a_site:
         ways[0] = "Raise batch_size, or add sites or records."
     elif report.task.report_goal < 100 or any(
-        each.protects_records for each in targets_named(report.task.targets)
+        Unit.RECORD in each.protects for each in targets_named(report.task.targets)
     ):
         ways.insert(0, "If the participants are sites, protect each record instead, with `unit: RECORD`.")
     return Section(title, [Paragraph(text), Bullets(ways)])

@@ -19,6 +19,7 @@ from task_builder.report.render.blocks import (
 )
 from task_builder.report.sections.guarantee import mechanism_line
 from task_builder.report.sections.model_noise import noise_line
+from task_builder.report.statement.verdict import unit_of
 from task_builder.runtime.round.graphs import STATISTICS
 from task_builder.targets import targets_named
 from task_builder.targets.target import reported_targets
@@ -41,7 +42,7 @@ def _is_silent(report: TaskReport) -> bool:
         return False
     sent = [each.name for each in report.training_traffic.aggregations]
     sends_none = bool(sent) and not any(name.startswith(STATISTICS) for name in sent)
-    return report.privacy.HasField("records") or (report.task.mode == TaskMode.TRAINING_ONLY and sends_none)
+    return unit_of(report).within_a_site or (report.task.mode == TaskMode.TRAINING_ONLY and sends_none)
 
 
 def task_facts(report: TaskReport, *, brief: bool = False) -> list[tuple[str, str]]:

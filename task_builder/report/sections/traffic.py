@@ -14,6 +14,7 @@ from task_builder.report.render.blocks import (
     counted,
     tensor_type,
 )
+from task_builder.report.statement.verdict import unit_of
 
 _Value = TaskReport.Transfer | TaskReport.Aggregation
 _MOST_LISTED = 4  # More numbered tensors than this, such as a model's weights, share a row.
@@ -58,7 +59,7 @@ def traffic(report: TaskReport) -> Section:
         "Every value in one round, as the audit found it in the compiled computation. Sizes leave out the plan, "
         "framing and compression. "
     )
-    if report.privacy.HasField("records"):
+    if unit_of(report).within_a_site:
         text += "A site clips each record and adds the noise in each step, before it sends anything. "
         text += "The value devices is always 1."
     else:

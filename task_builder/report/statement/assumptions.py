@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from task_builder.privacy.accountant import Accountant
-from task_builder.privacy.plan import PrivacyPlan, Sampling
+from task_builder.privacy.plan import Condition, PrivacyPlan, Sampling
 from task_builder.report.render.blocks import counted
 from task_builder.report.statement.privacy_wording import participant
 from task_builder.support.diagnostics import sentence
-from task_builder.targets.target import Condition, NoiseSource, Target
+from task_builder.targets.target import NoiseSource, Target
 
 
 def conditions(plan: PrivacyPlan, targets: Sequence[Target]) -> tuple[list[str], list[str]]:

@@ -1,20 +1,20 @@
 """The privacy statement: the figures of a task's guarantee, put together with its wording."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from task_builder.privacy import noise, planner
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.conditions import Guarantee, guarantee_on
-from task_builder.privacy.plan import PrivacyPlan, Sampling
+from task_builder.privacy.plan import Condition, PrivacyPlan, Sampling
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
-from task_builder.report.statement import assumptions as privacy_conditions
-from task_builder.report.statement import privacy_wording
+from task_builder.report.statement import assumptions, privacy_wording
 from task_builder.report.statement.site_steps import record_statement
 from task_builder.spec.metrics import MetricChoice
 from task_builder.spec.metrics_noise import expected_errors, vector_bound
 from task_builder.spec.model_noise import model_noise
 from task_builder.spec.task import Task
-from task_builder.targets.target import Condition, Target, reported_targets
+from task_builder.targets.target import Target, reported_targets
 
 _SPEND_POINTS = 10
 
@@ -32,9 +32,9 @@ def privacy_report(
     """
     targets = reported_targets(targets)
     training = task.built_training
-    by_record = task.plan_for_records and task.plan_for_records.request.records
+    steps = task.privacy and task.privacy.request.records
     # There the audit lets only the count of sites leave without noise, which depends on no record.
-    not_covered = list(unnoised) if training and not by_record else []
+    not_covered = list(unnoised) if training and not steps else []
     if task.evaluation and not task.plan_with_noised_metrics:
         not_covered.append(privacy_wording.EVALUATION_METRICS)
     if not (plan := task.privacy):
@@ -60,7 +60,7 @@ def privacy_report(
     )
     if training:
         report.MergeFrom(
-            record_statement(plan, by_record) if by_record else _training_statement(plan, targets, guarantee)
+            record_statement(plan, steps) if steps else _training_statement(plan, targets, guarantee)
         )
         report.epsilon_by_round.extend(_epsilon_by_round(plan))
         left = model_noise(training)
@@ -85,10 +85,10 @@ def _training_statement(plan: PrivacyPlan, targets: Sequence[Target], guarantee:
 def _participant_statement(
     plan: PrivacyPlan, targets: Sequence[Target], guarantee: Guarantee
 ) -> PrivacyReport:
-    assumptions, enforced = privacy_conditions.conditions(plan, targets)
+    assumed, enforced = assumptions.conditions(plan, targets)
     return PrivacyReport(
         summary=privacy_wording.summary(plan, targets, guarantee),
-        assumptions=assumptions,
+        assumptions=assumed,
         enforced=enforced,
         trust=privacy_wording.trust(plan, targets),
         unit=privacy_wording.unit(targets),
@@ -125,11 +125,9 @@ def _mechanism(plan: PrivacyPlan) -> PrivacyReport.Mechanism:
         clip_norm=plan.request.clip_norm,
         update_noise_multiplier=plan.update_noise_multiplier,
         clipped_count_stddev=plan.clipped_count_stddev,
-        tree_rounds=plan.mechanism.tree_lengths(plan.request.rounds),
-        blt_decays=plan.blt.decays if plan.blt else (),
-        blt_scales=plan.blt.scales if plan.blt else (),
-        band_coefficients=plan.banded,
-        tuned_for_final_model=plan.request.tuned_for_final_model and bool(plan.blt or plan.banded),
+        tree_rounds=plan.strategy.trees(plan.request.rounds),
+        tuned_for_final_model=plan.request.tuned_for_final_model and bool(plan.parameters),
+        **dict[str, Any](plan.parameters),
     )
 
 

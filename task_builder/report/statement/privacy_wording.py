@@ -2,39 +2,22 @@
 
 from collections.abc import Sequence
 
-from task_builder.privacy import tree
 from task_builder.privacy.conditions import Guarantee
 from task_builder.privacy.figures import at_most, exactly
-from task_builder.privacy.plan import FIRST_TREE_ROUNDS, LATER_TREE_ROUNDS, Mechanism, PrivacyPlan, Sampling
+from task_builder.privacy.plan import Condition, PrivacyPlan, Sampling
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.support.diagnostics import sentence
-from task_builder.targets.target import Condition, Target
+from task_builder.targets.target import Target
 
 NO_AGGREGATOR = "No privacy guarantee: updates are averaged without clipping or noise."
 NO_TRAINING = "No privacy guarantee: this task only evaluates, and its metrics get no noise."
 EVALUATION_METRICS = "Evaluation metrics, which are summed over each evaluation round without noise."
 
-MECHANISMS = {
-    Mechanism.FIXED_GAUSSIAN: "Updates are clipped to a fixed norm, and each round's sum gets independent "
-    "Gaussian noise.",
-    Mechanism.ADAPTIVE_GAUSSIAN: "Updates are clipped to a norm that follows their median, by a noised "
-    "count, and each round's sum gets independent Gaussian noise.",
-    Mechanism.TREE_AGGREGATION: "Updates are clipped to a fixed norm, and the sums get Gaussian noise that "
-    "is correlated across rounds by a binary tree.",
-    Mechanism.ADAPTIVE_TREE: "Updates are clipped, and the sums get Gaussian noise that is correlated across "
-    f"rounds by a binary tree. After {FIRST_TREE_ROUNDS} rounds, and then every {LATER_TREE_ROUNDS}, the "
-    "tree restarts and the clip norm moves to a noised estimate of the updates' median norm.",
-    Mechanism.BLT: "Updates are clipped to a fixed norm, and the sums get Gaussian noise that is correlated "
-    "across rounds by a buffered linear Toeplitz matrix, optimised for this task.",
-    Mechanism.BANDED: "Updates are clipped to a fixed norm, and the sums get Gaussian noise that is correlated "
-    "across nearby rounds by a banded Toeplitz matrix, optimised for this task.",
-}
-
 
 def mechanism(plan: PrivacyPlan) -> str:
     if plan.request.only_evaluates:
         return "Each participant's metrics are clipped as one vector, and each sum gets independent Gaussian noise."
-    return MECHANISMS[plan.mechanism]
+    return plan.mechanism.description
 
 
 def participant(targets: Sequence[Target]) -> str:
@@ -129,13 +112,8 @@ def _training_accountant(plan: PrivacyPlan) -> str:
             "Where a closed-form bound is lower, as with very little noise, that one is used."
         )
     sensitivity = "the sensitivity of the worst participation pattern"
-    if plan.gap < len(plan.banded):
-        sensitivity = (
-            "an upper bound on the sensitivity, from the overlap of the rounds that one participant joins"
-        )
-    lengths = plan.mechanism.tree_lengths(plan.request.rounds)
-    if lengths and not tree.is_exact(lengths, plan.participations):
-        sensitivity = "an upper bound on the sensitivity, taken level by level"
+    if why := plan.strategy.why_only_a_bound(plan.request.rounds, plan.gap, plan.participations):
+        sensitivity = f"an upper bound on the sensitivity, {why}"
     return f"All rounds as one Gaussian mechanism, converted exactly to (ε, δ), with {sensitivity}."
 
 

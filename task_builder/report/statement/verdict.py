@@ -4,19 +4,19 @@ import dataclasses
 import enum
 
 from task_builder.privacy.figures import at_most, exactly
+from task_builder.privacy.history import (
+    ADAPTED,
+    DELTA,
+    EARLIER_TASKS,
+    EXACT_METRICS,
+    FORMAT,
+    PUBLIC_DATA_TASKS,
+    SAMPLING,
+)
+from task_builder.privacy.plan import Unit
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.spec.resolve.privacy import DEFAULT_EPSILON
-from task_builder.spec.resolve.total import EARLIER_TASKS
-
-# The fields of some of a report's conditions.
-SAMPLING = "differential_privacy.sampling"
-SEPARATION = "policies.min_separation_policy.minimum_separation"
-DELTA = "policies.model_release_policy.dp_delta"
-EXACT_METRICS = "differential_privacy.exact_metrics"
-PUBLIC_DATA_TASKS = "differential_privacy.public_data_tasks"
-ADAPTED = "model.adapted_to_public_data"
-FORMAT = "format_version"  # The bundle's.
 
 
 class Tone(enum.StrEnum):
@@ -53,6 +53,10 @@ def has_guarantee(report: TaskReport) -> bool:
 def has_total(report: TaskReport) -> bool:
     """Whether there is one that differs from the task's own ε."""
     return report.privacy.HasField("total_epsilon") and len(report.privacy.tasks) > 1
+
+
+def unit_of(report: TaskReport) -> Unit:
+    return Unit.RECORD if report.privacy.HasField("records") else Unit.PARTICIPANT
 
 
 def is_sampled(report: TaskReport) -> bool:

@@ -40,7 +40,7 @@ class Cost:
         return cls(float(fields["mu"]), sampled)
 
     def epsilon(self, delta: float) -> float:
-        from task_builder.runtime.accounting.poisson import composed_epsilon
+        from .poisson import composed_epsilon
 
         return composed_epsilon(self, delta * (1 - TAIL_SHARE))
 

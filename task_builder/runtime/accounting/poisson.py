@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from scipy import special
 
-from task_builder.runtime.accounting import gaussian, loss_distribution
-from task_builder.runtime.accounting.cost import Cost, Sampled
+from . import gaussian, loss_distribution
+from .cost import Cost, Sampled
 
 # Outside these multipliers the grid's arithmetic loses its precision.
 _LEAST_GRID_NOISE = 1e-3

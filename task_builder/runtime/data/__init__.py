@@ -1,12 +1,12 @@
 """Reads people's data files as the serialized tf.train.Examples that a device would hold."""
 
-from task_builder.runtime.data.clients import Clients
-from task_builder.runtime.data.errors import DataError
-from task_builder.runtime.data.examples import encode_examples
-from task_builder.runtime.data.records import write_records
-from task_builder.runtime.data.sources import open_clients, read_examples
-from task_builder.runtime.data.split import Split
-from task_builder.runtime.data_settings import DataSettings
+from ..data_settings import DataSettings
+from .clients import Clients
+from .errors import DataError
+from .examples import encode_examples
+from .records import write_records
+from .sources import open_clients, read_examples
+from .split import Split
 
 __all__ = [
     "Clients",

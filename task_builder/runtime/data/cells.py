@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from task_builder.runtime.data.errors import CellError, DataError
-from task_builder.runtime.data.examples import first_unfit, fits_shape, stored_type, why_unfit
-from task_builder.runtime.data.numerals import NOT_A_NUMBER, means_missing, read_number
-from task_builder.runtime.data.table import Cells
-from task_builder.runtime.data_settings import folded
-from task_builder.runtime.schema import Feature
+from ..data_settings import folded
+from ..schema import Feature
+from .errors import CellError, DataError
+from .examples import first_unfit, fits_shape, stored_type, why_unfit
+from .numerals import NOT_A_NUMBER, means_missing, read_number
+from .table import Cells
 
 MISSING = "is missing"
 NOT_A_CLASS = "is not among the spec's class names"

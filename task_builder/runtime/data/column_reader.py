@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from task_builder.runtime.data import cells, data_warnings
-from task_builder.runtime.data.clients import Findings
-from task_builder.runtime.data.errors import CellError, DataError, listed, quoted, spec_string
-from task_builder.runtime.data.numerals import NOT_A_NUMBER
-from task_builder.runtime.data.table import Cells, Chunk, Table
-from task_builder.runtime.data.text import STATE_ENCODING
-from task_builder.runtime.schema import Feature
+from ..schema import Feature
+from . import cells, data_warnings
+from .clients import Findings
+from .errors import CellError, DataError, listed, quoted, spec_string
+from .numerals import NOT_A_NUMBER
+from .table import Cells, Chunk, Table
+from .text import STATE_ENCODING
 
 _MOST_CLASSES_QUOTED = 20
 

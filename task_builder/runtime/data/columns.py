@@ -5,10 +5,10 @@ import dataclasses
 import re
 from collections.abc import Container, Iterable, Sequence
 
-from task_builder.runtime.data.errors import DataError, listed, quoted, spec_string
-from task_builder.runtime.data.examples import size_of
-from task_builder.runtime.data_settings import DataSettings, folded
-from task_builder.runtime.schema import ExampleSchema, Feature
+from ..data_settings import DataSettings, folded
+from ..schema import ExampleSchema, Feature
+from .errors import DataError, listed, quoted, spec_string
+from .examples import size_of
 
 USUAL_CLIENT_NAME = "client"
 USUAL_LABEL_NAMES = ("label", "target")

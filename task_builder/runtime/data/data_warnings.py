@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from task_builder.runtime.data.errors import listed, quoted
-from task_builder.runtime.data.numerals import means_missing
-from task_builder.runtime.data_settings import folded
+from ..data_settings import folded
+from .errors import listed, quoted
+from .numerals import means_missing
 
 STATE_ORDER = 'state their order in the spec, with data { input_columns: ["NAME", "NAME"] }'
 _TOTAL = re.compile(r"(.*\s)?(sub-?)?totals?|(sub-?)?totals?\b[\s:(].*", re.IGNORECASE)

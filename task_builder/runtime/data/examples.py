@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from task_builder.runtime.data.errors import DataError, listed, quoted
-from task_builder.runtime.schema import ExampleSchema, Feature
+from ..schema import ExampleSchema, Feature
+from .errors import DataError, listed, quoted
 
 _CHUNK_VALUES = 100_000  # Readers hold about this many at a time.
 

@@ -6,11 +6,11 @@ import pathlib
 import re
 from collections.abc import Mapping, Sequence
 
-from task_builder.runtime.data import files, records
-from task_builder.runtime.data.clients import Findings
-from task_builder.runtime.data.errors import DataError, listed, reading
-from task_builder.runtime.data.formats import KINDS, TABLE_SUFFIX
-from task_builder.runtime.schema import ExampleSchema
+from ..schema import ExampleSchema
+from . import files, records
+from .clients import Findings
+from .errors import DataError, listed, reading
+from .formats import KINDS, TABLE_SUFFIX
 
 _RECORD_SUFFIX = re.compile(r"\.(tfrecords?|tfrec|tfr|records?)(\.gz)?$", re.IGNORECASE)
 USUAL_STRAY = re.compile(r"readme|licen[cs]e|notice|makefile|_success|icon\r", re.IGNORECASE)

@@ -3,7 +3,7 @@
 import decimal
 import re
 
-from task_builder.runtime.data.errors import DataError
+from .errors import DataError
 
 NOT_A_NUMBER = "is not a number"
 MARK_NAMES = {".": "point", ",": "comma"}

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import tensorflow as tf
 
-from task_builder.runtime.data import files
-from task_builder.runtime.data.errors import DataError, LeftOut, reading, refuse_row
-from task_builder.runtime.data.examples import why_record_unfit
-from task_builder.runtime.files import staged
-from task_builder.runtime.schema import ExampleSchema, Feature
+from ..files import staged
+from ..schema import ExampleSchema, Feature
+from . import files
+from .errors import DataError, LeftOut, reading, refuse_row
+from .examples import why_record_unfit
 
 # The one reader that needs neither eager mode nor a session. Unwrapped, it logs no deprecation notice.
 _record_iterator = inspect.unwrap(tf.compat.v1.io.tf_record_iterator)

@@ -7,21 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from task_builder.runtime.data import cells, data_warnings
-from task_builder.runtime.data.clients import Findings
-from task_builder.runtime.data.column_reader import ColumnReader
-from task_builder.runtime.data.columns import (
-    USUAL_WEIGHT_NAMES,
-    Names,
-    Wanted,
-    find_columns,
-    why_sites_refuse,
-)
-from task_builder.runtime.data.errors import DataError, LeftOut, listed, quoted, spec_string
-from task_builder.runtime.data.examples import chunk_rows, serialize, size_of
-from task_builder.runtime.data.numerals import mark_shown_by
-from task_builder.runtime.data.table import Chunk, Table
-from task_builder.runtime.schema import Feature
+from ..schema import Feature
+from . import cells, data_warnings
+from .clients import Findings
+from .column_reader import ColumnReader
+from .columns import USUAL_WEIGHT_NAMES, Names, Wanted, find_columns, why_sites_refuse
+from .errors import DataError, LeftOut, listed, quoted, spec_string
+from .examples import chunk_rows, serialize, size_of
+from .numerals import mark_shown_by
+from .table import Chunk, Table
 
 _TOTALS = {"total", "totals", "grand total", "subtotal"}
 

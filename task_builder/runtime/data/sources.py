@@ -7,20 +7,20 @@ import pathlib
 import stat
 from collections.abc import Callable, Iterable, Iterator
 
-from task_builder.runtime.data import data_warnings, files
-from task_builder.runtime.data.clients import Clients, Findings
-from task_builder.runtime.data.columns import USUAL_CLIENT_NAME, Names, Wanted, find_columns
-from task_builder.runtime.data.errors import DataError, LeftOut, reading
-from task_builder.runtime.data.examples import chunk_rows
-from task_builder.runtime.data.folder import FolderClients, hash_files, table_files
-from task_builder.runtime.data.formats import KINDS, open_table
-from task_builder.runtime.data.records import checked_records, labels_of
-from task_builder.runtime.data.rows import Batch, RowReader
-from task_builder.runtime.data.split import Split
-from task_builder.runtime.data.spool import SpooledClients
-from task_builder.runtime.data.table import Source
-from task_builder.runtime.data_settings import DataSettings, locate
-from task_builder.runtime.schema import ExampleSchema
+from ..data_settings import DataSettings, locate
+from ..schema import ExampleSchema
+from . import data_warnings, files
+from .clients import Clients, Findings
+from .columns import USUAL_CLIENT_NAME, Names, Wanted, find_columns
+from .errors import DataError, LeftOut, reading
+from .examples import chunk_rows
+from .folder import FolderClients, hash_files, table_files
+from .formats import KINDS, open_table
+from .records import checked_records, labels_of
+from .rows import Batch, RowReader
+from .split import Split
+from .spool import SpooledClients
+from .table import Source
 
 _NO_SETTINGS = DataSettings()
 

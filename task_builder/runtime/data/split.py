@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import tensorflow as tf
 
-from task_builder.runtime.data.errors import DataError
-from task_builder.runtime.schema import Feature
+from ..schema import Feature
+from .errors import DataError
 
 MAX_CLASSES = 10_000
 

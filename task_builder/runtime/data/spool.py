@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from task_builder.runtime.data.clients import Findings
-from task_builder.runtime.data.errors import DataError
-from task_builder.runtime.data.rows import Batch
-from task_builder.runtime.data.split import Split, classes_of, deal
-from task_builder.runtime.schema import Feature
+from ..schema import Feature
+from .clients import Findings
+from .errors import DataError
+from .rows import Batch
+from .split import Split, classes_of, deal
 
 # A part is a list of one client's examples. A row for each example would take most of the time of loading.
 _TABLES = """

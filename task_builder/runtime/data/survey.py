@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from task_builder.runtime.data import cells, data_warnings, files
-from task_builder.runtime.data.clients import Findings
-from task_builder.runtime.data.columns import Names
-from task_builder.runtime.data.errors import DataError, reading
-from task_builder.runtime.data.folder import hash_files, table_files
-from task_builder.runtime.data.formats import open_table
-from task_builder.runtime.data.numerals import read_number
-from task_builder.runtime.data.rows import names_of
-from task_builder.runtime.data.sources import require_a_file
-from task_builder.runtime.data.table import Cells, Source, Table
-from task_builder.runtime.data_settings import locate
+from ..data_settings import locate
+from . import cells, data_warnings, files
+from .clients import Findings
+from .columns import Names
+from .errors import DataError, reading
+from .folder import hash_files, table_files
+from .formats import open_table
+from .numerals import read_number
+from .rows import names_of
+from .sources import require_a_file
+from .table import Cells, Source, Table
 
 MOST_DISTINCT = 1000
 _CHUNK_ROWS = 1000

@@ -5,8 +5,8 @@ import pathlib
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any
 
-from task_builder.runtime.data.errors import LeftOut, quoted
-from task_builder.runtime.data.text import TextFile
+from .errors import LeftOut, quoted
+from .text import TextFile
 
 # A NumPy array with a row for each example, or Python values: text, numbers, None and lists of them.
 Cells = Any

@@ -7,9 +7,9 @@ import pathlib
 import re
 from collections.abc import Iterator
 
-from task_builder.runtime.data import files
-from task_builder.runtime.data.errors import DataError
-from task_builder.runtime.text_encoding import guess_encoding, is_misread_utf8, is_unicode, why_no_encoding
+from ..text_encoding import guess_encoding, is_misread_utf8, is_unicode, why_no_encoding
+from . import files
+from .errors import DataError
 
 STATE_ENCODING = "state its encoding with --encoding, or at a site with TASK_BUILDER_SITE_ENCODING"
 _BLOCK = 1 << 16

@@ -11,9 +11,9 @@ from typing import cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from task_builder.runtime.device import manifest as names
-from task_builder.runtime.device.manifest import DeviceError, Feature, Manifest, VocabularyError
-from task_builder.runtime.device.vocabulary import FLOAT, TEXT, UnknownToken, Vocabulary
+from . import manifest as names
+from .manifest import DeviceError, Feature, Manifest, VocabularyError
+from .vocabulary import FLOAT, TEXT, UnknownToken, Vocabulary
 
 Arrays = dict[str, np.ndarray]
 Call = Callable[[str, Arrays], Arrays]  # Runs a signature.

@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from task_builder.runtime.device.client import Call, checked_columns, in_litert, play
-from task_builder.runtime.device.manifest import DeviceError, Manifest
+from .client import Call, checked_columns, in_litert, play
+from .manifest import DeviceError, Manifest
 
 Token = str | Callable[[], str] | None
 OnResult = Callable[[str, int, bool], None]
@@ -218,11 +218,12 @@ class EdgeDevice:
         with self._kept_from_the_server(task["task_name"]):
             self._require_usable(manifest)
             upload = play(manifest, call, broadcast, self._examples, np.random.default_rng())
+        codec = manifest.upload_encoding.value
         fields = {name: task[name] for name in ("task_id", "task_name", "cookie")}
         return {
             **fields,
             "job_id": self._job_id,
-            "result": {"upload": base64.b64encode(upload.astype("<f4").tobytes()).decode()},
+            "result": {"upload": base64.b64encode(codec.to_bytes(codec.encode(upload))).decode()},
         }
 
     def _fetch(self, address: str) -> bytes:

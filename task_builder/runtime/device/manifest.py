@@ -7,10 +7,11 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from task_builder.runtime.device.vocabulary import Vocabulary
+from ..stored import NewerFormatError, from_plain, to_plain, versioned
+from .encodings import Encoding
+from .vocabulary import Vocabulary
 
-# A manifest has the lowest version that can say it, so that older clients read all that they can follow.
-_FIRST_VERSION, FORMAT_VERSION = 1, 2  # 2 has vocabularies.
+FORMAT_VERSION = 2  # 1 has no vocabularies.
 PROGRAM, MANIFEST, FIRST_BROADCAST = "program.tflite", "program.json", "first_broadcast.bin"
 
 # The signatures, their inputs beside the features, and their outputs.
@@ -85,44 +86,23 @@ class Manifest:
     draws_size: int  # 0 if `step` has no such input.
     broadcast: Layout
     upload: Layout
+    upload_encoding: Encoding = Encoding.FLOAT32
 
     def to_json(self) -> str:
-        fields = dataclasses.asdict(self)
+        fields = to_plain(self)
         for feature in fields["features"]:
             if feature["vocabulary"] is None:
                 del feature["vocabulary"]
-        if not any(feature.vocabulary for feature in self.features):
-            return json.dumps({"format_version": _FIRST_VERSION, **fields}, indent=2) + "\n"
-        return json.dumps({"format_version": FORMAT_VERSION, **fields}) + "\n"  # Indented, it would double.
+        indent = (
+            None if any(each.vocabulary for each in self.features) else 2
+        )  # A vocabulary would double in size.
+        return json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=indent) + "\n"
 
     @classmethod
     def from_json(cls, data: bytes) -> "Manifest":
-        def known(kind: type, fields: dict) -> dict:
-            """A later release may add fields."""
-            values = {
-                field.name: fields[field.name] for field in dataclasses.fields(kind) if field.name in fields
-            }
-            return {
-                name: tuple(value) if isinstance(value, list) else value for name, value in values.items()
-            }
-
-        def layout(fields: dict) -> Layout:
-            return Layout(fields["size"], tuple(Part(**known(Part, part)) for part in fields["parts"]))
-
-        def feature(fields: dict) -> Feature:
-            listed = fields.get("vocabulary")
-            vocabulary = listed and Vocabulary(**known(Vocabulary, listed))
-            return Feature(**known(Feature, fields | {"vocabulary": vocabulary}))
-
         try:
-            fields = json.loads(data)
-            if (version := fields["format_version"]) > FORMAT_VERSION:
-                raise DeviceError(
-                    f"{MANIFEST} has format version {version}, and this client reads up to {FORMAT_VERSION}; upgrade it"
-                )
-            fields["features"] = [feature(each) for each in fields["features"]]
-            return cls(
-                **known(cls, fields | {side: layout(fields[side]) for side in ("broadcast", "upload")})
-            )
+            return from_plain(cls, versioned(data, FORMAT_VERSION))
+        except NewerFormatError as failure:
+            raise DeviceError(f"{MANIFEST} {failure}; upgrade it") from None
         except (ValueError, TypeError, KeyError, AttributeError) as cause:
             raise DeviceError(f"{MANIFEST} is damaged, or is not a device program's") from cause

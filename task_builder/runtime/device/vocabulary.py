@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from task_builder.runtime.device.fingerprint import fingerprint
+from .fingerprint import fingerprint
 
 TEXT, WHOLE, FLOAT = "string", "int64", "float32"  # What a vocabulary takes.
 IDS, MULTI_HOT, COUNT, TF_IDF = "int", "multi_hot", "count", "tf_idf"  # What it gives.

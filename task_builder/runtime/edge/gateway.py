@@ -18,9 +18,9 @@ from typing import Any
 
 from aiohttp import web
 
-from task_builder.runtime.edge.nodes import Leaf
-from task_builder.runtime.edge.tokens import Unauthorized, Verifier, checked_identity
-from task_builder.runtime.server.errors import BadReply, JobError
+from ..server.errors import BadReply, JobError
+from .nodes import Leaf
+from .tokens import Unauthorized, Verifier, checked_identity
 
 SOON = 1.0  # The shortest wait, in seconds.
 _LONGEST_WAIT = 600.0

@@ -4,7 +4,8 @@ import dataclasses
 import hmac
 from collections.abc import Mapping, Sequence
 
-from task_builder.runtime.round.participation import Groups
+from ..device.encodings import Codec, Encoding
+from ..round.participation import Groups
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,7 +14,7 @@ class Report:
     # Devices that ask to join, and their leaves. The empty name stands for any that were not drawn.
     offers: Mapping[str, str] = dataclasses.field(default_factory=dict)
     tickets: Sequence[str] = ()  # Of the uploads that are in `total`.
-    total: bytes = b""  # Little-endian float32, in the layout of an upload.
+    total: bytes = b""  # In the layout and the encoding of an upload.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Notice:
     groups: int = 1
     group_key: str = ""
     broadcast: bytes = b""  # Left out for a node that has it.
+    encoding: str = Encoding.FLOAT32.name
+
+    @property
+    def codec(self) -> Codec:
+        return Encoding[self.encoding].value
 
     def draws(self, device: str) -> bool:
         """One independent draw for each device and attempt, however often the device asks."""

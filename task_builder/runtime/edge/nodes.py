@@ -9,9 +9,9 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from task_builder.runtime.device.manifest import MANIFEST, PROGRAM
-from task_builder.runtime.edge.messages import Notice, Report
-from task_builder.runtime.edge.programs import Phase
+from ..device.manifest import MANIFEST, PROGRAM
+from .messages import Notice, Report
+from .programs import Phase
 
 # How long a device that was offered to the root is told to ask again soon, in case it is invited.
 _OFFER_SECONDS = 4.0
@@ -34,7 +34,7 @@ class Relay:
 
     def _add(self, tickets: Sequence[str], vector: np.ndarray) -> None:
         if self._total is None:
-            self._total = np.zeros(vector.size, np.float64)
+            self._total = np.zeros(vector.size, self.notice.codec.added_as)
         self._total += vector
         self._tickets += tickets
 
@@ -43,12 +43,12 @@ class Relay:
             if report.attempt == self.notice.attempt:
                 self._offers |= report.offers
                 if report.tickets:
-                    self._add(report.tickets, np.frombuffer(report.total, "<f4"))
+                    self._add(report.tickets, self.notice.codec.from_bytes(report.total))
             return self.notice.as_answer_to(report)
 
     def take_report(self) -> Report:
         with self._lock:
-            total = b"" if self._total is None else self._total.astype("<f4").tobytes()
+            total = b"" if self._total is None else self.notice.codec.to_bytes(self._total)
             report = Report(self.notice.attempt, self._offers, self._tickets, total)
             self._start_report()
             return report

@@ -5,12 +5,12 @@ import pathlib
 
 import numpy as np
 
-from task_builder.runtime.device.manifest import MANIFEST, Manifest
-from task_builder.runtime.round import graphs
-from task_builder.runtime.round.graphs import Role, with_role
-from task_builder.runtime.server import replies
-from task_builder.runtime.server.errors import BadReply
-from task_builder.runtime.server.replies import Arrays
+from ..device.manifest import MANIFEST, Manifest
+from ..round import graphs
+from ..round.graphs import Role, with_role
+from ..server import replies
+from ..server.errors import BadReply
+from ..server.replies import Arrays
 
 LITERT = "litert"  # In a job's assets, with a folder for each phase.
 _LARGEST_NORM = np.float32(3e18)  # With no clip norm. A device's own program zeroes an update beyond it.
@@ -38,10 +38,12 @@ class Phase:
 
         A part that is not finite becomes zeros.
         """
-        layout = self.manifest.upload
-        if len(sent) != 4 * layout.size:
-            raise BadReply(f"the upload has {len(sent):,} bytes, but this program's has {4 * layout.size:,}")
-        values = layout.unpack(np.frombuffer(sent, "<f4"))
+        layout, codec = self.manifest.upload, self.manifest.upload_encoding.value
+        if len(sent) != (size := np.dtype(codec.sent_as).itemsize * layout.size):
+            raise BadReply(f"the upload has {len(sent):,} bytes, but this program's has {size:,}")
+        if not codec.is_readable:
+            return codec.from_bytes(sent)
+        values = layout.unpack(codec.decode(codec.from_bytes(sent), 1))
         received = self.manifest.broadcast.unpack(np.frombuffer(broadcast, "<f4"))
         for role, bound_role in (
             (Role.UPDATE, Role.CLIP_NORM),
@@ -57,7 +59,7 @@ class Phase:
             replies.exact_statistics(values, self.round)
         except BadReply:
             values |= self.zeros(Role.STATISTIC)
-        return layout.pack(values)
+        return codec.encode(layout.pack(values))
 
     def zeros(self, *roles: Role) -> Arrays:
         return {

@@ -11,15 +11,15 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from task_builder.runtime.edge.messages import Notice, Report
-from task_builder.runtime.edge.programs import Phase
-from task_builder.runtime.round.graphs import TRAINING, Role
-from task_builder.runtime.round.runner import Runner
-from task_builder.runtime.server.errors import JobError, TooFewParticipants
-from task_builder.runtime.server.ledger import Ledger
-from task_builder.runtime.server.replies import Arrays
-from task_builder.runtime.server.rounds import Gathered, run_rounds
-from task_builder.runtime.server.rules import EvaluationRules, Rules, TrainingRules
+from ..round.graphs import TRAINING, Role
+from ..round.runner import Runner
+from ..server.errors import JobError, TooFewParticipants
+from ..server.ledger import Ledger
+from ..server.replies import Arrays
+from ..server.rounds import Gathered, run_rounds
+from ..server.rules import EvaluationRules, Rules, TrainingRules
+from .messages import Notice, Report
+from .programs import Phase
 
 _TICK_SECONDS = 0.1
 _SECONDS_BETWEEN_WARNINGS = 300
@@ -56,7 +56,7 @@ class _Attempt:
         self._room = max(rules.max_aggregation_size, self.goal)
         self.invited: dict[str, tuple[str, str]] = {}  # Each device's leaf and ticket.
         self._unused: set[str] = set()  # Tickets.
-        self.total = np.zeros(size, np.float64)
+        self.total = np.zeros(size, notice.codec.added_as)
         self._inviting_ends = self._deadline = math.inf
 
     def exchange(self, report: Report, now: float) -> Notice:
@@ -70,6 +70,9 @@ class _Attempt:
             return now >= self._inviting_ends
         return not self._wanted(now) and (not self._unused or now >= self._deadline)
 
+    def decoded_total(self) -> np.ndarray:
+        return self.notice.codec.decode(self.total, len(self.invited) - len(self._unused)).astype(np.float32)
+
     def _wanted(self, now: float) -> int:
         return int(min(self._room - len(self.invited), 2**31)) if now < self._inviting_ends else 0
 
@@ -77,7 +80,7 @@ class _Attempt:
         """A sum cannot be taken apart, so one that holds a ticket twice, or a used one, is dropped whole."""
         tickets = set(report.tickets)
         if tickets and len(tickets) == len(report.tickets) and tickets <= self._unused:
-            self.total += np.frombuffer(report.total, "<f4")
+            self.total += self.notice.codec.from_bytes(report.total)
             self._unused -= tickets
 
     def _invite(self, offers: Mapping[str, str], now: float) -> None:
@@ -137,11 +140,12 @@ class Root:
             groups=self._rules.groups.count,
             group_key=self._rules.groups.key,
             broadcast=known.manifest.broadcast.pack(runner.broadcast(state)).astype("<f4").tobytes(),
+            encoding=known.manifest.upload_encoding.name,
         )
         free = self._ledger.free_to_train if training else self._ledger.free_to_evaluate
         self._hold_open(attempt := _Attempt(notice, known.manifest.upload.size, rules, self._timeouts, free))
 
-        sums = known.manifest.upload.unpack(attempt.total.astype(np.float32))
+        sums = known.manifest.upload.unpack(attempt.decoded_total())
         if training and not odds:
             self._ledger.list_cohort(attempt.invited)
         # Exact figures would show how many were drawn.

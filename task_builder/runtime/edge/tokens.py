@@ -9,7 +9,7 @@ import jwt
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
-from task_builder.runtime.server.errors import JobError
+from ..server.errors import JobError
 
 LONGEST_IDENTITY = 255
 _CLOCK_SKEW_SECONDS = 10

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from task_builder.runtime.files import scratch
-from task_builder.runtime.round.graphs import WEIGHTS
+from ..files import scratch
+from .graphs import WEIGHTS
 
 SIMULATION = "simulation/"  # Starts the names of what only a simulation or a rehearsal keeps in a checkpoint.
 ORIGIN = "origin"  # The tensor that names a checkpoint's task. The first two releases wrote none.

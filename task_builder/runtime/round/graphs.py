@@ -18,7 +18,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
-from task_builder.runtime.schema import ExampleSchema
+from ..schema import ExampleSchema
 
 TRAINING, EVALUATION = "training", "evaluation"  # The phases, each with a round of its own.
 
@@ -42,6 +42,9 @@ STANDARD_ERROR, PARTICIPANTS = "_standard_error", "participants"
 # The client graph's port for serialized tf.train.Examples, and the one node that reads it.
 EXAMPLES = "examples"
 EXAMPLES_DATASET = "examples_dataset"
+
+# Whatever clips does so to this share below the clip norm, since float32 overshoots by up to 7.4e-6.
+CLIP_MARGIN = 2.0**-15
 
 _INDEX = "round.json"
 
@@ -112,6 +115,10 @@ class Port:
         return sizes
 
 
+# For each part of a record's vector: its row, or the two whose outer product it is.
+Rows = tuple[tuple[Port, ...], ...]
+
+
 def with_role(ports: Iterable[Port], *roles: Role) -> tuple[Port, ...]:
     return tuple(port for port in ports if port.role in roles)
 
@@ -148,6 +155,10 @@ class Round:
     # from a bundle of format 1, and draws its own.
     drawing_result: Graph | None = None
     steps: Steps | None = None  # With record-level privacy.
+    # For the canaries: the noised update as it enters the optimizer, in `result` or else in `steps.step`; and a
+    # record's gradient as it enters `steps.clip`.
+    released: tuple[Port, ...] = ()
+    gradient_rows: Rows = ()
 
     def graph(self, name: str) -> Graph | None:
         return getattr(self.steps if name in _STEP_GRAPHS else self, name, None)
@@ -179,7 +190,9 @@ def named_weights(trainable: Sequence[T], non_trainable: Sequence[T]) -> dict[st
 
 def save_round(round_: Round, folder: pathlib.Path) -> None:
     folder.mkdir(parents=True)
-    index = {"schema": dataclasses.asdict(round_.schema)}
+    index: dict[str, Any] = {"schema": dataclasses.asdict(round_.schema)}
+    index["released"] = [vars(port) for port in round_.released]
+    index["gradient_rows"] = [[vars(port) for port in part] for part in round_.gradient_rows]
     if round_.steps:
         index["steps"] = {
             name: value for name, value in vars(round_.steps).items() if name not in _STEP_GRAPHS
@@ -204,11 +217,13 @@ def load_round(folder: pathlib.Path) -> Round:
 
     index = json.loads((folder / _INDEX).read_text(encoding="utf-8"), object_hook=with_tuple_shape)
 
+    def ports(listed: Iterable[dict]) -> tuple[Port, ...]:
+        return tuple(_stored_port(**port) for port in listed)
+
     def graph(name: str) -> Graph:
-        inputs, outputs = (
-            tuple(_stored_port(**port) for port in index[name][side]) for side in ("inputs", "outputs")
+        return Graph(
+            (folder / f"{name}.pb").read_bytes(), ports(index[name]["inputs"]), ports(index[name]["outputs"])
         )
-        return Graph((folder / f"{name}.pb").read_bytes(), inputs, outputs)
 
     steps = None
     if rules := index.get("steps"):
@@ -223,4 +238,6 @@ def load_round(folder: pathlib.Path) -> Round:
         protect=graph("protect") if "protect" in index else None,
         drawing_result=graph("drawing_result") if "drawing_result" in index else None,
         steps=steps,
+        released=ports(index.get("released", ())),
+        gradient_rows=tuple(map(ports, index.get("gradient_rows", ()))),
     )

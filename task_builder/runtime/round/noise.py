@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 
-from task_builder.runtime.round.seeding import Seed
+from .seeding import Seed
 
 WORDS = 3  # Of 64 random bits, for each draw.
 _LOW_BITS = (1 << 63) - 1

@@ -77,3 +77,8 @@ def poisson_sample(names: Iterable[str], odds: tuple[int, int]) -> list[str]:
     """
     chosen, population = odds
     return [name for name in names if secrets.randbelow(population) < chosen]
+
+
+def is_evaluated(number: int, every_rounds: int, last: int) -> bool:
+    """Whether an evaluation follows this round of training."""
+    return number == last or number % every_rounds == 0

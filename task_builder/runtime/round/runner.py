@@ -7,9 +7,9 @@ from typing import Self
 import numpy as np
 import tensorflow as tf
 
-from task_builder.runtime.round import graphs, seeding
-from task_builder.runtime.round.noise import NoiseStream
-from task_builder.runtime.round.seeding import Seed
+from . import graphs, seeding
+from .noise import NoiseStream
+from .seeding import Seed
 
 Values = dict[str, np.ndarray]  # By port name.
 OnMisfit = Callable[[Exception], None]

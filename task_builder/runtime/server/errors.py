@@ -1,7 +1,10 @@
 """Why a job, or one site's part in a round, cannot go on."""
 
 import contextlib
+import pathlib
 from collections.abc import Iterator
+
+from ..stored import NewerFormatError
 
 
 class JobError(Exception):
@@ -29,3 +32,16 @@ def needing_scipy() -> Iterator[None]:
         raise JobError(
             f"adding up several tasks needs SciPy; install scipy on this machine ({cause})"
         ) from cause
+
+
+@contextlib.contextmanager
+def reading_ledger(
+    path: pathlib.Path, way_out: str = "restore it, since without it the budget could be spent again"
+) -> Iterator[None]:
+    """For a file that keeps a budget."""
+    try:
+        yield
+    except NewerFormatError:
+        raise JobError(f"a newer task_builder's job wrote {path}; build this job with that release") from None
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as cause:
+        raise JobError(f"{path} is damaged; {way_out}") from cause

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from task_builder.runtime.server.rules import Rules
+from .rules import Rules
 
 LEDGER, DATABASE = "ledger.json", "ledger.sqlite"
 METRICS, PENDING, LOCK = "metrics.jsonl", ".pending", ".lock"

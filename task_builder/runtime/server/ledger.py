@@ -12,8 +12,8 @@ import pathlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from task_builder.runtime.files import locked, remove, write_private
-from task_builder.runtime.round.checkpoints import (
+from ..files import locked, remove, write_private
+from ..round.checkpoints import (
     ORIGIN,
     CheckpointError,
     Origin,
@@ -21,11 +21,11 @@ from task_builder.runtime.round.checkpoints import (
     encode_checkpoint,
     public_part,
 )
-from task_builder.runtime.round.graphs import EVALUATION, TRAINING
-from task_builder.runtime.round.participation import Attendance
-from task_builder.runtime.server import layout
-from task_builder.runtime.server.errors import JobError
-from task_builder.runtime.server.ledger_file import (
+from ..round.graphs import EVALUATION, TRAINING
+from ..round.participation import Attendance
+from . import layout
+from .errors import JobError
+from .ledger_file import (
     FORMAT_VERSION,
     NO_WAY_BACK,
     LedgerFile,
@@ -34,9 +34,9 @@ from task_builder.runtime.server.ledger_file import (
     read_account,
     read_summary,
 )
-from task_builder.runtime.server.population import TOTAL, Entry, Population, write_population
-from task_builder.runtime.server.replies import Arrays
-from task_builder.runtime.server.rules import EVALUATIONS, Rules
+from .population import TOTAL, Entry, Population, write_population
+from .replies import Arrays
+from .rules import EVALUATIONS, Rules
 
 _COHORT = ".cohort.json"
 

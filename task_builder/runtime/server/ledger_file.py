@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from task_builder.runtime.files import staged, write_private
-from task_builder.runtime.round.participation import Attendance
-from task_builder.runtime.server import layout
-from task_builder.runtime.server.errors import JobError
-from task_builder.runtime.server.population import Entry, Population, read_population
+from ..files import staged, write_private
+from ..round.participation import Attendance
+from ..stored import require_readable
+from . import layout
+from .errors import JobError, reading_ledger
+from .population import Entry, Population, read_population
 
 # Formats 1 and 2 are all in ledger.json. That file now holds only the version, which stops their jobs.
 # Format 1 has no format_version, noise or evaluations, and its folder is named for the graphs' bytes.
@@ -142,10 +143,11 @@ def _text(summary: Summary) -> str:
 @contextlib.contextmanager
 def _explained(path: pathlib.Path) -> Iterator[None]:
     try:
-        yield
+        with reading_ledger(path, NO_WAY_BACK):
+            yield
     except sqlite3.OperationalError as cause:  # Such as a full disk.
         raise JobError(f"cannot use {path}: {cause}; if it is damaged, {NO_WAY_BACK}") from cause
-    except (sqlite3.DatabaseError, ValueError, KeyError, TypeError, AttributeError, OverflowError) as cause:
+    except sqlite3.DatabaseError as cause:
         raise JobError(f"{path} is damaged; {NO_WAY_BACK}") from cause
 
 
@@ -162,9 +164,7 @@ def _read_json(path: pathlib.Path) -> _Earlier | None:
         return None
     with _explained(path):
         fields = {"format_version": 1, "noise": {}, "evaluations": {}} | json.loads(path.read_bytes())
-        if fields["format_version"] > FORMAT_VERSION:
-            raise JobError(f"a newer task_builder's job wrote {path}; build this job with that release")
-        if fields["format_version"] == FORMAT_VERSION:
+        if require_readable(fields["format_version"], FORMAT_VERSION) == FORMAT_VERSION:
             return None
         summary = Summary(
             noise=dict(fields["noise"]),

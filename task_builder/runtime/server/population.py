@@ -8,10 +8,11 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from task_builder.runtime.accounting.cost import SLACK, Cost
-from task_builder.runtime.files import write_private
-from task_builder.runtime.server.errors import JobError, needing_scipy, shown
-from task_builder.runtime.server.rules import Rules, Terms
+from ..accounting.cost import SLACK, Cost
+from ..files import write_private
+from ..stored import versioned
+from .errors import JobError, needing_scipy, reading_ledger, shown
+from .rules import Rules, Terms
 
 FORMAT_VERSION = 1
 # In the population's folder. The job writes the first, and the operator the second.
@@ -150,15 +151,9 @@ class Population:
 def read_population(folder: pathlib.Path, in_ledgers: Iterable[Entry]) -> Population:
     """The account outlasts a task's folder. The ledgers are right where a kill has left it a round behind."""
     path, population = folder / ACCOUNT, Population()
-    try:
-        if path.exists():
-            if (fields := json.loads(path.read_bytes()))["format_version"] > FORMAT_VERSION:
-                raise JobError(f"a newer task_builder's job wrote {path}; build this job with that release")
-            population = Population.from_json(fields)
-    except (ValueError, KeyError, TypeError, AttributeError) as cause:
-        raise JobError(
-            f"{path} is damaged; restore it, since without it the budget could be spent again"
-        ) from cause
+    if path.exists():
+        with reading_ledger(path):
+            population = Population.from_json(versioned(path.read_bytes(), FORMAT_VERSION))
     for task in sorted(in_ledgers, key=lambda task: task.began):
         if not population.is_ahead_of(task):
             population = population.with_task(task)

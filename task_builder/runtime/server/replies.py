@@ -8,17 +8,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from task_builder.runtime.round import graphs
-from task_builder.runtime.round.graphs import Role, with_role
-from task_builder.runtime.server.errors import BadReply, shown
+from ..round import graphs
+from ..round.graphs import Role, with_role
+from .errors import BadReply, shown
 
 if TYPE_CHECKING:
-    from task_builder.runtime.round.runner import Runner
+    from ..round.runner import Runner
 
 Arrays = dict[str, np.ndarray]
 
 _MOST_METRICS = 100
-_ROUNDING = 1e-6  # More than float32 can add to a norm.
 _METRIC_NAME = re.compile(r"\w[\w ./@%:+()-]{0,99}")
 _LARGEST = 1e19  # Above all that the client graph lets through. Sums of such numbers stay finite in float32.
 
@@ -115,8 +114,9 @@ def read_measurements(reply: Reply, round_: graphs.Round, broadcast: Arrays) -> 
 
 def clipped(vector: np.ndarray, bound: np.ndarray) -> np.ndarray:
     """Zeros if it is not finite."""
-    norm, limit = float(np.linalg.norm(vector.astype(np.float64))), float(bound) * (1 - _ROUNDING)
-    return vector * (limit / max(norm, limit)) if np.isfinite(norm) else np.zeros_like(vector)
+    if not np.isfinite(norm := float(np.linalg.norm(vector.astype(np.float64)))):
+        return np.zeros_like(vector)
+    return vector if norm <= float(bound) else vector * (float(bound) * (1 - graphs.CLIP_MARGIN) / norm)
 
 
 def _array(values: Mapping, name: str, shape: tuple[int | None, ...]) -> np.ndarray:

@@ -8,14 +8,14 @@ from typing import Protocol
 
 import numpy as np
 
-from task_builder.runtime.round import graphs
-from task_builder.runtime.round.graphs import EVALUATION, TRAINING
-from task_builder.runtime.round.runner import Runner
-from task_builder.runtime.server import layout
-from task_builder.runtime.server.errors import JobError, TooFewParticipants
-from task_builder.runtime.server.ledger import Ledger, open_ledger
-from task_builder.runtime.server.replies import Arrays
-from task_builder.runtime.server.rules import WEIGHTS, Rules, TrainingRules
+from ..round import graphs
+from ..round.graphs import EVALUATION, TRAINING
+from ..round.runner import Runner
+from . import layout
+from .errors import JobError, TooFewParticipants
+from .ledger import Ledger, open_ledger
+from .replies import Arrays
+from .rules import WEIGHTS, Rules, TrainingRules
 
 _log = logging.getLogger(__name__)
 

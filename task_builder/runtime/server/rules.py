@@ -7,9 +7,9 @@ import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from task_builder.runtime.accounting.cost import Cost
-from task_builder.runtime.round.graphs import EVALUATION, TRAINING
-from task_builder.runtime.round.participation import Groups, Limits
+from ..accounting.cost import Cost
+from ..round.graphs import EVALUATION, TRAINING
+from ..round.participation import Groups, Limits, is_evaluated
 
 # What a job's folder of assets holds, beside a folder for each phase's round.
 WEIGHTS = "weights.npz"
@@ -150,7 +150,7 @@ class Rules:
         if not (self.training and self.evaluation):
             return False
         last = self.training.rounds
-        return round_number == last or round_number % (self.evaluation.every_rounds or last) == 0
+        return is_evaluated(round_number, self.evaluation.every_rounds or last, last)
 
     def save(self, assets: pathlib.Path) -> None:
         fields = dataclasses.asdict(self)

@@ -8,16 +8,16 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from task_builder.runtime.round import graphs
-from task_builder.runtime.round.graphs import EVALUATION, TRAINING
-from task_builder.runtime.round.participation import poisson_sample
-from task_builder.runtime.round.runner import Runner
-from task_builder.runtime.server import replies
-from task_builder.runtime.server.errors import BadReply, JobError, TooFewParticipants
-from task_builder.runtime.server.ledger import Ledger
-from task_builder.runtime.server.replies import Arrays, Measurements, Readiness, Reply, Request, Update
-from task_builder.runtime.server.rounds import Gathered, run_rounds
-from task_builder.runtime.server.rules import EvaluationRules, Rules, TrainingRules
+from ..round import graphs
+from ..round.graphs import EVALUATION, TRAINING
+from ..round.participation import poisson_sample
+from ..round.runner import Runner
+from . import replies
+from .errors import BadReply, JobError, TooFewParticipants
+from .ledger import Ledger
+from .replies import Arrays, Measurements, Readiness, Reply, Request, Update
+from .rounds import Gathered, run_rounds
+from .rules import EvaluationRules, Rules, TrainingRules
 
 T = TypeVar("T")
 _SILENT = "did not answer in time"

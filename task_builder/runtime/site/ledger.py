@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 
-from task_builder.runtime.accounting.cost import SLACK, Cost
-from task_builder.runtime.files import locked, remove, write_private
-from task_builder.runtime.round.graphs import TRAINING
-from task_builder.runtime.server.errors import JobError, needing_scipy
-from task_builder.runtime.server.replies import Arrays
-from task_builder.runtime.server.rules import RecordRules
+from ..accounting.cost import SLACK, Cost
+from ..files import locked, remove, write_private
+from ..round.graphs import TRAINING
+from ..server.errors import JobError, needing_scipy, reading_ledger
+from ..server.replies import Arrays
+from ..server.rules import RecordRules
+from ..stored import versioned
 
 FORMAT_VERSION = 1
 LEDGER = "site_ledger.json"
@@ -173,19 +174,13 @@ def _stored_reply(path: pathlib.Path, request: str) -> Arrays | None:
 
 
 def _read(path: pathlib.Path) -> dict[str, Any]:
-    try:
-        record = json.loads(path.read_bytes())
-        if record["format_version"] > FORMAT_VERSION:
-            raise JobError(f"a newer task_builder's job wrote {path}; build this job with that release")
+    if not path.exists():
+        return {}
+    with reading_ledger(path):
+        record = versioned(path.read_bytes(), FORMAT_VERSION)
         for task in record["tasks"].values():
             if not all(number >= 0 for number in (task["epsilon"], task["delta"], *task["charged"].values())):
                 raise ValueError("a count is negative")
             if task.get("cost"):
                 Cost.from_json(task["cost"])
         return record["tasks"]
-    except FileNotFoundError:
-        return {}
-    except (ValueError, KeyError, TypeError, AttributeError) as cause:
-        raise JobError(
-            f"{path} is damaged; restore it, since without it the budget would be spent again"
-        ) from cause

@@ -1,12 +1,13 @@
 """Turns the spec's privacy fields into a request for the accountant."""
 
-from task_builder.privacy.plan import ASSUMED_POPULATION, Mechanism, MetricsRequest, PrivacyRequest, Sampling
+from task_builder.privacy.mechanisms import Mechanism
+from task_builder.privacy.plan import ASSUMED_POPULATION, MetricsRequest, PrivacyRequest, Sampling
 from task_builder.proto import spec_pb2
 from task_builder.spec.metrics_noise import expected_errors
 from task_builder.spec.resolve.correlation import with_correlation
 from task_builder.spec.resolve.limits import POSITIVE, shown
 from task_builder.spec.resolve.options import ResolveOptions
-from task_builder.spec.resolve.records import resolve_steps
+from task_builder.spec.resolve.records import resolve_steps, stated_unit
 from task_builder.spec.resolve.section import Section
 from task_builder.spec.task import Cohort, Evaluation, Task, Training
 from task_builder.support.diagnostics import warning
@@ -57,6 +58,7 @@ def resolve_request(
         clipped_count_stddev=privacy.message.clipped_count_stddev or None,
         metrics=metrics_request(privacy, evaluations, evaluation),
         exact_metrics=privacy.message.exact_metrics,
+        unit=stated_unit(root),
         records=records,
         server=training.server_steps,
         servers_sample=options.serving.samples,

@@ -1,6 +1,6 @@
 """Resolves `unit: RECORD`, and refuses whatever would void its guarantee."""
 
-from task_builder.privacy.plan import RecordSteps
+from task_builder.privacy.plan import RecordSteps, Unit
 from task_builder.proto import spec_pb2
 from task_builder.spec.resolve.section import Section
 
@@ -8,8 +8,11 @@ _RECORD = "unit: RECORD"
 _PROCESS = "federated_learning.learning_process"
 
 
-def protects_records(root: Section) -> bool:
-    return root["differential_privacy"].message.unit == spec_pb2.PrivacyUnit.RECORD
+def stated_unit(root: Section) -> Unit:
+    stated = root["differential_privacy"].message.unit
+    return next(
+        (unit for unit in Unit if spec_pb2.PrivacyUnit.Enum.Value(unit.name) == stated), Unit.PARTICIPANT
+    )
 
 
 def require_noised_metrics(root: Section) -> None:
@@ -29,7 +32,7 @@ def require_noised_metrics(root: Section) -> None:
 def resolve_steps(root: Section, kind: str) -> RecordSteps | None:
     """None without `unit: RECORD`. `kind` is the mechanism's name."""
     privacy, process, dataset = root["differential_privacy"], root[_PROCESS], root["policies.dataset_policy"]
-    if not protects_records(root):
+    if not stated_unit(root).within_a_site:
         if privacy.is_sound("unit"):
             privacy.ignore(
                 ["records_per_site"], "a whole participant is protected", f"remove it, or set {_RECORD}"

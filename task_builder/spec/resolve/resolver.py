@@ -3,6 +3,7 @@
 import dataclasses
 import pathlib
 
+from task_builder.privacy.mechanisms import FITTED_FIELDS
 from task_builder.privacy.plan import PrivacyPlan, PrivacyRequest
 from task_builder.proto import spec_pb2
 from task_builder.spec.resolve import cautions, limits, privacy, records, serving, total
@@ -134,7 +135,7 @@ def _training(
     process, settings = root[_PROCESS], root["differential_privacy"]
     if not root.is_sound("mode") and not process["runtime_config"].has("report_goal"):
         return None, None  # The mode may have been meant as EVAL_ONLY.
-    if records.protects_records(root) and not options.skip_dp_aggregator:
+    if records.stated_unit(root).within_a_site and not options.skip_dp_aggregator:
         records.require_noised_metrics(root)
     if mode is Mode.EVAL_ONLY:
         process.ignore(["artifact_building"], "EVAL_ONLY builds no training task")
@@ -249,11 +250,13 @@ def _plan(draft: Draft, options: ResolveOptions) -> PrivacyPlan | None:
         settings = draft.root["differential_privacy"]
         check_noise_scale(settings, plan.noise_multiplier, request.clip_norm, request.report_goal)
         # The resolved spec states the noise, and must resolve to the same Task.
+        parameters = dict(request.parameters) | dict(plan.parameters)
         stated = dataclasses.replace(
-            request, noise_multiplier=plan.noise_multiplier, blt=plan.blt or request.blt
+            request,
+            noise_multiplier=plan.noise_multiplier,
+            parameters=tuple((name, parameters[name]) for name in FITTED_FIELDS if name in parameters),
+            bands=plan.strategy.bands or request.bands,
         )
-        if plan.banded:
-            stated = dataclasses.replace(stated, bands=len(plan.banded), band_coefficients=plan.banded)
         plan = dataclasses.replace(plan, request=stated)
     return plan
 
@@ -270,10 +273,9 @@ def _write_plan(plan: PrivacyPlan, settings: spec_pb2.DifferentialPrivacy) -> tu
     request = plan.request
     notes = []
     settings.noise_multiplier = plan.noise_multiplier
-    if plan.blt:
-        settings.blt_decays[:], settings.blt_scales[:] = plan.blt.decays, plan.blt.scales
-    if plan.banded:
-        settings.bands, settings.band_coefficients[:] = len(plan.banded), plan.banded
+    for name, values in plan.parameters:
+        getattr(settings, name)[:] = values
+    settings.bands = plan.strategy.bands or settings.bands
     if request.mechanism is None:
         notes.append(f"AUTO chose {plan.mechanism.name}")
     if request.clipped_count_stddev is None and plan.clipped_count_stddev is not None:

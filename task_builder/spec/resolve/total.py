@@ -1,18 +1,15 @@
 """Resolves the earlier tasks, and the budget that this task shares with them."""
 
 import dataclasses
-import json
 import os
 import pathlib
 import re
 
 from task_builder.privacy.figures import at_most
-from task_builder.privacy.history import UNREAD_ORIGIN, History, stated_cost
+from task_builder.privacy.history import EARLIER_TASKS, UNREAD_ORIGIN, History, stated_cost, way_to_a_total
 from task_builder.privacy.plan import PrivacyRequest
 from task_builder.spec.resolve.section import Section
 from task_builder.support.diagnostics import has_errors, quoted
-
-EARLIER_TASKS = "differential_privacy.earlier_tasks"
 
 
 def earlier_paths(root: Section) -> list[pathlib.Path]:
@@ -59,11 +56,3 @@ def with_history(root: Section, request: PrivacyRequest, history: History) -> Pr
         return None
     limit = budget.message.dp_total_epsilon or None
     return dataclasses.replace(request, earlier=stated_cost(history.counted), total_target_epsilon=limit)
-
-
-def way_to_a_total(history: History) -> str:
-    names = dict.fromkeys(task.name for task in history.uncounted)
-    return (
-        "start from another model, or take that task out of earlier_tasks. If it read only public data, write "
-        f"differential_privacy {{ public_data_tasks: [{', '.join(map(json.dumps, names))}] }}"
-    )

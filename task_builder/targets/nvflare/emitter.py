@@ -1,9 +1,11 @@
 """Writes a job folder, for sites or for devices: NVFlare's configuration, the graphs, and the code that runs them."""
 
+import ast
 import dataclasses
 import json
 import pathlib
 import shutil
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ import numpy as np
 import task_builder
 from task_builder.bundle import layout
 from task_builder.compiler.phases import Compiled, Emitted
-from task_builder.privacy.model_record import parse_record
+from task_builder.models.privacy_record import parse_record
 from task_builder.runtime.device.manifest import FIRST_BROADCAST
 from task_builder.runtime.edge.programs import LITERT
 from task_builder.runtime.round.graphs import save_round
@@ -21,8 +23,9 @@ from task_builder.targets.nvflare.rules import costs_by_round, identity, job_rul
 
 # The copied modules keep their places under this package, so that their relative imports hold.
 PACKAGE = "federated_job"
-_COPIED = ("runtime", "targets/nvflare/job")
 _JOB = f"{PACKAGE}.targets.nvflare.job"
+_SITE_MODULES = ("controller", "executor", "filters", "decorators", "reporter")
+_EDGE_MODULES = ("edge_root", "edge_node", "reporter")
 _EXPORTS = f"from {_JOB}.decorators import evaluate, train\n"
 _REPORTER = {"id": "progress", "path": f"{_JOB}.reporter.ProgressReporter", "args": {}}
 
@@ -30,6 +33,7 @@ _REPORTER = {"id": "progress", "path": f"{_JOB}.reporter.ProgressReporter", "arg
 def emit(compiled: Compiled, folder: pathlib.Path) -> Emitted:
     rules = _write_job(compiled, folder)
     compiled.task.data.save(folder / "app" / ASSETS)
+    _copy_code(folder, _SITE_MODULES, _EXPORTS)
     _write_configuration(folder, _configuration(rules))
     return Emitted()
 
@@ -39,6 +43,7 @@ def emit_edge(compiled: Compiled, folder: pathlib.Path) -> Emitted:
     rules = _write_job(compiled, folder)
     programs = folder / "app" / ASSETS / LITERT
     shutil.copytree(folder.with_name(LITERT), programs, ignore=shutil.ignore_patterns(FIRST_BROADCAST))
+    _copy_code(folder, _EDGE_MODULES)
     _write_configuration(folder, _edge_configuration(rules))
     return Emitted()
 
@@ -58,7 +63,6 @@ def _write_job(compiled: Compiled, folder: pathlib.Path) -> Rules:
         save_round(phase.round, assets / name)
     np.savez(assets / WEIGHTS, **compiled.weights)
     rules.save(assets)
-    _copy_code(folder / "app" / "custom" / PACKAGE)
     return rules
 
 
@@ -68,15 +72,31 @@ def _write_configuration(folder: pathlib.Path, files: dict[str, Any]) -> None:
         (folder / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def _copy_code(package: pathlib.Path) -> None:
-    root = pathlib.Path(task_builder.__file__).parent
-    for source in (path for part in _COPIED for path in (root / part).rglob("*.py")):
-        copy = package / source.relative_to(root)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_bytes(source.read_bytes())
+def _copy_code(job: pathlib.Path, modules: Sequence[str], exports: str = "") -> None:
+    """Those of nvflare/job, and all that they import of ours."""
+    root, package = pathlib.Path(task_builder.__file__).parent, job / "app" / "custom" / PACKAGE
+    waiting = [root / "targets/nvflare/job" / f"{name}.py" for name in modules]
+    while waiting:
+        source = waiting.pop()
+        if source.is_file() and not (copy := package / source.relative_to(root)).exists():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            copy.write_bytes(code := source.read_bytes())
+            waiting += [
+                path
+                for name in _imported(source, code)
+                for path in (name.with_suffix(".py"), name / "__init__.py")
+            ]
     for folder in [path for path in package.rglob("*") if path.is_dir()]:
         (folder / "__init__.py").touch()
-    (package / "__init__.py").write_text(_EXPORTS, encoding="utf-8")
+    (package / "__init__.py").write_text(exports, encoding="utf-8")
+
+
+def _imported(source: pathlib.Path, code: bytes) -> Iterator[pathlib.Path]:
+    """What each relative import may name, wherever in the file it stands."""
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            module = source.parents[node.level - 1].joinpath(*(node.module or "").split("."))
+            yield from (module, *(module / alias.name for alias in node.names))
 
 
 def _component(path: str, **args: str) -> dict[str, Any]:

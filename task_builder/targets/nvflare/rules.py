@@ -9,7 +9,7 @@ import numpy as np
 
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.history import unconditional_cost
-from task_builder.privacy.plan import PrivacyPlan, Sampling
+from task_builder.privacy.plan import PrivacyPlan, Sampling, Unit
 from task_builder.proto.privacy_report_pb2 import TaskRecord
 from task_builder.runtime.accounting.cost import Cost
 from task_builder.runtime.server.rules import (
@@ -74,10 +74,8 @@ def _evaluation(task: Task) -> EvaluationRules | None:
 def _noise(task: Task) -> dict[str, Any]:
     if not (plan := task.privacy):
         return {}
-    buffers = {"blt_decays": list(plan.blt.decays), "blt_scales": list(plan.blt.scales)} if plan.blt else {}
-    noise: dict[str, Any] = {"noise_multiplier": plan.noise_multiplier, **buffers}
-    if plan.banded:
-        noise["band_coefficients"] = list(plan.banded)
+    noise: dict[str, Any] = {"noise_multiplier": plan.noise_multiplier}
+    noise |= {name: list(values) for name, values in plan.parameters}
     if metrics := plan.request.metrics:
         noise["metrics_share"] = metrics.share
         noise[EVALUATIONS] = (
@@ -88,7 +86,7 @@ def _noise(task: Task) -> dict[str, Any]:
 
 def record_rules(task: Task, key: str) -> RecordRules | None:
     """A build with other noise has another key, and so is another task to a site."""
-    if not (plan := task.plan_for_records):
+    if not ((plan := task.privacy) and task.unit.within_a_site):
         return None
     evaluations = plan.request.metrics.participations if plan.request.metrics else 0
     cost = Accountant.for_plan(plan).cost(plan.noise_multiplier)
@@ -97,10 +95,12 @@ def record_rules(task: Task, key: str) -> RecordRules | None:
 
 def terms(plan: PrivacyPlan, tasks: Sequence[TaskRecord]) -> Terms:
     """`tasks` are those of the build's privacy record, its own last."""
-    request, by_record = plan.request, bool(plan.request.records)
-    counted = (task for task in tasks[:-1] if not task.no_guarantee and ("record" in task.units) == by_record)
+    request = plan.request
+    counted = (
+        task for task in tasks[:-1] if not task.no_guarantee and Unit.named_in(task.units) is request.unit
+    )
     return Terms(
-        unit="record" if by_record else "participant",
+        unit=request.unit.value,
         total=request.total_target_epsilon or request.target_epsilon,
         delta=request.delta,
         ids=[tasks[-1].id],
@@ -112,7 +112,7 @@ def terms(plan: PrivacyPlan, tasks: Sequence[TaskRecord]) -> Terms:
 def costs_by_round(plan: PrivacyPlan) -> list[tuple[int, Cost]]:
     """A long task has them at even steps, and a round between two counts as the later one."""
     accountant, rounds = Accountant.for_plan(plan), plan.request.rounds
-    steps = _MOST_TREE_COSTS if rounds > _SMALL_TREE and plan.mechanism.tree_lengths(rounds) else _MOST_COSTS
+    steps = _MOST_TREE_COSTS if rounds > _SMALL_TREE and plan.strategy.trees(rounds) else _MOST_COSTS
     if plan.request.counts_in_full:
         steps = 1
     numbers = sorted({-(-rounds * step // steps) for step in range(1, steps + 1)})
@@ -150,7 +150,7 @@ def identity(
                 request.sampling_probability if request.sampling is Sampling.POISSON else None,
             ]
             if request.records:
-                meaning.append(["RECORD", request.records.records_per_site])
+                meaning.append([request.unit.name, request.records.records_per_site])
         labels = {"": task.model.label} | {output.name: output.label for output in task.model.outputs}
         meaning += [
             [name, label.ignore_class, label.class_weights]

@@ -16,6 +16,7 @@ from tests import builds
 from tests.numpy_rounds import flat
 from tests.odp_server import OdpTask, weights_in
 
+pytestmark = pytest.mark.slow
 ROUNDS, GOAL = 8, 40
 # With 30,100 weights, a standard deviation is measured to 0.4%, so 3% is seven standard errors.
 WIDE = {"features": 300, "classes": 100}

@@ -16,6 +16,7 @@ from tests.local.runs import write_clients
 from tests.odp_server import OdpTask
 from tests.tff_executor import run_processes
 
+pytestmark = pytest.mark.slow
 VECTOR = "upload/statistics"
 NAMES = ("binary_accuracy", "precision", "recall", "auc-roc", "auc-pr", "root_mean_squared_error", "mean")
 _KERAS = tf.keras.metrics

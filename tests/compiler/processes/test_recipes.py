@@ -12,6 +12,7 @@ from tests import builds, numpy_rounds
 from tests.numpy_rounds import Optimizer, Recipe, flat
 from tests.odp_server import OdpTask, weights_in
 
+pytestmark = pytest.mark.slow
 CLIENTS = builds.make_clients()
 RATE = builds.SERVER_RATE
 # None is a default, so each must take effect.

@@ -5,7 +5,8 @@ import pytest
 
 from task_builder.bundle.contents import initial_weights, read_round
 from task_builder.compiler.processes import packing
-from task_builder.privacy.plan import FIRST_TREE_ROUNDS, LEAST_CLIP_NORM
+from task_builder.privacy.mechanisms import FIRST_TREE_ROUNDS
+from task_builder.privacy.plan import LEAST_CLIP_NORM
 from task_builder.runtime.round.checkpoints import decode_checkpoint, encode_checkpoint
 from task_builder.runtime.round.runner import Runner
 from tests import builds
@@ -13,6 +14,7 @@ from tests.builds import CLIP
 from tests.numpy_rounds import flat
 from tests.odp_server import OdpTask, weights_in
 
+pytestmark = pytest.mark.slow
 TRAINING = "mode: TRAINING_ONLY"
 
 

@@ -17,6 +17,7 @@ from tests.local.canaries.altering import CLIPPING, NOISING
 from tests.records import tasks
 from tests.released.conftest import released
 
+pytestmark = pytest.mark.slow
 __all__ = ["released"]
 
 FEATURES = 5400  # Enough weights to hold all the canaries at once.

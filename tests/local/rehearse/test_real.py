@@ -15,6 +15,7 @@ from tests import builds
 from tests.local import runs
 from tests.namespace import run_isolated
 
+pytestmark = pytest.mark.slow
 ROOT = pathlib.Path(__file__).parents[3]
 HOSTILE = "<b>a</b>"  # Sorts first, so the tab plays it.
 

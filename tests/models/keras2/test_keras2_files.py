@@ -22,7 +22,7 @@ from tests.models.builders import (
 )
 
 NAMES = ["model.keras", "model.h5", "saved_model"]
-pytestmark = pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:You are saving your model as an HDF5")]
 
 
 def save(keras_model, path):

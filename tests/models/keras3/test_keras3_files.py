@@ -20,6 +20,7 @@ from task_builder.models.saving import save_model
 from tests.models.builders import evaluate, load, predict, refusal
 from tests.outside import SHARED
 
+pytestmark = pytest.mark.slow
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
 SAMPLES = SHARED / "keras3"
 VALUES = dict(np.load(FIXTURES / "values.npz"))

@@ -15,6 +15,7 @@ from tests.models.builders import load, refusal
 from tests.models.keras3.test_keras3_files import members_of
 from tools.random_keras3.compare import errors
 
+pytestmark = pytest.mark.slow
 STEPS = pathlib.Path(__file__).parent / "steps"
 
 

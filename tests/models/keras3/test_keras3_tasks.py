@@ -17,6 +17,7 @@ from tests.models.builders import layers, load, predict, sequential
 from tests.models.keras3.test_keras3_files import entries_of, members_of
 from tests.models.keras3.test_keras3_steps import STEPS
 
+pytestmark = pytest.mark.slow
 SPEC = """
 population_name: "keras3"
 mode: TRAINING_ONLY

@@ -13,6 +13,7 @@ from tests import builds
 from tests.runtime.edge.tree import Tree, bundle, clock, token, until
 from tests.targets.nvflare.jobs import ledger_counts
 
+pytestmark = pytest.mark.slow
 __all__ = ["clock"]
 NAMES, ODD_ONE, ROUNDS = "abcdefghijkl", "b", 4
 LIMITS = """policies { min_separation_policy { minimum_separation: 2 }

@@ -14,6 +14,7 @@ from task_builder.runtime.device.joining import EdgeDevice
 from tests import builds, numpy_rounds
 from tests.runtime.edge.tree import Tree, bundle, token, until
 
+pytestmark = pytest.mark.slow
 TRAINING = "mode: TRAINING_ONLY"
 CLIENTS = builds.make_clients()
 EXAMPLES = [{"x": x, "y": y} for x, y in CLIENTS]

@@ -11,6 +11,7 @@ from tests import builds, numpy_rounds
 from tests.chromium import chromium, client_page
 from tests.runtime.edge.tree import Tree, bundle, token, until
 
+pytestmark = pytest.mark.slow
 TRAINING = "mode: TRAINING_ONLY"
 CLIENTS = builds.make_clients()
 EXAMPLES = [{"x": x.tolist(), "y": y.tolist()} for x, y in CLIENTS]

@@ -16,6 +16,7 @@ from tests import builds
 from tests.runtime.edge.tree import Tree, bundle, clock, until
 from tests.targets.nvflare.jobs import ledger_counts
 
+pytestmark = pytest.mark.slow
 __all__ = ["clock"]
 TRAINING = "mode: TRAINING_ONLY"
 ROOMY = "runtime_config { over_selection_rate: 0.7 }"  # Five places for a goal of three.

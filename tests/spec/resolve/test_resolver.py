@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from task_builder.privacy.plan import Mechanism, Sampling
+from task_builder.privacy.mechanisms import Mechanism
+from task_builder.privacy.plan import Sampling
 from task_builder.privacy.server_steps import Decay, Schedule
 from task_builder.proto.spec_pb2 import DifferentialPrivacy
 from task_builder.spec.catalog import OPTIMIZERS

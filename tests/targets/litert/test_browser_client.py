@@ -11,6 +11,8 @@ from tests.chromium import client_page
 from tests.targets.litert.in_chromium import ChromiumRuntime
 from tests.targets.litert.programs import Case
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def case(tmp_path_factory):

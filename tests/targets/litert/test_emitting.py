@@ -23,6 +23,8 @@ from tests.litert.test_models import hashed_features, layers, stack
 from tests.local import runs
 from tests.targets.litert.programs import Case
 
+pytestmark = pytest.mark.slow
+
 
 def with_dropout():
     builds.seed_weights()

@@ -13,6 +13,7 @@ from tests import builds, padded
 from tests.litert.test_models import MODELS, layers, stack
 from tests.targets.litert.programs import Case
 
+pytestmark = pytest.mark.slow
 TRAINING = "mode: TRAINING_ONLY"
 LOOSE = "clip_norm: 100"  # So that the whole update is compared.
 _CAP = "policies { dataset_policy { max_training_batches_per_client: 5 } }"

@@ -20,6 +20,7 @@ from tests import builds
 from tests.models.builders import layers, load
 from tests.targets.litert.programs import Case
 
+pytestmark = pytest.mark.slow
 # Playwright's own transport would change a lone surrogate and round a large number.
 _READ = """async ([listing, rows]) => {
   const { readManifest } = await import("/task_builder/manifest.js");

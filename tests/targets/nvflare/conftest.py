@@ -4,6 +4,7 @@ import json
 import pytest
 import tensorflow as tf
 
+from task_builder.runtime.site.ledger import BUDGET_SETTING
 from task_builder.targets.nvflare.admin import server
 from task_builder.targets.nvflare.job import settings
 from tests import builds
@@ -72,7 +73,7 @@ def no_settings(monkeypatch):
         settings.SITE_ENCODING,
         settings.SITE_SCRIPT,
         settings.SITE_DIR,
-        settings.SITE_BUDGET,
+        BUDGET_SETTING,
         settings.SERVER_DIR,
         settings.TIMEOUT,
     ):

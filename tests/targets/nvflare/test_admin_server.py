@@ -1,9 +1,12 @@
 import pathlib
 import sys
 
+import pytest
+
 from tests import builds
 from tests.namespace import run_isolated
 
+pytestmark = pytest.mark.slow
 _ONE_SITE = """
 policies { model_release_policy { num_max_training_rounds: 3 } }
 federated_learning { learning_process { runtime_config { report_goal: 1 } } evaluation { report_goal: 1 } }

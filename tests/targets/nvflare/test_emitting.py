@@ -17,6 +17,8 @@ from task_builder.targets.nvflare import emitter, limits
 from tests import builds
 from tests.targets.nvflare.jobs import Job
 
+pytestmark = pytest.mark.slow
+
 
 def job_files(bundle):
     return {name: record for name, record in bundle.manifest.files.items() if name.startswith("nvflare/")}

@@ -4,6 +4,7 @@ import pathlib
 import runpy
 
 import numpy as np
+import pytest
 from nvflare.apis.dxo import from_shareable
 
 import task_builder
@@ -11,6 +12,7 @@ from task_builder.spec.text.reading import read_spec
 from tests.targets.nvflare.jobs import Job, flat
 from tools.measure_hospitals import Hospitals
 
+pytestmark = pytest.mark.slow
 PLAN = pathlib.Path(__file__).parents[3] / "plans" / "hospitals"
 
 

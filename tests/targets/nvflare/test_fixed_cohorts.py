@@ -11,6 +11,7 @@ from task_builder.targets.nvflare.job.executor import PRIVATE_LOG
 from tests import builds
 from tests.targets.nvflare.jobs import SITES, Job, difference, flat, ledger_counts, training_script
 
+pytestmark = pytest.mark.slow
 HEADER = "x0,x1,x2,x3,x4,y\n"
 FILES = {
     "no examples": HEADER,

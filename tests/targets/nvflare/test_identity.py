@@ -8,8 +8,8 @@ import pytest
 
 import task_builder
 from task_builder.api.check import run_front_end
-from task_builder.privacy import blt
-from task_builder.privacy.plan import BltBuffers
+from task_builder.privacy.mechanisms import blt
+from task_builder.privacy.mechanisms.blt import Blt
 from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.ledger import open_ledger
 from task_builder.spec.text.spec import format_spec
@@ -38,7 +38,9 @@ def rules(source, weights=WEIGHTS):
 def fit_as_another_processor_does(monkeypatch):
     def nudged(*arguments, fit=blt.best_buffers):
         buffers = fit(*arguments)
-        return BltBuffers(buffers.decays, tuple(float(np.float32(0.999 * scale)) for scale in buffers.scales))
+        return Blt(
+            buffers.blt_decays, tuple(float(np.float32(0.999 * scale)) for scale in buffers.blt_scales)
+        )
 
     monkeypatch.setattr(blt, "best_buffers", nudged)
 

@@ -12,6 +12,7 @@ from task_builder.targets.nvflare.job import messages
 from tests import builds
 from tests.targets.nvflare.jobs import RETURNS, SITES, Job, difference, training_script
 
+pytestmark = pytest.mark.slow
 PARTICIPANTS, LOSS = "client_work/train/participants", "client_work/train/loss"
 
 

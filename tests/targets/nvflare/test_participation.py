@@ -21,6 +21,7 @@ from task_builder.runtime.server.rules import Rules, TrainingRules
 from tests import builds
 from tests.targets.nvflare.jobs import SITES, Job, difference, flat
 
+pytestmark = pytest.mark.slow
 SIX = [f"site-{number}" for number in range(1, 7)]
 STEP = 0.1
 

@@ -35,6 +35,7 @@ from task_builder.targets.nvflare.rules import costs_by_round
 from tests import builds
 from tests.targets.nvflare.jobs import Job, difference
 
+pytestmark = pytest.mark.slow
 SITES = dict.fromkeys("abcdef", lambda task: difference(0.01))
 DELTA = 1e-6
 EDITED = "client_learning_rate: 0.01"

@@ -12,6 +12,7 @@ from task_builder.runtime.round import graphs
 from tests import builds
 from tests.targets.nvflare.jobs import SITES, Job, difference, flat, read_weights, training_script
 
+pytestmark = pytest.mark.slow
 ONE_SITES_MOST = builds.SERVER_RATE * builds.CLIPPED / builds.GOAL
 
 

@@ -4,6 +4,7 @@ import os
 import sys
 
 import numpy as np
+import pytest
 
 import task_builder
 from task_builder.api.simulate import simulate
@@ -11,6 +12,8 @@ from task_builder.local.runs.options import SimulationOptions
 from task_builder.targets.nvflare.job import settings
 from tests.namespace import run_isolated
 from tests.targets.nvflare.jobs import RETURNS, Job, flat, read_weights, training_script, write_data
+
+pytestmark = pytest.mark.slow
 
 
 def run_simulator(bundle, folder, sites, environment, blocked_at_sites=()):

@@ -21,6 +21,7 @@ from task_builder.targets.nvflare.job.reporter import ProgressReporter
 from tests.released.conftest import second_release
 from tests.targets.nvflare.jobs import Job
 
+pytestmark = pytest.mark.slow
 __all__ = ["second_release"]
 
 

@@ -14,6 +14,7 @@ from task_builder.targets.odp import emitter
 from tests import builds, outside
 from tests.odp_server import OdpTask, weights_in
 
+pytestmark = pytest.mark.slow
 SETTINGS = """
 policies {
   min_separation_policy { minimum_separation: 2 current_index: 5 }

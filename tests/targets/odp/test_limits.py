@@ -12,6 +12,7 @@ from task_builder.targets.odp import limits
 from tests import builds, odp_server
 from tests.odp_server import OdpTask
 
+pytestmark = pytest.mark.slow
 LONG = "sparse_categorical_crossentropy_from_logits"
 
 

@@ -11,12 +11,13 @@ import tensorflow as tf
 
 from task_builder.compiler.graph.internals import all_layers, keras_metadata, losses_as_given
 from task_builder.models import containers, features
+from task_builder.models.formats import Format
 from task_builder.models.keras.keras2 import lookups, precision
 from task_builder.models.keras.keras2.architecture import build_model, standard_architecture, with_ties
 from task_builder.models.keras.tracing import KerasSource, finalize_layers
 from task_builder.models.losses import known
 from task_builder.models.losses.known import CompiledLoss, Loss, compiled_loss
-from task_builder.models.saving import Format, Origin
+from task_builder.models.saving import Origin
 from task_builder.models.sources import KERAS_METADATA
 from task_builder.models.vocabularies import task_weights
 from task_builder.support.diagnostics import InputError, error

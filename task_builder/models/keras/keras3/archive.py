@@ -15,12 +15,13 @@ import numpy as np
 import tensorflow as tf
 
 from task_builder.models import containers, weights
+from task_builder.models.formats import Format
 from task_builder.models.keras.keras2.precision import policy_warnings
 from task_builder.models.keras.keras3.adapters import adapted_layers
 from task_builder.models.keras.keras3.building import IDF_WEIGHTS, Builder
 from task_builder.models.keras.tracing import KerasSource, finalize_layers
 from task_builder.models.losses import known
-from task_builder.models.saving import Format, Origin
+from task_builder.models.saving import Origin
 from task_builder.models.vocabularies import task_weights
 
 _KEPT_MEMBERS = (containers.METADATA_MEMBER, containers.CONFIG_MEMBER)

@@ -4,16 +4,16 @@ import codecs
 import re
 from collections.abc import Callable
 
-from task_builder.runtime.data import files
-from task_builder.runtime.data.errors import DataError
-from task_builder.runtime.data.formats.csv_table import CsvTable
-from task_builder.runtime.data.formats.hdf5 import Hdf5Table
-from task_builder.runtime.data.formats.json_tables import json_table, site_lines
-from task_builder.runtime.data.formats.npz import NpzTable
-from task_builder.runtime.data.formats.parquet import ParquetTable
-from task_builder.runtime.data.formats.sqlite import SqliteTable
-from task_builder.runtime.data.table import Source, Table
-from task_builder.runtime.data.text import STATE_ENCODING, TextFile
+from .. import files
+from ..errors import DataError
+from ..table import Source, Table
+from ..text import STATE_ENCODING, TextFile
+from .csv_table import CsvTable
+from .hdf5 import Hdf5Table
+from .json_tables import json_table, site_lines
+from .npz import NpzTable
+from .parquet import ParquetTable
+from .sqlite import SqliteTable
 
 KINDS = "CSV, Parquet, JSON Lines, .npz, TFRecord, LEAF's JSON, or TFF's HDF5 or SQLite"
 # In a folder, only files with these endings are read.

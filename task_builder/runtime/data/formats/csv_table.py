@@ -7,11 +7,11 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from task_builder.runtime.data.columns import Names
-from task_builder.runtime.data.errors import DataError, quoted, refuse_row
-from task_builder.runtime.data.numerals import is_number, mark_shown_by, reads_two_ways
-from task_builder.runtime.data.table import Chunk, Source, Table
-from task_builder.runtime.data.text import TextFile
+from ..columns import Names
+from ..errors import DataError, quoted, refuse_row
+from ..numerals import is_number, mark_shown_by, reads_two_ways
+from ..table import Chunk, Source, Table
+from ..text import TextFile
 
 HEADER_ROWS = 50  # The header must be among this many rows, not counting blank ones.
 _CHUNK_ROWS = 1000  # Each has the cells of unused columns too.

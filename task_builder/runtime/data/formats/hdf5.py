@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from task_builder.runtime.data.errors import DataError, listed, quoted
-from task_builder.runtime.data.examples import require_equal_lengths
-from task_builder.runtime.data.table import Chunk, Source, Table, sliced
+from ..errors import DataError, listed, quoted
+from ..examples import require_equal_lengths
+from ..table import Chunk, Source, Table, sliced
 
 
 class Hdf5Table(Table):

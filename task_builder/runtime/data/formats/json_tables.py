@@ -6,11 +6,11 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from task_builder.runtime.data.columns import Names
-from task_builder.runtime.data.errors import DataError, LeftOut, quoted, refuse_row
-from task_builder.runtime.data.examples import require_equal_lengths
-from task_builder.runtime.data.table import Chunk, Table, sliced
-from task_builder.runtime.data.text import TextFile
+from ..columns import Names
+from ..errors import DataError, LeftOut, quoted, refuse_row
+from ..examples import require_equal_lengths
+from ..table import Chunk, Table, sliced
+from ..text import TextFile
 
 _NAMING_ROWS = 1000  # The keys of this many objects name the columns, since writers leave out null values.
 _CHUNK_ROWS = 250  # Each has the values of unused keys too.

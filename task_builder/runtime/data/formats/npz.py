@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from task_builder.runtime.data.errors import DataError
-from task_builder.runtime.data.examples import require_equal_lengths
-from task_builder.runtime.data.table import Chunk, Source, Table
+from ..errors import DataError
+from ..examples import require_equal_lengths
+from ..table import Chunk, Source, Table
 
 
 class NpzTable(Table):

@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from task_builder.runtime.data.errors import DataError, quoted
-from task_builder.runtime.data.table import Cells, Chunk, Source, Table
+from ..errors import DataError, quoted
+from ..table import Cells, Chunk, Source, Table
 
 _BUFFER_BYTES = 1 << 16  # Without a buffer, pyarrow holds a whole row group.
 

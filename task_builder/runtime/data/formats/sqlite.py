@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from task_builder.runtime.data.errors import DataError, listed, quoted
-from task_builder.runtime.data.table import Chunk, Source, Table
+from ..errors import DataError, listed, quoted
+from ..table import Chunk, Source, Table
 
 _EXAMPLES = "SELECT rowid, client_id, serialized_example_proto FROM examples WHERE split_name IS ?"
 

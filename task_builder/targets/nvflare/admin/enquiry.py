@@ -9,6 +9,7 @@ from typing import Any
 import tenacity
 
 from task_builder.runtime.server.population import Population
+from task_builder.runtime.stored import NewerFormatError, require_readable
 from task_builder.support.diagnostics import (
     Diagnostic,
     InputError,
@@ -118,8 +119,9 @@ def _latest(answers: _Answers, folder: JobFolder, jobs: list[Job]) -> Found:
 
 def _read(answer: dict[str, Any], job: Job) -> tuple[Progress | None, str]:
     try:
-        if answer["format_version"] > FORMAT_VERSION:
-            raise InputError(error(f"a newer task_builder built job {job.id}", "upgrade task_builder"))
+        require_readable(answer["format_version"], FORMAT_VERSION)
         return Progress(**answer["progress"]) if "progress" in answer else None, str(answer["failure"])
+    except NewerFormatError:
+        raise InputError(error(f"a newer task_builder built job {job.id}", "upgrade task_builder")) from None
     except (KeyError, TypeError):
         raise TaskBuilderError(error(f"job {job.id} gave an answer that is not its progress")) from None

@@ -10,16 +10,16 @@ import numpy as np
 from nvflare.apis.dxo import MetaKey
 from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
 
-from task_builder.runtime.data import DataSettings, read_examples
-from task_builder.runtime.data_settings import locate
-from task_builder.runtime.round import graphs
-from task_builder.runtime.round.graphs import EVALUATION, TRAINING
-from task_builder.runtime.round.runner import MISFITS, Runner
-from task_builder.runtime.server.errors import JobError
-from task_builder.runtime.server.replies import Arrays, trainable
-from task_builder.runtime.server.rules import Rules
-from task_builder.runtime.site.ledger import SiteLedger
-from task_builder.targets.nvflare.job import messages, settings
+from ....runtime.data import DataSettings, read_examples
+from ....runtime.data_settings import locate
+from ....runtime.round import graphs
+from ....runtime.round.graphs import EVALUATION, TRAINING
+from ....runtime.round.runner import MISFITS, Runner
+from ....runtime.server.errors import JobError
+from ....runtime.server.replies import Arrays, trainable
+from ....runtime.server.rules import Rules
+from ....runtime.site.ledger import SiteLedger
+from . import messages, settings
 
 
 class CompiledSite:

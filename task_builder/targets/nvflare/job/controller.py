@@ -13,11 +13,11 @@ from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
 from nvflare.app_common.decomposers import numpy_decomposers
 
-from task_builder.runtime.round.graphs import TRAINING
-from task_builder.runtime.server.errors import BadReply, JobError
-from task_builder.runtime.server.replies import Readiness, Reply, Request
-from task_builder.targets.nvflare.job import messages, settings
-from task_builder.targets.nvflare.job.workspace import assets_of, server_dir_of
+from ....runtime.round.graphs import TRAINING
+from ....runtime.server.errors import BadReply, JobError
+from ....runtime.server.replies import Readiness, Reply, Request
+from . import messages, settings
+from .workspace import assets_of, server_dir_of
 
 _ENDED_IN_ORDER = (TaskCompletionStatus.OK, TaskCompletionStatus.TIMEOUT, TaskCompletionStatus.CLIENT_DEAD)
 
@@ -40,7 +40,7 @@ class RoundsController(Controller):
         try:
             server_dir = server_dir_of(fl_ctx)
             network = _Network(self, fl_ctx, abort_signal, settings.timeout_seconds())
-            from task_builder.runtime.server.sites import run_task
+            from ....runtime.server.sites import run_task
 
             run_task(assets_of(fl_ctx), server_dir, network)
         except (JobError, OSError) as failure:

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-from task_builder.runtime.server.errors import JobError
+from ....runtime.server.errors import JobError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -15,15 +15,15 @@ from nvflare.apis.signal import Signal
 from nvflare.edge.executors.hug import HierarchicalUpdateGatherer
 from nvflare.edge.updater import Updater
 
-from task_builder.runtime.edge.gateway import GatewaySettings, listening_socket, open_gateway
-from task_builder.runtime.edge.messages import Notice, Report
-from task_builder.runtime.edge.nodes import Leaf, Relay
-from task_builder.runtime.edge.tokens import Verifier
-from task_builder.runtime.server.errors import JobError
-from task_builder.runtime.server.rules import Rules
-from task_builder.targets.nvflare.job import settings
-from task_builder.targets.nvflare.job.settings import PAYLOAD
-from task_builder.targets.nvflare.job.workspace import assets_of, drop_message_statistics
+from ....runtime.edge.gateway import GatewaySettings, listening_socket, open_gateway
+from ....runtime.edge.messages import Notice, Report
+from ....runtime.edge.nodes import Leaf, Relay
+from ....runtime.edge.tokens import Verifier
+from ....runtime.server.errors import JobError
+from ....runtime.server.rules import Rules
+from . import settings
+from .settings import PAYLOAD
+from .workspace import assets_of, drop_message_statistics
 
 _REPORT_SECONDS = 60
 _GIVE_UP_SECONDS = 120  # Without a word from the parent; and of waiting for an earlier job to free the port.

@@ -10,14 +10,14 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
 from nvflare.edge.assessor import Assessment, Assessor
 
-from task_builder.runtime.edge.messages import Notice, Report
-from task_builder.runtime.server.errors import JobError
-from task_builder.targets.nvflare.job import settings
-from task_builder.targets.nvflare.job.settings import PAYLOAD
-from task_builder.targets.nvflare.job.workspace import assets_of, server_dir_of
+from ....runtime.edge.messages import Notice, Report
+from ....runtime.server.errors import JobError
+from . import settings
+from .settings import PAYLOAD
+from .workspace import assets_of, server_dir_of
 
 if TYPE_CHECKING:
-    from task_builder.runtime.edge.root import Root
+    from ....runtime.edge.root import Root
 
 _FAREWELL_SECONDS = 5  # For the leaves to tell devices that the task is done.
 
@@ -44,7 +44,7 @@ class RoundsAssessor(Assessor):
             device = settings.whole_number(settings.DEVICE_TIMEOUT, 120, seconds)
             round_ = settings.whole_number(settings.ROUND_TIMEOUT, 1200, seconds)
             inviting = settings.whole_number(settings.INVITING_TIMEOUT, 10, seconds)
-            from task_builder.runtime.edge.root import Root, Timeouts
+            from ....runtime.edge.root import Root, Timeouts
 
             self._root = Root(assets, Timeouts(device, round_, inviting))
             if not self._is_stopped:

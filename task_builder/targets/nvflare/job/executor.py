@@ -19,16 +19,16 @@ from nvflare.apis.signal import Signal
 from nvflare.app_common.decomposers import numpy_decomposers
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
-from task_builder.runtime.round.graphs import EVALUATION, TRAINING
-from task_builder.runtime.round.kernels import prefer_onednn
-from task_builder.runtime.server.errors import JobError
-from task_builder.runtime.server.replies import Readiness
-from task_builder.runtime.server.rules import RecordRules, Rules
-from task_builder.runtime.site.ledger import Budget, SiteLedger
-from task_builder.targets.nvflare.job import messages, settings
-from task_builder.targets.nvflare.job.script_site import ScriptSite
-from task_builder.targets.nvflare.job.settings import POLL, TRAIN
-from task_builder.targets.nvflare.job.workspace import assets_of
+from ....runtime.round.graphs import EVALUATION, TRAINING
+from ....runtime.round.kernels import prefer_onednn
+from ....runtime.server.errors import JobError
+from ....runtime.server.replies import Readiness
+from ....runtime.server.rules import RecordRules, Rules
+from ....runtime.site.ledger import BUDGET_SETTING, Budget, SiteLedger
+from . import messages, settings
+from .script_site import ScriptSite
+from .settings import POLL, TRAIN
+from .workspace import assets_of
 
 # NVFlare streams a site's error log to the server, and a traceback or a data error may quote records.
 # So those go to this file, in the site's workspace but outside the job's folder.
@@ -156,13 +156,13 @@ def _open_site(
             )
         return ScriptSite(script, site, rules)
     prefer_onednn()
-    from task_builder.targets.nvflare.job.compiled_site import CompiledSite  # Imports TensorFlow.
+    from .compiled_site import CompiledSite  # Imports TensorFlow.
 
     return CompiledSite(site, assets, rules, ledger, warn)
 
 
 def _budget() -> Budget | None:
-    return Budget.parse(os.environ.get(settings.SITE_BUDGET, ""))
+    return Budget.parse(os.environ.get(BUDGET_SETTING, ""))
 
 
 def _ledger(home: pathlib.Path, site: str, rules: RecordRules, *, simulated: bool) -> SiteLedger:
@@ -170,7 +170,7 @@ def _ledger(home: pathlib.Path, site: str, rules: RecordRules, *, simulated: boo
     folder, budget = settings.path_setting(settings.SITE_DIR, site=site), _budget()
     missing = []
     if not budget:
-        missing.append(f'{settings.SITE_BUDGET} to the ε and δ that all its tasks may spend, as in "3 1e-4"')
+        missing.append(f'{BUDGET_SETTING} to the ε and δ that all its tasks may spend, as in "3 1e-4"')
     if not folder:
         missing.append(f"{settings.SITE_DIR} to a private folder that outlives jobs, for its ledger")
     if missing and not simulated:
@@ -190,7 +190,7 @@ def _require_consent(*, simulated: bool) -> None:
     consent = f"set {settings.SITE_TRUSTS_SERVER}=true"
     if _budget():
         raise JobError(
-            f"{found}, and {settings.SITE_BUDGET} would limit nothing; to run it all the same, the site's "
+            f"{found}, and {BUDGET_SETTING} would limit nothing; to run it all the same, the site's "
             f"operator must unset that, and {consent}"
         )
     if not (settings.is_true(settings.SITE_TRUSTS_SERVER) or simulated):

@@ -13,7 +13,7 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
 from nvflare.app_common.filters.convert_weights import ConvertWeights
 
-from task_builder.runtime.server.errors import JobError, shown
+from ....runtime.server.errors import JobError, shown
 
 _BASE = "task_builder_base_weights"
 

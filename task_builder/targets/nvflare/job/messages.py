@@ -12,9 +12,9 @@ from nvflare.apis.shareable import Shareable
 from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
-from task_builder.runtime.round.graphs import TRAINING
-from task_builder.runtime.server.errors import BadReply, shown
-from task_builder.runtime.server.replies import Readiness, Reply, Request
+from ....runtime.round.graphs import TRAINING
+from ....runtime.server.errors import BadReply, shown
+from ....runtime.server.replies import Readiness, Reply, Request
 
 # Keys of a message's meta.
 EXTRAS = "broadcast"

@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from task_builder.runtime.files import locked
-from task_builder.runtime.server import layout
-from task_builder.runtime.server.errors import JobError
-from task_builder.runtime.server.ledger_file import Summary, read_summary
-from task_builder.runtime.server.rules import Rules
+from ....runtime.files import locked
+from ....runtime.server import layout
+from ....runtime.server.errors import JobError
+from ....runtime.server.ledger_file import Summary, read_summary
+from ....runtime.server.rules import Rules
 
 FORMAT_VERSION = 1
 TOPIC = "task_builder.progress"  # Of the app command that a running job answers.
@@ -81,10 +81,7 @@ def _checkpoint(folder: pathlib.Path, rounds_done: int, digest: str) -> bytes:
 
 
 def _weights(checkpoint: bytes) -> str:
-    from task_builder.runtime.round.checkpoints import (  # `status` starts without TensorFlow.
-        decode_checkpoint,
-        public_part,
-    )
+    from ....runtime.round.checkpoints import decode_checkpoint, public_part
 
     np.savez(file := io.BytesIO(), **public_part(decode_checkpoint(checkpoint)))
     return base64.b64encode(file.getvalue()).decode()

@@ -11,12 +11,12 @@ from nvflare.apis.fl_component import FLComponent
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContext
 
-from task_builder.runtime.files import locked, write_private
-from task_builder.runtime.server.errors import JobError
-from task_builder.runtime.server.ledger_file import read_account
-from task_builder.runtime.server.rules import Rules
-from task_builder.targets.nvflare.job import progress
-from task_builder.targets.nvflare.job.workspace import assets_of, drop_message_statistics, server_dir_of
+from ....runtime.files import locked, write_private
+from ....runtime.server.errors import JobError
+from ....runtime.server.ledger_file import read_account
+from ....runtime.server.rules import Rules
+from . import progress
+from .workspace import assets_of, drop_message_statistics, server_dir_of
 
 
 class ProgressReporter(FLComponent):

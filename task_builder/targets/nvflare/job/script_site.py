@@ -11,11 +11,11 @@ import numpy as np
 from nvflare.apis.dxo import MetaKey
 from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
 
-from task_builder.runtime.round.graphs import TRAINING
-from task_builder.runtime.server.errors import JobError, shown
-from task_builder.runtime.server.replies import Arrays, trainable
-from task_builder.runtime.server.rules import Rules
-from task_builder.targets.nvflare.job import decorators, settings
+from ....runtime.round.graphs import TRAINING
+from ....runtime.server.errors import JobError, shown
+from ....runtime.server.replies import Arrays, trainable
+from ....runtime.server.rules import Rules
+from . import decorators, settings
 
 _MODULE = "site_script"
 

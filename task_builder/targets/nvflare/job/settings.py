@@ -4,8 +4,7 @@ import os
 import pathlib
 import re
 
-from task_builder.runtime.server.errors import JobError
-from task_builder.runtime.site.ledger import BUDGET_SETTING
+from ....runtime.server.errors import JobError
 
 # The app's folder for the rules, graphs and weights. It is not under custom/, where `nvflare job submit` takes
 # every JSON file for a configuration and rewrites it.
@@ -18,7 +17,6 @@ SITE_DATA = "TASK_BUILDER_SITE_DATA"
 SITE_ENCODING = "TASK_BUILDER_SITE_ENCODING"
 SITE_SCRIPT = "TASK_BUILDER_SITE_SCRIPT"
 SITE_DIR = "TASK_BUILDER_SITE_DIR"
-SITE_BUDGET = BUDGET_SETTING
 SITE_TRUSTS_SERVER = "TASK_BUILDER_SITE_TRUSTS_SERVER"
 SERVER_DIR = "TASK_BUILDER_SERVER_DIR"
 TIMEOUT = "TASK_BUILDER_SITE_TIMEOUT"

@@ -5,8 +5,8 @@ import pathlib
 from nvflare.apis.fl_context import FLContext
 from nvflare.fuel.f3.stats_pool import StatsPoolManager
 
-from task_builder.runtime.server.errors import JobError
-from task_builder.targets.nvflare.job import settings
+from ....runtime.server.errors import JobError
+from . import settings
 
 _SIMULATOR_JOB = "simulate_job"
 

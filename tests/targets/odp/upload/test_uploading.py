@@ -23,6 +23,7 @@ from task_builder.targets.odp.upload import delivery, journal
 from tests import builds
 from tests.targets.odp.upload.stand_in import TaskManagement, outside_round
 
+pytestmark = pytest.mark.slow
 NOISE = "noise_multiplier: 5 metrics_share: 0.1"
 NAMES = ("checkpoint", "client_plan", "plan")
 URLS = (

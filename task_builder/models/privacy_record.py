@@ -1,16 +1,20 @@
 """The privacy record in a model's file, kept where Keras and TensorFlow do not look."""
 
+import contextlib
+import dataclasses
 import json
 import pathlib
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from google.protobuf import json_format
 
+from task_builder.models.formats import FORMATS, named
 from task_builder.privacy.history import is_sound
 from task_builder.proto.privacy_report_pb2 import PrivacyRecord, TaskRecord
+from task_builder.runtime.stored import NewerFormatError, require_readable
 from task_builder.support.diagnostics import InputError, Location, error
 
 FORMAT_VERSION = 1
@@ -19,8 +23,13 @@ EXTRA_ASSETS = "assets.extra"  # The folder that a SavedModel keeps for other pr
 _MAX_BYTES = 1 << 20
 
 
-class NewerRecordError(Exception):
-    """A later release wrote the record."""
+@dataclasses.dataclass(frozen=True)
+class Place:
+    """Where one kind of file keeps the record's text."""
+
+    put: Callable[[pathlib.Path, str], object]
+    # None also for a file of another kind, or one that is no model, since loading it says what it is.
+    get: Callable[[pathlib.Path], str | bytes | None]
 
 
 def record_fields(tasks: Sequence[TaskRecord]) -> dict[str, Any]:
@@ -36,19 +45,8 @@ def _text(tasks: Sequence[TaskRecord]) -> str:
     return json.dumps(record_fields(tasks), indent=2)
 
 
-def attach_record(model: pathlib.Path, tasks: Sequence[TaskRecord]) -> None:
-    """A form that no task can be built from, such as .tflite, is left as it is."""
-    if model.is_dir():
-        (model / EXTRA_ASSETS).mkdir(exist_ok=True)
-        write_record(model / EXTRA_ASSETS / NAME, tasks)
-    elif model.suffix == ".keras":
-        with zipfile.ZipFile(model, "a") as archive:
-            archive.writestr(zipfile.ZipInfo(NAME), _text(tasks))
-    elif model.suffix == ".h5":
-        import h5py
-
-        with h5py.File(model, "r+", locking=False) as file:
-            file.attrs[NAME] = _text(tasks)
+def attach_record(model: pathlib.Path, tasks: Sequence[TaskRecord], place: Place) -> None:
+    place.put(model, _text(tasks))
 
 
 def read_record(model: pathlib.Path) -> list[TaskRecord]:
@@ -59,7 +57,7 @@ def read_record(model: pathlib.Path) -> list[TaskRecord]:
 
     try:
         return [] if (text := _stored_text(model)) is None else parse_record(text)
-    except NewerRecordError:
+    except NewerFormatError:
         raise refusal("is from a newer task_builder", "upgrade task_builder") from None
     except (ValueError, TypeError, RuntimeError, zipfile.BadZipFile, zlib.error):
         raise refusal("is damaged") from None
@@ -68,35 +66,44 @@ def read_record(model: pathlib.Path) -> list[TaskRecord]:
 
 
 def parse_record(text: str | bytes) -> list[TaskRecord]:
-    """Raises NewerRecordError, or ValueError if it is damaged."""
+    """Raises NewerFormatError, or ValueError if it is damaged."""
     try:
         record = json_format.Parse(text, PrivacyRecord(), ignore_unknown_fields=True)
     except json_format.ParseError as cause:
         raise ValueError("it is no privacy record") from cause
-    if record.format_version > FORMAT_VERSION:
-        raise NewerRecordError
+    require_readable(record.format_version, FORMAT_VERSION)
     if not (record.tasks and all(map(is_sound, record.tasks))):
         raise ValueError("no build writes such figures")
     return list(record.tasks)
 
 
 def _stored_text(model: pathlib.Path) -> str | bytes | None:
-    """None also for a file that is no model, since loading it says what it is."""
-    if model.is_dir():  # A SavedModel, or an unpacked .keras archive.
-        for path in filter(pathlib.Path.is_file, (model / EXTRA_ASSETS / NAME, model / NAME)):
-            with path.open("rb") as file:
-                return file.read(_MAX_BYTES)
-        return None
+    places = sorted({form.record for entry in FORMATS.values() for form in entry.forms.values()})
+    return next((text for place in places if (text := named(place).get(model)) is not None), None)
+
+
+def _put_in_folder(model: pathlib.Path, text: str) -> None:
+    (model / EXTRA_ASSETS).mkdir(exist_ok=True)
+    (model / EXTRA_ASSETS / NAME).write_text(text, encoding="utf-8")
+
+
+def _from_folder(model: pathlib.Path) -> bytes | None:
+    """A SavedModel, or an unpacked .keras archive."""
+    for path in filter(pathlib.Path.is_file, (model / EXTRA_ASSETS / NAME, model / NAME)):
+        with path.open("rb") as file:
+            return file.read(_MAX_BYTES)
+    return None
+
+
+def _put_in_zip(model: pathlib.Path, text: str) -> None:
+    with zipfile.ZipFile(model, "a") as archive:
+        archive.writestr(zipfile.ZipInfo(NAME), text)
+
+
+def _from_zip(model: pathlib.Path) -> bytes | None:
     try:
         if not model.is_file():
             return None
-        with model.open("rb") as file:
-            is_hdf5 = file.read(4) == b"\x89HDF"
-        if is_hdf5:
-            import h5py
-
-            with h5py.File(model, "r", locking=False) as weights:
-                return weights.attrs.get(NAME)
         archive = zipfile.ZipFile(model)
     except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
         return None
@@ -105,3 +112,28 @@ def _stored_text(model: pathlib.Path) -> str | bytes | None:
             return None
         with archive.open(NAME) as member:
             return member.read(_MAX_BYTES)
+
+
+def _put_in_hdf5(model: pathlib.Path, text: str) -> None:
+    import h5py
+
+    with h5py.File(model, "r+", locking=False) as file:
+        file.attrs[NAME] = text
+
+
+def _from_hdf5(model: pathlib.Path) -> str | None:
+    with contextlib.suppress(OSError, ValueError):
+        if model.is_file():
+            with model.open("rb") as file:
+                if file.read(4) != b"\x89HDF":
+                    return None
+            import h5py  # It takes a while.
+
+            with h5py.File(model, "r", locking=False) as weights:
+                return weights.attrs.get(NAME)
+    return None
+
+
+IN_FOLDER = Place(_put_in_folder, _from_folder)
+IN_ZIP = Place(_put_in_zip, _from_zip)
+IN_HDF5 = Place(_put_in_hdf5, _from_hdf5)

@@ -5,17 +5,85 @@ strategy matrix or its inverse is a linear recurrence on the buffers, so a sum o
 log T small matrix products.
 """
 
+import array
+import dataclasses
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import optimize
+from scipy import linalg, optimize
 
-from task_builder.privacy.plan import BltBuffers
+from task_builder.privacy.mechanisms.independent import Strategy, combined, per_row
+from task_builder.privacy.plan import Parameters, PrivacyRequest, Sampling
 from task_builder.privacy.server_steps import ServerSteps, round_weights
 
 BUFFERS = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Blt(Strategy):
+    """The strategy matrix is Toeplitz, with c₀ = 1 and cₜ = Σⱼ blt_scales[j] · blt_decays[j]^(t−1).
+
+    The values are exact in float32, with decays in [0, 1] and scales that sum to at most 1.
+    """
+
+    blt_decays: tuple[float, ...]
+    blt_scales: tuple[float, ...]
+
+    @classmethod
+    def fitted(cls, request: PrivacyRequest, sampling: Sampling) -> "Blt":
+        if given := cls.stated(request.parameters):
+            return cls(*map(_in_float32, (given.blt_decays, given.blt_scales)))
+        return best_buffers(request.rounds, request.gap, request.participations, request.fitted_to)
+
+    @classmethod
+    def problems(cls, parameters: Parameters, bands: int) -> Iterator[tuple[str, str, str]]:
+        decays, scales = (
+            _in_float32(dict(parameters).get(name, ())) for name in ("blt_decays", "blt_scales")
+        )
+        help = "remove both fields, and they are fitted to the task"
+        if len(decays) != len(scales):
+            yield "blt_scales", f"has {len(scales)} entries, and blt_decays has {len(decays)}", help
+        elif sum(scales) > 1:
+            yield "blt_scales", "adds up to more than 1, for which no sensitivity is known", help
+
+    def sensitivity_squared(self, rounds: int, gap: int, participations: int) -> float:
+        """The squared norm of the sum of columns 0, gap, 2·gap and so on, which is the worst pattern."""
+        decays, scales = np.array(self.blt_decays), np.array(self.blt_scales)
+        if not (np.all((decays >= 0) & (decays <= 1) & (scales >= 0)) and scales.sum() <= 1):
+            raise ValueError(
+                f"the worst pattern is known only for non-negative, non-increasing coefficients: {self}"
+            )
+        return float(_sensitivity_squared(decays, scales, rounds, gap, participations))
+
+    def round_variances(self, rounds: int) -> np.ndarray:
+        return np.cumsum(_inverse_coefficients(self, rounds) ** 2)
+
+    def prefix_variances(self, rounds: int) -> np.ndarray:
+        return np.cumsum(np.cumsum(_inverse_coefficients(self, rounds)) ** 2)
+
+    def final_variance(self, rounds: int, server: ServerSteps) -> float:
+        return _weighted_variance(self, round_weights(server, rounds))
+
+    def correlate(self, tf: ModuleType, draw: Any, memory: Any, rounds_done: Any) -> tuple[Any, Any]:
+        """The n that solves C·n = draws.
+
+        Row j of the memory is Σₛ decays[j]^(t−1−s) · nₛ over s < t. So row t of the equation reads
+        nₜ + Σⱼ scales[j] · memory[j] = drawₜ, which gives nₜ without inverting anything.
+        """
+        noise = draw - combined(tf, tf.constant(self.blt_scales, tf.float64), memory)
+        return noise, per_row(tf, tf.constant(self.blt_decays, tf.float64), memory) * memory + noise
+
+    def matrix(self, rounds: int) -> np.ndarray:
+        later = np.power(self.blt_decays, np.arange(rounds - 1)[:, None]) @ self.blt_scales
+        return linalg.toeplitz([1, *later], np.zeros(rounds))
+
+
+def _in_float32(values: tuple[float, ...]) -> tuple[float, ...]:
+    return tuple(array.array("f", values))
 
 
 class _Stretch(NamedTuple):
@@ -74,20 +142,10 @@ def _last_prefix_variance(decays: np.ndarray, scales: np.ndarray, rounds: int) -
     return _repeat(_round(decays, output, output), rounds).squares[..., -1, -1]
 
 
-def sensitivity_squared(buffers: BltBuffers, rounds: int, gap: int, participations: int) -> float:
-    """The squared norm of the sum of columns 0, gap, 2·gap and so on, which is the worst pattern."""
-    decays, scales = np.array(buffers.decays), np.array(buffers.scales)
-    if not (np.all((decays >= 0) & (decays <= 1) & (scales >= 0)) and scales.sum() <= 1):
-        raise ValueError(
-            f"the worst pattern is known only for non-negative, non-increasing coefficients: {buffers}"
-        )
-    return float(_sensitivity_squared(decays, scales, rounds, gap, participations))
-
-
-def _inverse_coefficients(buffers: BltBuffers, rounds: int) -> np.ndarray:
+def _inverse_coefficients(buffers: Blt, rounds: int) -> np.ndarray:
     """The first column of the strategy matrix's inverse, which is a BLT too."""
-    roots = np.sqrt(buffers.scales)
-    decays, vectors = np.linalg.eigh(np.diag(buffers.decays) - np.outer(roots, roots))
+    roots = np.sqrt(buffers.blt_scales)
+    decays, vectors = np.linalg.eigh(np.diag(buffers.blt_decays) - np.outer(roots, roots))
     coefficients = np.zeros(rounds)
     coefficients[0] = 1
     for decay, scale in zip(decays, (roots @ vectors) ** 2, strict=True):
@@ -97,17 +155,7 @@ def _inverse_coefficients(buffers: BltBuffers, rounds: int) -> np.ndarray:
     return coefficients
 
 
-def round_variances(buffers: BltBuffers, rounds: int) -> np.ndarray:
-    """The variance of each round's noise, when each draw has variance 1."""
-    return np.cumsum(_inverse_coefficients(buffers, rounds) ** 2)
-
-
-def prefix_variances(buffers: BltBuffers, rounds: int) -> np.ndarray:
-    """The same for each running total."""
-    return np.cumsum(np.cumsum(_inverse_coefficients(buffers, rounds)) ** 2)
-
-
-def final_variance(buffers: BltBuffers, weights: np.ndarray) -> float:
+def _weighted_variance(buffers: Blt, weights: np.ndarray) -> float:
     """Of the rounds' noise, added up with these weights."""
     size = 1 << (2 * len(weights)).bit_length()
     spectrum = np.fft.rfft(_inverse_coefficients(buffers, len(weights)), size) * np.fft.rfft(
@@ -123,7 +171,7 @@ def _decays_and_scales(parameters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 @functools.lru_cache(maxsize=64)
-def best_buffers(rounds: int, gap: int, participations: int, server: ServerSteps | None = None) -> BltBuffers:
+def best_buffers(rounds: int, gap: int, participations: int, server: ServerSteps | None = None) -> Blt:
     """The buffers with the least max loss that a local search finds or, given the server's steps, the least noise in
     its final model."""
     weights = round_weights(server, rounds) if server and server != ServerSteps() else None
@@ -132,7 +180,7 @@ def best_buffers(rounds: int, gap: int, participations: int, server: ServerSteps
         if weights is None:
             return _last_prefix_variance(decays, scales, rounds)
         return np.array(
-            [final_variance(BltBuffers(*each), weights) for each in zip(decays, scales, strict=True)]
+            [_weighted_variance(Blt(*each), weights) for each in zip(decays, scales, strict=True)]
         )
 
     nudge = 1e-5
@@ -157,4 +205,4 @@ def best_buffers(rounds: int, gap: int, participations: int, server: ServerSteps
     )
     # The aggregator computes in float32. Account for the numbers that it will really use.
     decays, scales = (tuple(values.astype(np.float32).tolist()) for values in _decays_and_scales(search.x))
-    return BltBuffers(decays, scales)
+    return Blt(decays, scales)

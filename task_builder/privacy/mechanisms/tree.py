@@ -6,13 +6,87 @@ node of a binary tree over the rounds is noised once.
 
 import dataclasses
 import functools
+from types import ModuleType
+from typing import Any
 
 import numpy as np
+from scipy import linalg
+
+from task_builder.privacy.mechanisms import FIRST_TREE_ROUNDS, LATER_TREE_ROUNDS
+from task_builder.privacy.mechanisms.independent import Strategy, combined
+from task_builder.privacy.server_steps import ServerSteps, round_weights
 
 # The exact search's work grows with the square of the participations, and with the restarts.
 _ALWAYS_EXACT_ROUNDS = 2048
 _MAX_EXACT_PARTICIPATIONS = 128
 _MAX_EXACT_TREES = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Tree(Strategy):
+    zeroes_above = 100
+
+    def trees(self, rounds: int) -> tuple[int, ...]:
+        return (rounds,)
+
+    def sensitivity_squared(self, rounds: int, gap: int, participations: int) -> float:
+        return sensitivity_squared(self.trees(rounds), gap, participations)
+
+    def why_only_a_bound(self, rounds: int, gap: int, participations: int) -> str:
+        return "" if is_exact(self.trees(rounds), participations) else "taken level by level"
+
+    def round_variances(self, rounds: int) -> np.ndarray:
+        return round_variances(self.trees(rounds))
+
+    def prefix_variances(self, rounds: int) -> np.ndarray:
+        return prefix_variances(self.trees(rounds))
+
+    def final_variance(self, rounds: int, server: ServerSteps) -> float:
+        by_tree = np.split(round_weights(server, rounds), np.cumsum(self.trees(rounds))[:-1])
+        return sum(map(_weighted_variance, by_tree))
+
+    def _position(self, tf: ModuleType, rounds_done: Any) -> Any:
+        """Of the next round in its tree, from 1."""
+        return rounds_done + 1
+
+    def ends_a_tree(self, tf: ModuleType, rounds_done: Any) -> Any:
+        return tf.equal(self._position(tf, rounds_done + 1), 1)
+
+    def correlate(self, tf: ModuleType, draw: Any, memory: Any, rounds_done: Any) -> tuple[Any, Any]:
+        """The change in the noise of the prefix sum, with Honaker's estimates.
+
+        A node's r is its own draw plus half of each child's r, and its estimate is r / (2 − 2^−height). The memory
+        holds r for each node of the prefix sum, lowest first. A round completes one node at each height up to h,
+        and only the highest is ever used. So their h + 1 draws are made as one, of the same total variance.
+        """
+
+        def ones_in(number: Any) -> Any:
+            return tf.cast(tf.raw_ops.PopulationCount(x=number), tf.int32)
+
+        position = self._position(tf, rounds_done)
+        merged = ones_in(tf.bitwise.bitwise_and(position, -position) - 1)  # Its trailing zeros.
+        children, heights = memory[:merged], tf.cast(tf.range(merged), tf.float64)
+        height = tf.cast(merged, tf.float64)
+        node = tf.sqrt((1 - 0.25 ** (height + 1)) * 4 / 3) * draw + combined(
+            tf, 0.5 ** (height - heights), children
+        )
+        noise = node / (2 - 0.5**height) - combined(tf, 1 / (2 - 0.5**heights), children)
+        # The limit drops the first row of zeros, and the nodes of an earlier tree.
+        return noise, tf.concat([[node], memory[merged : merged + ones_in(position) - 1]], 0)
+
+    def matrix(self, rounds: int) -> np.ndarray:
+        return linalg.block_diag(*map(_tree_strategy, self.trees(rounds)))
+
+
+@dataclasses.dataclass(frozen=True)
+class RestartingTree(Tree):
+    def trees(self, rounds: int) -> tuple[int, ...]:
+        whole, rest = divmod(max(rounds - FIRST_TREE_ROUNDS, 0), LATER_TREE_ROUNDS)
+        return (min(rounds, FIRST_TREE_ROUNDS), *[LATER_TREE_ROUNDS] * whole, *([rest] if rest else []))
+
+    def _position(self, tf: ModuleType, rounds_done: Any) -> Any:
+        later = (rounds_done - FIRST_TREE_ROUNDS) % LATER_TREE_ROUNDS
+        return tf.where(rounds_done < FIRST_TREE_ROUNDS, rounds_done, later) + 1
 
 
 def is_exact(lengths: tuple[int, ...], participations: int) -> bool:
@@ -163,11 +237,6 @@ def round_variances(lengths: tuple[int, ...]) -> np.ndarray:
     return np.concatenate([within[:length] for length in lengths])
 
 
-def final_variance(lengths: tuple[int, ...], weights: np.ndarray) -> float:
-    """Of the rounds' noise, added up with these weights."""
-    return sum(map(_weighted_variance, np.split(weights, np.cumsum(lengths)[:-1])))
-
-
 def _weighted_variance(weights: np.ndarray) -> float:
     """For one tree. A node's draw counts through its own estimate, and for half as much as its parent's draw."""
     rounds, variance, of_parents = len(weights), 0.0, np.zeros(0)
@@ -181,3 +250,20 @@ def _weighted_variance(weights: np.ndarray) -> float:
         of_draws[: 2 * len(of_parents)] += np.repeat(of_parents, 2) / 2
         variance, of_parents = variance + of_draws @ of_draws, of_draws
     return float(variance)
+
+
+def _tree_strategy(rounds: int) -> np.ndarray:
+    """A server releases only its estimates of the prefix sums, so the matrix whitens those, not all the nodes.
+
+    An estimate weighs a node's draw by 2^−depth below the prefix's node that holds it (Honaker 2015).
+    """
+    done = np.arange(1, rounds + 1)
+    covariance = np.zeros((rounds, rounds))
+    for height in range(rounds.bit_length()):
+        ends = np.arange(1, (rounds >> height) + 1) << height  # Of the nodes of this height.
+        # A node lies under the prefix's node at the highest bit in which the two counts of rounds differ.
+        top = np.frexp(done[:, None] ^ (ends - 1))[1] - 1
+        shares = np.where(ends <= done[:, None], 0.5 ** (top - height) / (2 - 0.5 ** np.maximum(top, 0)), 0)
+        by_round = np.diff(shares, axis=0, prepend=0)
+        covariance += by_round @ by_round.T
+    return linalg.solve_triangular(np.linalg.cholesky(covariance), np.eye(rounds), lower=True)
