@@ -24,7 +24,11 @@ def refuse_unsafe_model(path: pathlib.Path) -> None:
         if path.is_dir():
             _refuse_links(path)
         file_format = sources.identify(path)
-        named(FORMATS[file_format].screen)(path, file_format)
+        if not (entry := FORMATS[file_format]).screen:
+            raise InputError(
+                error(f"a {entry.kind} cannot be checked for safety", "build it with build_task")
+            )
+        named(entry.screen)(path, file_format)
 
 
 def screen_keras2(path: pathlib.Path, file_format: Format) -> None:

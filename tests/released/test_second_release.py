@@ -42,6 +42,14 @@ def records_of(name):
     return list(task_builder.load_bundle(f"bundles/{name}").report.privacy.tasks)
 
 
+@pytest.mark.parametrize("name", ["blt_odp", "records"])
+def test_a_bundle_gets_the_ports_that_the_canaries_need(second_release, name):
+    assert "released" not in json.loads(
+        pathlib.Path(f"bundles/{name}/rounds/training/round.json").read_bytes()
+    )
+    assert task_builder.audit(f"bundles/{name}", seed=1).passed
+
+
 @pytest.mark.parametrize("name", BUNDLES)
 def test_a_bundle_is_inspected_and_simulates_as_it_did(computed, name, capfd):
     assert task_builder.load_bundle(f"bundles/{name}").manifest.format_version == 2

@@ -3,13 +3,11 @@
 program ─encode→ device ─→ leaf ─(added up, node by node)→ root ─decode→ the server's graph
 """
 
-import enum
-
 import numpy as np
 
 
 class Codec:
-    """Uploads as the program gives them. A subclass changes the hooks and the types."""
+    """Uploads as the program gives them. A subclass changes the hooks and the types, and manifest.Encoding lists it."""
 
     sent_as = "<f4"  # Each element, from a device and between the servers.
     added_as = "<f8"
@@ -28,9 +26,3 @@ class Codec:
 
     def from_bytes(self, data: bytes) -> np.ndarray:
         return np.frombuffer(data, self.sent_as)
-
-
-class Encoding(enum.Enum):
-    """Named as in a device program's manifest."""
-
-    FLOAT32 = Codec()

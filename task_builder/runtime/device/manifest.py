@@ -1,6 +1,7 @@
 """program.json: all that an app must know to call a device program. docs/devices.md describes each field."""
 
 import dataclasses
+import enum
 import json
 import math
 from collections.abc import Iterable, Mapping
@@ -8,7 +9,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from ..stored import NewerFormatError, from_plain, to_plain, versioned
-from .encodings import Encoding
+from .encodings import Codec
 from .vocabulary import Vocabulary
 
 FORMAT_VERSION = 2  # 1 has no vocabularies.
@@ -18,6 +19,12 @@ PROGRAM, MANIFEST, FIRST_BROADCAST = "program.tflite", "program.json", "first_br
 BEGIN, STEP, FINISH = "begin", "step", "finish"
 BROADCAST, STATE, COUNT, DRAWS, TICKET = "broadcast", "state", "count", "draws", "ticket"
 NEXT_STATE, UPLOAD, ECHO = "next_state", "upload", "echo"
+
+
+class Encoding(enum.Enum):
+    """Of an upload, on its way to the sum."""
+
+    FLOAT32 = Codec()
 
 
 class DeviceError(Exception):

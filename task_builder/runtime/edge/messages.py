@@ -4,7 +4,8 @@ import dataclasses
 import hmac
 from collections.abc import Mapping, Sequence
 
-from ..device.encodings import Codec, Encoding
+from ..device.encodings import Codec
+from ..device.manifest import Encoding
 from ..round.participation import Groups
 
 

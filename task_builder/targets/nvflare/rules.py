@@ -125,7 +125,7 @@ def identity(
     """A hash of what the training means: another release, processor, metric or evaluation leaves it as it is.
 
     A task whose identity changes starts again from its first round. So each value is listed here by hand, and a new
-    setting may add an entry only for tasks that use it.
+    setting may add an entry only for tasks that use it. A test fails for one that is not declared harmless.
     """
     meaning: list[Any] = [loss]
     for name, weight in weights.items():

@@ -15,6 +15,7 @@ from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.rules import Rules
 from task_builder.targets.nvflare import emitter, limits
 from tests import builds
+from tests.runtime.edge import tree
 from tests.targets.nvflare.jobs import Job
 
 pytestmark = pytest.mark.slow
@@ -53,16 +54,31 @@ def test_the_copied_code_imports_only_what_a_site_has(bundles):
                 imported |= {alias.name.split(".")[0] for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.split(".")[0])
-    with_nvflare = {"cryptography", "aiohttp", "jwt"}
     with_tensorflow = {"tensorflow", "numpy", "h5py", "charset_normalizer"}
-    optional = {"pyarrow", "ai_edge_litert", "scipy"}
+    optional = {"pyarrow", "scipy"}
     assert imported - sys.stdlib_module_names == {
         "federated_job",
         "nvflare",
         *optional,
-        *with_nvflare,
         *with_tensorflow,
     }
+
+
+def test_an_edge_job_carries_only_what_it_runs():
+    package = tree.bundle().path / "edge/app/custom/federated_job"
+    assert {path.name for path in (package / "runtime").glob("*/")} == {
+        "accounting",
+        "device",
+        "edge",
+        "round",
+        "server",
+    }
+    modules = [
+        ".".join(p.relative_to(package.parent).with_suffix("").parts) for p in package.rglob("[a-z]*.py")
+    ]
+    assert not {"executor", "controller", "sites", "joining"} & {name.rpartition(".")[2] for name in modules}
+    code = f"import sys; sys.modules['task_builder'] = None; import {', '.join(modules)}"
+    subprocess.run([sys.executable, "-Bc", code], check=True, cwd=package.parent)
 
 
 def test_a_site_needs_pyarrow_only_for_parquet(bundles, tmp_path):

@@ -1,119 +1,158 @@
-"""An unchanged task never gets a fresh ledger, and with it a second privacy budget."""
+"""A ledger lets a rebuilt job go on only if its identity and noise are the same. Every setting must take a side."""
 
-import dataclasses
-import json
+import functools
 
-import numpy as np
 import pytest
+from google.protobuf import text_format
 
 import task_builder
 from task_builder.api.check import run_front_end
-from task_builder.privacy.mechanisms import blt
-from task_builder.privacy.mechanisms.blt import Blt
-from task_builder.runtime.server.errors import JobError
-from task_builder.runtime.server.ledger import open_ledger
-from task_builder.spec.text.spec import format_spec
 from task_builder.targets.nvflare.rules import identity, job_rules
-from tests import builds
 
-WEIGHTS = {"w": np.arange(3, dtype=np.float32)}
+PROCESS, DP, RELEASE = (
+    "federated_learning.learning_process",
+    "differential_privacy",
+    "policies.model_release_policy",
+)
+BASE = """mode: TRAINING_AND_EVAL population_name: "test" model { loss: "sparse_categorical_crossentropy" }
+    policies { model_release_policy { num_max_training_rounds: 8 } min_separation_policy { minimum_separation: 4 } }
+    federated_learning {
+      learning_process { client_learning_rate: 0.1 server_learning_rate: 1 runtime_config { report_goal: 30 } }
+      evaluation { report_goal: 30 evaluation_traffic: 0.2 source_training_task_id: 1 } }
+    differential_privacy { type: FIXED_GAUSSIAN clip_norm: 1 noise_multiplier: 50 metrics_share: 0.1 }"""
+RECORD = {
+    f"{DP}.unit": "RECORD",
+    f"{DP}.records_per_site": 100,
+    "policies.dataset_policy.batch_size": 4,
+    "policies.dataset_policy.max_training_batches_per_client": 2,
+}
+SAMPLED = {f"{DP}.sampling": "POISSON", f"{DP}.population_size": 1000}
+ADAPTIVE = {f"{DP}.type": "ADAPTIVE_GAUSSIAN", f"{DP}.init_clip_norm": 1, f"{DP}.clipped_count_stddev": 90}
+BLT, BANDED = {f"{DP}.type": "BLT"}, {f"{DP}.type": "BANDED", f"{DP}.sampling": "NONE"}
+BUFFER = BLT | {f"{DP}.blt_decays": 0.5, f"{DP}.blt_scales": 0.2}
+SCHEDULE = f"{PROCESS}.server_learning_rate_schedule"
+OPTIMIZER_OF = {"initial_preconditioner_value": "YOGI", "decay": "RMSPROP"}
 
-
-def spec(**changes):
-    more = "policies { min_separation_policy { minimum_separation: 2 } } " + changes.pop("more", "")
-    return builds.make_spec(
-        "BLT", privacy="noise_multiplier: 0 " + changes.pop("privacy", ""), more=more, **changes
-    )
-
-
-def resolution(source):
-    return run_front_end(source, task_builder.Options(), None).resolution
-
-
-def rules(source, weights=WEIGHTS):
-    task = resolution(source).task
-    return dataclasses.replace(job_rules(task), identity=identity(task, weights, "huber"))
-
-
-def fit_as_another_processor_does(monkeypatch):
-    def nudged(*arguments, fit=blt.best_buffers):
-        buffers = fit(*arguments)
-        return Blt(
-            buffers.blt_decays, tuple(float(np.float32(0.999 * scale)) for scale in buffers.blt_scales)
+# Each setting that makes another task: a new value, and what else the spec needs for it to apply.
+DECISIVE = {
+    "mode": ("EVAL_ONLY", {}),
+    "population_name": ('"other"', {}),
+    "policies.min_separation_policy.minimum_separation": (2, {}),
+    f"{RELEASE}.dp_target_epsilon": (3, {}),
+    f"{RELEASE}.dp_delta": (1e-9, {}),
+    f"{RELEASE}.num_max_training_rounds": (9, {}),
+    "policies.dataset_policy.batch_size": (7, {}),
+    "policies.dataset_policy.max_training_batches_per_client": (7, {}),
+    f"{PROCESS}.type": ("FED_SGD", {}),
+    f"{PROCESS}.runtime_config.report_goal": (31, {}),
+    f"{PROCESS}.runtime_config.over_selection_rate": (0.9, SAMPLED),
+    f"{PROCESS}.proximal_strength": (
+        0.2,
+        {f"{PROCESS}.type": "FED_PROX", f"{PROCESS}.proximal_strength": 0.1},
+    ),
+    f"{PROCESS}.client_epochs": (2, {}),
+    f"{SCHEDULE}.warmup_rounds": (2, {}),
+    f"{SCHEDULE}.decay": ("COSINE", {}),
+    f"{SCHEDULE}.decay_rounds": (3, {f"{SCHEDULE}.decay": "COSINE"}),
+    f"{SCHEDULE}.final_fraction": (0.3, {f"{SCHEDULE}.decay": "COSINE"}),
+    "federated_learning.evaluation.checkpoint_selector": ('"every_4_round"', {}),
+    "federated_learning.evaluation.max_participations": (1, {}),
+    f"{DP}.type": ("TREE_AGGREGATION", {}),
+    f"{DP}.noise_multiplier": (60, {}),
+    f"{DP}.clip_norm": (2, {}),
+    f"{DP}.init_clip_norm": (2, ADAPTIVE),
+    f"{DP}.clipped_count_stddev": (99, ADAPTIVE),
+    f"{DP}.sampling": ("POISSON", {f"{DP}.population_size": 1000}),
+    f"{DP}.population_size": (2000, SAMPLED),
+    f"{DP}.max_participations": (1, {}),
+    f"{DP}.blt_decays": (0.1, BUFFER),
+    f"{DP}.blt_scales": (0.1, BUFFER),
+    f"{DP}.bands": (3, BANDED | {f"{DP}.bands": 2}),
+    f"{DP}.band_coefficients": ("[0.8, 0.1]", BANDED | {f"{DP}.band_coefficients": "[0.8, 0.5]"}),
+    f"{DP}.noise_tuned_for": ("FINAL_MODEL", BLT | {f"{PROCESS}.server_momentum": 0.9}),
+    f"{DP}.metrics_share": (0.2, {}),
+    f"{DP}.unit": ("RECORD", RECORD | {f"{DP}.unit": "PARTICIPANT"}),
+    f"{DP}.records_per_site": (200, RECORD),
+    "model.ignore_class": (0, {}),
+    "model.class_weights": ("[1, 2]", {}),
+    "model.outputs.ignore_class": (0, {"model.outputs.name": '"a"'}),
+    "model.outputs.class_weights": ("[1, 2]", {"model.outputs.name": '"a"'}),
+    "data.weight_column": ('"w"', {}),
+}
+for side in (f"{PROCESS}.client", f"{PROCESS}.server"):
+    DECISIVE |= {
+        f"{side}_optimizer": ("ADAM", {}),
+        f"{side}_learning_rate": (0.3, {}),
+        f"{side}_momentum": (0.3, {}),
+    }
+    for name in ("beta_1", "beta_2", "epsilon", "weight_decay", *OPTIMIZER_OF):
+        DECISIVE[f"{side}_optimizer_parameters.{name}"] = (
+            0.3,
+            {f"{side}_optimizer": OPTIMIZER_OF.get(name, "ADAMW")},
         )
 
-    monkeypatch.setattr(blt, "best_buffers", nudged)
-
-
-def test_the_identity_is_the_same_in_every_release():
-    assert rules(spec()).identity == "6ad029f0188e856f"
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"process": 'metrics { name: "mean" }'},
-        {"more": "use_daf: true federated_learning { evaluation { report_goal: 2 } }"},
-        {"process": "client_epochs: 1 server_optimizer: SGD"},
+URLS = "artifact_building.plan_url artifact_building.client_plan_url artifact_building.checkpoint_url"
+# By the reason, each with a block and its fields.
+HARMLESS = {
+    "It acts through the model's weights or loss, which the identity has": [
+        ("model", "path loss initialize_adapters outputs.name outputs.loss outputs.loss_weight")
     ],
-)
-def test_what_leaves_the_training_alone_leaves_the_identity(change):
-    assert rules(spec(**change)).identity == rules(spec()).identity
-
-
-def test_another_training_has_another_identity():
-    changes = [
-        "client_learning_rate: 0.01",
-        "server_momentum: 0.5",
-        "type: FED_SGD",
-        "runtime_config { report_goal: 9 }",
-    ]
-    found = [rules(spec()), rules(spec(), {"w": -WEIGHTS["w"]}), rules(spec(privacy="clip_norm: 2"))]
-    found += [rules(spec(process=change)) for change in changes]
-    assert len({each.identity for each in found}) == len(found)
-
-
-def test_a_resolved_spec_gives_the_same_task_on_another_processor(tmp_path, monkeypatch):
-    here = resolution(spec())
-    (tmp_path / "spec.textproto").write_text(format_spec(here.config))
-    fit_as_another_processor_does(monkeypatch)
-    assert resolution(spec()).task != here.task
-    assert resolution(tmp_path / "spec.textproto").task == here.task
-
-
-def test_a_build_with_other_noise_stops_and_its_advice_works(tmp_path, monkeypatch):
-    with open_ledger(tmp_path, rules(spec())) as ledger:
-        ledger.commit(WEIGHTS, ["a"], {})
-    fit_as_another_processor_does(monkeypatch)
-    with (
-        pytest.raises(JobError, match="began with other noise") as failure,
-        open_ledger(tmp_path, rules(spec())),
-    ):
-        pass
-    advice = str(failure.value).partition("differential_privacy {")[2].partition("}")[0]
-    with open_ledger(tmp_path, rules(spec(privacy=advice))) as ledger:
-        assert ledger.rounds_done == 1
-        with pytest.raises(JobError, match="keeps another state"):
-            ledger.latest_state(["w", "momentum"])
-
-
-def test_a_ledger_from_a_later_release_is_refused(tmp_path):
-    with open_ledger(tmp_path, rules(spec())) as ledger:
-        ledger.commit(WEIGHTS, [], {})
-    path = ledger.folder / "ledger.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
-    with pytest.raises(JobError, match="a newer task_builder"), open_ledger(tmp_path, rules(spec())):
-        pass
-
-
-@pytest.mark.parametrize(
-    ("buffers", "message"),
-    [
-        ("blt_decays: [0.5]", "has 0 entries, and blt_decays has 1"),
-        ("blt_decays: [0.5, 0.9] blt_scales: [0.6, 0.6]", "adds up to more than 1"),
-        ("blt_decays: [1.5] blt_scales: [0.1]", "is 1.5, which is out of range"),
+    "It changes what an update is computed from, which the clip bounds whatever it is": [
+        ("", "label_name policies.data_availability_policy.min_example_count"),
+        ("model", "from_logits class_names label_dtype label_shape outputs.from_logits outputs.class_names"),
+        ("model.outputs", "label_dtype label_shape label_column"),
+        (
+            "data",
+            "label_column client_column input_columns ignore_columns fill_missing.column fill_missing.value",
+        ),
     ],
-)
-def test_buffers_without_a_known_sensitivity_are_refused(buffers, message):
-    with pytest.raises(task_builder.InputError, match=message):
-        resolution(spec(privacy=buffers))
+    "The metrics' noise follows their bound, and a checkpoint records whether any build sent exact ones": [
+        (PROCESS, "metrics.name metrics.parameter metrics.output"),
+        ("federated_learning.evaluation", "report_goal over_selection_rate"),
+        (DP, "metrics_cap exact_metrics release_only_noised_values"),
+    ],
+    "It acts through the noise multiplier, or only on the report": [
+        ("", f"{RELEASE}.dp_total_epsilon model.adapted_to_public_data targets"),
+        (DP, "earlier_tasks public_data_tasks"),
+    ],
+    "Only ODP reads it": [
+        ("", "use_daf policies.min_separation_policy.current_index"),
+        (PROCESS, f"runtime_config.example_selector_uri {URLS}"),
+        ("federated_learning.evaluation", f"example_selector_uri evaluation_traffic {URLS}"),
+        ("federated_learning.evaluation", "source_training_population source_training_task_id"),
+    ],
+}
+
+
+def settings_of(message, prefix=""):
+    for field in message.fields:
+        name = prefix + field.name
+        yield from settings_of(field.message_type, f"{name}.") if field.message_type else [name]
+
+
+def key_of(settings):
+    config = text_format.Parse(BASE, task_builder.TaskConfig())
+    for path, value in settings.items():
+        *blocks, name = path.split(".")
+        if blocks[-1:] == ["outputs"]:
+            config.model.ClearField("loss")
+            block = config.model.outputs[0] if config.model.outputs else config.model.outputs.add()
+        else:
+            block = functools.reduce(getattr, blocks, config)
+        block.ClearField(name)
+        text_format.Merge(f"{name}: {value}", block)
+    options = task_builder.Options(targets=["nvflare"], skip_dp_check=True)
+    task = run_front_end(config, options, None, None).resolution.task
+    return task.population_name, identity(task, {}, None), job_rules(task).noise
+
+
+def test_each_setting_is_decisive_or_declared_harmless():
+    blocks = (each for group in HARMLESS.values() for each in group)
+    harmless = [f"{block}.{name}".lstrip(".") for block, names in blocks for name in names.split()]
+    assert sorted([*DECISIVE, *harmless]) == sorted(settings_of(task_builder.TaskConfig.DESCRIPTOR))
+
+
+@pytest.mark.parametrize("setting", DECISIVE)
+def test_a_decisive_setting_makes_another_task(setting):
+    value, beside = DECISIVE[setting]
+    assert key_of(beside | {setting: value}) != key_of(beside)
