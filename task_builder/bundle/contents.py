@@ -36,10 +36,12 @@ def _with_canaries_ports(round_: graphs.Round) -> graphs.Round:
         return dataclasses.replace(round_, released=released_ports(node.input[0] for node in squares if node))
     step, parts = round_.steps.step, collections.defaultdict(list)
     casts = [
-        _first_after(pool_of(step), step, port, "Cast") for port in step.inputs if port.name == "gradient"
+        _first_after(pool_of(step), step, port, "Cast")
+        for port in step.inputs
+        if port.name == "record_gradient"
     ]
     for name, node in sorted(pool_of(round_.steps.clip).nodes.items()):
-        if match := re.fullmatch(r"call\d+/gradient/rows/(\d+)/\d", name):
+        if match := re.fullmatch(r"call\d+/record_gradient/rows/(\d+)/\d", name):
             parts[int(match[1])].append(shaped_port(node, name))
     rows = tuple(tuple(parts[index]) for index in sorted(parts))
     return dataclasses.replace(

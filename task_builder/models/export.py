@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from task_builder.models import containers, failures, inference, privacy_record, saving, sources
-from task_builder.models.formats import FOLDER, FOR_EVERY_MODEL, FORMATS, Form, Format, named
+from task_builder.models.formats import FOLDER, FOR_EVERY_MODEL, FORMATS, Form, named
 from task_builder.models.keras.tracing import unrolled_inference
 from task_builder.models.loading import read_keras
 from task_builder.proto.privacy_report_pb2 import TaskRecord
@@ -19,7 +19,6 @@ from task_builder.support.user_files import Destination, PathLike, ends_with, re
 
 Arrays = Sequence[np.ndarray]
 
-_ONLY_A_GRAPH = (Format.FUNCTIONAL, Format.KERAS2_CUSTOM_OBJECT)
 # Any other name is a folder's.
 _EXTENSIONS = {".onnx", ".pb", ".pt", ".pth", ".safetensors", ".zip", *FOR_EVERY_MODEL}.union(
     *(entry.forms for entry in FORMATS.values())
@@ -36,7 +35,7 @@ def write_tflite(
 ) -> None:
     """A loop would need TensorFlow's ops, so a Keras model that was traced with one is traced again."""
     graph, file_format = saving.read_graph(folder / saving.INFERENCE_FILE), saving.read_description(folder)[0]
-    if inference.has_recurrent_loop(graph) and file_format not in _ONLY_A_GRAPH:
+    if inference.has_recurrent_loop(graph) and FORMATS[file_format].is_keras:
         extension, form = next(iter(FORMATS[file_format].forms.items()))
         with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
             named(form.write)(

@@ -26,6 +26,7 @@ class Entry:
     recognize: str = ""  # Whether it has this format, by its content.
     load: str = ""  # Also takes the format, the ModelSettings and `unroll`, and returns a Model.
     screen: str = ""  # Also takes the format, and refuses a stranger's file that could run code.
+    is_keras: bool = False  # Whether what its first form writes can be traced again, as Keras's layers.
 
 
 class Format(enum.StrEnum):
@@ -56,11 +57,13 @@ FORMATS = {
         "screening:screen_saved_model",
     ),
     Format.KERAS2_SAVED_MODEL: Entry(
-        "Keras 2 SavedModel", _SAVED_MODEL, "sources:is_keras2_saved_model", *_KERAS2
+        "Keras 2 SavedModel", _SAVED_MODEL, "sources:is_keras2_saved_model", *_KERAS2, is_keras=True
     ),
-    Format.KERAS2_H5: Entry("Keras 2 .h5 file", _H5, "sources:is_keras2_h5", *_KERAS2),
-    Format.KERAS2_ARCHIVE: Entry("Keras 2 .keras file", _ARCHIVE, "sources:is_keras2_archive", *_KERAS2),
-    Format.KERAS2_OBJECT: Entry("Keras 2 model", _ARCHIVE | _H5 | _SAVED_MODEL),
+    Format.KERAS2_H5: Entry("Keras 2 .h5 file", _H5, "sources:is_keras2_h5", *_KERAS2, is_keras=True),
+    Format.KERAS2_ARCHIVE: Entry(
+        "Keras 2 .keras file", _ARCHIVE, "sources:is_keras2_archive", *_KERAS2, is_keras=True
+    ),
+    Format.KERAS2_OBJECT: Entry("Keras 2 model", _ARCHIVE | _H5 | _SAVED_MODEL, is_keras=True),
     Format.KERAS2_CUSTOM_OBJECT: Entry(
         "Keras 2 model with custom code", {FOLDER: Form("inference:write_saved_model", _IN_FOLDER)}
     ),
@@ -70,6 +73,7 @@ FORMATS = {
         "sources:is_keras3_archive",
         "loading:load_keras",
         "loading:read_keras",  # It builds only the layers in our own table.
+        is_keras=True,
     ),
 }
 FOR_EVERY_MODEL = {".npz": Form("export:write_npz"), ".tflite": Form("export:write_tflite")}

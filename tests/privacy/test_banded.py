@@ -115,8 +115,7 @@ def test_the_chosen_bands_are_as_good_as_any():
     [
         ("sampling: POISSON", "", ["tff", "edge"], True, True),
         ("sampling: POISSON", separated(20), ["nvflare"], True, True),
-        # As an earlier release wrote it.
-        ("sampling: POISSON noise_multiplier: 9", "", ["edge"], True, False),
+        ("sampling: POISSON noise_multiplier: 9", "", ["edge"], True, True),
         (
             "sampling: POISSON",
             separated(65) + " differential_privacy { population_size: 20000 }",

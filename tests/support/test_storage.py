@@ -18,7 +18,7 @@ from task_builder.support.storage import credentials, gcs
 from task_builder.support.storage.places import BucketPath, is_under, parse_place, path_inside
 from task_builder.targets.odp.upload.store import Holds, Store
 
-SPEC = pathlib.Path(__file__).parents[1] / "frontend" / "spec" / "clean.textproto"
+SPEC = pathlib.Path(__file__).parents[1] / "spec" / "text" / "clean.textproto"
 PLACE = BucketPath("tasks", "a b/ü#?%.pb")
 
 
@@ -114,15 +114,15 @@ def test_a_write_s_time_out_grows_with_what_it_sends(storage, monkeypatch, size)
     send, allowed, data = requests.Session.send, [], os.urandom(size)
 
     def noting(session, request, **settings):
-        allowed.append((len(request.body or b""), min(settings["timeout"])))
+        allowed.append((len(request.body or b""), settings["timeout"]))
         return send(session, request, **settings)
 
     monkeypatch.setattr(requests.Session, "send", noting)
     Store().write(BucketPath("tasks", "file"), data)
     assert storage.get("gs://tasks/file") == data
     assert max(int(headers["Content-Length"] or 0) for _, _, headers in storage.seen) < gcs.CHUNK_BYTES + 1000
-    sent, seconds = max(allowed)
-    assert sent >= gcs.CHUNK_BYTES and seconds > sent / gcs.SLOWEST_BYTES_PER_SECOND
+    sent, timeouts = max(allowed, key=lambda each: each[0])
+    assert sent >= gcs.CHUNK_BYTES and min(timeouts) > sent / gcs.SLOWEST_BYTES_PER_SECOND
 
 
 @pytest.mark.parametrize("size", [1, 1_200_000])

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 import tensorflow as tf
 
 from task_builder.compiler.graph.internals import FunctionDef, GraphDef, NodeDef, op_definition
-from task_builder.compiler.graph.nodes import CALLS, Library, needed_nodes, outputs_of, tensor_name
+from task_builder.compiler.graph.nodes import CALLS, Library, Mark, needed_nodes, outputs_of, tensor_name
 
 SHAPES = "_output_shapes"
 # Comes between a call's name and those of the nodes inlined for it. A plain slash could repeat a name.
@@ -156,9 +156,10 @@ class _Inliner:
             self.aliases.update({f"{name}:{index}": tensor for index, tensor in enumerate(results)})
             return
         self.nodes[name] = copy = NodeDef(name=name, op=node.op, input=inputs)
-        for key in node.attr:
-            if key == SHAPES or not key.startswith("_"):  # The rest place nodes, or name their gradients.
-                copy.attr[key].CopyFrom(node.attr[key])
+        for key, value in node.attr.items():
+            # The rest place nodes or name their gradients. No other mark may come in with a user's model.
+            if key == SHAPES or not key.startswith("_") or Mark.LOOKED_UP.is_attribute(key, value):
+                copy.attr[key].CopyFrom(value)
 
     def expand(self, function: FunctionDef, scope: str, inputs: Sequence[str]) -> list[str]:
         """Adds a function's nodes, and returns its results."""

@@ -17,7 +17,7 @@ _MARK = "_task_builder_mark"
 
 
 class Mark(enum.StrEnum):
-    """What a node's result is. Tracing sets it as an attribute, which every copy of the node keeps."""
+    """What a node's result is. Tracing sets it as an attribute, which copies of the node keep."""
 
     UPDATE = enum.auto()  # A vector of a device's update, before it is screened and clipped.
     DRAW = enum.auto()  # Standard normal draws.
@@ -32,10 +32,13 @@ class Mark(enum.StrEnum):
             set_attribute(tensor.op, _MARK, json.dumps([self, *label]).encode())
         return tensor
 
+    def is_attribute(self, key: str, value: Any) -> bool:
+        return key == _MARK and value.s.startswith(f'["{self}"'.encode())
+
     def among(self, nodes: Iterable[NodeDef]) -> list[tuple[list[Any], NodeDef]]:
         """Each node that has it, after its label, in the order of labels and then of names."""
-        marks = ((json.loads(node.attr[_MARK].s), node) for node in nodes if _MARK in node.attr)
-        found = [(mark[1:], node) for mark, node in marks if mark[0] == self]
+        marked = (node for node in nodes if _MARK in node.attr and self.is_attribute(_MARK, node.attr[_MARK]))
+        found = [(json.loads(node.attr[_MARK].s)[1:], node) for node in marked]
         return sorted(found, key=lambda pair: (pair[0], pair[1].name))
 
 

@@ -14,8 +14,6 @@ from task_builder.privacy.plan import STEPS_PER_STDDEV
 from task_builder.runtime.round import noise
 from task_builder.runtime.round.graphs import CLIP_MARGIN
 
-# Lowering finds the draws by this name, to let a server feed its own. It must not name an Identity, which the
-# audit looks through.
 SECRET = "secret"  # The field of SumState that only a graph that draws for itself needs.
 _EXPONENT_BITS = 0x7FF << 52
 

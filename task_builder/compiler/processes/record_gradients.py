@@ -15,7 +15,7 @@ import tensorflow as tf
 from task_builder.compiler.graph.nodes import Mark
 from task_builder.runtime.round.graphs import CLIP_MARGIN
 
-# Lowering finds a sum and its rows by these names. They must not name an Identity, which the audit looks through.
+# The labels of a sum and of its rows. What is marked must not be an Identity, which the verifier looks through.
 GRADIENT, STATISTICS = "record_gradient", "record_statistics"
 
 # A row for each record. Two factors stand for the outer product of their rows, which is never written out.

@@ -196,10 +196,10 @@ def _cut(graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port]) -> Graph
 
 def _taps(round_: Round, graph: Graph, sums: Sequence[Port], outputs: Sequence[Port]) -> Sequence[Port]:
     """The round's released ports, if the outputs see the sums through all of those and in no other way."""
-    found = round_.released
-    seen = set(pool_of(graph).ancestors((port.tensor for port in outputs), (port.tensor for port in found)))
-    are_used = len(found) == len(sums) > 0 and all(node_name(port.tensor) in seen for port in found)
-    if not are_used or any(node_name(port.tensor) in seen for port in sums):
+    pool, found = pool_of(graph), round_.released
+    taps, starts = ({node_name(port.tensor) for port in ports} for ports in (found, sums))
+    seen = set(pool.ancestors((port.tensor for port in outputs), taps))
+    if not (len(taps) == len(starts) > 0 and taps <= seen and starts <= set(pool.ancestors(taps)) - seen):
         raise unreadable("the updates do not reach the weights through one noised sum")
     return found
 

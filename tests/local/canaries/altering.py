@@ -8,7 +8,7 @@ import numpy as np
 from task_builder.bundle import layout
 from task_builder.bundle.manifest import hash_files, read_manifest
 from task_builder.compiler.graph.internals import GraphDef
-from task_builder.compiler.graph.nodes import Mark, constant, make_node, node_name
+from task_builder.compiler.graph.nodes import constant, make_node, node_name
 
 
 def altered(bundle, folder, alter, *graphs):
@@ -32,7 +32,7 @@ CLIPPING = ("client", "protect", "clip")
 
 
 def _replace_draws(graph, replacement):
-    draws = [node for _, node in Mark.DRAW.among(graph.node)]
+    draws = [node for node in graph.node if node.name.rpartition("/")[2].startswith("standard_normal_draw")]
     for draw in draws:
         new = replacement(draw, [dim.size for dim in draw.attr["shape"].shape.dim])
         for node in graph.node:

@@ -86,7 +86,7 @@ def test_a_wild_result_sent_twice_and_replayed_moves_at_most_one_clipped_update(
     tickets = tree.invite(*"abc")
     result = tree.result(tickets["a"], tree.upload(update, loss=update, zeroed_updates=update))
     assert [tree.post("result", token("a"), result)[1]["status"] for _ in range(2)] == ["OK", "NO_TASK"]
-    assert applied_with_two_idle_devices(tree, tickets) == pytest.approx(moves * builds.CLIP, abs=1e-5)
+    assert applied_with_two_idle_devices(tree, tickets) == pytest.approx(moves * builds.CLIPPED, abs=1e-5)
     assert np.isfinite(list(tree.records()[0]["metrics"].values())).all()
     assert tree.invite("a") and tree.post("result", token("a"), result)[1]["status"] == "NO_TASK"
 

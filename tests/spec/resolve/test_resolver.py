@@ -284,9 +284,9 @@ def test_resolving_changes_neither_the_message_nor_the_spec():
 def test_syntax_errors_import_nothing_heavy():
     script = """
 import sys
-from task_builder.diagnostics import InputError
-from task_builder.frontend.resolve.resolver import ResolveOptions, resolve
-from task_builder.frontend.spec.reading import read_spec
+from task_builder.support.diagnostics import InputError
+from task_builder.spec.resolve.resolver import ResolveOptions, resolve
+from task_builder.spec.text.reading import read_spec
 try:
     resolve(read_spec(sys.argv[1]), ResolveOptions())
 except InputError:

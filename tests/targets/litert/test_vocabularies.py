@@ -219,9 +219,9 @@ def test_a_vocabulary_is_downloaded_once_and_older_clients_refuse_it(bundle, mon
     assert b"word4999" not in (case.folder / names.PROGRAM).read_bytes()
 
     plain = dataclasses.replace(case.manifest, features=case.manifest.features[:2]).to_json()
-    assert json.loads(plain)["format_version"] == 1 and "vocabulary" not in plain
+    assert json.loads(plain)["format_version"] == 2 and "vocabulary" not in plain
     monkeypatch.setattr(names, "FORMAT_VERSION", 1)
-    with pytest.raises(DeviceError, match="format version 2, and this client reads up to 1"):
+    with pytest.raises(DeviceError, match="format version 2, and this task_builder reads up to 1"):
         task_builder.DeviceClient(case.folder)
 
 

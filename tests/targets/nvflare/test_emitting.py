@@ -59,6 +59,7 @@ def test_the_copied_code_imports_only_what_a_site_has(bundles):
     assert imported - sys.stdlib_module_names == {
         "federated_job",
         "nvflare",
+        "cryptography",  # NVFlare needs it.
         *optional,
         *with_tensorflow,
     }

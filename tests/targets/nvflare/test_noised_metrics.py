@@ -38,7 +38,7 @@ def test_the_server_clips_the_vector_again_and_logs_no_zeroed_update(bundles, tm
     )
     with caplog.at_level(logging.WARNING):
         job = Job(bundles("noised"), tmp_path, sites).run()
-    assert job.records()[0]["metrics"][PARTICIPANTS] == pytest.approx(np.sqrt(3), rel=1e-5)
+    assert job.records()[0]["metrics"][PARTICIPANTS] == pytest.approx(np.sqrt(3) * (1 - 2**-15), rel=1e-5)
     assert not caplog.records
 
 
