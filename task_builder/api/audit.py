@@ -38,7 +38,7 @@ def audit(
     """
     toolchain.require_supported_platform()
     if seed is not None and not (isinstance(seed, int) and seed >= 0):
-        raise InputError(error(f"--seed is {seed!r}", "give a whole number, 0 or more"))
+        raise InputError.of(f"--seed is {seed!r}", "give a whole number, 0 or more")
     opened = load_bundle(bundle)
     _require_claim(opened)
     page = None if output is None else PageOutput.claim(output, "audit", "--output")

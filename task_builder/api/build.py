@@ -66,7 +66,7 @@ def local_model(source: Any, *, from_spec: bool) -> Iterator[Any]:
     """Says that a model is missing before anyone waits for TensorFlow."""
     if source is None:
         help = 'pass --saved_model, or add model { path: "model.keras" } to the spec'
-        raise InputError(error("no model was given", help, field="model.path"))
+        raise InputError.of("no model was given", help, field="model.path")
     if isinstance(source, pathlib.Path) and not os.path.exists(source):
         help = "model.path is relative to the spec's folder, and --saved_model to the working directory"
         message = f"there is no model at {printable(str(source))}"

@@ -75,13 +75,13 @@ def _records_at(path: pathlib.Path) -> list[TaskRecord]:
         elif path.is_file():
             found = _records_in_report(path)
         else:
-            raise InputError(error("there is no such file or folder", help))
+            raise InputError.of("there is no such file or folder", help)
     except OSError as failure:
-        raise InputError(error(failure.strerror or "it cannot be read", help)) from None
+        raise InputError.of(failure.strerror or "it cannot be read", help) from None
     except (json_format.ParseError, TypeError, ValueError, RecursionError):
-        raise InputError(error("it is not a task's report", help)) from None
+        raise InputError.of("it is not a task's report", help) from None
     if not all(map(is_sound, found)):
-        raise InputError(error("its privacy figures are damaged", "restore it from a good copy"))
+        raise InputError.of("its privacy figures are damaged", "restore it from a good copy")
     return found
 
 
@@ -94,7 +94,7 @@ def _records_in_report(path: pathlib.Path) -> list[TaskRecord]:
         report.privacy.tasks[-1].targets[:] = report.task.targets
         return list(report.privacy.tasks)
     if path.name != layout.REPORT_JSON or not path.with_name(layout.MANIFEST).is_file():
-        raise InputError(error("this report is from an earlier release", "give its whole bundle"))
+        raise InputError.of("this report is from an earlier release", "give its whole bundle")
     return bundle_records(load_bundle(path.parent))
 
 

@@ -12,7 +12,7 @@ from task_builder.bundle import layout
 from task_builder.bundle.manifest import content_hash
 from task_builder.bundle.reading import Bundle, load_bundle
 from task_builder.support import toolchain
-from task_builder.support.diagnostics import Diagnostic, InputError, Location, error, warning
+from task_builder.support.diagnostics import Diagnostic, InputError, Location, warning
 from task_builder.support.disk import explaining_full_disk
 from task_builder.support.user_files import Destination, PathLike, file_path, user_path
 
@@ -63,9 +63,9 @@ def _export(opened: Bundle, checkpoint: pathlib.Path, output: PathLike) -> tuple
 
 def _refusal(message: str, checkpoint: pathlib.Path | None) -> InputError:
     if not checkpoint:
-        return InputError(error(message))
+        return InputError.of(message)
     help = "give a server checkpoint of this task: a .ckp file from a run folder, or one from the server"
-    return InputError(error(message, help, location=Location(os.fspath(checkpoint))))
+    return InputError.of(message, help, at=checkpoint)
 
 
 def _checkpoint_bytes(path: pathlib.Path) -> bytes:

@@ -10,7 +10,7 @@ from typing import Any
 
 from task_builder.spec.text import reading
 from task_builder.spec.text.spec import Spec
-from task_builder.support.diagnostics import Diagnostic, InputError, Location, error, printable
+from task_builder.support.diagnostics import Diagnostic, InputError, Location, printable
 from task_builder.support.storage.gcs import Gcs
 from task_builder.support.storage.places import BucketPath, parse_place, path_inside
 
@@ -21,10 +21,12 @@ MAX_MODEL_FILES = 1000
 def fetch_spec(url: str) -> Spec:
     place, gcs = _bucket_path(url), Gcs()
     if (blob := gcs.find(place)) is None:
-        raise _refusal(url, "cannot read the spec: there is no such object", "give the URL of a spec file")
+        raise InputError.of(
+            "cannot read the spec: there is no such object", "give the URL of a spec file", at=url
+        )
     if (data := gcs.download(blob, reading.MAX_BYTES)) is None:
         message = f"the spec is larger than the limit of {reading.MAX_BYTES >> 20} MiB"
-        raise _refusal(url, message, "give the URL of a spec file")
+        raise InputError.of(message, "give the URL of a spec file", at=url)
     return reading.parse_spec(data, url, str(BucketPath(place.bucket, posixpath.dirname(place.name))))
 
 
@@ -45,7 +47,9 @@ def fetched_model(url: str) -> Iterator[pathlib.Path]:
                 with path.open("xb") as file:
                     file.write(data)
             except OSError as failure:
-                raise _refusal(url, f"cannot copy {printable(blob.name)}: {failure.strerror}") from failure
+                raise InputError.of(
+                    f"cannot copy {printable(blob.name)}: {failure.strerror}", at=url
+                ) from failure
             del data  # Or the last file would stay in memory for the whole build.
         try:
             yield root
@@ -58,13 +62,15 @@ def _blobs_of_model(gcs: Gcs, place: BucketPath, url: str) -> list[Any]:
     # Some tools mark a folder with an empty object, named with or without a final slash.
     blobs = [blob] if blob and blob.size else gcs.find_below(place, MAX_MODEL_FILES + 1)
     if len(blobs) > MAX_MODEL_FILES:
-        raise _refusal(
-            url, f"the model has more than {MAX_MODEL_FILES:,} files", "give the model's own folder"
+        raise InputError.of(
+            f"the model has more than {MAX_MODEL_FILES:,} files", "give the model's own folder", at=url
         )
     folders = {posixpath.dirname(each.name) for each in blobs}
     blobs = [each for each in blobs if each.size or not (each.name.endswith("/") or each.name in folders)]
     if not blobs:
-        raise _refusal(url, "there is no model at this URL", "give the URL of a model's file or folder")
+        raise InputError.of(
+            "there is no model at this URL", "give the URL of a model's file or folder", at=url
+        )
     if sum(each.size for each in blobs) > MAX_MODEL_BYTES:
         raise _too_large(url)
     return blobs
@@ -78,13 +84,9 @@ def _at_url(diagnostic: Diagnostic, copy: pathlib.Path, url: str) -> Diagnostic:
 
 def _bucket_path(url: str) -> BucketPath:
     if not isinstance(place := parse_place(url), BucketPath):
-        raise _refusal(url, "this is not a gs:// URL")
+        raise InputError.of("this is not a gs:// URL", at=url)
     return place
 
 
 def _too_large(url: str) -> InputError:
-    return _refusal(url, f"the model is larger than the limit of {MAX_MODEL_BYTES >> 20:,} MiB")
-
-
-def _refusal(url: str, message: str, help: str = "") -> InputError:
-    return InputError(error(message, help, location=Location(url)))
+    return InputError.of(f"the model is larger than the limit of {MAX_MODEL_BYTES >> 20:,} MiB", at=url)

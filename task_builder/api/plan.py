@@ -68,10 +68,8 @@ def plan_spec(spec: Spec, options: Options, available: float, dropouts: float | 
     if dropouts is not None and (problem := why_no_dropouts(dropouts)):
         raise InputError(problem)
     if not 0 < available <= 1:
-        raise InputError(
-            error(
-                f"--available is {available:g}", "give a share above 0 and up to 1: 0.2 means 20% of devices"
-            )
+        raise InputError.of(
+            f"--available is {available:g}", "give a share above 0 and up to 1: 0.2 means 20% of devices"
         )
     _require_something_to_plan(spec)
     # The spec's own separation may be one that cannot be filled.

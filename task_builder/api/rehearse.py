@@ -1,7 +1,6 @@
 """A whole rehearsal. Whatever can be refused without TensorFlow is refused before it loads."""
 
 import importlib.util
-import pathlib
 from collections.abc import Callable, Mapping
 
 from task_builder.api.simulate import require_data
@@ -11,7 +10,7 @@ from task_builder.local.runs.options import EDGE, RehearsalOptions
 from task_builder.local.runs.run_folder import Simulation
 from task_builder.local.runs.scenario import scenario_of
 from task_builder.support import toolchain
-from task_builder.support.diagnostics import Diagnostic, TaskBuilderError, error
+from task_builder.support.diagnostics import Diagnostic, TaskBuilderError
 from task_builder.support.disk import explaining_full_disk
 from task_builder.support.user_files import PathLike
 from task_builder.targets.nvflare.admin.job_folder import choose_job
@@ -53,25 +52,14 @@ def rehearse(
         run_folder.COMMAND: "rehearse",
         "--target": job.target,
     }
-    folder = pathlib.Path(shared.run_dir or run_folder.default_folder(opened, identity))
-    run_folder.check_place(folder)
-    if options.run_dir:
-        run_folder.check_contents(folder, identity)
+    folder = run_folder.checked_folder(opened, identity, shared.run_dir)
     if not importlib.util.find_spec("nvflare"):
-        raise TaskBuilderError(error("a rehearsal needs NVFlare", "install task_builder[nvflare]"))
+        raise TaskBuilderError.of("a rehearsal needs NVFlare", "install task_builder[nvflare]")
 
     from task_builder.local.rehearse.run import Rehearsal
 
-    rehearsal = Rehearsal(
-        opened,
-        config,
-        job.target,
-        job.rules,
-        options,
-        scenario,
-        notify or (lambda _: None),
-        on_round or (lambda *_: None),
-        warn or (lambda _: None),
-    )
+    listener = run_folder.Listener.of(notify, on_round, warn)
     with explaining_full_disk(folder):
-        return rehearsal.play(data, identity)
+        return Rehearsal(opened, config, job.target, job.rules, options, scenario, listener).play(
+            data, identity
+        )

@@ -1,7 +1,6 @@
 """A whole simulation. Whatever can be refused without TensorFlow is refused before it loads."""
 
 import os
-import pathlib
 from collections.abc import Callable, Mapping
 
 from task_builder.bundle.reading import Bundle, load_bundle, read_config
@@ -11,7 +10,7 @@ from task_builder.local.runs.run_folder import Simulation
 from task_builder.local.runs.scenario import scenario_of
 from task_builder.runtime.data_settings import locate
 from task_builder.support import toolchain
-from task_builder.support.diagnostics import Diagnostic, InputError, error, printable
+from task_builder.support.diagnostics import Diagnostic, InputError, printable
 from task_builder.support.disk import explaining_full_disk
 from task_builder.support.user_files import PathLike
 
@@ -45,28 +44,17 @@ def simulate(
     scenario = scenario_of(opened, config, options)
     require_data(data, options)
     identity = run_folder.identity_of(opened, options)
-    folder = pathlib.Path(options.run_dir or run_folder.default_folder(opened, identity))
-    run_folder.check_place(folder)
-    if options.run_dir:
-        run_folder.check_contents(folder, identity)
+    folder = run_folder.checked_folder(opened, identity, options.run_dir)
 
     from task_builder.local.simulate.run import Run
 
-    run = Run(
-        opened,
-        config,
-        options,
-        scenario,
-        notify or (lambda _: None),
-        on_round or (lambda *_: None),
-        warn or (lambda _: None),
-    )
+    listener = run_folder.Listener.of(notify, on_round, warn)
     with explaining_full_disk(folder):
-        return run.play(data, identity)
+        return Run(opened, config, options, scenario, listener).play(data, identity)
 
 
 def require_data(data: PathLike, options: SimulationOptions) -> None:
     for flag, path in (("--data", data), ("--eval_data", options.eval_data)):
         if path is not None and not os.path.exists(locate(path)[0]):
             help = "give a table, or a folder with a table or a TFRecord file for each client"
-            raise InputError(error(f"{flag}: there is nothing at '{printable(os.fspath(path))}'", help))
+            raise InputError.of(f"{flag}: there is nothing at '{printable(os.fspath(path))}'", help)

@@ -22,7 +22,7 @@ from task_builder.runtime.data_settings import folded
 from task_builder.runtime.schema import Feature
 from task_builder.spec.resolve.data import data_settings
 from task_builder.spec.text.reading import parse_spec
-from task_builder.support.diagnostics import Diagnostic, InputError, Location, error, printable, warning
+from task_builder.support.diagnostics import Diagnostic, InputError, printable, warning
 
 _LABEL_NAMES = (*USUAL_LABEL_NAMES, "class", "outcome")
 _CLIENT_NAMES = [
@@ -45,9 +45,8 @@ class DataRequest:
 
 @dataclasses.dataclass(frozen=True)
 class DataLines:
-    by_output: Mapping[str, Sequence[str]] = dataclasses.field(
-        default_factory=dict
-    )  # For its block in `model`.
+    # For its block in `model`.
+    by_output: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     block: str = ""
     to_state: Sequence[Diagnostic] = ()  # What the table needs, and the spec may not take from it.
 
@@ -58,14 +57,14 @@ def data_lines(model: Model, request: DataRequest) -> DataLines:
     try:
         table = survey(request.path, request.encoding, [*stated, *labels, *_LABEL_NAMES])
     except DataError as problem:
-        raise InputError(error(str(problem))) from None
+        raise InputError.of(str(problem)) from None
     if table is None:
         return DataLines(block="\n# TFRecord files hold the features by name, so they need no data block.\n")
     known = [*(feature.name for feature in model.schema.features), *_LABEL_NAMES]
     if not (request.is_public or _has_header(table, stated, known)):
         message = "what was read as the columns' names may be a row of data, which must not get into the spec"
         help = "add a header; if there is one, name a column with --label_column or --client_column"
-        raise InputError(error(message, help, location=Location(os.fspath(request.path))))
+        raise InputError.of(message, help, at=request.path)
     guess = _Guess(model, request, table)
     lines = [
         *guess.label_lines(),
@@ -142,9 +141,7 @@ class _Guess:
             self._label = self._stated("label_column") if request.label_column else self._likely_label()
         elif request.label_column:
             message = "--label_column does not say which of the model's outputs it is for"
-            raise InputError(
-                error(message, "leave it out, and set label_column in each of the spec's outputs")
-            )
+            raise InputError.of(message, "leave it out, and set label_column in each of the spec's outputs")
         else:
             self._label = None  # Each label has the column of its output's name.
         self._free = sorted(set(self._free).difference(self._label_columns))
@@ -298,7 +295,7 @@ class _Guess:
         try:
             return self._table.header.require(getattr(self._request, flag), f"correct --{flag}")
         except DataError as problem:
-            raise InputError(error(f"{self._request.path}: {problem}")) from None
+            raise InputError.of(f"{self._request.path}: {problem}") from None
 
     def _name(self, column: int) -> str:
         return spec_string(self._columns[column].name)

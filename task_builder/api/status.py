@@ -77,7 +77,7 @@ def status(
     opened, kit = job.bundle, read_kit(nvflare)
     report = report or f"runs/{job.rules.name}-status.html"
     if output and user_path(report).resolve() == user_path(output).resolve():
-        raise InputError(error("--report and --output name the same file", "choose another for one of them"))
+        raise InputError.of("--report and --output name the same file", "choose another for one of them")
     page = PageOutput.claim(report, "status", "--report")
     model = claim_model(opened, output) if output else None
 

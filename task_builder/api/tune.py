@@ -15,7 +15,7 @@ from task_builder.local.runs.scenario import training_scenario
 from task_builder.local.tune.results import Trial, Tuning
 from task_builder.spec.text.writing import SpecOutput
 from task_builder.support import toolchain
-from task_builder.support.diagnostics import Diagnostic, InputError, error
+from task_builder.support.diagnostics import Diagnostic, InputError
 from task_builder.support.disk import explaining_full_disk
 from task_builder.support.user_files import PathLike, user_path
 
@@ -55,8 +55,8 @@ def tune(
     with checked.warnings.told_with_errors(), contextlib.ExitStack() as stack:
         if not task.built_training:
             help = "use mode: TRAINING_AND_EVAL or TRAINING_ONLY"
-            raise InputError(
-                error("an EVAL_ONLY task trains nothing, so it has nothing to tune", help, field="mode")
+            raise InputError.of(
+                "an EVAL_ONLY task trains nothing, so it has nothing to tune", help, field="mode"
             )
         # Sites that each add noise of their own cannot be stood in for.
         goal = task.built_training.cohort.report_goal

@@ -91,12 +91,12 @@ def upload(
     if sum(map(bool, (options.nvflare, options.task_management_server, options.build_artifact_only))) != 1:
         message = "give --nvflare or, for ODP, either --task_management_server or --build_artifact_only"
         help = "the first submits a job; the second creates tasks; the third only uploads, to the spec's URLs"
-        raise InputError(error(message, help))
+        raise InputError.of(message, help)
     progress, notify = progress or (lambda stage: None), notify or (lambda caution: None)
     if options.nvflare:
         return _to_nvflare(load_bundle(bundle), options.nvflare, options, progress, notify)
     if options.target:
-        raise InputError(error("--target would be ignored: it chooses a job for --nvflare", "leave it out"))
+        raise InputError.of("--target would be ignored: it chooses a job for --nvflare", "leave it out")
     return _to_odp(bundle, options, progress, notify)
 
 
@@ -108,7 +108,7 @@ def _to_nvflare(
     notify: Callable[[str], None],
 ) -> Upload:
     if options.storage_path:
-        raise InputError(error("--storage_path would be ignored: a job carries its files", "leave it out"))
+        raise InputError.of("--storage_path would be ignored: a job carries its files", "leave it out")
     job = choose_job(bundle, options.target)
     submission = Submission(job, read_kit(kit), options.allow_repeat, options.retry_create)
     warnings = _check_guarantee(bundle, job.target, options)
@@ -141,9 +141,8 @@ def _check_population(
     """Says what the task would add, and returns warnings. The server decides, since this is only its last word."""
     from task_builder.targets.nvflare.admin.enquiry import last_account
 
-    if (
-        job.bundle.manifest.format_version < 3
-    ):  # Its job keeps no account, and stops beside a ledger that does.
+    # Its job keeps no account, and stops beside a ledger that does.
+    if job.bundle.manifest.format_version < 3:
         return []
     population, warnings = last_account(server, jobs)
     own = next((task for task in reversed(population.tasks) if task.identity == job.rules.identity), None)
@@ -155,7 +154,7 @@ def _check_population(
                 f"{job.rules.name}/{TOTAL} in its ledger folder. Once that is done, pass --allow_over_budget: "
                 "the server checks the total itself"
             )
-            raise InputError(error(reason, help, location=Location(str(job.bundle.path))))
+            raise InputError.of(reason, help, at=job.bundle.path)
         warnings.append(
             warning(reason, "the job stops at once, unless the operator has raised the total since")
         )
@@ -283,11 +282,9 @@ def _to_resume(earlier: JournalEntry | None, options: UploadOptions) -> JournalE
         return None
     if earlier.stage is Stage.COMPLETE:
         tasks = " and ".join(f"{phase} task {task.task_id}" for phase, task in earlier.tasks.items())
-        raise InputError(
-            error(
-                "this bundle has already been uploaded there in full" + (f", as {tasks}" if tasks else ""),
-                "--allow_repeat uploads it again with fresh noise; a second task spends the privacy budget again",
-            )
+        raise InputError.of(
+            "this bundle has already been uploaded there in full" + (f", as {tasks}" if tasks else ""),
+            "--allow_repeat uploads it again with fresh noise; a second task spends the privacy budget again",
         )
     return earlier
 

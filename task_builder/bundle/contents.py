@@ -12,13 +12,13 @@ from task_builder.compiler.graph.pool import NodePool, pool_of, released_ports, 
 from task_builder.models.saving import WEIGHTS_FILE, read_weights
 from task_builder.runtime.round import graphs
 from task_builder.runtime.round.runner import Values
-from task_builder.support.diagnostics import InputError, Location, error
+from task_builder.support.diagnostics import InputError
 
 
 def read_round(bundle: Bundle, phase: str) -> graphs.Round:
     if not bundle.has(layout.ROUNDS, phase):
         help = f"build it with a mode that includes {phase}"
-        raise InputError(error(f"the bundle has no {phase} round", help, location=Location(str(bundle.path))))
+        raise InputError.of(f"the bundle has no {phase} round", help, at=bundle.path)
     round_ = graphs.load_round(bundle.path / layout.ROUNDS / phase)
     return round_ if round_.released or phase != layout.TRAINING else _with_canaries_ports(round_)
 

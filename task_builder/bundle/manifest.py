@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from task_builder.bundle import layout
 from task_builder.runtime.stored import NewerFormatError, versioned
-from task_builder.support.diagnostics import InputError, Location, error
+from task_builder.support.diagnostics import InputError
 
 FORMAT_VERSION = 3
 _MAX_BYTES = 1 << 20
@@ -66,7 +66,7 @@ def read_manifest(folder: pathlib.Path) -> Manifest:
     path = folder / layout.MANIFEST
 
     def refusal(message: str, help: str) -> InputError:
-        return InputError(error(message, help, location=Location(str(folder))))
+        return InputError.of(message, help, at=folder)
 
     try:
         with path.open("rb") as file:

@@ -47,9 +47,7 @@ class Bundle:
     def _process(self, phase: str) -> Any:
         if not self.has("tff", phase):
             help = f"build it with tff among --targets, and a mode that includes {phase}"
-            raise InputError(
-                error(f"the bundle has no {phase} process", help, location=Location(str(self.path)))
-            )
+            raise InputError.of(f"the bundle has no {phase} process", help, at=self.path)
         toolchain.ensure_tff(lambda message: None)
         from task_builder.bundle.processes import read_process
 
@@ -92,7 +90,7 @@ def read_verified(bundle: Bundle, name: str) -> bytes:
             return data
     help = "run this again when no build is writing the bundle, or build it again"
     message = f"{name} is not the file that the manifest lists"
-    raise InputError(error(message, help, location=Location(str(bundle.path))))
+    raise InputError.of(message, help, at=bundle.path)
 
 
 def _faults(folder: pathlib.Path, manifest: Manifest) -> Iterator[str]:
@@ -110,6 +108,6 @@ def _faults(folder: pathlib.Path, manifest: Manifest) -> Iterator[str]:
                 yield f"{name} has changed since it was built"
         except PermissionError:
             help = "run this as the bundle's owner: its checkpoints are owner-only, since they hold the noise's secret"
-            raise InputError(error(f"cannot read {name}", help, location=Location(str(folder)))) from None
+            raise InputError.of(f"cannot read {name}", help, at=folder) from None
         except OSError as failure:
             yield f"cannot read {name}: {failure.strerror}"

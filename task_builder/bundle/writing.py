@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from task_builder.bundle import layout
 from task_builder.bundle.manifest import FileHash, file_names, read_manifest
 from task_builder.runtime.files import staged
-from task_builder.support.diagnostics import InputError, Location, error
+from task_builder.support.diagnostics import InputError
 from task_builder.support.user_files import check_outside_bundles, copy_permissions
 
 
@@ -31,7 +31,7 @@ def staged_bundle(output_dir: pathlib.Path) -> Iterator[pathlib.Path]:
 
 
 def _refusal(output_dir: pathlib.Path, message: str, help: str = "choose another --output_dir") -> InputError:
-    return InputError(error(message, help, location=Location(str(output_dir))))
+    return InputError.of(message, help, at=output_dir)
 
 
 def _check_replaceable(destination: pathlib.Path, shown: pathlib.Path) -> None:

@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Iterator
 from typing import TextIO
 
-from task_builder.support.diagnostics import TaskBuilderError, error
+from task_builder.support.diagnostics import TaskBuilderError
 
 _CLEAR_LINE = "\r\x1b[K"
 
@@ -28,7 +28,7 @@ class Console:
         except BrokenPipeError:  # The reader has had enough, which needs no message.
             raise
         except OSError as failure:
-            raise TaskBuilderError(error(f"cannot write to standard output: {failure.strerror}")) from None
+            raise TaskBuilderError.of(f"cannot write to standard output: {failure.strerror}") from None
 
     def tell(self, text: str) -> None:
         """Prints a diagnostic or a notice, on standard error. If it cannot, the work goes on."""

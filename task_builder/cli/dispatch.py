@@ -66,9 +66,8 @@ def _parse(parser: Parser, arguments: Sequence[str]) -> argparse.Namespace | int
 @contextlib.contextmanager
 def _own_temporary_folder() -> Iterator[None]:
     """Keeps the libraries' temporary files together, so that the next command can clear up after a kill."""
-    from task_builder.runtime.files import (
-        scratch,
-    )  # Windows, which lacks its imports, has been turned away by now.
+    # Windows, which lacks its imports, has been turned away by now.
+    from task_builder.runtime.files import scratch
 
     with contextlib.ExitStack() as stack:
         with explaining_full_disk():

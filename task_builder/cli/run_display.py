@@ -1,8 +1,9 @@
 """A simulation or a rehearsal in the terminal: its progress, and its result."""
 
+import contextlib
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from task_builder.cli.console import Console
@@ -12,6 +13,18 @@ from task_builder.runtime.round.graphs import STANDARD_ERROR
 from task_builder.support.diagnostics import Diagnostic
 
 _SECONDS_BETWEEN_LINES = 2.0
+
+
+def played(run: Callable[..., Simulation], flags: Any, options: Any, console: Console) -> Simulation:
+    """Calls `simulate` or `rehearse`, and shows its progress."""
+    console.after_interruption = "run the same command again to resume"
+    console.progress("Loading the bundle and the data")
+    with contextlib.closing(RoundDisplay(console)) as display:
+        callbacks = {"notify": display.note, "on_round": display.show_round, "warn": display.warn}
+        result = run(flags.bundle, flags.data, options, **callbacks)
+    for warning in result.warnings:
+        display.warn(warning)
+    return result
 
 
 def show_run(heading: str, simulation: Simulation, console: Console) -> None:

@@ -24,7 +24,7 @@ from task_builder.proto.report_pb2 import TaskReport
 from task_builder.runtime.round import graphs
 from task_builder.spec.metrics_noise import vector_bound
 from task_builder.spec.task import Evaluation, Task, Training
-from task_builder.support.diagnostics import Diagnostic, InputError, error
+from task_builder.support.diagnostics import Diagnostic, InputError
 
 _MOST_BAND_BYTES = 3 << 29  # Of all the bands together. A checkpoint's tensor must stay under 2 GiB.
 
@@ -138,8 +138,8 @@ def _require_room_for_bands(task: Task, model: Model) -> None:
         message = (
             f"the server would keep {size / 2**30:.1f} GiB of noise for the bands, and a checkpoint holds 1.5"
         )
-        raise InputError(
-            error(message, f"set bands to {most} or fewer, or use BLT", field="differential_privacy.bands")
+        raise InputError.of(
+            message, f"set bands to {most} or fewer, or use BLT", field="differential_privacy.bands"
         )
 
 

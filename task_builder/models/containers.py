@@ -15,7 +15,7 @@ import h5py
 import tensorflow as tf
 
 from task_builder.models.weights import MAX_WEIGHT_BYTES, size_in_bytes
-from task_builder.support.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError
 
 CONFIG_MEMBER = "config.json"
 METADATA_MEMBER = "metadata.json"
@@ -31,20 +31,16 @@ _AS_A_LIST = "make the layer with vocabulary=layer.get_vocabulary(), which Keras
 
 def refuse_bomb(unpacked_bytes: int, packed_bytes: int) -> None:
     if unpacked_bytes > MAX_STORED_BYTES:
-        raise InputError(
-            error(
-                f"the model holds {unpacked_bytes // 2**20:,} MiB of data, "
-                f"and the plan format's limit for its weights is {MAX_WEIGHT_BYTES // 2**20} MiB",
-                "use a smaller model",
-            )
+        raise InputError.of(
+            f"the model holds {unpacked_bytes // 2**20:,} MiB of data, "
+            f"and the plan format's limit for its weights is {MAX_WEIGHT_BYTES // 2**20} MiB",
+            "use a smaller model",
         )
     if unpacked_bytes > max(_ANY_EXPANSION_BELOW, _MAX_EXPANSION * packed_bytes):
-        raise InputError(
-            error(
-                f"the model's {packed_bytes:,} bytes would unpack to {unpacked_bytes:,}, "
-                f"over {_MAX_EXPANSION} times as many",
-                "save it again with model.save(), which does not compress",
-            )
+        raise InputError.of(
+            f"the model's {packed_bytes:,} bytes would unpack to {unpacked_bytes:,}, "
+            f"over {_MAX_EXPANSION} times as many",
+            "save it again with model.save(), which does not compress",
         )
 
 
@@ -65,8 +61,8 @@ def read_member(archive: pathlib.Path, name: str) -> bytes:
     with _open_member(archive, name) as member:
         content = member.read(_MAX_JSON_BYTES + 1)
     if len(content) > _MAX_JSON_BYTES:
-        raise InputError(
-            error(f"its {name} is over {_MAX_JSON_BYTES // 2**20} MiB", "keep data out of layer settings")
+        raise InputError.of(
+            f"its {name} is over {_MAX_JSON_BYTES // 2**20} MiB", "keep data out of layer settings"
         )
     return content
 
@@ -100,12 +96,10 @@ def check_hdf5(path: pathlib.Path) -> None:
             item = file[name] if kind == h5py.h5l.TYPE_HARD else None
             is_dataset = isinstance(item, h5py.Dataset)
             if item is None or (is_dataset and (item.external or item.is_virtual)):
-                raise InputError(
-                    error(
-                        f"the HDF5 entry {name.decode(errors='replace')!r} is a link or has external storage, "
-                        "so it could read another file",
-                        "save the model again with model.save()",
-                    )
+                raise InputError.of(
+                    f"the HDF5 entry {name.decode(errors='replace')!r} is a link or has external storage, "
+                    "so it could read another file",
+                    "save the model again with model.save()",
                 )
             if is_dataset:
                 total_bytes += math.prod(item.shape or ()) * item.dtype.itemsize
@@ -126,9 +120,7 @@ def aliased(path: pathlib.Path, name: str) -> Iterator[pathlib.Path]:
 def saved_variables(saved_model: pathlib.Path) -> Iterator[str]:
     """Yields the prefix of a SavedModel's checkpoint, once its size is checked."""
     if not (saved_model / "variables" / "variables.index").is_file():
-        raise InputError(
-            error("the SavedModel has no variables/variables.index", "copy the whole folder again")
-        )
+        raise InputError.of("the SavedModel has no variables/variables.index", "copy the whole folder again")
     with aliased(saved_model / "variables", "variables") as folder:
         prefix = str(folder / "variables")
         reader = tf.train.load_checkpoint(prefix)
@@ -141,7 +133,7 @@ def saved_variables(saved_model: pathlib.Path) -> Iterator[str]:
 
 
 def vocabulary_refusal(layer: str, found: str, way_out: str = _AS_A_LIST) -> InputError:
-    return InputError(error(f"the vocabulary of the layer {layer!r} {found}", way_out))
+    return InputError.of(f"the vocabulary of the layer {layer!r} {found}", way_out)
 
 
 def vocabulary_lines(layer: str, asset: bytes) -> list[str]:

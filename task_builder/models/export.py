@@ -14,7 +14,7 @@ from task_builder.models.formats import FOLDER, FOR_EVERY_MODEL, FORMATS, Form, 
 from task_builder.models.keras.tracing import unrolled_inference
 from task_builder.models.loading import read_keras
 from task_builder.proto.privacy_report_pb2 import TaskRecord
-from task_builder.support.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError
 from task_builder.support.user_files import Destination, PathLike, ends_with, refusal, user_path
 
 Arrays = Sequence[np.ndarray]
@@ -56,7 +56,7 @@ def claim_output(
         return "it is the model that this task starts from" if is_start(found) else ""
 
     if not os.fspath(given):
-        raise InputError(error("--output is empty", "give the path of the model to write"))
+        raise InputError.of("--output is empty", "give the path of the model to write")
     extension, _ = _form(model_folder, user_path(given))
     return Destination.claim(given, "--output", "model", objection, is_folder=extension == FOLDER)
 
@@ -101,9 +101,7 @@ def _form(model_folder: pathlib.Path, output: pathlib.Path) -> tuple[str, Form]:
         )
         found = f"a {extension} file" if extension else "a folder"
         raise refusal(
-            output,
-            f"a {FORMATS[file_format].kind} cannot be exported as {found}",
-            f"name one of: {choices}",
+            output, f"a {FORMATS[file_format].kind} cannot be exported as {found}", f"name one of: {choices}"
         )
     return extension, forms[extension]
 
@@ -111,17 +109,15 @@ def _form(model_folder: pathlib.Path, output: pathlib.Path) -> tuple[str, Form]:
 def _fitted(group: str, arrays: Arrays, initial: Arrays) -> list[np.ndarray]:
     way_out = "export a checkpoint of the task that this bundle was built for"
     if len(arrays) != len(initial):
-        raise InputError(
-            error(f"there are {len(arrays)} {group} weights, and the model has {len(initial)}", way_out)
+        raise InputError.of(
+            f"there are {len(arrays)} {group} weights, and the model has {len(initial)}", way_out
         )
     for index, (array, expected) in enumerate(zip(map(np.asarray, arrays), initial, strict=True)):
         if array.shape != expected.shape or not np.can_cast(array.dtype, expected.dtype, "same_kind"):
-            raise InputError(
-                error(
-                    f"{group} weight {index} is {array.dtype} of shape {array.shape}, "
-                    f"and the model's is {expected.dtype} of shape {expected.shape}",
-                    way_out,
-                )
+            raise InputError.of(
+                f"{group} weight {index} is {array.dtype} of shape {array.shape}, "
+                f"and the model's is {expected.dtype} of shape {expected.shape}",
+                way_out,
             )
     return [np.asarray(array, expected.dtype) for array, expected in zip(arrays, initial, strict=True)]
 

@@ -23,7 +23,7 @@ from task_builder.compiler.graph.nodes import (
 from task_builder.compiler.graph.pure_graph import PureGraph
 from task_builder.models import op_rules
 from task_builder.runtime.round.seeding import all_nodes
-from task_builder.support.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError
 
 MAX_OPS = 500_000
 
@@ -77,7 +77,7 @@ def flatten(
         )
     except bodies.TooLargeError:
         message = f"the model has more than {MAX_OPS:,} ops, or calls itself"
-        raise InputError(error(message, "use a smaller model")) from None
+        raise InputError.of(message, "use a smaller model") from None
     body = body.bypassing(("Identity", "ReadVariableOp"))
     ops = [new for name, node in body.nodes.items() if name not in arguments for new in _on_values(node)]
     graph = GraphDef(node=[*inputs, *ops, make_node("results:", "IdentityN", body.results)])
@@ -95,11 +95,9 @@ def flatten(
 def _on_values(node: NodeDef) -> list[NodeDef]:
     """The node as it must be when weights are tensors, not variables."""
     if node.op == "Placeholder":
-        raise InputError(
-            error(
-                f"the model reads {node.name!r}, which is neither one of its inputs nor one of its weights",
-                "make each variable an attribute of a layer, so that it is in model.weights",
-            )
+        raise InputError.of(
+            f"the model reads {node.name!r}, which is neither one of its inputs nor one of its weights",
+            "make each variable an attribute of a layer, so that it is in model.weights",
         )
     node.attr.pop(bodies.SHAPES, None)  # They are those of the graph that the node came from.
     if node.op != "ResourceGather":
@@ -132,9 +130,7 @@ def _rename(nodes: Sequence[NodeDef], chosen: Mapping[str, str], root_scope: str
 
 def _refuse_weight_read(node: NodeDef) -> None:
     if node.op in op_rules.WEIGHT_READS:
-        raise InputError(
-            error(
-                f"the model reads a weight inside a loop or a condition (at {node.name!r})",
-                "read it before, with tf.convert_to_tensor(weight), and use that tensor inside",
-            )
+        raise InputError.of(
+            f"the model reads a weight inside a loop or a condition (at {node.name!r})",
+            "read it before, with tf.convert_to_tensor(weight), and use that tensor inside",
         )

@@ -12,7 +12,7 @@ from task_builder.compiler.graph.internals import keep_tensor_lists
 from task_builder.compiler.graph.pure_graph import PureGraph
 from task_builder.models import saving
 from task_builder.models.failures import summary_of
-from task_builder.support.diagnostics import TaskBuilderError, error
+from task_builder.support.diagnostics import TaskBuilderError
 
 Arrays = Sequence[np.ndarray]
 
@@ -49,8 +49,8 @@ def write_tflite(folder: pathlib.Path, graph: PureGraph, weights: Arrays, output
     except Exception as cause:  # The converter's error has no public class.
         missing = re.search(r"^Custom ops: (.*)", str(cause), re.MULTILINE)
         reason = f"it has no op for {missing[1]}" if missing else summary_of(cause)
-        raise TaskBuilderError(
-            error(f"TFLite cannot convert the model: {reason}", "export it in another form")
+        raise TaskBuilderError.of(
+            f"TFLite cannot convert the model: {reason}", "export it in another form"
         ) from cause
     output.write_bytes(flatbuffer)
 

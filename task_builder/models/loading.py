@@ -17,7 +17,7 @@ from task_builder.models.keras.keras3.archive import read_keras3
 from task_builder.models.keras.tracing import KerasSource, from_keras
 from task_builder.models.model import Model
 from task_builder.spec.task import ModelSettings
-from task_builder.support.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError
 
 
 def load_model(source: Any, settings: ModelSettings, *, unroll: bool = True) -> Model:
@@ -62,9 +62,7 @@ def _load_object(source: Any, settings: ModelSettings, unroll: bool) -> Model:
         return _from_keras(from_object(source), settings, unroll)
     if all(hasattr(source, name) for name in ("initial_weights", "input_spec", "predict_on_batch", "loss")):
         return from_functional(trace_functional_model(source), settings)
-    raise InputError(
-        error(
-            f"the model is a {type(source).__module__}.{type(source).__qualname__}",
-            "pass a path, a tf.keras.Model or a tff.learning.models.FunctionalModel",
-        )
+    raise InputError.of(
+        f"the model is a {type(source).__module__}.{type(source).__qualname__}",
+        "pass a path, a tf.keras.Model or a tff.learning.models.FunctionalModel",
     )

@@ -60,10 +60,8 @@ def refuse_impure_ops(nodes: Sequence[Any], functions: Mapping[str, Any]) -> Non
 def refusal_of(op: str, node_name: str) -> InputError:
     found = f"the model uses the op {op!r} (at {node_name!r})"
     if op_definition(op) is None:
-        return InputError(
-            error(
-                f"{found}, which TensorFlow {tf.__version__} does not have", "use TensorFlow's own ops only"
-            )
+        return InputError.of(
+            f"{found}, which TensorFlow {tf.__version__} does not have", "use TensorFlow's own ops only"
         )
     if only_keeps_state(op) and "Table" in op:
         return lookup_table_refusal(found)
@@ -74,18 +72,14 @@ def refusal_of(op: str, node_name: str) -> InputError:
                 "only gradients may change a model on a device: remove that layer, or use a form without state",
             )
         )
-    return InputError(
-        error(
-            f"{found}, which can read or write files, call Python or otherwise reach outside the model",
-            "a device runs only ops that compute on their inputs: do that work before the examples are stored",
-        )
+    return InputError.of(
+        f"{found}, which can read or write files, call Python or otherwise reach outside the model",
+        "a device runs only ops that compute on their inputs: do that work before the examples are stored",
     )
 
 
 def lookup_table_refusal(found: str) -> InputError:
-    return InputError(
-        error(
-            f"{found}: a lookup table is state, which a task cannot hold",
-            "give a Keras model with a StringLookup, IntegerLookup or TextVectorization layer in the table's place",
-        )
+    return InputError.of(
+        f"{found}: a lookup table is state, which a task cannot hold",
+        "give a Keras model with a StringLookup, IntegerLookup or TextVectorization layer in the table's place",
     )

@@ -15,7 +15,7 @@ from task_builder.models.formats import FORMATS, named
 from task_builder.privacy.history import is_sound
 from task_builder.proto.privacy_report_pb2 import PrivacyRecord, TaskRecord
 from task_builder.runtime.stored import NewerFormatError, require_readable
-from task_builder.support.diagnostics import InputError, Location, error
+from task_builder.support.diagnostics import InputError
 
 FORMAT_VERSION = 1
 NAME = "task_builder_privacy.json"  # A member of a .keras archive, or an attribute of an .h5 file.
@@ -53,7 +53,7 @@ def read_record(model: pathlib.Path) -> list[TaskRecord]:
     """The tasks behind the model's weights, oldest first. Empty if it has no record."""
 
     def refusal(fault: str, help: str = "export the model again") -> InputError:
-        return InputError(error(f"the model's privacy record {fault}", help, location=Location(str(model))))
+        return InputError.of(f"the model's privacy record {fault}", help, at=model)
 
     try:
         return [] if (text := _stored_text(model)) is None else parse_record(text)

@@ -12,7 +12,7 @@ from task_builder.compiler.graph.nodes import library_of, reachable_functions
 from task_builder.models import containers, failures, op_rules, sources
 from task_builder.models.formats import FORMATS, Format, named
 from task_builder.models.keras.keras2.files import read_configuration
-from task_builder.support.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError
 
 # The functions that TensorFlow adds to every SavedModel, and the ops that only they may use. They are never run.
 _SAVER_FUNCTION = re.compile(r"__inference__traced_(save|restore)_\d+")
@@ -25,9 +25,7 @@ def refuse_unsafe_model(path: pathlib.Path) -> None:
             _refuse_links(path)
         file_format = sources.identify(path)
         if not (entry := FORMATS[file_format]).screen:
-            raise InputError(
-                error(f"a {entry.kind} cannot be checked for safety", "build it with build_task")
-            )
+            raise InputError.of(f"a {entry.kind} cannot be checked for safety", "build it with build_task")
         named(entry.screen)(path, file_format)
 
 
@@ -51,11 +49,9 @@ def screen_saved_model(path: pathlib.Path, _: Format) -> None:
 def _refuse_links(folder: pathlib.Path) -> None:
     for entry in folder.rglob("*"):
         if not entry.resolve().is_relative_to(folder.resolve()) or not (entry.is_file() or entry.is_dir()):
-            raise InputError(
-                error(
-                    f"{str(entry.relative_to(folder))!r} is a special file, or a link that leads out of the model",
-                    "put a copy of the file in its place",
-                )
+            raise InputError.of(
+                f"{str(entry.relative_to(folder))!r} is a special file, or a link that leads out of the model",
+                "put a copy of the file in its place",
             )
 
 

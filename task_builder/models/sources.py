@@ -9,7 +9,7 @@ import h5py
 from task_builder.compiler.graph.internals import SavedModel
 from task_builder.models import containers
 from task_builder.models.formats import FORMATS, Format, named
-from task_builder.support.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError
 
 KERAS_METADATA = "keras_metadata.pb"
 _GRAPH = "saved_model.pb"
@@ -40,14 +40,14 @@ _FOREIGN_FILES = (
 def identify(path: pathlib.Path) -> Format:
     if not (path.is_dir() or path.is_file()):
         found = "is not a regular file" if path.exists() else "does not exist"
-        raise InputError(
-            error(f"the model {found}", "check model.path, which is relative to the spec, or --saved_model")
+        raise InputError.of(
+            f"the model {found}", "check model.path, which is relative to the spec, or --saved_model"
         )
     for file_format, entry in FORMATS.items():
         if entry.recognize and named(entry.recognize)(path):
             return file_format
     found, way_out = _other_folder(path) if path.is_dir() else _other_file(path)
-    raise InputError(error(f"this is not a model that a task can be built from: it is {found}", way_out))
+    raise InputError.of(f"this is not a model that a task can be built from: it is {found}", way_out)
 
 
 def is_functional(path: pathlib.Path) -> bool:

@@ -19,7 +19,7 @@ from task_builder.compiler.graph.nodes import Mark
 from task_builder.models.keras.plain_forms import overridden
 from task_builder.runtime.device import vocabulary as words
 from task_builder.runtime.device.vocabulary import Vocabulary
-from task_builder.support.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError
 
 _TEXT_VECTORIZATION = tf.keras.layers.TextVectorization
 _WITH_A_TABLE = (tf.keras.layers.StringLookup, tf.keras.layers.IntegerLookup)
@@ -73,7 +73,7 @@ class _Table:
         self._layer = inner = with_the_table(layer)
         if not inner.lookup_table.size():
             help = "give it a vocabulary, or adapt() it to public data"
-            raise InputError(error(f"the vocabulary of the layer {layer.name!r} is empty", help))
+            raise InputError.of(f"the vocabulary of the layer {layer.name!r} is empty", help)
         keys, values = (each.numpy() for each in inner.lookup_table.export())
         self.tokens = (values[np.argsort(keys)] if inner.invert else keys[np.argsort(values)]).tolist()
         self._default = inner.lookup_table.default_value.numpy()

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from task_builder.support.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError
 
 MAX_WEIGHT_BYTES = 500 * 2**20
 
@@ -18,34 +18,30 @@ def size_in_bytes(shape: Iterable[int], dtype: Any) -> int:
 
 def refuse_oversized(total_bytes: int) -> None:
     if total_bytes > MAX_WEIGHT_BYTES:
-        raise InputError(
-            error(
-                f"the model's weights take at least {math.ceil(total_bytes / 2**20):,} MiB, "
-                f"over the plan format's limit of {MAX_WEIGHT_BYTES // 2**20} MiB",
-                "use a smaller model; frozen layers count too, since every device receives them",
-            )
+        raise InputError.of(
+            f"the model's weights take at least {math.ceil(total_bytes / 2**20):,} MiB, "
+            f"over the plan format's limit of {MAX_WEIGHT_BYTES // 2**20} MiB",
+            "use a smaller model; frozen layers count too, since every device receives them",
         )
 
 
 def check_weights(trainable: Sequence[tuple[str, Any]], non_trainable: Sequence[tuple[str, Any]]) -> None:
     """Takes each weight's name, and anything that has its shape and dtype."""
     if not trainable:
-        raise InputError(
-            error("the model has no trainable weights", "set trainable = True on at least one layer")
+        raise InputError.of(
+            "the model has no trainable weights", "set trainable = True on at least one layer"
         )
     for name, weight in trainable:
         if (dtype := tf.as_dtype(weight.dtype)) != tf.float32:
-            raise InputError(
-                error(
-                    f"the trainable weight {name!r} is {dtype.name}, and only float32 weights can be trained",
-                    'build the model with dtype="float32"',
-                )
+            raise InputError.of(
+                f"the trainable weight {name!r} is {dtype.name}, and only float32 weights can be trained",
+                'build the model with dtype="float32"',
             )
     for name, weight in non_trainable:
         dtype = tf.as_dtype(weight.dtype)
         if not (dtype.is_floating or dtype.is_integer):
-            raise InputError(
-                error(f"the weight {name!r} is {dtype.name}, not a number", "make it a constant of the model")
+            raise InputError.of(
+                f"the weight {name!r} is {dtype.name}, not a number", "make it a constant of the model"
             )
     refuse_oversized(
         sum(size_in_bytes(weight.shape, weight.dtype) for _, weight in (*trainable, *non_trainable))

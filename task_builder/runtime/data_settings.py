@@ -7,6 +7,8 @@ import pathlib
 import unicodedata
 from collections.abc import Mapping
 
+from .stored import from_plain
+
 _FILE = "data.json"
 
 
@@ -27,9 +29,8 @@ class DataSettings:
     ignore_columns: tuple[str, ...] = ()
     fill_missing: Mapping[str, str] = dataclasses.field(default_factory=dict)  # By column.
     class_names: tuple[str, ...] = ()
-    outputs: Mapping[str, LabelColumn] = dataclasses.field(
-        default_factory=dict
-    )  # By name, if there are several.
+    # By name, if there are several.
+    outputs: Mapping[str, LabelColumn] = dataclasses.field(default_factory=dict)
 
     def of_label(self, name: str) -> LabelColumn:
         return self.outputs.get(name) or LabelColumn(name=self.label_column, class_names=self.class_names)
@@ -39,13 +40,7 @@ class DataSettings:
 
     @classmethod
     def load(cls, folder: pathlib.Path) -> "DataSettings":
-        fields = json.loads((folder / _FILE).read_text(encoding="utf-8"))
-        fields |= {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
-        fields["outputs"] = {
-            name: LabelColumn(**each | {"class_names": tuple(each["class_names"])})
-            for name, each in fields.get("outputs", {}).items()
-        }
-        return cls(**fields)
+        return from_plain(cls, json.loads((folder / _FILE).read_bytes()))
 
 
 def folded(text: str) -> str:

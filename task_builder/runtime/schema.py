@@ -1,8 +1,6 @@
 """The tf.train.Example that a device must hold."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,12 +32,3 @@ class ExampleSchema:
     @property
     def features(self) -> tuple[Feature, ...]:
         return (*self.inputs, *self.labels, *filter(None, [self.weight]))
-
-    @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> "ExampleSchema":
-        """Takes what dataclasses.asdict gave, in this release or an earlier one."""
-        inputs, more = (
-            tuple(Feature(**f) for f in fields.get(name, ())) for name in ("inputs", "more_labels")
-        )
-        weight = fields.get("weight")
-        return cls(inputs, Feature(**fields["label"]), more, weight and Feature(**weight))

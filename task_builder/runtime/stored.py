@@ -5,6 +5,7 @@ import enum
 import json
 import types
 import typing
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -48,6 +49,8 @@ def _built(kind: Any, value: Any) -> Any:
     if origin is tuple:
         parts = parts[:1] * len(value) if parts[-1] is ... else parts
         return tuple(_built(part, each) for part, each in zip(parts, value, strict=True))
+    if origin is Mapping:
+        return {name: _built(parts[1], each) for name, each in value.items()}
     if dataclasses.is_dataclass(kind) and isinstance(kind, type):
         hints = typing.get_type_hints(kind)
         return kind(**{name: _built(hints[name], each) for name, each in value.items() if name in hints})

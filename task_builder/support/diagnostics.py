@@ -3,7 +3,9 @@
 import dataclasses
 import difflib
 import enum
+import os
 from collections.abc import Iterable, Sequence
+from typing import Self
 
 _LONGEST_QUOTE = 60
 _MOST_PHRASES = 10
@@ -68,6 +70,20 @@ class TaskBuilderError(Exception):
     def __init__(self, *diagnostics: Diagnostic) -> None:
         super().__init__(*diagnostics)
         self.diagnostics = diagnostics
+
+    @classmethod
+    def of(
+        cls, message: str, help: str = "", *, field: str = "", at: str | os.PathLike[str] | None = None
+    ) -> Self:
+        """With one error, in a spec's field or at a path."""
+        return cls(
+            error(
+                message,
+                help,
+                field=field,
+                location=None if at is None else Location(printable(os.fspath(at))),
+            )
+        )
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.diagnostics))

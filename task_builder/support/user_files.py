@@ -10,7 +10,7 @@ import shutil
 from collections.abc import Callable, Iterator
 
 from task_builder.runtime.files import staged
-from task_builder.support.diagnostics import InputError, Location, error, printable
+from task_builder.support.diagnostics import InputError, printable
 from task_builder.support.disk import explaining_full_disk
 
 PathLike = str | os.PathLike[str]
@@ -28,7 +28,7 @@ def user_path(given: PathLike) -> pathlib.Path:
 def file_path(given: PathLike, flag: str) -> pathlib.Path:
     """The path of a file, which need not exist."""
     if not os.fspath(given):
-        raise InputError(error(f"{flag} is empty", "give the path of a file"))
+        raise InputError.of(f"{flag} is empty", "give the path of a file")
     if os.path.basename(given) in ("", ".", "..") or os.path.isdir(user_path(given)):
         raise refusal(given, f"this names a folder, and {flag} takes a file", "add the file's name")
     return user_path(given)
@@ -138,7 +138,7 @@ class Destination:
 
 
 def refusal(path: PathLike, message: str, help: str) -> InputError:
-    return InputError(error(message, help, location=Location(printable(os.fspath(path)))))
+    return InputError.of(message, help, at=path)
 
 
 def _is_bundle(folder: pathlib.Path) -> bool:

@@ -16,7 +16,7 @@ from google.protobuf import json_format
 
 from task_builder.runtime.files import locked, write_private
 from task_builder.runtime.stored import NewerFormatError, versioned
-from task_builder.support.diagnostics import InputError, Location, TaskBuilderError, error
+from task_builder.support.diagnostics import InputError, TaskBuilderError
 
 FORMAT_VERSION = 1
 _RECORD = "journal.json"
@@ -38,7 +38,7 @@ def load_entry(folder: pathlib.Path, parse: Callable[[dict[str, Any]], T]) -> T 
         return parse(versioned(path.read_bytes(), FORMAT_VERSION))
     except NewerFormatError:
         message = "a newer task_builder wrote this record of the upload"
-        raise InputError(error(message, "upgrade task_builder", location=Location(str(path)))) from None
+        raise InputError.of(message, "upgrade task_builder", at=path) from None
     except FileNotFoundError:
         return None
     except OSError as failure:
@@ -46,7 +46,7 @@ def load_entry(folder: pathlib.Path, parse: Callable[[dict[str, Any]], T]) -> T 
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError, json_format.ParseError):
         message = "this record of an earlier upload is damaged, so its tasks may or may not exist"
         help = "look for them on the server; to upload as if for the first time, delete the file's folder"
-        raise InputError(error(message, help, location=Location(str(path)))) from None
+        raise InputError.of(message, help, at=path) from None
 
 
 def save_entry(folder: pathlib.Path, fields: Mapping[str, Any]) -> None:
@@ -68,7 +68,7 @@ def locked_folder(folder: pathlib.Path) -> Iterator[None]:
             stack.enter_context(locked(folder / "lock"))
         except BlockingIOError:
             message = "another process is uploading this bundle to the same place"
-            raise TaskBuilderError(error(message, "wait for it to end")) from None
+            raise TaskBuilderError.of(message, "wait for it to end") from None
         except OSError as failure:
             raise _unusable(folder, failure) from failure
         yield
@@ -76,4 +76,4 @@ def locked_folder(folder: pathlib.Path) -> Iterator[None]:
 
 def _unusable(folder: pathlib.Path, failure: OSError) -> TaskBuilderError:
     message = f"cannot keep the record of the upload in {folder}: {failure.strerror}"
-    return TaskBuilderError(error(message, "make that folder writable, or set XDG_STATE_HOME to another"))
+    return TaskBuilderError.of(message, "make that folder writable, or set XDG_STATE_HOME to another")

@@ -121,7 +121,7 @@ def _plain_feature(model: Model, feature: examples_schema.Feature, index: int) -
             "give that input only to StringLookup or TextVectorization layers, turn the text into a number "
             "in the app, or leave litert and edge out of the targets"
         )
-        raise InputError(error(message, help, field="model"))
+        raise InputError.of(message, help, field="model")
     dtype = "float32" if feature.stored_as == "float_list" else "int32"
     ranges = [range_of(feature), limits(dtype)]
     output = next((each for each in model.outputs if each.label == feature), None)
@@ -165,11 +165,10 @@ def _try(
             raise DeviceError("its upload is not finite")
     except DeviceError as failure:
         message = f"the device program failed its trial run on made-up examples: {failure}"
-        raise InputError(error(message, WAY_OUT, field="model")) from failure
+        raise InputError.of(message, WAY_OUT, field="model") from failure
 
-    if (
-        manifest.draws_size
-    ):  # The round's own graph would draw other numbers, so TensorFlow runs the three calls.
+    # The round's own graph would draw other numbers, so TensorFlow runs the three calls.
+    if manifest.draws_size:
         with contextlib.ExitStack() as stack:
             programs = {
                 name: stack.enter_context(contextlib.closing(Program(each))) for name, each in calls.items()

@@ -8,7 +8,7 @@ import os
 from task_builder.cli.commands.check import add_format_flag
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser
-from task_builder.support.diagnostics import TaskBuilderError, error, printable
+from task_builder.support.diagnostics import TaskBuilderError, printable
 
 
 def add_flags(parser: Parser) -> None:
@@ -39,4 +39,4 @@ def run(flags: argparse.Namespace, console: Console) -> None:
         console.show(f"{text}\n\nThe report page, with a chart: {printable(str(found.page))}")
     if not found.passed:
         help = "do not train on people's data with this bundle; build it again, and audit that"
-        raise TaskBuilderError(error(f"the audit failed: {found.failures[0].detail}", help))
+        raise TaskBuilderError.of(f"the audit failed: {found.failures[0].detail}", help)

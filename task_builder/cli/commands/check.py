@@ -15,8 +15,7 @@ def add_spec_flags(parser: Parser) -> None:
     parser.flag("config", "the spec: a path or gs:// URL", "task_config", required=True, metavar="SPEC")
     parser.flag("saved_model", "the model to build, in place of the spec's model.path", metavar="MODEL")
     parser.flag(
-        "targets",
-        f"some of {','.join(TARGETS)} (default: the spec's, or {','.join(DEFAULT_TARGETS)})",
+        "targets", f"some of {','.join(TARGETS)} (default: the spec's, or {','.join(DEFAULT_TARGETS)})"
     )
 
 

@@ -9,7 +9,7 @@ from task_builder.cli.flags import Parser
 from task_builder.runtime.data_settings import locate
 from task_builder.spec.catalog import LOSS_NAMES
 from task_builder.support import toolchain
-from task_builder.support.diagnostics import Diagnostic, InputError, error, has_errors, printable
+from task_builder.support.diagnostics import Diagnostic, InputError, has_errors, printable
 from task_builder.support.user_files import Destination, folder_of, refusal, user_path
 
 _MOST_CLIENTS = 10_000
@@ -46,13 +46,13 @@ def run(flags: argparse.Namespace, console: Console) -> None:
         raise refusal(output.path, message, "give --output a name that ends in .textproto")
     if flags.clients is not None and not 2 <= flags.clients <= _MOST_CLIENTS:
         help = f"give a number from 2 to {_MOST_CLIENTS:,}, or leave it out for a task of real size"
-        raise InputError(error(f"--clients is {flags.clients}", help))
+        raise InputError.of(f"--clients is {flags.clients}", help)
     if flags.data is None:
         for name in ("label_column", "client_column", "encoding", "public_data"):
             if getattr(flags, name):
-                raise InputError(error(f"--{name} needs --data", "add --data with the table to read"))
+                raise InputError.of(f"--{name} needs --data", "add --data with the table to read")
     elif not (flags.data and locate(flags.data)[0].exists()):
-        raise InputError(error(f"--data: there is nothing at '{printable(flags.data)}'", "give a table"))
+        raise InputError.of(f"--data: there is nothing at '{printable(flags.data)}'", "give a table")
     toolchain.ensure_tff(console.progress)
     console.progress("Loading the model")
     from task_builder.api.starter import starter_spec

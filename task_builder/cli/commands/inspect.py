@@ -33,7 +33,7 @@ def run(flags: argparse.Namespace, console: Console) -> None:
         return
     bundles = _load(paths)
     if flags.output is not None:
-        raise InputError(error("--output is for run folders", "a bundle has its page already: report.html"))
+        raise InputError.of("--output is for run folders", "a bundle has its page already: report.html")
     from task_builder.report.statement.restating import current_report, weaknesses
 
     for bundle in bundles:

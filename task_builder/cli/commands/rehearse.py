@@ -1,7 +1,6 @@
 """build_task rehearse"""
 
 import argparse
-import contextlib
 import json
 
 from task_builder.bundle import layout
@@ -9,7 +8,7 @@ from task_builder.cli.commands.check import add_format_flag
 from task_builder.cli.commands.simulate import add_data_flags
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser, from_flags
-from task_builder.cli.run_display import RoundDisplay, for_json, show_run
+from task_builder.cli.run_display import for_json, played, show_run
 from task_builder.local.runs.options import RehearsalOptions
 from task_builder.local.runs.run_folder import Simulation
 from task_builder.targets.nvflare.admin.job_folder import JOB_TARGETS
@@ -26,20 +25,8 @@ def add_flags(parser: Parser) -> None:
 def run(flags: argparse.Namespace, console: Console) -> None:
     from task_builder.api.rehearse import rehearse
 
-    console.after_interruption = "run the same command again to resume"
     options = from_flags(RehearsalOptions, flags)
-    console.progress("Loading the bundle and the data")
-    with contextlib.closing(RoundDisplay(console)) as display:
-        rehearsal = rehearse(
-            flags.bundle,
-            flags.data,
-            options,
-            notify=display.note,
-            on_round=display.show_round,
-            warn=display.warn,
-        )
-    for warning in rehearsal.warnings:
-        display.warn(warning)
+    rehearsal = played(rehearse, flags, options, console)
     if flags.format == "json":
         console.show(_as_json(rehearsal))
     else:

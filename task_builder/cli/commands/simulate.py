@@ -1,11 +1,10 @@
 """build_task simulate"""
 
 import argparse
-import contextlib
 
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser, from_flags
-from task_builder.cli.run_display import RoundDisplay, show_run
+from task_builder.cli.run_display import played, show_run
 from task_builder.local.runs.options import DEVICE_RUNTIMES, SimulationOptions
 from task_builder.runtime.round.kernels import set_tensorflow_defaults
 
@@ -55,21 +54,9 @@ def add_flags(parser: Parser) -> None:
 def run(flags: argparse.Namespace, console: Console) -> None:
     from task_builder.api.simulate import simulate
 
-    console.after_interruption = "run the same command again to resume"
     options = from_flags(SimulationOptions, flags)
     set_tensorflow_defaults()
-    console.progress("Loading the bundle and the data")
-    with contextlib.closing(RoundDisplay(console)) as display:
-        simulation = simulate(
-            flags.bundle,
-            flags.data,
-            options,
-            notify=display.note,
-            on_round=display.show_round,
-            warn=display.warn,
-        )
-    for warning in simulation.warnings:
-        display.warn(warning)
+    simulation = played(simulate, flags, options, console)
     label = " (seeded: not private)" if options.seed is not None else ""
     show_run(
         f"Simulated {simulation.rounds:,} round{'s' * (simulation.rounds > 1)}{label}.", simulation, console

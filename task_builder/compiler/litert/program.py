@@ -61,7 +61,7 @@ def _converted(call: Graph) -> Any:
         )
     except internals.ConverterError as failure:
         message = f"the model cannot be converted for LiteRT: {blame.first_cause(str(failure))}"
-        raise InputError(error(message, WAY_OUT, field="model")) from failure
+        raise InputError.of(message, WAY_OUT, field="model") from failure
 
 
 def _append(model: Any, other: Any) -> int:

@@ -13,7 +13,7 @@ from task_builder.compiler.processes import noisy_sum, packing, record_gradients
 from task_builder.runtime.round import graphs
 from task_builder.runtime.round.graphs import Graph, Port, Role, Round, Steps, with_role
 from task_builder.runtime.schema import ExampleSchema
-from task_builder.support.diagnostics import TaskBuilderError, error
+from task_builder.support.diagnostics import TaskBuilderError
 
 _MOST_ROW_VALUES, _MOST_RECORDS_AT_ONCE = 1 << 23, 128
 # By a value's place in the processes' types. A place that is not listed has the role of the one around it.
@@ -75,8 +75,8 @@ def lower(
     try:
         return _lower(initialize, next_, schema, batching_graph, sampled)
     except (UnclassifiedCallError, ValueError) as cause:
-        raise TaskBuilderError(
-            error(f"the audit cannot classify a part of the compiled round: {cause}", "nothing was built")
+        raise TaskBuilderError.of(
+            f"the audit cannot classify a part of the compiled round: {cause}", "nothing was built"
         ) from cause
 
 

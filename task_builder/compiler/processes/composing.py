@@ -1,6 +1,8 @@
 """Puts the training and evaluation processes together."""
 
 import collections
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -69,13 +71,19 @@ def initial_weights_of(model: Model) -> tff.Computation:
 def compose_training(
     model: Model, meter: Meter, training: Training, max_batches: int | None
 ) -> tff.learning.templates.LearningProcess:
+    return compose_round(
+        model, training, functools.partial(build_client_work, model, meter, training, max_batches)
+    )
+
+
+def compose_round(model: Model, training: Training, client_work: Callable[[tff.Type], Any]) -> Any:
     initial_weights = initial_weights_of(model)
     weights_type = initial_weights.type_signature.result
     shapes = [weight.shape for weight in model.trainable]
     return templates.compose_learning_process(
         initial_weights,
         templates.build_broadcast_process(weights_type),
-        build_client_work(model, meter, training, max_batches, weights_type),
+        client_work(weights_type),
         build_aggregator(training, packing.packed_specs(shapes)),
         build_finalizer(training, shapes, weights_type),
     )

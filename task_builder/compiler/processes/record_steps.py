@@ -5,6 +5,7 @@ A site's data is a sequence with one Poisson-sampled batch for each step. In eva
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,13 +15,12 @@ import tensorflow_federated as tff
 
 from task_builder.compiler.graph.nodes import Mark
 from task_builder.compiler.processes import packing
-from task_builder.compiler.processes.aggregator import build_aggregator
-from task_builder.compiler.processes.composing import initial_weights_of
+from task_builder.compiler.processes.composing import compose_round
 from task_builder.compiler.processes.local import ModelWeights
 from task_builder.compiler.processes.measuring import Meter
 from task_builder.compiler.processes.noised_metrics import NoisedMeter
 from task_builder.compiler.processes.noisy_sum import NoisySum
-from task_builder.compiler.processes.optimizers import build_finalizer, build_optimizer
+from task_builder.compiler.processes.optimizers import build_optimizer
 from task_builder.compiler.processes.record_gradients import (
     GRADIENT,
     STATISTICS,
@@ -156,17 +156,8 @@ def _client_work(model: Model, meter: Meter, training: Training, weights_type: t
 def compose_training(
     model: Model, meter: Meter, training: Training
 ) -> tff.learning.templates.LearningProcess:
-    initial_weights = initial_weights_of(model)
-    weights_type = initial_weights.type_signature.result
-    shapes = [weight.shape for weight in model.trainable]
     plain_mean = dataclasses.replace(training, privacy=None, release_only_noised_values=True)
-    return templates.compose_learning_process(
-        initial_weights,
-        templates.build_broadcast_process(weights_type),
-        _client_work(model, meter, training, weights_type),
-        build_aggregator(plain_mean, packing.packed_specs(shapes)),
-        build_finalizer(training, shapes, weights_type),
-    )
+    return compose_round(model, plain_mean, functools.partial(_client_work, model, meter, training))
 
 
 def compose_evaluation(

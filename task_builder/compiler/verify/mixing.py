@@ -14,7 +14,7 @@ from task_builder.models.model import Model
 from task_builder.runtime.round.graphs import Graph, Port
 from task_builder.runtime.round.runner import MISFITS, Program, Values
 from task_builder.runtime.schema import ExampleSchema, Feature
-from task_builder.support.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError
 
 HALF = 2  # Records in each half of a batch.
 _SEED = (0,)
@@ -81,8 +81,8 @@ def refuse_mixing(model: Model) -> None:
 
 
 def _refusal(message: str, help: str) -> InputError:
-    return InputError(
-        error(f"with unit: RECORD each record has a gradient of its own, but {message}", help, field=_UNIT)
+    return InputError.of(
+        f"with unit: RECORD each record has a gradient of its own, but {message}", help, field=_UNIT
     )
 
 

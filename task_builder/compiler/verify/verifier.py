@@ -103,7 +103,7 @@ def audit_failure(faults: Sequence[str]) -> TaskBuilderError:
 
 def _describe(port: Port) -> tuple[str, str, tuple[int, ...]]:
     if None in port.shape or port.dtype == "string":
-        raise TaskBuilderError(error(f"the audit cannot classify {port.name}: it has no fixed size"))
+        raise TaskBuilderError.of(f"the audit cannot classify {port.name}: it has no fixed size")
     return port.name, port.dtype, port.fixed_shape
 
 

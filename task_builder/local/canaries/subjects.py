@@ -17,7 +17,7 @@ from task_builder.runtime.round.graphs import MODEL_ROLES, Graph, Port, Role, Ro
 from task_builder.runtime.round.noise import NoiseStream
 from task_builder.runtime.round.runner import Program, Runner, Values
 from task_builder.runtime.round.seeding import Seed
-from task_builder.support.diagnostics import TaskBuilderError, error
+from task_builder.support.diagnostics import TaskBuilderError
 
 # A canary's norm, in clip norms. A tree would zero it above 100.
 OVERSIZE = 10
@@ -205,6 +205,6 @@ def _taps(round_: Round, graph: Graph, sums: Sequence[Port], outputs: Sequence[P
 
 
 def unreadable(reason: str) -> TaskBuilderError:
-    return TaskBuilderError(
-        error(f"the audit failed: {reason}", "no build writes such a graph; build the bundle again")
+    return TaskBuilderError.of(
+        f"the audit failed: {reason}", "no build writes such a graph; build the bundle again"
     )

@@ -25,7 +25,7 @@ from nvflare.lighter.provision import prepare_project
 from nvflare.lighter.provisioner import Provisioner
 
 from task_builder.local.rehearse import watchdog
-from task_builder.support.diagnostics import InputError, TaskBuilderError, error, printable
+from task_builder.support.diagnostics import InputError, TaskBuilderError, printable
 
 SERVER = "localhost"  # NVFlare binds a server of this name to loopback, and any other to every interface.
 ADMIN = "admin@rehearsal.invalid"
@@ -60,7 +60,7 @@ def provision(folder: pathlib.Path, clients: Iterable[str], port: int) -> pathli
     provisioner = Provisioner(str(folder), builders)
     outcome = provisioner.provision(prepare_project(project), logger=logging.getLogger(__name__))
     if outcome.get(CtxKey.BUILD_ERROR):
-        raise TaskBuilderError(error(f"NVFlare could not write its startup kits to {folder}"))
+        raise TaskBuilderError.of(f"NVFlare could not write its startup kits to {folder}")
     kits = pathlib.Path(outcome[CtxKey.CURRENT_PROD_DIR])
     _move_stores(kits / SERVER / "local", folder)
     return kits
@@ -157,9 +157,8 @@ class Cluster:
         for name in names:
             self._launch(name)
         self._wait_until(lambda: all(self._starts_logged(name) > earlier[name] for name in names))
-        if SERVER in names and (
-            clients := self._watchdogs.keys() - {SERVER}
-        ):  # They come back by themselves.
+        # They come back by themselves.
+        if SERVER in names and (clients := self._watchdogs.keys() - {SERVER}):
             self._wait_until(lambda: clients <= {c.name for c in self._admin().get_connected_client_list()})
 
     def kill(self, *names: str) -> None:
@@ -175,7 +174,7 @@ class Cluster:
         for name, process in self._watchdogs.items():
             if process.poll() is not None:
                 who = "server" if name == SERVER else f"client {name}"
-                raise TaskBuilderError(error(f"NVFlare's {who} has stopped", f"see {self.log(name)}"))
+                raise TaskBuilderError.of(f"NVFlare's {who} has stopped", f"see {self.log(name)}")
 
     def _launch(self, name: str) -> None:
         """Runs what the kit's start.sh would. That script takes `python3` from the path, and restarts it."""
@@ -208,7 +207,7 @@ class Cluster:
             self.check_running()
             if time.monotonic() > deadline:
                 message = f"NVFlare did not start within {_START_SECONDS} seconds"
-                raise TaskBuilderError(error(message, f"see the logs in {self._logs}"))
+                raise TaskBuilderError.of(message, f"see the logs in {self._logs}")
             time.sleep(_POLL_SECONDS)
 
     def _starts_logged(self, name: str) -> int:
@@ -221,6 +220,4 @@ class Cluster:
 def _require_plain_path(path: str, help: str) -> None:
     """NVFlare joins a job's command with spaces and splits it again, and fills in braces in its settings."""
     if found := re.search(r"""[\s'"\\{}]""", path):
-        raise InputError(
-            error(f"NVFlare cannot run from {printable(path)}, which has {found[0]!r} in it", help)
-        )
+        raise InputError.of(f"NVFlare cannot run from {printable(path)}, which has {found[0]!r} in it", help)

@@ -75,7 +75,7 @@ class DevicePage:
         files = browser_files() | {f"/{name}": _FILES / name for name in ("device.js", "device.css")}
 
         @app.get(f"/{secret}/")
-        def free_seat() -> flask.typing.ResponseReturnValue:
+        def free_place() -> flask.typing.ResponseReturnValue:
             """A simulated has an address of its own, so a tab that is reloaded stays the same device."""
             with self._changed:
                 free = [index for index in range(len(self._players)) if index not in self._taken]

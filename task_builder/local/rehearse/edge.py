@@ -24,7 +24,7 @@ from task_builder.runtime.device.joining import EdgeDevice, Programs
 from task_builder.runtime.device.manifest import DeviceError
 from task_builder.runtime.schema import ExampleSchema
 from task_builder.runtime.server.rules import Rules
-from task_builder.support.diagnostics import Diagnostic, InputError, error, printable, quoted, warning
+from task_builder.support.diagnostics import Diagnostic, InputError, printable, quoted, warning
 from task_builder.targets.nvflare.job import settings
 
 _TOKEN_SECONDS = 30 * 24 * 3600  # No rehearsal takes longer, and the key ends with it.
@@ -123,9 +123,8 @@ def as_devices(
 
 def _timeouts(rules: Rules, devices: int) -> Environment:
     seconds = _EVALUATION_SECONDS
-    if (
-        rules.training and rules.training.sampling_odds
-    ):  # Each round lasts this long: two turns for each device.
+    # Each round lasts this long: two turns for each device.
+    if rules.training and rules.training.sampling_odds:
         seconds = _LEAST_SAMPLED_SECONDS + 2 * devices // (_LEAVES * _POLLS_A_SECOND)
     return _unless_set(
         {
@@ -163,7 +162,7 @@ def _poll_of(
             message = (
                 f"the device of client {quoted(simulated.device.client)} stopped: {printable(str(failure))}"
             )
-            raise InputError(error(message)) from failure
+            raise InputError.of(message) from failure
 
     return poll
 

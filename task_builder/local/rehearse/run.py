@@ -4,17 +4,23 @@ import contextlib
 import dataclasses
 import functools
 import pathlib
+import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 
 from task_builder.bundle.contents import read_round
 from task_builder.bundle.reading import Bundle
 from task_builder.local.rehearse import simulated_clients
-from task_builder.local.rehearse.cluster import local_cluster
+from task_builder.local.rehearse.cluster import COMPLETED, SERVER, Cluster, has_ended, local_cluster
 from task_builder.local.rehearse.edge import as_devices
-from task_builder.local.rehearse.job import Job
-from task_builder.local.rehearse.participants import Participants
-from task_builder.local.rehearse.server_folder import ServerFolder, evaluated_rounds, write_results
+from task_builder.local.rehearse.participants import Participants, Progress
+from task_builder.local.rehearse.server_folder import (
+    ServerFolder,
+    evaluated_rounds,
+    have_reached,
+    write_results,
+)
 from task_builder.local.rehearse.simulated_clients import as_sites
 from task_builder.local.runs import caveats, run_folder
 from task_builder.local.runs.caveats import write_page
@@ -32,14 +38,17 @@ from task_builder.runtime.files import scratch, write_private
 from task_builder.runtime.round.graphs import EVALUATION, TRAINING
 from task_builder.runtime.schema import ExampleSchema
 from task_builder.runtime.server.rules import Rules
-from task_builder.support.diagnostics import Diagnostic, InputError, error
+from task_builder.support.diagnostics import Diagnostic, InputError, TaskBuilderError, printable
 from task_builder.support.user_files import PathLike
 from task_builder.targets.nvflare.job import settings
+from task_builder.targets.nvflare.job.executor import PRIVATE_LOG
 
 _SERVER, _LOGS = "server", "logs"
 
 # Gives the participants, with their files in a temporary folder.
 _Setup = Callable[[pathlib.Path], contextlib.AbstractContextManager[Participants]]
+_POLL_SECONDS = 0.5
+_STALL_MINUTES = 15  # An edge server would wait for ever for a round's last device.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,9 +59,7 @@ class Rehearsal:
     rules: Rules
     options: RehearsalOptions
     scenario: Scenario
-    notify: Callable[[str], None]
-    on_round: Callable[[int, int, Mapping[str, float]], None]
-    warn: Callable[[Diagnostic], None]
+    listener: run_folder.Listener
 
     @functools.cached_property
     def _schema(self) -> ExampleSchema:
@@ -70,16 +77,11 @@ class Rehearsal:
             with open_datasets(
                 data, self._schema, self.config, self.options.for_simulation(), shares
             ) as datasets:
-                for line in datasets.summary:
-                    self.notify(line)
-                for caution in datasets.warnings:
-                    self.warn(caution)
+                datasets.tell(self.listener)
                 problems: list[Diagnostic] = []  # They may quote the data, so they go in no file.
                 enter = self._participants(datasets, problems)
                 identity = {**identity, **datasets.identity}
-                folder = pathlib.Path(
-                    self.options.for_simulation().run_dir or run_folder.default_folder(self.bundle, identity)
-                )
+                folder = run_folder.folder_for(self.bundle, identity, self.options.for_simulation().run_dir)
                 # A run that an earlier release began may go on: its job takes columns by position.
                 if self.target != EDGE and not (folder / run_folder.DESCRIPTION).exists():
                     _require_named_inputs(datasets)
@@ -87,7 +89,7 @@ class Rehearsal:
                     run = self._play_in(folder, datasets, enter, identity)
                 return dataclasses.replace(run, warnings=(*datasets.warnings, *problems, *run.warnings))
         except DataError as failure:
-            raise InputError(error(str(failure))) from failure
+            raise InputError.of(str(failure)) from failure
 
     def _participants(self, datasets: Datasets, problems: list[Diagnostic]) -> _Setup:
         """Refuses data that cannot fill the rounds. `problems` gets those that devices meet."""
@@ -108,13 +110,15 @@ class Rehearsal:
         )
         if browsers > len(devices):
             message = f"--browsers is {browsers:,}, and the data makes only {len(devices):,} devices"
-            raise InputError(error(message, "each tab plays one of them, so ask for fewer"))
+            raise InputError.of(message, "each tab plays one of them, so ask for fewer")
 
         def warn(problem: Diagnostic) -> None:
             problems.append(problem)
-            self.warn(problem)
+            self.listener.warn(problem)
 
-        return lambda folder: as_devices(devices, browsers, rules, self._schema, folder, self.notify, warn)
+        return lambda folder: as_devices(
+            devices, browsers, rules, self._schema, folder, self.listener.notify, warn
+        )
 
     def _play_in(
         self, folder: pathlib.Path, datasets: Datasets, enter: _Setup, identity: run_folder.Identity
@@ -126,13 +130,13 @@ class Rehearsal:
             description = run_folder.describe(identity, seeded=False, caveats=notes, **record)
             write_private(folder / run_folder.DESCRIPTION, description)
         for caveat in notes:
-            self.notify(caveat)
+            self.listener.notify(caveat)
         done = ledger.rounds_done()
         if done >= self._rounds and not ledger.owes_evaluation(self._rounds):
-            self.notify(f"The run in {folder} has already reached round {done:,}.")
+            self.listener.notify(f"The run in {folder} has already reached round {done:,}.")
         else:
             if done:
-                self.notify(f"Resuming the run in {folder} after round {done:,}.")
+                self.listener.notify(f"Resuming the run in {folder} after round {done:,}.")
             try:
                 self._run_job(enter, ledger, folder / _LOGS)
             except BaseException:  # An interruption or a failure loses no finished round.
@@ -146,13 +150,15 @@ class Rehearsal:
             scratch(pathlib.Path(tempfile.gettempdir()), "task_builder-rehearsal-") as temporary,
             enter(temporary) as participants,
         ):
-            self.notify(f"Starting NVFlare, with {', '.join(participants.clients)}. Its logs are in {logs}")
+            self.listener.notify(
+                f"Starting NVFlare, with {', '.join(participants.clients)}. Its logs are in {logs}"
+            )
             server = {**participants.server, settings.SERVER_DIR: str(ledger.server_dir)}
             with local_cluster(temporary / "nvflare", server, participants.clients, logs) as cluster:
                 participants.wait_until_present()
-                self.notify(f"Submitting the {self.target} job.")
+                self.listener.notify(f"Submitting the {self.target} job.")
                 job = Job(cluster, cluster.submit(self.bundle.path / self.target), ledger, participants)
-                job.follow(self._rounds, self.on_round)
+                job.follow(self._rounds, self.listener.on_round)
 
     def _caveats(self, datasets: Datasets) -> Iterator[str]:
         if not self.rules.training:
@@ -189,3 +195,46 @@ def _require_named_inputs(datasets: Datasets) -> None:
     for findings in (datasets.training.findings, datasets.evaluation.findings):
         if findings.by_position:
             raise DataError(why_sites_refuse(findings.inputs))
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    cluster: Cluster
+    id: str
+    ledger: ServerFolder
+    participants: Participants
+
+    def follow(self, rounds: int, on_round: Callable[[int, int, Mapping[str, float]], None]) -> None:
+        """Returns when the job has completed or, if it has more than `rounds` rounds, once those are over."""
+        rules = self.ledger.rules
+        stops_early = rules.training is not None and rounds < rules.training.rounds
+        told, last_news = len(self.ledger.records()), time.monotonic()
+        progress = Progress(self.ledger.rounds_done(), rounds, {})
+        while True:
+            self.cluster.check_running()
+            status = self.cluster.status(self.id)  # Before the records, so that none is missed at the end.
+            records = self.ledger.records()
+            for record in records[told:]:
+                if record.round <= rounds:
+                    progress = Progress(record.round, rounds, {**progress.metrics, **record.metrics})
+                    on_round(record.round, rounds, record.metrics)
+                told, last_news = told + 1, time.monotonic()
+            self.participants.attend(progress)
+            if status == COMPLETED or (stops_early and have_reached(records, rules, rounds)):
+                return
+            if has_ended(status):
+                reason = self.cluster.failure(self.id)
+                raise self._failure(f"the job ended as {status}{f': {printable(reason)}' if reason else ''}")
+            if time.monotonic() > last_news + 60 * _STALL_MINUTES:
+                raise self._failure(f"the job is {status}, but finished no round in {_STALL_MINUTES} minutes")
+            time.sleep(_POLL_SECONDS)
+
+    def _failure(self, message: str) -> TaskBuilderError:
+        """A site's own errors are in its workspace, which is about to go."""
+        logs = [self.cluster.log(SERVER)]
+        for name in self.participants.clients:
+            if (errors := self.cluster.workspace(name) / PRIVATE_LOG).exists():
+                logs.append(self.cluster.log(name).with_suffix(".errors.txt"))
+                shutil.copy(errors, logs[-1])
+        help = f"see {' and '.join(map(str, logs[:2]))}. The same command goes on after the last round that was done"
+        return TaskBuilderError.of(message, help)

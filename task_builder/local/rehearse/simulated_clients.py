@@ -13,7 +13,7 @@ from task_builder.runtime.round.graphs import EVALUATION, TRAINING
 from task_builder.runtime.round.participation import Limits
 from task_builder.runtime.server.rules import EvaluationRules, Rules, TrainingRules
 from task_builder.runtime.site.ledger import BUDGET_SETTING
-from task_builder.support.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError
 from task_builder.targets.nvflare.job import settings
 
 MOST_SITES = 12  # Each is two processes, and one of them loads TensorFlow.
@@ -61,12 +61,10 @@ def sites_for(datasets: Datasets, rules: Rules) -> list[Site]:
     """The server may ask any site for either phase, so held-out data is dealt out to the sites in turn."""
     clients = datasets.training if rules.training else datasets.evaluation
     if (count := len(clients.ids)) > MOST_SITES:
-        raise InputError(
-            error(
-                f"the data has {count:,} clients, and a rehearsal starts at most {MOST_SITES} sites, "
-                "since each takes half a gigabyte of memory",
-                f"deal the examples out anew with --split {MOST_SITES} or fewer; for devices, build the edge target",
-            )
+        raise InputError.of(
+            f"the data has {count:,} clients, and a rehearsal starts at most {MOST_SITES} sites, "
+            "since each takes half a gigabyte of memory",
+            f"deal the examples out anew with --split {MOST_SITES} or fewer; for devices, build the edge target",
         )
     sites = []
     for index in range(count):
@@ -80,7 +78,7 @@ def sites_for(datasets: Datasets, rules: Rules) -> list[Site]:
                 help = (
                     "give it a client for each site, or no client column, so that its examples are dealt out"
                 )
-                raise InputError(error(message, help))
+                raise InputError.of(message, help)
         sites.append(Site(f"site-{index + 1}", examples))
     return sites
 
@@ -127,12 +125,10 @@ def _require_trainers(rules: TrainingRules, rounds: int, found: int, as_devices:
         )
         settings = "report_goal"
     if found < needed:
-        raise InputError(
-            error(
-                f"{demand} {needed:,} clients, and the data has {found:,}",
-                f"a rehearsal has no stand-in cohort: build with a smaller {settings}, give more data, "
-                f"or deal the examples out anew with --split {needed}",
-            )
+        raise InputError.of(
+            f"{demand} {needed:,} clients, and the data has {found:,}",
+            f"a rehearsal has no stand-in cohort: build with a smaller {settings}, give more data, "
+            f"or deal the examples out anew with --split {needed}",
         )
 
 
@@ -144,11 +140,9 @@ def _require_evaluators(rules: EvaluationRules, evaluations: int, found: int, as
         if needed > goal:
             cap = f"max_participations {limits.most_rounds:,}"
             demand = f"{evaluations:,} evaluations of {goal:,} clients, with {cap}, need"
-        raise InputError(
-            error(
-                f"{demand} {needed:,} clients, and {found:,} can evaluate",
-                "build with a smaller report_goal for the evaluation, or give more data",
-            )
+        raise InputError.of(
+            f"{demand} {needed:,} clients, and {found:,} can evaluate",
+            "build with a smaller report_goal for the evaluation, or give more data",
         )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 from task_builder.local.runs.data_summary import summary
 from task_builder.local.runs.options import SimulationOptions
+from task_builder.local.runs.run_folder import Listener
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.runtime.data import Clients, DataError, Split, open_clients
 from task_builder.runtime.data.clients import Findings
@@ -44,6 +45,12 @@ class Datasets:
             text for each in (self.training, self.evaluation) for text in each.findings.warnings.values()
         )
         return tuple(warning(printable(text)) for text in dict.fromkeys(found))
+
+    def tell(self, listener: Listener) -> None:
+        for line in self.summary:
+            listener.notify(line)
+        for caution in self.warnings:
+            listener.warn(caution)
 
 
 @contextlib.contextmanager

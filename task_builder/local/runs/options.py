@@ -87,9 +87,9 @@ class RehearsalOptions(_RunOptions):
     def __post_init__(self) -> None:
         self.for_simulation()
         if not (isinstance(self.browsers, numbers.Integral) and self.browsers >= 0):
-            raise InputError(error(f"--browsers is {self.browsers!r}", "give a whole number, 0 or more"))
+            raise InputError.of(f"--browsers is {self.browsers!r}", "give a whole number, 0 or more")
         if self.browsers and self.target not in (None, EDGE):
-            raise InputError(error("browsers can join only an edge job", f"use --target={EDGE}"))
+            raise InputError.of("browsers can join only an edge job", f"use --target={EDGE}")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

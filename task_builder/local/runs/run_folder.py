@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import pathlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from task_builder.bundle import layout
@@ -53,9 +53,30 @@ def bundle_key(bundle: Bundle) -> str:
     return digest([used, [line for line in spec if not line.lstrip().startswith("path:")]])
 
 
-def default_folder(bundle: Bundle, identity: Identity) -> pathlib.Path:
-    """The same command finds its run again, and any other starts a new one."""
-    return pathlib.Path("runs", f"{bundle.report.task.population_name}-{digest(identity)[:8]}")
+def folder_for(bundle: Bundle, identity: Identity, run_dir: user_files.PathLike | None) -> pathlib.Path:
+    """By default, the same command finds its run again, and any other starts a new one."""
+    return pathlib.Path(run_dir or f"runs/{bundle.report.task.population_name}-{digest(identity)[:8]}")
+
+
+def checked_folder(bundle: Bundle, identity: Identity, run_dir: user_files.PathLike | None) -> pathlib.Path:
+    """Refuses what it can before the data is read."""
+    check_place(folder := folder_for(bundle, identity, run_dir))
+    if run_dir:
+        check_contents(folder, identity)
+    return folder
+
+
+@dataclasses.dataclass(frozen=True)
+class Listener:
+    """A caller's callbacks."""
+
+    notify: Callable[[str], None]
+    on_round: Callable[[int, int, Mapping[str, float]], None]
+    warn: Callable[[Diagnostic], None]
+
+    @classmethod
+    def of(cls, *callbacks: Callable[..., None] | None) -> "Listener":
+        return cls(*(each or (lambda *_: None) for each in callbacks))
 
 
 def describe(identity: Identity, **notes: Any) -> bytes:

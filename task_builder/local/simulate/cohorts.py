@@ -9,7 +9,7 @@ import numpy as np
 
 from task_builder.local.runs.scenario import Participation
 from task_builder.runtime.round.participation import Attendance
-from task_builder.support.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError
 
 _HANDY_COHORT = 10
 
@@ -77,10 +77,10 @@ class Selector:
         ways.append("give more data")
         size = f"{rules.cohort:,} to {rules.invited:,}" if rules.over_selected else f"{rules.cohort:,}"
         message = f"rounds of {size} clients{reason} need {needed:,} clients, and the data has {found:,}"
-        raise InputError(error(message, "; or ".join(ways)))
+        raise InputError.of(message, "; or ".join(ways))
 
 
 def require_examples(count_examples: Callable[[int], int], clients: int, least: int) -> None:
     if not any(count_examples(index) >= least for index in range(clients)):
         message = f"none of the data's {clients:,} clients has {least:,} or more examples"
-        raise InputError(error(message, "lower min_example_count, or give fewer and larger clients"))
+        raise InputError.of(message, "lower min_example_count, or give fewer and larger clients")

@@ -28,7 +28,7 @@ from task_builder.runtime.round import graphs
 from task_builder.runtime.round.graphs import CLIP_MARGIN, Role, with_role
 from task_builder.runtime.round.runner import MISFITS, Program, Runner, Values
 from task_builder.runtime.round.seeding import Seed
-from task_builder.support.diagnostics import InputError, error, printable, quoted
+from task_builder.support.diagnostics import InputError, printable, quoted
 from task_builder.targets.odp.phone import DeviceRunner
 
 # Each metric is a quotient of sums. Scaling them up leaves it as it is, and puts the server's rounding out of sight.
@@ -186,8 +186,8 @@ def _misfit(client: str, prefix: str, failure: Exception) -> InputError:
         cause = f"one has a token that the vocabulary of the layer {strict[1]!r} lacks"
     if strict or isinstance(failure, VocabularyError):
         help = "correct the data or the vocabulary; a layer with num_oov_indices=0 takes no unknown token"
-    return InputError(
-        error(f"the model cannot {doing} the examples of client {quoted(client)}: {printable(cause)}", help)
+    return InputError.of(
+        f"the model cannot {doing} the examples of client {quoted(client)}: {printable(cause)}", help
     )
 
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import pathlib
 import time
-from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -27,7 +26,7 @@ from task_builder.runtime.data import DataError
 from task_builder.runtime.files import write_private
 from task_builder.runtime.round.participation import Attendance, is_evaluated
 from task_builder.runtime.round.runner import Values
-from task_builder.support.diagnostics import Diagnostic, InputError, error
+from task_builder.support.diagnostics import InputError
 from task_builder.support.user_files import PathLike
 
 
@@ -111,9 +110,8 @@ class SimulatedTask:
                 cohort=goal, over_selected=schedule.over_selected, dropouts=schedule.dropouts
             )
         selector = Selector(rules, size := len(clients.ids), clients.count)
-        if (
-            schedule.most_evaluations and not self.datasets.pooled
-        ):  # Taking turns keeps the limit, if anything can.
+        # Taking turns keeps the limit, if anything can.
+        if schedule.most_evaluations and not self.datasets.pooled:
             turns = np.roll(np.arange(size), -rules.invited * ((number - 1) // schedule.period))
             invited = sorted(turns[: rules.invited].tolist())
         else:
@@ -134,28 +132,21 @@ class Run:
     config: TaskConfig
     options: SimulationOptions
     scenario: Scenario
-    notify: Callable[[str], None]
-    on_round: Callable[[int, int, Mapping[str, float]], None]
-    warn: Callable[[Diagnostic], None]
+    listener: run_folder.Listener
 
     def play(self, data: PathLike, identity: run_folder.Identity) -> Simulation:
         try:
             with contextlib.ExitStack() as stack:
                 simulated = self._open_task(data, stack)
                 datasets = simulated.datasets
-                for line in datasets.summary:
-                    self.notify(line)
-                for caution in datasets.warnings:
-                    self.warn(caution)
+                datasets.tell(self.listener)
                 simulated.require_enough_clients()
                 identity = {**identity, **datasets.identity}
-                folder = pathlib.Path(
-                    self.options.run_dir or run_folder.default_folder(self.bundle, identity)
-                )
+                folder = run_folder.folder_for(self.bundle, identity, self.options.run_dir)
                 stack.enter_context(run_folder.claimed(folder, identity))
                 return self._play_in(folder, simulated, identity)
         except DataError as failure:
-            raise InputError(error(str(failure))) from failure
+            raise InputError.of(str(failure)) from failure
 
     def _open_task(self, data: PathLike, stack: contextlib.ExitStack) -> SimulatedTask:
         trainer, evaluator = (
@@ -193,11 +184,11 @@ class Run:
                 write_private(folder / NOT_PRIVATE, reasons.encode())
             start = snapshots.load_snapshot(folder, rounds, simulated.metric_names)
         for caveat in notes:
-            self.notify(caveat)
+            self.listener.notify(caveat)
         if start and start.rounds_done >= rounds:
-            self.notify(f"The run in {folder} has already reached round {start.rounds_done:,}.")
+            self.listener.notify(f"The run in {folder} has already reached round {start.rounds_done:,}.")
         elif start:
-            self.notify(f"Resuming the run in {folder} after round {start.rounds_done:,}.")
+            self.listener.notify(f"Resuming the run in {folder} after round {start.rounds_done:,}.")
         end = self._play_rounds(folder, simulated, start or simulated.start(initial_weights(self.bundle)))
 
         checkpoint = snapshots.checkpoint_path(folder, end.rounds_done)
@@ -220,7 +211,7 @@ class Run:
                             snapshots.save_snapshot(folder, snapshot, origin)
                             saved, took = snapshot.rounds_done, time.monotonic() - began
                             next_save = began + max(_LEAST_PAUSE_SECONDS, _PAUSE_PER_SAVE * took)
-                    self.on_round(snapshot.rounds_done, self.scenario.rounds, metrics)
+                    self.listener.on_round(snapshot.rounds_done, self.scenario.rounds, metrics)
             finally:  # An interruption or a bad client loses no finished round.
                 if snapshot.rounds_done > saved:
                     with run_folder.writing(folder):

@@ -23,7 +23,7 @@ from task_builder.runtime.data import Clients
 from task_builder.runtime.round import graphs
 from task_builder.spec.metrics import LOSS
 from task_builder.spec.task import Cohort, Evaluation, Mode, Task
-from task_builder.support.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError
 
 _FEWEST_TO_HOLD_OUT_FROM, _HELD_OUT_SHARE = 10, 0.2
 _MOST_JUDGES = 200  # Held-out clients.
@@ -58,7 +58,7 @@ def _with_held_out(datasets: Datasets) -> Datasets:
         return dataclasses.replace(datasets, evaluation=judges)
     if len(order) < _FEWEST_TO_HOLD_OUT_FROM:
         message = f"the data has {len(order):,} client{'s' * (len(order) > 1)}, too few to hold some out"
-        raise InputError(error(message, "give held-out examples with --eval_data"))
+        raise InputError.of(message, "give held-out examples with --eval_data")
     count = min(round(_HELD_OUT_SHARE * len(order)), _MOST_JUDGES)
     training, judges = _Some(clients, order[count:]), _Some(clients, order[:count])
     return dataclasses.replace(datasets, training=training, evaluation=judges)
@@ -113,11 +113,9 @@ class Bench:
                 raise
             (found,) = failure.diagnostics
             message = f"{found.message}, once {len(divided.evaluation.ids):,} are held out"
-            raise InputError(
-                error(message, f"give held-out data with --eval_data; or {found.help}")
-            ) from None
+            raise InputError.of(message, f"give held-out data with --eval_data; or {found.help}") from None
         if not (bench := cls(model, metrics, judge, simulated)).held_out_examples:
-            raise InputError(error("the held-out clients have no examples", "give some with --eval_data"))
+            raise InputError.of("the held-out clients have no examples", "give some with --eval_data")
         return bench
 
     def update_norm(self, task: Task) -> float:

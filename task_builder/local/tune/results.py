@@ -6,7 +6,7 @@ import pathlib
 from collections.abc import Iterable, Mapping, Sequence
 
 from task_builder.spec.metrics import LOSS, MetricChoice
-from task_builder.support.diagnostics import Diagnostic, InputError, choice_help, error, quoted
+from task_builder.support.diagnostics import Diagnostic, InputError, choice_help, quoted
 
 _MAXIMIZED = ("accuracy", "auc-roc", "auc-pr", "precision", "recall")
 
@@ -22,7 +22,7 @@ class Goal:
         known = {LOSS: False} | {m.key: m.name.endswith(_MAXIMIZED) for m in metrics if m.name != "mean"}
         if wanted not in known:
             message = f"--metric is {quoted(wanted)}, which is not a score that this task measures"
-            raise InputError(error(message, choice_help(wanted, list(known))))
+            raise InputError.of(message, choice_help(wanted, list(known)))
         return cls(wanted, known[wanted])
 
     def value(self, trial: "Trial") -> float | None:

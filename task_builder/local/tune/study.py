@@ -14,7 +14,7 @@ from optuna.trial import TrialState
 from task_builder.local.tune.results import Goal, Outcome, Trial
 from task_builder.local.tune.space import CLIENT_RATE, Space, Values
 from task_builder.spec.task import Task
-from task_builder.support.diagnostics import InputError, error, printable
+from task_builder.support.diagnostics import InputError, printable
 
 _RANDOM_TRIALS = 6  # Before the sampler has enough to model.
 _COMPLETE_BEFORE_STOPPING = 3
@@ -80,7 +80,7 @@ def _unusable(failure: BaseException) -> InputError:
         "--storage takes a database's URL, such as sqlite:///study.db or postgresql://user@host/name, whose driver "
         "must be installed. Without it, the study is study.db in the run folder"
     )
-    return InputError(error(f"cannot use the study's storage: {reason}", help))
+    return InputError.of(f"cannot use the study's storage: {reason}", help)
 
 
 def measured_space(study: optuna.Study, task: Task, update_norm: Callable[[Task], float]) -> Space:

@@ -32,7 +32,7 @@ from task_builder.spec.text.editing import changed_config, edited
 from task_builder.spec.text.reading import MAX_BYTES
 from task_builder.spec.text.spec import Spec, format_spec
 from task_builder.spec.text.writing import SpecOutput
-from task_builder.support.diagnostics import Diagnostic, InputError, error, warning
+from task_builder.support.diagnostics import Diagnostic, InputError, warning
 from task_builder.support.user_files import Destination, PathLike, names_beside
 
 STUDY = "study.db"
@@ -80,7 +80,7 @@ class Tuner:
                 )
                 tuning = self._run(search, bench, Tuning(folder, folder / layout.SPEC, name, goal, (), notes))
         except DataError as failure:
-            raise InputError(error(str(failure))) from failure
+            raise InputError.of(str(failure)) from failure
         if output and tuning.best:
             output.write(search.space.changes(tuning.best.settings), _note(search.space, tuning.best))
             tuning = dataclasses.replace(tuning, spec=output.path)
@@ -160,7 +160,7 @@ class Tuner:
             self.on_trial(next(each for each in tuning.trials if each.number == number), tuning)
         if not tuning.best:
             message = f"none of the {counted(len(tuning.trials), 'trial')} reached the last round with a finite result"
-            raise InputError(error(message, "raise --trials, or check the scale of the inputs"))
+            raise InputError.of(message, "raise --trials, or check the scale of the inputs")
         return tuning
 
     def _record(self, search: Search, bench: Bench, tuning: Tuning) -> Tuning:

@@ -14,7 +14,7 @@ from task_builder.compiler.graph.pure_graph import PureGraph
 from task_builder.models import containers, features, flattening, op_rules
 from task_builder.models.functional.tracing import FunctionalParts, check_functional_weights
 from task_builder.models.sources import read_meta_graph
-from task_builder.support.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError
 
 
 def read_functional_model(folder: pathlib.Path) -> FunctionalParts:
@@ -103,11 +103,8 @@ class _SavedModel:
         if captured.HasField("resource"):
             raise op_rules.lookup_table_refusal("the model holds a table")
         if not captured.HasField("constant"):
-            raise InputError(
-                error(
-                    "the model uses a variable or a file that is not among its weights",
-                    "pass it in as a weight",
-                )
+            raise InputError.of(
+                "the model uses a variable or a file that is not among its weights", "pass it in as a weight"
             )
         node = next(node for node in self._graph_def.node if node.name == captured.constant.operation)
         return tf.compat.v1.NodeDef(name=f"constant_{node_id}", op=node.op, attr=dict(node.attr))

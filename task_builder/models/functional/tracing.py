@@ -18,7 +18,7 @@ from task_builder.models.losses.known import PROBABILITY_OPS
 from task_builder.models.model import Model, Prediction, Weights
 from task_builder.models.scoring import Output
 from task_builder.spec.task import ModelSettings
-from task_builder.support.diagnostics import Diagnostic, InputError, error, warning
+from task_builder.support.diagnostics import Diagnostic, InputError, warning
 
 _TRAINING_FILE = "training.pb"
 _LOSS_FILE = "loss.pb"
@@ -110,8 +110,8 @@ def _check_label(output: tf.TensorSpec, label: Any) -> None:
     """Refuses a label that could fit the output only by broadcasting, which would train on a wrong loss."""
     features.check_output(output)
     if not isinstance(label, tf.TensorSpec):
-        raise InputError(
-            error("the model's label is not one tensor", "give it a single tf.TensorSpec as its label")
+        raise InputError.of(
+            "the model's label is not one tensor", "give it a single tf.TensorSpec as its label"
         )
     features.check_input("y", label)
     output_sizes, label_size = output.shape[1:].as_list(), math.prod(label.shape[1:])
@@ -136,7 +136,7 @@ def _refuse_keras_settings(settings: ModelSettings) -> None:
     fields += ["model.outputs"] * bool(settings.outputs) + ["data.weight_column"] * bool(settings.weight_name)
     if fields:
         message = f"{fields[0]} cannot apply to a FunctionalModel, which holds its own label and loss"
-        raise InputError(error(message, "remove it, or give a Keras model", field=fields[0]))
+        raise InputError.of(message, "remove it, or give a Keras model", field=fields[0])
 
 
 def _ignored_settings(parts: FunctionalParts, settings: ModelSettings) -> Iterator[Diagnostic]:

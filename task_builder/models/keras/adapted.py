@@ -14,7 +14,7 @@ from task_builder.compiler.graph.pure_graph import PureGraph
 from task_builder.models.vocabularies import lookup_layers
 from task_builder.runtime.round.seeding import all_nodes
 from task_builder.spec.task import ModelSettings
-from task_builder.support.diagnostics import InputError, error, first_few
+from task_builder.support.diagnostics import InputError, first_few
 
 _MOMENTS, _BINS = "mean and variance", "bin boundaries"
 
@@ -50,12 +50,10 @@ def _adapted_ops(graph: PureGraph) -> Iterator[tuple[str, str]]:
 def require_public(parts: Sequence[str], settings: ModelSettings) -> None:
     if not parts or settings.adapted_to_public_data:
         return
-    raise InputError(
-        error(
-            f"the model holds values that may come from private data, as after adapt(): {first_few(parts)}. "
-            "Every participant could read them, and ε would not cover them",
-            "if they come from public data, or from no data, add model { adapted_to_public_data: true } to the "
-            "spec; if not, adapt those layers to public data first",
-            field="model.adapted_to_public_data",
-        )
+    raise InputError.of(
+        f"the model holds values that may come from private data, as after adapt(): {first_few(parts)}. "
+        "Every participant could read them, and ε would not cover them",
+        "if they come from public data, or from no data, add model { adapted_to_public_data: true } to the "
+        "spec; if not, adapt those layers to public data first",
+        field="model.adapted_to_public_data",
     )

@@ -87,19 +87,17 @@ def _settings_by_output(names: Sequence[str], settings: ModelSettings) -> list[O
     if len(names) == 1:
         if settings.outputs:
             message = "model.outputs is set, but the model has only one output"
-            raise InputError(error(message, "write those settings in model itself", field="model.outputs"))
+            raise InputError.of(message, "write those settings in model itself", field="model.outputs")
         return [shared]
     if stated := settings.label.stated:
         field, listed = f"model.{stated[0]}", ", ".join(map(quoted, names))
         way_out = f"move it into model {{ outputs {{ name: {quoted(names[0])} }} }}, with that output's name"
-        raise InputError(
-            error(f"{field} does not say which output it is for, of {listed}", way_out, field=field)
-        )
+        raise InputError.of(f"{field} does not say which output it is for, of {listed}", way_out, field=field)
     by_name = {each.name: each for each in settings.outputs}
     for each in settings.outputs:
         if each.name not in names:
             message = f"{each.field('name')} is {quoted(each.name)}, and the model has no such output"
-            raise InputError(error(message, choice_help(each.name, names), field=each.field("name")))
+            raise InputError.of(message, choice_help(each.name, names), field=each.field("name"))
     found = []
     for name in names:
         own = by_name.get(name, OutputSettings(name=name))
@@ -133,7 +131,7 @@ def _output(
     except (ValueError, TypeError) as cause:
         if isinstance(cause, TypeError) and "unexpected keyword argument" in str(cause):
             message = f"the model's loss {loss.name} has options that are not supported: {options}"
-            raise InputError(error(message, "compile the model with the loss's defaults")) from cause
+            raise InputError.of(message, "compile the model with the loss's defaults") from cause
         raise features.label_refusal(spec, features.spec_of(label), summary_of(cause)) from cause
     logits = {"ctc": True, "categorical_generalized_cross_entropy": False}.get(loss.name, loss.from_logits)
     output = Output(
@@ -171,22 +169,18 @@ def _output(
 def _label(loss: Loss, output: tf.TensorSpec, settings: OutputSettings, name: str) -> Feature:
     shape, stated = tuple(output.shape[1:]), settings.label
     if loss.label in (Label.INDEX, Label.ONE_HOT, Label.SYMBOLS) and (not shape or shape[-1] < 2):
-        raise InputError(
-            error(
-                f"the label does not fit the output: {loss.name} needs a score for each of two or more classes, "
-                f"but for labels of shape {tf.TensorShape([None, *(shape or [1])])} "
-                f"the output has the shape {output.shape}",
-                "use binary_crossentropy, or give the last layer one unit for each class",
-                field=settings.field("loss"),
-            )
+        raise InputError.of(
+            f"the label does not fit the output: {loss.name} needs a score for each of two or more classes, "
+            f"but for labels of shape {tf.TensorShape([None, *(shape or [1])])} "
+            f"the output has the shape {output.shape}",
+            "use binary_crossentropy, or give the last layer one unit for each class",
+            field=settings.field("loss"),
         )
     if loss.label is Label.SYMBOLS and (len(stated.shape) != 1 or len(shape) != 2):
-        raise InputError(
-            error(
-                f"{loss.name} needs an output with scores for each step, and the length of a label",
-                f"add {settings.line('label_shape: [LENGTH]')} to the spec, and pad each label with 0",
-                field=settings.field("label_shape"),
-            )
+        raise InputError.of(
+            f"{loss.name} needs an output with scores for each step, and the length of a label",
+            f"add {settings.line('label_shape: [LENGTH]')} to the spec, and pad each label with 0",
+            field=settings.field("label_shape"),
         )
     size = math.prod(natural := _label_shape(loss, shape, stated.shape) or (1,))
     if stated.shape and math.prod(stated.shape) != size:
@@ -194,7 +188,7 @@ def _label(loss: Loss, output: tf.TensorSpec, settings: OutputSettings, name: st
         message = (
             f"{field} is {list(stated.shape)}, but {loss.name} takes a label of shape {list(natural)} here"
         )
-        raise InputError(error(message, "remove it", field=field))
+        raise InputError.of(message, "remove it", field=field)
     is_class = loss.label in _WHOLE_NUMBERS or (_is_binary(loss) and size == 1)
     return Feature(name, stated.dtype or ("int64" if is_class else "float32"), stated.shape or natural)
 

@@ -25,7 +25,7 @@ from task_builder.models.model import Model, Prediction, Weights
 from task_builder.models.saving import Origin, source_files
 from task_builder.models.scoring import Output
 from task_builder.spec.task import ModelSettings
-from task_builder.support.diagnostics import Diagnostic, InputError, error, warning
+from task_builder.support.diagnostics import Diagnostic, InputError, warning
 
 
 @dataclasses.dataclass(frozen=True)
@@ -198,7 +198,7 @@ def _output_names(model: tf.keras.Model, returned: Any) -> list[Sequence[str]]:
         return [[""]]
     members = returned.values() if isinstance(returned, Mapping) else returned
     if not count or any(map(tf.nest.is_nested, members)):
-        raise InputError(error("the model's outputs are nested", "return them in one flat list or dict"))
+        raise InputError.of("the model's outputs are nested", "return them in one flat list or dict")
     layers = model.output_names or [f"output_{number + 1}" for number in range(count)]
     keys = sorted(returned) if isinstance(returned, Mapping) else layers
     return [[str(key), layer] for key, layer in zip(keys, layers, strict=True)]
@@ -213,13 +213,11 @@ def _refuse_batch_normalization(model: tf.keras.Model) -> None:
     ]
     if names:
         listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-        raise InputError(
-            error(
-                f"BatchNormalization is trainable in {listed}: its moving mean and variance are statistics of "
-                "a device's data that no gradient carries, so they would be neither trained nor protected",
-                "use LayerNormalization after a Dense layer; after a convolution, GroupNormalization with several "
-                "channels in each group, such as groups=channels // 8; or freeze the layer with trainable = False",
-            )
+        raise InputError.of(
+            f"BatchNormalization is trainable in {listed}: its moving mean and variance are statistics of "
+            "a device's data that no gradient carries, so they would be neither trained nor protected",
+            "use LayerNormalization after a Dense layer; after a convolution, GroupNormalization with several "
+            "channels in each group, such as groups=channels // 8; or freeze the layer with trainable = False",
         )
 
 
@@ -227,10 +225,10 @@ def _refuse_lost_behaviour(model: tf.keras.Model) -> None:
     """What Keras's fit() would do and a task does not, so that the task would train another model."""
     if constrained := [weight.name for weight in model.trainable_weights if weight.constraint is not None]:
         message = f"a task cannot keep the constraints on {', '.join(map(repr, constrained))}"
-        raise InputError(error(message, "remove them, or use a regularizer"))
+        raise InputError.of(message, "remove them, or use a regularizer")
     if type(model).train_step is not tf.keras.Model.train_step:
         help = "remove it, and put extra terms of the loss in add_loss()"
-        raise InputError(error("a task cannot run the model's own train_step", help))
+        raise InputError.of("a task cannot run the model's own train_step", help)
 
 
 def _constant_normalizations(model: tf.keras.Model) -> Iterator[Diagnostic]:

@@ -4,7 +4,7 @@ import dataclasses
 
 from task_builder.models.losses.known import LOGIT_OPS, LOSSES, PROBABILITY_OPS, Loss
 from task_builder.spec.task import OutputSettings
-from task_builder.support.diagnostics import Diagnostic, InputError, error, quoted, warning
+from task_builder.support.diagnostics import Diagnostic, InputError, quoted, warning
 
 
 def choose_loss(
@@ -34,20 +34,16 @@ def _named_loss(compiled: Loss | None, settings: OutputSettings) -> tuple[Loss, 
     if settings.loss is None:
         if compiled is None:
             message = "the model was not compiled with a loss, and the spec names none"
-            raise InputError(error(message, way_out, field=field))
+            raise InputError.of(message, way_out, field=field)
         if compiled.function is None and not compiled.is_standard:
-            raise InputError(
-                error(
-                    f"the model was compiled with the loss {compiled.name!r}, which cannot be loaded from a file",
-                    f"pass the compiled model to the Python API, or {way_out}",
-                    field=field,
-                )
+            raise InputError.of(
+                f"the model was compiled with the loss {compiled.name!r}, which cannot be loaded from a file",
+                f"pass the compiled model to the Python API, or {way_out}",
+                field=field,
             )
         return compiled, []
     if settings.loss not in LOSSES:
-        raise InputError(
-            error(f"{field} is {settings.loss!r}, which is not a known loss", way_out, field=field)
-        )
+        raise InputError.of(f"{field} is {settings.loss!r}, which is not a known loss", way_out, field=field)
     if compiled is not None and compiled.is_standard and compiled.name == settings.loss:
         options = {
             key: value for key, value in compiled.options.items() if (key, str(value)) != ("reduction", "sum")

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from task_builder.models.losses import formulas
-from task_builder.support.diagnostics import InputError, error, quoted
+from task_builder.support.diagnostics import InputError, quoted
 
 
 class Label(enum.Enum):
@@ -144,11 +144,9 @@ def _dealt(setting: Any, outputs: Sequence[Sequence[str]]) -> list[Any]:
         dealt = []
     if not dealt or any(isinstance(each, list | dict) for each in dealt):
         names = ", ".join(quoted(names[0]) for names in outputs)
-        raise InputError(
-            error(
-                f"the model was compiled with losses or loss weights that do not match its outputs, {names}",
-                "compile it with one for each output, in a list or in a dict by name",
-            )
+        raise InputError.of(
+            f"the model was compiled with losses or loss weights that do not match its outputs, {names}",
+            "compile it with one for each output, in a list or in a dict by name",
         )
     return dealt
 

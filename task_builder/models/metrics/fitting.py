@@ -8,7 +8,7 @@ from task_builder.models.metrics.formulas import Metric
 from task_builder.models.metrics.outputs import MisfitError, Outputs
 from task_builder.models.model import Model
 from task_builder.spec.metrics import LOSS, METRICS, MetricChoice
-from task_builder.support.diagnostics import InputError, choice_help, error, quoted
+from task_builder.support.diagnostics import InputError, choice_help, quoted
 
 
 def fit_metrics(
@@ -31,7 +31,7 @@ def fit_metrics(
     keys = [choice.key for choice in accepted]
     if twice := [key for key in keys if keys.count(key) > 1]:
         message = f"two of the model's outputs would both report a metric named {twice[0]}"
-        raise InputError(error(message, "give them names that differ in their ASCII letters or digits"))
+        raise InputError.of(message, "give them names that differ in their ASCII letters or digits")
     return tuple(accepted.values()), rejected
 
 

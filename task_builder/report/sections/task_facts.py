@@ -129,8 +129,7 @@ def example_schema(report: TaskReport) -> Section:
 def android(report: TaskReport) -> Section:
     needs = report.android
     facts = Facts.known(
-        ("Oldest module", needs.min_client_version),
-        ("TensorFlow ops", ", ".join(needs.tensorflow_ops)),
+        ("Oldest module", needs.min_client_version), ("TensorFlow ops", ", ".join(needs.tensorflow_ops))
     )
     missing = f"A stock phone cannot run this task. It lacks {', '.join(needs.unsupported_ops)}."
     text = "Beyond TensorFlow Lite's built-ins, a phone's federated compute module must have these ops."

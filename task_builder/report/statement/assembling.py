@@ -126,13 +126,13 @@ def expected_unnoised_values(training: Training) -> list[str]:
 
 
 def traffic_entry(traffic: "Traffic", targets: Sequence[Target]) -> TaskReport.Traffic:
-    keepers = [
+    keep_weights = [
         target.keeps_frozen_weights for target in targets if target.server or target.keeps_frozen_weights
     ]
     once = {
         value.name
         for value in traffic.broadcasts
-        if value.role is Role.FROZEN_WEIGHTS and keepers and all(keepers)
+        if value.role is Role.FROZEN_WEIGHTS and keep_weights and all(keep_weights)
     }
     return TaskReport.Traffic(
         broadcasts=[

@@ -36,9 +36,8 @@ def conditions(plan: PrivacyPlan, targets: Sequence[Target]) -> tuple[list[str],
 def _remark(condition: Condition, target: Target) -> str:
     if condition is Condition.SAMPLING and target.server:
         return f"{sentence(target.server)} does not sample, so there only epsilon_without_sampling holds."
-    is_lacking = (
-        target.lacks(condition) and condition is not Condition.NO_REPLAY
-    )  # That one is the operator's.
+    # That one is the operator's.
+    is_lacking = target.lacks(condition) and condition is not Condition.NO_REPLAY
     return target.remarks.get(condition, f"{target.title} cannot enforce this." if is_lacking else "")
 
 

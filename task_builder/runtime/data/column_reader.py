@@ -80,8 +80,7 @@ class ColumnReader:
             if classes:
                 self._check_decoding(chunk, values, shape)
             values, holes = self._with_holes(
-                values,
-                lambda cell: cells.is_missing(cell) and not (classes and cell in classes.names),
+                values, lambda cell: cells.is_missing(cell) and not (classes and cell in classes.names)
             )
             for index in holes:  # The fill may be unlike the file's numbers, which are read all at once.
                 values[index] = classes.names[0] if classes else "0" if self.table.untyped else 0

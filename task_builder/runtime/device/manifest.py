@@ -100,9 +100,8 @@ class Manifest:
         for feature in fields["features"]:
             if feature["vocabulary"] is None:
                 del feature["vocabulary"]
-        indent = (
-            None if any(each.vocabulary for each in self.features) else 2
-        )  # A vocabulary would double in size.
+        # A vocabulary would double in size.
+        indent = None if any(each.vocabulary for each in self.features) else 2
         return json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=indent) + "\n"
 
     @classmethod

@@ -36,9 +36,8 @@ class Vocabulary:
     oov_buckets: int
     output: str
     idf_weights: tuple[float, ...] = dataclasses.field(repr=False)
-    tokens: tuple[str, ...] = dataclasses.field(
-        repr=False
-    )  # Whole numbers are in decimal, as JSON may round.
+    # Whole numbers are in decimal, as JSON may round.
+    tokens: tuple[str, ...] = dataclasses.field(repr=False)
 
     def apply(self, values: Sequence[str], size: int) -> np.ndarray:
         """Gives the `size` numbers that the program takes for one example's values."""

@@ -19,6 +19,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from ..schema import ExampleSchema
+from ..stored import from_plain
 
 TRAINING, EVALUATION = "training", "evaluation"  # The phases, each with a round of its own.
 
@@ -63,9 +64,8 @@ class Role(enum.StrEnum):
     CLIP_NORM = enum.auto()  # The broadcast that bounds the update.
     EXAMPLES = enum.auto()
     UPDATE = enum.auto()  # One of the flat vectors of an update.
-    UNCLIPPED_COUNT = (
-        enum.auto()
-    )  # For an adaptive clip: ½ if the update was not clipped, else -½; 0 if it is zero.
+    # For an adaptive clip: ½ if the update was not clipped, else -½; 0 if it is zero.
+    UNCLIPPED_COUNT = enum.auto()
     DEVICE_COUNT = enum.auto()
     ZEROED_COUNT = enum.auto()
     STATISTIC = enum.auto()  # What a device measured, to be summed.
@@ -206,16 +206,13 @@ def save_round(round_: Round, folder: pathlib.Path) -> None:
     (folder / _INDEX).write_text(json.dumps(index), encoding="utf-8")
 
 
-def _stored_port(name: str, role: str = "", **fields: Any) -> Port:
+def _stored_port(name: str, shape: list, role: str = "", **fields: Any) -> Port:
     role = role or next(each for pattern, each in _ROLES_IN_FORMAT_1.items() if re.match(pattern, name))
-    return Port(name, role=Role(role), **fields)
+    return Port(name, shape=tuple(shape), role=Role(role), **fields)
 
 
 def load_round(folder: pathlib.Path) -> Round:
-    def with_tuple_shape(fields: dict) -> dict:
-        return {**fields, "shape": tuple(fields["shape"])} if "shape" in fields else fields
-
-    index = json.loads((folder / _INDEX).read_text(encoding="utf-8"), object_hook=with_tuple_shape)
+    index = json.loads((folder / _INDEX).read_bytes())
 
     def ports(listed: Iterable[dict]) -> tuple[Port, ...]:
         return tuple(_stored_port(**port) for port in listed)
@@ -230,7 +227,7 @@ def load_round(folder: pathlib.Path) -> Round:
         begin, clip, step = map(graph, _STEP_GRAPHS)
         steps = Steps(begin, clip, step, rules["count"], tuple(rules["odds"]), rules["records_at_once"])
     return Round(
-        schema=ExampleSchema.from_dict(index["schema"]),
+        schema=from_plain(ExampleSchema, index["schema"]),
         initialize=graph("initialize"),
         prepare=graph("prepare"),
         client=graph("client"),

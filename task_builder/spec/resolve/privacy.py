@@ -1,10 +1,11 @@
 """Turns the spec's privacy fields into a request for the accountant."""
 
-from task_builder.privacy.mechanisms import Mechanism
-from task_builder.privacy.plan import ASSUMED_POPULATION, MetricsRequest, PrivacyRequest, Sampling
+import dataclasses
+
+from task_builder.privacy.mechanisms import FITTED_FIELDS, Mechanism
+from task_builder.privacy.plan import ASSUMED_POPULATION, MetricsRequest, Parameters, PrivacyRequest, Sampling
 from task_builder.proto import spec_pb2
 from task_builder.spec.metrics_noise import expected_errors
-from task_builder.spec.resolve.correlation import with_correlation
 from task_builder.spec.resolve.limits import POSITIVE, shown
 from task_builder.spec.resolve.options import ResolveOptions
 from task_builder.spec.resolve.records import resolve_steps, stated_unit
@@ -20,6 +21,7 @@ _POISSON = spec_pb2.Sampling.POISSON
 _RUNTIME = "federated_learning.learning_process.runtime_config"
 DEFAULT_METRICS_SHARE = 0.1
 DEFAULT_METRICS_CAP = 10.0
+_MOST_TUNED_ROUNDS = 20_000  # The fit takes a time in proportion.
 
 
 def resolve_request(
@@ -226,3 +228,51 @@ def check_metrics_are_readable(root: Section, task: Task) -> None:
             "or give an area fewer num_thresholds"
         )
         root.findings.diagnostics.append(warning(message, help, field="differential_privacy.metrics_share"))
+
+
+def with_correlation(privacy: Section, kind: str, request: PrivacyRequest) -> PrivacyRequest:
+    """`kind` is the mechanism's name."""
+    stated = {each: _parameters(privacy, kind, each) for each in Mechanism if each.fields}
+    # Given coefficients are as many as the bands.
+    name, column = next(iter(stated[Mechanism.BANDED]), ("bands", ()))
+    bands = privacy.message.bands or len(column) or None
+    if (
+        bands
+        and request.sampling is Sampling.POISSON
+        and request.max_aggregation_size
+        and bands > request.most_groups
+    ):
+        privacy.error(
+            "bands" if privacy.has("bands") else name,
+            f"makes {bands:,} groups, but {request.population:,} devices make only {request.most_groups:,} that can "
+            f"each fill a round of {request.max_aggregation_size:,}",
+            "lower it or over_selection_rate, or remove it to have it chosen",
+        )
+    is_tuned = _is_tuned(privacy, kind, request.rounds)
+    return dataclasses.replace(
+        request, parameters=sum(stated.values(), ()), bands=bands, tuned_for_final_model=is_tuned
+    )
+
+
+def _parameters(privacy: Section, kind: str, mechanism: Mechanism) -> Parameters:
+    if kind not in (mechanism.name, "AUTO") and privacy.is_sound("type"):
+        privacy.ignore(list(mechanism.fields), f"{kind} has no {mechanism.value.parameters}")
+    names = [name for name in mechanism.fields if name in FITTED_FIELDS]
+    parameters = tuple((name, tuple(getattr(privacy.message, name))) for name in names if privacy.has(name))
+    if parameters and privacy.is_sound(*names):
+        for problem in mechanism.strategy.problems(parameters, privacy.message.bands):
+            privacy.error(*problem)
+    return parameters
+
+
+def _is_tuned(privacy: Section, kind: str, rounds: int) -> bool:
+    name = "noise_tuned_for"
+    if kind != "AUTO" and not Mechanism[kind].fields and privacy.is_sound("type"):
+        privacy.ignore([name], f"{kind} has no correlation to fit")
+    is_tuned = privacy.has(name) and privacy.choice(name, "PREFIX_SUMS") == "FINAL_MODEL"
+    if is_tuned and rounds > _MOST_TUNED_ROUNDS:
+        privacy.ignore(
+            [name], f"the noise is fitted to the final model only up to {_MOST_TUNED_ROUNDS:,} rounds"
+        )
+        return False
+    return is_tuned

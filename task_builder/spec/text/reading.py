@@ -34,7 +34,9 @@ def read_spec(path: str | os.PathLike[str]) -> Spec:
             data = file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as failure:
         reason = getattr(failure, "strerror", None) or failure
-        raise _refusal(name, f"cannot read the spec: {reason}", "give the path of a spec file") from None
+        raise InputError.of(
+            f"cannot read the spec: {reason}", "give the path of a spec file", at=name
+        ) from None
     return parse_spec(data, name, pathlib.Path(name).absolute().parent)
 
 
@@ -46,18 +48,20 @@ def parse_spec(data: bytes, name: str, folder: pathlib.Path | str) -> Spec:
     if extension in BINARY_EXTENSIONS:
         return _parse_binary(data, name, folder)
     if extension in OTHER_LANGUAGES:
-        raise _refusal(name, f"a spec cannot be written in {extension[1:].upper()}", _FORMATS)
+        raise InputError.of(f"a spec cannot be written in {extension[1:].upper()}", _FORMATS, at=name)
 
     source = Source.decode(data, name)
     problems = Problems(source)
     if _has_control_bytes(source.text[:16].partition(":")[0]):
-        raise _refusal(name, "the file is not text", _FORMATS)
+        raise InputError.of("the file is not text", _FORMATS, at=name)
     if "\0" in source.text:
         raise problems.fatal(
             source.text.index("\0"), "the file holds a NUL byte, so it is not text", _FORMATS
         )
     if extension != ".json" and re.match(r'\s*\{\s*"', source.text):
-        raise _refusal(name, "this looks like JSON, not text format", "rename the file to end in .json")
+        raise InputError.of(
+            "this looks like JSON, not text format", "rename the file to end in .json", at=name
+        )
     entries = parse_json(problems) if extension == ".json" else parse_text(problems)
     has_syntax_errors = bool(problems.found)
     if not entries:
@@ -87,7 +91,7 @@ def spec_from_message(config: spec_pb2.TaskConfig) -> Spec:
 
 def _check_size(data: bytes, name: str) -> None:
     if len(data) > MAX_BYTES:
-        raise _refusal(name, f"the spec is larger than the limit of {MAX_BYTES >> 20} MiB", _FORMATS)
+        raise InputError.of(f"the spec is larger than the limit of {MAX_BYTES >> 20} MiB", _FORMATS, at=name)
 
 
 def _parse_binary(data: bytes, name: str, folder: pathlib.Path | str) -> Spec:
@@ -100,7 +104,7 @@ def _parse_binary(data: bytes, name: str, folder: pathlib.Path | str) -> Spec:
     if not config.ListFields():
         is_text = not _has_control_bytes(Source.decode(data[:1024], name).text)
         help = "it looks like text: rename it to end in .textproto or .json" if is_text else _FORMATS
-        raise _refusal(name, "the file is not a binary TaskConfig, or is cut short", help)
+        raise InputError.of("the file is not a binary TaskConfig, or is cut short", help, at=name)
 
     # Protobuf keeps quiet about a field that it does not know, but it could be one that the privacy rests on.
     problems, unreadable = {}, set()
@@ -124,10 +128,6 @@ def _has_control_bytes(text: str) -> bool:
 
 
 def _empty(name: str) -> InputError:
-    return _refusal(
-        name, "the spec is empty", "`build_task init --saved_model MODEL` writes one to start from"
+    return InputError.of(
+        "the spec is empty", "`build_task init --saved_model MODEL` writes one to start from", at=name
     )
-
-
-def _refusal(name: str, message: str, help: str) -> InputError:
-    return InputError(error(message, help, location=Location(printable(name))))

@@ -24,9 +24,8 @@ class Spec:
     unreadable: frozenset[str] = frozenset()
     source: Source | None = dataclasses.field(default=None, repr=False)  # None for a binary message.
     offsets: Mapping[str, int] = dataclasses.field(default_factory=dict, repr=False)  # By field path.
-    nulls: Mapping[str, Location] = dataclasses.field(
-        default_factory=dict, repr=False
-    )  # Written as JSON's null.
+    # Written as JSON's null.
+    nulls: Mapping[str, Location] = dataclasses.field(default_factory=dict, repr=False)
 
     def locate(self, diagnostic: Diagnostic) -> Diagnostic:
         """Points a diagnostic at its field, or else at the nearest block round it that the spec has.

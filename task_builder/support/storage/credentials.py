@@ -5,7 +5,7 @@ import os
 import re
 from typing import Any
 
-from task_builder.support.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError
 
 STORAGE_TOKEN = "TASK_BUILDER_STORAGE_TOKEN"
 UPLOAD_TOKEN = "TASK_BUILDER_UPLOAD_TOKEN"
@@ -17,7 +17,7 @@ def token_from(variable: str) -> str | None:
     # An HTTP library would refuse such a header with an error that quotes it.
     if not re.fullmatch(r"[!-~]*", token):
         help = 'set it to the token alone, without "Bearer"'
-        raise InputError(error(f"{variable} holds a space or another character that no token has", help))
+        raise InputError.of(f"{variable} holds a space or another character that no token has", help)
     return token or None
 
 

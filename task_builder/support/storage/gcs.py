@@ -30,7 +30,7 @@ def require_library() -> Any:
         return importlib.import_module("google.cloud.storage")
     except ImportError:
         help = 'install it with `pip install "google-cloud-storage>=3"`, which is the extra task_builder[gcs]'
-        raise TaskBuilderError(error("gs:// URLs need Google's storage library", help)) from None
+        raise TaskBuilderError.of("gs:// URLs need Google's storage library", help) from None
 
 
 class Gcs:
@@ -51,7 +51,7 @@ class Gcs:
             try:
                 identity = credentials.default_storage_credentials()
             except google.auth.exceptions.GoogleAuthError:
-                raise TaskBuilderError(error("found no credentials for gs:// URLs", _SIGN_IN)) from None
+                raise TaskBuilderError.of("found no credentials for gs:// URLs", _SIGN_IN) from None
         return library.Client(project=None, credentials=identity)
 
     def sign_in(self) -> None:
@@ -95,7 +95,7 @@ class Gcs:
         data = gunzip(stored, limit + 1) if encoding == "gzip" else stored
         if data is None:
             message = f"{printable(str(place))} has Content-Encoding: gzip, but is not sound gzip"
-            raise InputError(error(message, "upload it again"))
+            raise InputError.of(message, "upload it again")
         return data if len(data) <= limit else None
 
     def upload(self, place: BucketPath, data: bytes, *, generation: int | None = None) -> bool:
@@ -121,7 +121,7 @@ class Gcs:
                 found = bucket.get_blob(place.name, **limits)
                 if generation in (None, found.generation if found else ABSENT):  # A policy can answer so too.
                     message = f"cannot write {printable(str(place))}: storage answered with status 412"
-                    raise PassingError(error(message)) from None
+                    raise PassingError.of(message) from None
                 return False
             if blob.crc32c != checksum:
                 raise _damaged("write", place)
@@ -144,7 +144,7 @@ def crc32c(data: bytes) -> str:
 
 
 def _damaged(verb: str, place: BucketPath) -> PassingError:
-    return PassingError(error(f"cannot {verb} {printable(str(place))}: its checksum does not match"))
+    return PassingError.of(f"cannot {verb} {printable(str(place))}: its checksum does not match")
 
 
 def _call(verb: str, place: BucketPath, call: Callable[..., Result], *, bytes_at_once: int = 0) -> Result:
@@ -163,14 +163,14 @@ def _call(verb: str, place: BucketPath, call: Callable[..., Result], *, bytes_at
             if status == 400 and "crc32c" in str(failure).lower():
                 raise _damaged(verb, place) from None
             if status == 404:
-                raise InputError(error(f"{failed}: it, or its bucket, does not exist")) from None
+                raise InputError.of(f"{failed}: it, or its bucket, does not exist") from None
             kind = PassingError if status in retrying.PASSING_STATUSES else TaskBuilderError
             help = f"check the account's rights, or {_SIGN_IN}" if status in (401, 403) else ""
             raise kind(error(f"{failed}: storage answered with status {status}", help)) from None
         except (OSError, urllib3.exceptions.HTTPError, TransportError) as failure:
-            raise PassingError(error(f"{failed}: {printable(retrying.root_cause(failure))}")) from None
+            raise PassingError.of(f"{failed}: {printable(retrying.root_cause(failure))}") from None
         except GoogleAuthError:
-            raise TaskBuilderError(error(f"{failed}: the credentials were refused", _SIGN_IN)) from None
+            raise TaskBuilderError.of(f"{failed}: the credentials were refused", _SIGN_IN) from None
 
     return retrying.with_retries(attempt)
 

@@ -16,7 +16,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 
-from task_builder.support.diagnostics import TaskBuilderError, error
+from task_builder.support.diagnostics import TaskBuilderError
 from task_builder.support.toolchain import platforms
 
 NO_FETCH_VARIABLE = "TASK_BUILDER_NO_FETCH"
@@ -53,7 +53,7 @@ WHEELS = (
 def require_supported_platform() -> None:
     if problem := platforms.why_unsupported():
         help = "task_builder's Dockerfile makes such a container; check, plan, inspect and the device client need none"
-        raise TaskBuilderError(error(problem, help))
+        raise TaskBuilderError.of(problem, help)
 
 
 def ensure_tff(announce: Callable[[str], None]) -> None:
@@ -66,19 +66,15 @@ def ensure_tff(announce: Callable[[str], None]) -> None:
         if not folder.is_dir():
             _fetch(folder, announce)
     except OSError as problem:
-        raise TaskBuilderError(
-            error(
-                f"cannot keep TensorFlow Federated in {folder.parent}: {problem.strerror or problem}",
-                "set XDG_CACHE_HOME to a writable folder with 1 GB free",
-            )
+        raise TaskBuilderError.of(
+            f"cannot keep TensorFlow Federated in {folder.parent}: {problem.strerror or problem}",
+            "set XDG_CACHE_HOME to a writable folder with 1 GB free",
         ) from problem
     sys.path.insert(0, str(folder))  # First, to come before any other version in the environment.
     importlib.invalidate_caches()
     if not all(map(_is_importable, WHEELS)):
-        raise TaskBuilderError(
-            error(
-                f"the copy of TensorFlow Federated in {folder} is damaged", "delete that folder and run again"
-            )
+        raise TaskBuilderError.of(
+            f"the copy of TensorFlow Federated in {folder} is damaged", "delete that folder and run again"
         )
 
 
@@ -121,12 +117,10 @@ def _fetch(folder: pathlib.Path, announce: Callable[[str], None]) -> None:
     from task_builder.runtime.files import locked, staged
 
     if fetching_is_forbidden():
-        raise TaskBuilderError(
-            error(
-                f"TensorFlow Federated {WHEELS[0].version} is not installed, and {NO_FETCH_VARIABLE} forbids "
-                "fetching it",
-                f"run `build_task setup` without that variable, or `{_by_hand()}`",
-            )
+        raise TaskBuilderError.of(
+            f"TensorFlow Federated {WHEELS[0].version} is not installed, and {NO_FETCH_VARIABLE} forbids "
+            "fetching it",
+            f"run `build_task setup` without that variable, or `{_by_hand()}`",
         )
     folder.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
@@ -164,11 +158,9 @@ def _run_pip(site: pathlib.Path, lock: int) -> None:
         if "No module named pip" in result.stderr:
             message = "fetching TensorFlow Federated needs pip, which is not in this environment"
             help = f"install task_builder with its dependencies, which include pip; or `uv {_by_hand()}`"
-            raise TaskBuilderError(error(message, help))
+            raise TaskBuilderError.of(message, help)
         last_words = "".join(f"\n    {line.strip()}" for line in result.stderr.strip().splitlines()[-6:])
-        raise TaskBuilderError(
-            error(
-                f"pip could not fetch TensorFlow Federated:{last_words}",
-                f"check the network and pip's settings, then run `build_task setup`; or `{_by_hand()}`",
-            )
+        raise TaskBuilderError.of(
+            f"pip could not fetch TensorFlow Federated:{last_words}",
+            f"check the network and pip's settings, then run `build_task setup`; or `{_by_hand()}`",
         )

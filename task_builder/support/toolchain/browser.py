@@ -10,7 +10,7 @@ import tarfile
 
 from task_builder.runtime.files import staged
 from task_builder.support import toolchain
-from task_builder.support.diagnostics import TaskBuilderError, error
+from task_builder.support.diagnostics import TaskBuilderError
 
 LITERT_VERSION = "2.5.3"
 # For a page's <script type="importmap">. Its script can then `import { DeviceClient } from "task_builder"`.
@@ -67,11 +67,9 @@ def browser_files() -> dict[str, pathlib.Path]:
             if not all(path.is_file() for path in paths.values()):
                 _fetch(package, folder)
         except OSError as problem:
-            raise TaskBuilderError(
-                error(
-                    f"cannot keep LiteRT.js in {folder.parent}: {problem.strerror or problem}",
-                    "set XDG_CACHE_HOME to a writable folder with 50 MB free",
-                )
+            raise TaskBuilderError.of(
+                f"cannot keep LiteRT.js in {folder.parent}: {problem.strerror or problem}",
+                "set XDG_CACHE_HOME to a writable folder with 50 MB free",
             ) from problem
         files |= paths
     return files
@@ -79,20 +77,16 @@ def browser_files() -> dict[str, pathlib.Path]:
 
 def _fetch(package: Package, folder: pathlib.Path) -> None:
     if toolchain.fetching_is_forbidden():
-        raise TaskBuilderError(
-            error(
-                f"{package.pin} is not in {folder.parent}, and {toolchain.NO_FETCH_VARIABLE} forbids fetching it",
-                "run this once without that variable",
-            )
+        raise TaskBuilderError.of(
+            f"{package.pin} is not in {folder.parent}, and {toolchain.NO_FETCH_VARIABLE} forbids fetching it",
+            "run this once without that variable",
         )
     folder.parent.mkdir(parents=True, exist_ok=True)
     with staged(folder, sweep=True) as new:
         archive = _download(package, new.parent)
         if hashlib.sha512(archive.read_bytes()).digest() != base64.b64decode(package.sha512):
-            raise TaskBuilderError(
-                error(
-                    f"the {package.pin} that npm fetched has the wrong hash", "check npm's registry setting"
-                )
+            raise TaskBuilderError.of(
+                f"the {package.pin} that npm fetched has the wrong hash", "check npm's registry setting"
             )
         with tarfile.open(archive) as contents:
             for name in package.files:
@@ -114,12 +108,12 @@ def _download(package: Package, folder: pathlib.Path) -> pathlib.Path:
             check=True,
         )
     except FileNotFoundError:
-        raise TaskBuilderError(
-            error("a browser needs LiteRT.js, and npm, which fetches it, is not on PATH", "install Node.js")
+        raise TaskBuilderError.of(
+            "a browser needs LiteRT.js, and npm, which fetches it, is not on PATH", "install Node.js"
         ) from None
     except subprocess.CalledProcessError as failure:
         first_words = "".join(f"\n    {line.strip()}" for line in failure.stderr.strip().splitlines()[:4])
-        raise TaskBuilderError(
-            error(f"npm could not fetch {package.pin}:{first_words}", "check the network and npm's settings")
+        raise TaskBuilderError.of(
+            f"npm could not fetch {package.pin}:{first_words}", "check the network and npm's settings"
         ) from None
     return folder / f"litertjs-{package.name}-{LITERT_VERSION}.tgz"

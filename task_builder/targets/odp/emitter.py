@@ -108,8 +108,7 @@ def _client_phase(selector: plan_pb2.ExampleSelector) -> plan_pb2.ClientPhase:
             example_selector=selector,
         ),
         federated_compute=plan_pb2.ClientPhase.Router(
-            input_filepath_tensor_name=INPUT_PATH,
-            output_filepath_tensor_name=OUTPUT_PATH,
+            input_filepath_tensor_name=INPUT_PATH, output_filepath_tensor_name=OUTPUT_PATH
         ),
     )
 

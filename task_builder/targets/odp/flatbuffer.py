@@ -15,7 +15,7 @@ from task_builder.compiler.litert.repairs import compact, protect_shared_buffers
 from task_builder.compiler.litert.rewrite import prepare
 from task_builder.runtime.round import graphs
 from task_builder.runtime.round.graphs import Graph, Role
-from task_builder.support.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError
 
 TOKEN = "dataset_token"
 INPUT_PATH = "input_filepath"
@@ -47,13 +47,11 @@ def build_flatbuffer(client: Graph, selector: bytes, *, rewrite: bool = True) ->
     try:
         model = tflite.unpack(internals.convert(graph, _INPUTS, TARGET))
     except internals.ConverterError as failure:
-        raise InputError(
-            error(
-                f"TensorFlow Lite cannot convert the device's graph: {first_cause(str(failure))}",
-                "replace that part of the model (docs/odp/android.md lists what runs), "
-                "or leave odp out of --targets",
-                field="model",
-            )
+        raise InputError.of(
+            f"TensorFlow Lite cannot convert the device's graph: {first_cause(str(failure))}",
+            "replace that part of the model (docs/odp/android.md lists what runs), "
+            "or leave odp out of --targets",
+            field="model",
         ) from failure
     ops = tensorflow_ops(model)
     protect_shared_buffers(model)

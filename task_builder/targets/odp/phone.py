@@ -18,7 +18,7 @@ from task_builder.runtime.data import encode_examples, write_records
 from task_builder.runtime.round.checkpoints import decode_checkpoint, encode_checkpoint
 from task_builder.runtime.round.runner import Runner, Values
 from task_builder.runtime.round.seeding import RANDOM_OPS, Seed, is_random
-from task_builder.support.diagnostics import Diagnostic, InputError, error
+from task_builder.support.diagnostics import Diagnostic, InputError
 
 _RANDOM_BUILTINS = {
     schema.BuiltinOperator.RANDOM_UNIFORM: "RandomUniform",
@@ -59,11 +59,9 @@ class DeviceRunner:
             interpreter.invoke()
         except (RuntimeError, ValueError) as failure:
             reason = " ".join(_CALL_STACK.split(str(failure))[0].split())
-            raise InputError(
-                error(
-                    f"the device's program failed on the examples in {records}: {reason}",
-                    "check the examples against the schema in the report, and for a label or id out of range",
-                )
+            raise InputError.of(
+                f"the device's program failed on the examples in {records}: {reason}",
+                "check the examples against the schema in the report, and for a label or id out of range",
             ) from failure
 
     def run_on(self, broadcast: Values, examples: Sequence[bytes], seed: Seed = None) -> Values:
@@ -152,10 +150,8 @@ def try_on_device(flatbuffer: bytes, runner: Runner, state: Values, batch_size: 
 
 
 def _refusal(reason: str) -> InputError:
-    return InputError(
-        error(
-            f"the device's program failed its trial run on made-up examples: {reason}",
-            "replace that part of the model (docs/odp/android.md lists what runs), or leave odp out of --targets",
-            field="model",
-        )
+    return InputError.of(
+        f"the device's program failed its trial run on made-up examples: {reason}",
+        "replace that part of the model (docs/odp/android.md lists what runs), or leave odp out of --targets",
+        field="model",
     )

@@ -15,7 +15,7 @@ import tensorflow as tf
 from task_builder.models import weights
 from task_builder.models.containers import vocabulary_refusal
 from task_builder.models.failures import custom_code_refusal
-from task_builder.support.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError
 
 TIE = "tie"  # Our own key in a layer's entry. Entries with the same value are one layer.
 
@@ -87,10 +87,8 @@ def _standard_object(item: dict[str, Any], layer: str) -> dict[str, Any]:
             layer, f"calls {'tf.' + config['function']!r}, which is not a plain tensor operation"
         )
     if config.get("stateful"):
-        raise InputError(
-            error(
-                f"the layer {layer!r} keeps state from one batch to the next", "build it with stateful=False"
-            )
+        raise InputError.of(
+            f"the layer {layer!r} keeps state from one batch to the next", "build it with stateful=False"
         )
     kept = {
         key: item[key] for key in ("config", "name", "inbound_nodes", "shared_object_id", TIE) if key in item

@@ -20,7 +20,7 @@ from task_builder.models.losses.known import CompiledLoss, Loss, compiled_loss
 from task_builder.models.saving import Origin
 from task_builder.models.sources import KERAS_METADATA
 from task_builder.models.vocabularies import task_weights
-from task_builder.support.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError
 
 ARCHITECTURE_FILE = "keras2.json"
 
@@ -120,11 +120,9 @@ def write_keras2(
     model = build_model(standard_architecture(stored["architecture"]))
     for variables, values in zip(task_weights(model), (trainable, non_trainable), strict=True):
         if [tuple(variable.shape) for variable in variables] != [value.shape for value in values]:
-            raise InputError(
-                error(
-                    "Keras does not build this model again with the same weights",
-                    "export to .npz, and assign the arrays to the model's own weights",
-                )
+            raise InputError.of(
+                "Keras does not build this model again with the same weights",
+                "export to .npz, and assign the arrays to the model's own weights",
             )
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)

@@ -18,7 +18,7 @@ from task_builder.models.keras.keras3.layers import scope_name
 from task_builder.models.keras.keras3.running import Run, Value
 from task_builder.models.keras.keras3.values import Release
 from task_builder.models.keras.keras3.wiring import Item, Network
-from task_builder.support.diagnostics import Diagnostic, InputError, error
+from task_builder.support.diagnostics import Diagnostic, InputError
 
 _MODELS = {"Functional": wiring.functional, "Sequential": wiring.sequential}
 IDF_WEIGHTS = "vars/idf_weights"
@@ -91,11 +91,9 @@ class Builder:
             raise custom_code_refusal(name, f"is of the custom class {item['class_name']!r}")
         # The flag of a model inside it does not count, only that of each layer.
         if not item["config"].get("trainable", True):
-            raise InputError(
-                error(
-                    "the model has no trainable weights: it is frozen as a whole, so Keras 3 trains none of its layers",
-                    "set model.trainable = True, and then freeze the layers that are to stay as they are",
-                )
+            raise InputError.of(
+                "the model has no trainable weights: it is frozen as a whole, so Keras 3 trains none of its layers",
+                "set model.trainable = True, and then freeze the layers that are to stay as they are",
             )
         return Twin(self._network(item, ""), self._members, self._release)
 

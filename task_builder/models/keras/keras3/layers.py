@@ -68,9 +68,8 @@ class LayerRule:
 
     same: str = ""  # Settings that mean the same in both versions, separated by spaces.
     renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    required: Mapping[str, Any] = dataclasses.field(
-        default_factory=dict
-    )  # Settings with one supported value.
+    # Settings with one supported value.
+    required: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     ignored: str = ""  # Settings with no effect on what a task computes.
     parts: tuple[
         str, ...
@@ -176,9 +175,7 @@ LAYERS: Mapping[str, LayerRule] = {
     "GRU": _recurrent("reset_after"),
     "LSTM": _recurrent(),
     "Bidirectional": LayerRule(
-        "merge_mode",
-        ignored="layer backward_layer",
-        parts=("forward_layer", "backward_layer"),
+        "merge_mode", ignored="layer backward_layer", parts=("forward_layer", "backward_layer")
     ),
     "TimeDistributed": LayerRule(ignored="layer", parts=("layer",)),
     "MultiHeadAttention": LayerRule(
@@ -224,9 +221,8 @@ def make_layer(item: Mapping[str, Any], release: values.Release, **given: Any) -
         return tf.keras.layers.TimeDistributed(inner, **options)
     layer = _single_layer(kind, name, options, release)
     if kind != "MultiHeadAttention" and "activity_regularizer" in options:
-        layer.activity_regularizer = options[
-            "activity_regularizer"
-        ]  # Keras 2's EinsumDense drops the argument.
+        # Keras 2's EinsumDense drops the argument.
+        layer.activity_regularizer = options["activity_regularizer"]
     layer.trainable = is_trainable
     return layer
 

@@ -11,7 +11,7 @@ from task_builder.models.failures import summary_of
 from task_builder.models.keras.keras3 import layers, masks, operations, values
 from task_builder.models.keras.keras3.values import TensorName
 from task_builder.models.keras.keras3.wiring import Call, Input, Network
-from task_builder.support.diagnostics import Diagnostic, InputError, error, warning
+from task_builder.support.diagnostics import Diagnostic, InputError, warning
 
 _RECURRENT = ("Bidirectional", "GRU", "LSTM", "SimpleRNN")
 _NOISE = (
@@ -93,7 +93,7 @@ class Run:
                 results[call.name, call.index] = self._call(call, arguments, keywords, meant)
             except (TypeError, ValueError) as cause:
                 found = f"the layer {call.name!r} cannot be built as in Keras 3: {summary_of(cause)}"
-                raise InputError(error(found, "use other layers there")) from cause
+                raise InputError.of(found, "use other layers there") from cause
         return tf.nest.map_structure(filled, network.outputs)
 
     def _call(self, call: Call, arguments: Sequence[Any], keywords: Mapping[str, Any], meant: _Flag) -> Any:
@@ -240,7 +240,7 @@ class Run:
     def _oddity(self, found: str, way_out: str) -> None:
         """Something that the user will not have meant, and that a later release may do otherwise."""
         if self._release > values.LATEST:
-            raise InputError(error(f"the file is from {self._keras}, and Keras {_latest()} {found}", way_out))
+            raise InputError.of(f"the file is from {self._keras}, and Keras {_latest()} {found}", way_out)
         self.warnings.append(warning(f"{self._keras} {found}", way_out))
 
     def _refuse_if_later(self, name: str, found: str) -> None:

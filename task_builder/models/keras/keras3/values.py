@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from task_builder.models.failures import PYTHON_API, custom_code_refusal
-from task_builder.support.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError
 
 Release = tuple[int, ...]  # The major and the minor version.
 
@@ -70,11 +70,9 @@ _REGULARIZERS = ("L1", "L1L2", "L2")
 
 def unsupported(layer: str, found: str) -> InputError:
     """found completes "the layer ...", as in "is a ConvLSTM2D"."""
-    return InputError(
-        error(
-            f"the layer {layer!r} {found}, which cannot be read from a Keras 3 file",
-            f"leave that out, or {PYTHON_API}",
-        )
+    return InputError.of(
+        f"the layer {layer!r} {found}, which cannot be read from a Keras 3 file",
+        f"leave that out, or {PYTHON_API}",
     )
 
 

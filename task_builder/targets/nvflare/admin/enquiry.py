@@ -10,14 +10,7 @@ import tenacity
 
 from task_builder.runtime.server.population import Population
 from task_builder.runtime.stored import NewerFormatError, require_readable
-from task_builder.support.diagnostics import (
-    Diagnostic,
-    InputError,
-    TaskBuilderError,
-    error,
-    printable,
-    warning,
-)
+from task_builder.support.diagnostics import Diagnostic, InputError, TaskBuilderError, printable, warning
 from task_builder.targets.nvflare.admin.job_folder import JobFolder
 from task_builder.targets.nvflare.admin.jobs import Job, State
 from task_builder.targets.nvflare.admin.kit import AdminKit
@@ -55,7 +48,7 @@ def _enquire(server: Server, folder: JobFolder, with_weights: bool) -> Found:
     jobs = [job for job in listed if job.identity in (folder.identity, "")]
     if not jobs:
         message = f"{server.kit.server} has no job of this bundle's task"
-        raise InputError(error(message, "submit it with `build_task upload`, or give the bundle that was"))
+        raise InputError.of(message, "submit it with `build_task upload`, or give the bundle that was")
     jobs.sort(key=lambda job: job.state is State.RUNNING)
     answers = functools.cache(functools.partial(_answer, server, with_weights=with_weights))
     found = _latest(answers, folder, jobs)
@@ -112,7 +105,7 @@ def _latest(answers: _Answers, folder: JobFolder, jobs: list[Job]) -> Found:
         return _latest(answers, folder, [job for job in jobs if job is not last_run])
     if progress and (progress.identity, progress.noise) != (folder.rules.identity, folder.rules.noise):
         message = f"job {last_run.id} has this task's name, but another model, spec or noise than this bundle"
-        raise InputError(error(message, "give the bundle that began the task"))
+        raise InputError.of(message, "give the bundle that began the task")
     notes = (warning(f"job {last_run.id} says: {printable(failure[:_LONGEST_FAILURE])}"),) if failure else ()
     return Found(current, progress, notes)
 
@@ -122,6 +115,6 @@ def _read(answer: dict[str, Any], job: Job) -> tuple[Progress | None, str]:
         require_readable(answer["format_version"], FORMAT_VERSION)
         return Progress(**answer["progress"]) if "progress" in answer else None, str(answer["failure"])
     except NewerFormatError:
-        raise InputError(error(f"a newer task_builder built job {job.id}", "upgrade task_builder")) from None
+        raise InputError.of(f"a newer task_builder built job {job.id}", "upgrade task_builder") from None
     except (KeyError, TypeError):
-        raise TaskBuilderError(error(f"job {job.id} gave an answer that is not its progress")) from None
+        raise TaskBuilderError.of(f"job {job.id} gave an answer that is not its progress") from None

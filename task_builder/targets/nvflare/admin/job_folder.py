@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from task_builder.bundle.manifest import FileHash, listing_hash
 from task_builder.bundle.reading import Bundle, read_verified
 from task_builder.runtime.server.rules import Rules
-from task_builder.support.diagnostics import InputError, Location, choice_help, error, quoted
+from task_builder.support.diagnostics import InputError, choice_help, quoted
 from task_builder.targets.nvflare.job.settings import ASSETS
 
 JOB_TARGETS = ("edge", "nvflare")
@@ -52,21 +52,19 @@ class JobFolder:
 
 def choose_job(bundle: Bundle, target: str | None) -> JobFolder:
     if target is not None and target not in JOB_TARGETS:
-        raise InputError(error(f"--target cannot be {quoted(target)}", choice_help(target, JOB_TARGETS)))
+        raise InputError.of(f"--target cannot be {quoted(target)}", choice_help(target, JOB_TARGETS))
     wanted = (target,) if target else JOB_TARGETS
     built = [name for name in wanted if bundle.has(name, _META)]
     if not built:
         names = " or ".join(wanted)
-        raise _refusal(bundle, f"the bundle has no {names} job", f"build it with {names} among --targets")
+        raise InputError.of(
+            f"the bundle has no {names} job", f"build it with {names} among --targets", at=bundle.path
+        )
     if len(built) > 1:
         help = f"choose with {' or '.join(f'--target={name}' for name in built)}"
-        raise _refusal(bundle, "the bundle has both an edge job and an nvflare job", help)
+        raise InputError.of("the bundle has both an edge job and an nvflare job", help, at=bundle.path)
     prefix = f"{built[0]}/"
     files = {
         n.removeprefix(prefix): record for n, record in bundle.manifest.files.items() if n.startswith(prefix)
     }
     return JobFolder(bundle, built[0], Rules.load(bundle.path / built[0] / "app" / ASSETS), files)
-
-
-def _refusal(bundle: Bundle, message: str, help: str) -> InputError:
-    return InputError(error(message, help, location=Location(str(bundle.path))))

@@ -6,7 +6,7 @@ import json
 import os
 import pathlib
 
-from task_builder.support.diagnostics import InputError, Location, TaskBuilderError, error, printable
+from task_builder.support.diagnostics import InputError, TaskBuilderError, printable
 
 _SETTINGS = "startup/fed_admin.json"
 
@@ -23,9 +23,7 @@ def read_kit(path: str | os.PathLike[str]) -> AdminKit:
 
     def refusal(reason: str) -> InputError:
         help = f"give the folder that `nvflare provision` made for an admin, which holds {_SETTINGS}"
-        return InputError(
-            error(f"this is not an admin's kit: {reason}", help, location=Location(str(folder)))
-        )
+        return InputError.of(f"this is not an admin's kit: {reason}", help, at=folder)
 
     try:
         admin = json.loads((folder / _SETTINGS).read_bytes())["admin"]
@@ -36,5 +34,5 @@ def read_kit(path: str | os.PathLike[str]) -> AdminKit:
     except (ValueError, KeyError, TypeError, RecursionError):
         raise refusal(f"{_SETTINGS} is damaged, or is not from NVFlare 2.9") from None
     if not importlib.util.find_spec("nvflare"):
-        raise TaskBuilderError(error("--nvflare needs NVFlare", 'pip install "nvflare>=2.9,<2.10"'))
+        raise TaskBuilderError.of("--nvflare needs NVFlare", 'pip install "nvflare>=2.9,<2.10"')
     return kit

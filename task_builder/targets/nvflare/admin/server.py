@@ -106,7 +106,7 @@ def _explained(kit: AdminKit, action: str, *, rights: str) -> Iterator[None]:
         if isinstance(failure, api_spec.InvalidJobDefinition):
             raise RefusedError(error(message)) from failure
         help = "check that the server is running, and that the kit is whole and was provisioned with it"
-        raise TaskBuilderError(error(message, help)) from failure
+        raise TaskBuilderError.of(message, help) from failure
 
 
 def _reason(failure: Exception) -> str:

@@ -77,20 +77,16 @@ class Submission:
         if active := next((job for job in jobs if job.is_active), None):
             if active in earlier:
                 message = f"this task has already been uploaded there: job {active.id} {active.description}"
-                raise InputError(error(message, "`build_task status` shows how far it has got"))
-            raise InputError(
-                error(
-                    f"job {active.id} has the same name, {self.job.rules.name}, and {active.description}",
-                    "wait for it to end, abort it, or build with another --population_name",
-                )
+                raise InputError.of(message, "`build_task status` shows how far it has got")
+            raise InputError.of(
+                f"job {active.id} has the same name, {self.job.rules.name}, and {active.description}",
+                "wait for it to end, abort it, or build with another --population_name",
             )
         if self.allow_repeat or record.unanswered:  # The attempt that went unanswered passed these checks.
             return
         if earlier and earlier[-1].state is State.COMPLETED:
             message = f"this task has already been uploaded there, and job {earlier[-1].id} has completed"
-            raise InputError(
-                error(message, f"`build_task status --output` fetches its model. {_REPEAT_HELP}")
-            )
+            raise InputError.of(message, f"`build_task status --output` fetches its model. {_REPEAT_HELP}")
         if record.job_id and all(job.id != record.job_id for job in jobs):
             raise _gone(record.job_id)
 
@@ -99,12 +95,10 @@ class Submission:
 
         takes_token = all(file.size <= LARGEST_FILE_WITH_A_TOKEN for file in self.job.files.values())
         if attempt.unanswered and not (takes_token or self.retry_create):
-            raise TaskBuilderError(
-                error(
-                    "an earlier upload asked for this job and got no answer, and the server does not list it yet",
-                    "run the same command again to look for it; "
-                    "if it is still not found, add --retry_create to ask for it once more",
-                )
+            raise TaskBuilderError.of(
+                "an earlier upload asked for this job and got no answer, and the server does not list it yet",
+                "run the same command again to look for it; "
+                "if it is still not found, add --retry_create to ask for it once more",
             )
         with tempfile.TemporaryDirectory() as parent:
             copy = self.job.copy_into(pathlib.Path(parent), attempt.upload_id)
@@ -129,6 +123,6 @@ class Submission:
 
 
 def _gone(job_id: str) -> InputError:
-    return InputError(
-        error(f"this bundle has already been uploaded there as job {job_id}, which is gone", _REPEAT_HELP)
+    return InputError.of(
+        f"this bundle has already been uploaded there as job {job_id}, which is gone", _REPEAT_HELP
     )

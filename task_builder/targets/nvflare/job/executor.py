@@ -129,9 +129,8 @@ class SiteExecutor(Executor):
             try:
                 return FLModelUtils.to_shareable(run(lambda: perform(task, data(phase))))
             except (Exception, SystemExit) as failure:
-                if (
-                    rules.records
-                ):  # No one record makes a site fail, and zeros without noise would show it too.
+                # No one record makes a site fail, and zeros without noise would show it too.
+                if rules.records:
                     raise
                 # The site's data may be the cause, so the server must not be able to act on it.
                 warn(f"this site sends zeros: {(reason := explained(failure))}")

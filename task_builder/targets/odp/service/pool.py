@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from task_builder.proto.service_pb2 import BuildTaskResponse, ErrorInfo
 from task_builder.runtime.files import locked
-from task_builder.support.diagnostics import TaskBuilderError, error
+from task_builder.support.diagnostics import TaskBuilderError
 from task_builder.support.storage.credentials import SERVE_TOKEN
 from task_builder.targets.odp.service import supervisor
 from task_builder.targets.odp.service.jobs import (
@@ -50,9 +50,8 @@ class Pool:
         self._prober = concurrent.futures.ThreadPoolExecutor(1)
 
         atexit.register(shutil.rmtree, self._scratch, ignore_errors=True)
-        descriptor = _UNTIL_EXIT.enter_context(
-            locked(self._scratch)
-        )  # Keeps systemd from clearing the folder out.
+        # Keeps systemd from clearing the folder out.
+        descriptor = _UNTIL_EXIT.enter_context(locked(self._scratch))
         # The fork server's socket goes in the temporary folder, and a socket's path must be short.
         tempfile.tempdir = f"/proc/{os.getpid()}/fd/{descriptor}"
         os.environ.pop(SERVE_TOKEN, None)
@@ -62,7 +61,7 @@ class Pool:
 
     def wait_until_warm(self) -> None:
         if self._wait_for(supervisor.report_ready) != supervisor.READY:
-            raise TaskBuilderError(error("the workers could not load TensorFlow", "--verbose shows why"))
+            raise TaskBuilderError.of("the workers could not load TensorFlow", "--verbose shows why")
 
     def is_ready(self) -> bool:
         """Asking starts the fork server again if it has died."""

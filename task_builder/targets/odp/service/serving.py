@@ -111,4 +111,4 @@ def _listener(settings: Settings) -> socket.socket:
         )
     except (OSError, TypeError) as failure:
         message = printable(f"cannot listen on {settings.host}, port {settings.port}: {failure}")
-        raise InputError(error(message, "choose another --host or --port")) from None
+        raise InputError.of(message, "choose another --host or --port") from None

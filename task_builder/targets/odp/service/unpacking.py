@@ -9,7 +9,7 @@ import zlib
 from typing import Any
 
 from task_builder.api.fetching import MAX_MODEL_FILES
-from task_builder.support.diagnostics import InputError, error, quoted
+from task_builder.support.diagnostics import InputError, quoted
 from task_builder.support.storage.places import path_inside
 
 _HELP = "send the model's file or folder as `tar czf model.tgz MODEL` packs it"
@@ -38,16 +38,14 @@ def unpack_model(data: bytes, folder: pathlib.Path, limit: int) -> pathlib.Path:
         with tarfile.open(fileobj=stream, mode="r|") as archive:
             for count, member in enumerate(archive, 1):
                 if count > MAX_MODEL_FILES:
-                    raise InputError(
-                        error(f"the inline model has more than {MAX_MODEL_FILES:,} entries", _HELP)
-                    )
+                    raise InputError.of(f"the inline model has more than {MAX_MODEL_FILES:,} entries", _HELP)
                 if member.size > limit:
                     raise _too_large(limit)
                 _extract(archive, member, folder)
         while stream.read(1 << 20):  # gzip's checksum is at the very end.
             pass
     except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error, ValueError, RecursionError):
-        raise InputError(error("the inline model is not a tar archive, or is damaged", _HELP)) from None
+        raise InputError.of("the inline model is not a tar archive, or is damaged", _HELP) from None
     model = folder
     while (
         model.is_dir() and len(entries := list(model.iterdir())) == 1 and entries[0].name != "saved_model.pb"
@@ -60,7 +58,7 @@ def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, folder: pathlib.
     path = path_inside(folder, member.name)
     if member.issparse() or not (member.isfile() or member.isdir()):
         message = f"{quoted(member.name)} in the inline model is a link, or a special or sparse file"
-        raise InputError(error(message, "pack it with `tar --dereference --hard-dereference`"))
+        raise InputError.of(message, "pack it with `tar --dereference --hard-dereference`")
     if path.name.startswith("._") or path.name == ".DS_Store":  # macOS's tar adds these.
         return
     try:
@@ -71,8 +69,8 @@ def _extract(archive: tarfile.TarFile, member: tarfile.TarInfo, folder: pathlib.
     except gzip.BadGzipFile:
         raise
     except OSError as failure:
-        raise InputError(error(f"cannot unpack {quoted(member.name)}: {failure.strerror}", _HELP)) from None
+        raise InputError.of(f"cannot unpack {quoted(member.name)}: {failure.strerror}", _HELP) from None
 
 
 def _too_large(limit: int) -> InputError:
-    return InputError(error(f"the inline model unpacks to more than the limit of {limit >> 20:,} MiB"))
+    return InputError.of(f"the inline model unpacks to more than the limit of {limit >> 20:,} MiB")

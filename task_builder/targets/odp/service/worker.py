@@ -40,11 +40,9 @@ def allowed_place(what: str, url: str, prefixes: Sequence[str]) -> Place:
         place = parse_place(url)
         if is_under(place, tuple(map(parse_place, prefixes))):
             return place
-    raise InputError(
-        error(
-            f'{what} "{printable(url[:500])}" is outside the places that this server allows',
-            "give a full gs:// URL or absolute path, with no {storage_path}, under a prefix that its operator allows",
-        )
+    raise InputError.of(
+        f'{what} "{printable(url[:500])}" is outside the places that this server allows',
+        "give a full gs:// URL or absolute path, with no {storage_path}, under a prefix that its operator allows",
     )
 
 
@@ -103,7 +101,7 @@ def answer(job: Job, settings: Settings) -> None:
 
 def _stop_if_abandoned(job: Job) -> None:
     if job.abandoned.exists():
-        raise TaskBuilderError(error(f"the build was stopped: {CLIENT_HAS_GONE}"))
+        raise TaskBuilderError.of(f"the build was stopped: {CLIENT_HAS_GONE}")
 
 
 def _kind_of(failure: TaskBuilderError) -> ErrorInfo.Type:
@@ -129,7 +127,7 @@ def _build(job: Job, request: BuildTaskRequest, settings: Settings, redactor: Re
         help = (
             "build from the model that `build_task export` wrote, which carries its record, or build locally"
         )
-        raise InputError(error("earlier_tasks names local files, which the service does not read", help))
+        raise InputError.of("earlier_tasks names local files, which the service does not read", help)
     if job.route is Route.ARTIFACTS:
         unbuilt = {TaskMode.EVAL_ONLY: layout.TRAINING, TaskMode.TRAINING_AND_EVAL: None}
         for phase in {layout.TRAINING, layout.EVALUATION} - {unbuilt.get(config.mode, layout.EVALUATION)}:
@@ -164,9 +162,7 @@ def _model(
         yield model
         return
     if not (uri := request.saved_model.uri or request.task_config.model.path):
-        raise InputError(
-            error("the request has no model", "set saved_model.uri or saved_model.inline_resource")
-        )
+        raise InputError.of("the request has no model", "set saved_model.uri or saved_model.inline_resource")
     place = allowed_place("the model", uri, settings.model_prefixes)
     with (
         fetched_model(str(place)) if isinstance(place, BucketPath) else contextlib.nullcontext(place) as model
@@ -189,7 +185,7 @@ def _deliver(
     job: Job, bundle: Bundle, config: TaskConfig, server: TaskServer | None, settings: Settings
 ) -> TaskGroup:
     """Each request is an upload of its own."""
-    shipment = read_artifacts(bundle)
+    artifacts = read_artifacts(bundle)
     with locked_journal(job.journal) as journal:
 
         def progress(stage: str) -> None:
@@ -198,16 +194,16 @@ def _deliver(
                 _stop_if_abandoned(job)
 
         _stop_if_abandoned(job)
-        delivery = Delivery(shipment, journal, progress)
+        delivery = Delivery(artifacts, journal, progress)
         if server:
-            bundle.report.diagnostics.extend(map(diagnostic_entry, check_tasks(shipment)))
+            bundle.report.diagnostics.extend(map(diagnostic_entry, check_tasks(artifacts)))
             places = map(parse_place, settings.artifact_prefixes)
             delivery.to_server(server, tuple(place for place in places if isinstance(place, pathlib.Path)))
             tasks = journal.record.tasks
         else:
-            slots = slots_in_spec(config, shipment.tasks, None)
+            slots = slots_in_spec(config, artifacts.tasks, None)
             tasks = {
-                phase: Task.FromString(task.SerializeToString()) for phase, task in shipment.tasks.items()
+                phase: Task.FromString(task.SerializeToString()) for phase, task in artifacts.tasks.items()
             }
             for slot in slots:  # Again, since it is these places, resolved just now, that are written.
                 allowed_place("the artifact URL", str(slot.place), settings.artifact_prefixes)

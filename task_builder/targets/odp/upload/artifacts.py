@@ -11,7 +11,7 @@ from task_builder.bundle.manifest import listing_hash
 from task_builder.bundle.reading import Bundle, read_verified
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.proto.tasks_pb2 import Task
-from task_builder.support.diagnostics import InputError, Location, TaskBuilderError, error, printable
+from task_builder.support.diagnostics import InputError, TaskBuilderError, printable
 from task_builder.support.storage.places import BucketPath, Place, is_under, parse_place
 from task_builder.support.user_files import check_outside_bundles
 from task_builder.targets.odp.upload.journal import StuckError
@@ -49,11 +49,15 @@ class Artifacts:
 def read_artifacts(bundle: Bundle) -> Artifacts:
     phases = [phase for phase in (layout.TRAINING, layout.EVALUATION) if bundle.has(_ODP, phase)]
     if not phases:
-        raise _refusal(bundle, "the bundle has no ODP plans to upload", "build it with odp among --targets")
+        raise InputError.of(
+            "the bundle has no ODP plans to upload", "build it with odp among --targets", at=bundle.path
+        )
     try:
         tasks = {phase: text_format.Parse(_read(bundle, phase, layout.ODP_TASK), Task()) for phase in phases}
     except (text_format.ParseError, UnicodeDecodeError):
-        raise _refusal(bundle, f"the bundle's {layout.ODP_TASK} is not a Task", "build it again") from None
+        raise InputError.of(
+            f"the bundle's {layout.ODP_TASK} is not a Task", "build it again", at=bundle.path
+        ) from None
     files = {
         (phase, artifact): _read(bundle, phase, artifact.file)
         for phase in phases
@@ -94,10 +98,6 @@ def _fingerprint(bundle: Bundle) -> str:
     return listing_hash(files)
 
 
-def _refusal(bundle: Bundle, message: str, help: str) -> InputError:
-    return InputError(error(message, help, location=Location(str(bundle.path))))
-
-
 PLACEHOLDER = "{storage_path}"
 
 
@@ -124,14 +124,14 @@ def slots_in_spec(
     written = [(phase, *entry) for phase in phases for entry in urls_in_spec(config, phase).items()]
     if missing := [f"{phase} {artifact.spec_field}" for phase, artifact, url in written if not url]:
         message = f"--build_artifact_only needs URLs that the spec lacks: {', '.join(missing)}"
-        raise InputError(error(message, "add them under artifact_building, and build again"))
+        raise InputError.of(message, "add them under artifact_building, and build again")
     has_placeholder = any(PLACEHOLDER in url for _, _, url in written)
     if has_placeholder and not storage_path:
         help = "give a folder or a gs:// URL for it with --storage_path"
-        raise InputError(error(f"the spec's artifact_building URLs hold {PLACEHOLDER}", help))
+        raise InputError.of(f"the spec's artifact_building URLs hold {PLACEHOLDER}", help)
     if storage_path and not has_placeholder:
         message = f"--storage_path would be ignored: no artifact_building URL in the spec holds {PLACEHOLDER}"
-        raise InputError(error(message, "leave it out, or change the URLs and build again"))
+        raise InputError.of(message, "leave it out, or change the URLs and build again")
     root = os.fspath(storage_path or "").rstrip("/")
     slots = [
         Slot(phase, artifact, parse_place(url.replace(PLACEHOLDER, root))) for phase, artifact, url in written
@@ -150,20 +150,18 @@ def slots_in_replies(tasks: Mapping[str, Task], local_folders: tuple[Place, ...]
             for artifact in ARTIFACTS:
                 urls = getattr(task, artifact.task_field)
                 if not urls and (phase, artifact) != (layout.EVALUATION, CHECKPOINT):
-                    raise InputError(error(f"the {phase} task has no {artifact.task_field}"))
+                    raise InputError.of(f"the {phase} task has no {artifact.task_field}")
                 slots += [Slot(phase, artifact, _named_by_server(url, local_folders)) for url in urls]
         return _in_order(slots)
     except InputError as fault:
-        raise StuckError(
-            error(f"the server's answer cannot be used: {fault.diagnostics[0].message}")
-        ) from None
+        raise StuckError.of(f"the server's answer cannot be used: {fault.diagnostics[0].message}") from None
 
 
 def _named_by_server(url: str, local_folders: tuple[Place, ...]) -> Place:
     place = parse_place(url)
     if not isinstance(place, BucketPath) and not (os.path.isabs(url) and is_under(place, local_folders)):
         help = "if it may write on this machine, name the folder with --storage_path"
-        raise TaskBuilderError(error(f"the server asks for a file at the local path {printable(url)}", help))
+        raise TaskBuilderError.of(f"the server asks for a file at the local path {printable(url)}", help)
     return place
 
 
@@ -172,7 +170,7 @@ def _in_order(slots: list[Slot]) -> list[Slot]:
     by_place: dict[Place, Slot] = {}
     for slot in slots:
         if isinstance(slot.place, BucketPath) and not slot.place.name:
-            raise InputError(error(f"{slot.title} would go to {slot.place}, which is a whole bucket"))
+            raise InputError.of(f"{slot.title} would go to {slot.place}, which is a whole bucket")
         if (other := by_place.setdefault(slot.place, slot)) != slot:
-            raise InputError(error(f"{other.title} and {slot.title} would both go to {slot.place}"))
+            raise InputError.of(f"{other.title} and {slot.title} would both go to {slot.place}")
     return sorted(by_place.values(), key=lambda s: (ARTIFACTS.index(s.artifact), s.phase == layout.TRAINING))

@@ -107,7 +107,7 @@ class Delivery:
             released = {*self.journal.record.released, *(slot.phase for slot in filling.server_plans)}
             self.journal.note(released=tuple(sorted(released)))
             slot = filling.occupied[0]
-            raise StuckError(error(f"{slot.place}, the place for {slot.title}, already holds something else"))
+            raise StuckError.of(f"{slot.place}, the place for {slot.title}, already holds something else")
         self._finish(filling, replace=False)
         return slots
 
@@ -123,7 +123,7 @@ class Delivery:
             help = (
                 "choose another place; or, if no task runs from these files, replace them with --allow_repeat"
             )
-            raise InputError(error(message, help))
+            raise InputError.of(message, help)
         self._finish(filling, replace=False)
 
     def _tell_of_wait(self, folder: Place) -> None:
@@ -194,14 +194,14 @@ def check_tasks(artifacts: Artifacts) -> list[Diagnostic]:
     """Warns of what a server would make of the tasks, or refuses them."""
     if (length := len(artifacts.population)) > LONGEST_NAME:
         message = f"the population's name has {length} characters, and the server stores only {LONGEST_NAME}"
-        raise InputError(error(message, "build with a shorter --population_name"))
+        raise InputError.of(message, "build with a shorter --population_name")
     if not (task := artifacts.tasks.get(layout.EVALUATION)):
         return []
     source, warnings = task.info.evaluation_info, []
     if layout.TRAINING not in artifacts.tasks:
         if not source.training_task_id:
             help = "set evaluation.source_training_task_id in the spec, and build again"
-            raise InputError(error("the evaluation task names no training task", help))
+            raise InputError.of("the evaluation task names no training task", help)
     elif source.training_population_name != task.population_name:
         message = "the evaluation follows the training task of this upload, not source_training_population"
         warnings.append(warning(message, "to evaluate another task, build with mode: EVAL_ONLY"))
@@ -215,9 +215,9 @@ def has_started(server: TaskServer, population: str, phase: str, known: Task) ->
     """Checks that a task from an earlier attempt is still ours, and can still run."""
     task = server.get(population, known.task_id)
     if task is None or task.correlation_id != known.correlation_id:
-        raise StuckError(error(f"{server.url} no longer has the {phase} task {known.task_id} of this upload"))
+        raise StuckError.of(f"{server.url} no longer has the {phase} task {known.task_id} of this upload")
     if task.status in (Task.CANCELED, Task.FAILED):
-        raise StuckError(error(f"{phase} task {known.task_id} is {Task.Status.Name(task.status)}"))
+        raise StuckError.of(f"{phase} task {known.task_id} is {Task.Status.Name(task.status)}")
     return task.status in (Task.OPEN, Task.COMPLETED)
 
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from task_builder.support.diagnostics import TaskBuilderError, error
+from task_builder.support.diagnostics import TaskBuilderError
 from task_builder.support.storage.gcs import ABSENT, Gcs, crc32c
 from task_builder.support.storage.places import BucketPath
 
@@ -43,7 +43,7 @@ class Lease:
     def confirm(self) -> int:
         """Raises unless the lease is still ours. Returns its generation."""
         if not self._is_ours(blob := self._gcs.find(self._place)):
-            raise TaskBuilderError(error(f"another upload has taken over the lock {self._place}"))
+            raise TaskBuilderError.of(f"another upload has taken over the lock {self._place}")
         return int(blob.generation)
 
     def _is_ours(self, blob: Any) -> bool:

@@ -46,7 +46,7 @@ def refuse_if_begun_earlier(existing: Iterable[Task], wanted: Mapping[str, Task]
                 "to start a new task on purpose, whose privacy cost adds to the old one's, "
                 "add --allow_repeat, or build with another --population_name"
             )
-            raise InputError(error(message, help))
+            raise InputError.of(message, help)
 
 
 def _in_the_way(phase: str, task: Task, to_create: Mapping[str, Task]) -> Diagnostic:

@@ -7,7 +7,7 @@ import pathlib
 from collections.abc import Callable, Iterable, Iterator
 
 from task_builder.runtime.files import locked, write_private
-from task_builder.support.diagnostics import InputError, error
+from task_builder.support.diagnostics import InputError
 from task_builder.support.storage.gcs import ABSENT, Gcs, gunzip
 from task_builder.support.storage.places import BucketPath, Place
 from task_builder.targets.odp.upload.lease import Lease
@@ -39,7 +39,7 @@ class Store:
                 if not place.exists():
                     return Holds.NOTHING
                 if not place.is_file():
-                    raise InputError(error(f"cannot write {place}: it is a folder or a special file"))
+                    raise InputError.of(f"cannot write {place}: it is a folder or a special file")
                 found = place.read_bytes() if place.stat().st_size <= limit else None
         is_same = found is not None and (found == data or gunzip(found, limit) == data)
         return Holds.THE_SAME if is_same else Holds.SOMETHING_ELSE
@@ -55,7 +55,7 @@ class Store:
                 if (found := self.compare(place, data)) is Holds.NOTHING:
                     return self.write(place, data)
         if found is not Holds.THE_SAME:
-            raise InputError(error(f"another upload has just written {place}", "wait for it to end"))
+            raise InputError.of(f"another upload has just written {place}", "wait for it to end")
 
     @contextlib.contextmanager
     def alone_at(self, places: Iterable[Place], on_wait: Callable[[Place], None]) -> Iterator[None]:
@@ -101,4 +101,4 @@ def _explained(verb: str, path: pathlib.Path) -> Iterator[None]:
     try:
         yield
     except OSError as failure:
-        raise InputError(error(f"cannot {verb} {path}: {failure.strerror or failure}")) from failure
+        raise InputError.of(f"cannot {verb} {path}: {failure.strerror or failure}") from failure

@@ -51,7 +51,7 @@ class TaskServer:
         self._given_token = credentials.token_from(credentials.UPLOAD_TOKEN)
         if self._given_token and not (self._is_encrypted or self.is_local):
             message = f"{credentials.UPLOAD_TOKEN} is set, and will not be sent unencrypted to {self.url}"
-            raise InputError(error(message, "use https://, or unset it if the server needs no token"))
+            raise InputError.of(message, "use https://, or unset it if the server needs no token")
 
     def create(self, task: Task) -> Task:
         """After any TaskServerError but NotCreatedError, the task may exist all the same."""
@@ -167,11 +167,9 @@ def _split(url: str) -> urllib.parse.SplitResult:
             return parts
     except ValueError:
         pass
-    raise InputError(
-        error(
-            "--task_management_server is not an address of the form https://HOST[:PORT][/PATH]",
-            f"start it with https:// or http://; a token goes in {credentials.UPLOAD_TOKEN}",
-        )
+    raise InputError.of(
+        "--task_management_server is not an address of the form https://HOST[:PORT][/PATH]",
+        f"start it with https:// or http://; a token goes in {credentials.UPLOAD_TOKEN}",
     )
 
 
