@@ -267,14 +267,21 @@ class _Guess:
         label = self._model.schema.label
         if len(self._columns_named_for(label.name, math.prod(label.shape))) > 1:
             return None
-        if (named := self._first_of([*self._usual_labels, *_LABEL_NAMES])) is not None:
+        if (named := self._first_of(self._usual_labels)) is not None:
             return named
         (output,) = self._model.outputs
+        possible = [i for i, column in enumerate(self._columns) if _may_be_label(column, output)]
+        named_like = [
+            i for name in _LABEL_NAMES for i in self._table.header.matches(name) if i not in self._named
+        ]
+        if named_like := [i for i in named_like if i in possible]:
+            return named_like[0]
+        free = [i for i in self._free if i in possible] or self._free
         classes = output.class_count if _is_classifier(output) else None
-        fitting = [i for i in self._free if len(_distinct(self._columns[i])) == classes]
-        if fitting and self._free[-1] not in fitting:
+        fitting = [i for i in free if len(_distinct(self._columns[i])) == classes]
+        if fitting and free[-1] not in fitting:
             return min(fitting, key=lambda i: self._columns[i].is_numeric)
-        return self._free[-1] if self._free else None
+        return free[-1] if free else None
 
     def _columns_named_for(self, name: str, size: int) -> list[int]:
         header = self._table.header
@@ -304,6 +311,15 @@ class _Guess:
 def _is_classifier(output: Output) -> bool:
     is_regression = output.logits is None and "hinge" not in (output.loss_name or "")
     return output.label.dtype != "string" and not is_regression
+
+
+def _may_be_label(column: Column, output: Output) -> bool:
+    """Whether the loss could take its values. A column of lists has not been read."""
+    if not column.rows or output.label.dtype == "string":
+        return True
+    if not _is_classifier(output):
+        return column.is_numeric
+    return column.distinct is not None and len(_distinct(column)) <= output.class_count
 
 
 def _distinct(column: Column) -> list[str]:

@@ -85,6 +85,19 @@ def test_a_row_of_data_is_not_taken_for_the_header(init, table):
     assert spec is None and "may be a row of data" in said
 
 
+def test_a_table_with_no_header_gets_names_for_its_places(init):
+    spec, said = init("50.5,120,0\n51.5,?,1\n52.5,124,0\n")
+    assert 'label_column: "column_3"' in spec and 'input_columns: ["column_1", "column_2"]' in spec
+    assert "50.5" not in spec and "fill_missing" in said
+
+
+def test_the_guessed_label_fits_the_loss(init):
+    rows = (
+        f"{i % 2},{20 + 3 * i},{5.5 + i},{kind}" for i, kind in enumerate(["Gold", "Silver", "Bronze"] * 2)
+    )
+    assert 'label_column: "renewed"' in init("\n".join(["renewed,age,spend,class", *rows]))[0]
+
+
 def test_a_stated_column_vouches_for_the_header(init):
     table = "400,410,kind\n1.5,2.5,0\n0.5,3.5,1\n"
     assert init(table)[0] is None

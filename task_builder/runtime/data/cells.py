@@ -20,6 +20,8 @@ MISSING = "is missing"
 NOT_A_CLASS = "is not among the spec's class names"
 _PLAIN = b"0123456789eE+-., "
 _LONG_EXPONENT = re.compile("[eE][+-]?[0-9]{5}")
+# As a spreadsheet or pandas writes a whole number that has lost digits.
+_ROUNDED = re.compile(r"-?[0-9]([.,][0-9]+[eE]|E)\+[0-9]{2}|-?[0-9]{16,}\.0")
 _ANY_NUMBER = Feature("", "float64", ())
 
 # For a cell, or for most cells if given none. Finding it may read the whole file, so it is asked for only when a
@@ -156,19 +158,28 @@ def read_texts(cells: Cells, *, may_be_empty: bool) -> np.ndarray:
     return np.array(_each(encoded, cells), object)
 
 
-def read_ids(cells: Cells) -> list[str]:
+def read_ids(cells: Cells, exact_bits: int = 53) -> list[str]:
+    """`exact_bits` is the precision of any floats among them."""
+
     def client_id(cell: Any) -> str:
         if isinstance(cell, bytes):
             cell = cell.decode(errors="backslashreplace")
         if is_missing(cell, in_text=True):
             raise DataError(MISSING)
+        if (isinstance(cell, float) and 2**exact_bits <= abs(cell) < math.inf) or (
+            isinstance(cell, str) and _ROUNDED.fullmatch(cell)
+        ):
+            raise DataError(
+                "is a long number that a spreadsheet or pandas has rounded, which merges clients; "
+                "go back to the data's source, and keep the ids as text"
+            )
         if isinstance(cell, float | decimal.Decimal) and math.isfinite(cell) and cell == int(cell):
             cell = int(cell)
         if not isinstance(cell, int | str):
             raise DataError("is not text or a whole number, as a client's id must be")
         return str(cell).encode(errors="backslashreplace").decode()
 
-    if is_ascii_text(cells) and all(cells):
+    if is_ascii_text(cells) and all(cells) and not any(map(_ROUNDED.fullmatch, set(cells))):
         return cells
     return _each(client_id, cells)
 

@@ -42,8 +42,11 @@ class ColumnReader:
                 f"{self.table.path}: each row of {quoted(self.name)} has shape {given.shape[1:]}, "
                 "but must be one client's id"
             )
+        is_float = isinstance(given, np.ndarray) and given.dtype.kind == "f"
         with self._located(chunk, ()):
-            return cells.read_ids(self._text_cells(chunk, ()))
+            return cells.read_ids(
+                self._text_cells(chunk, ()), np.finfo(given.dtype if is_float else float).nmant + 1
+            )
 
     def texts(self, chunk: Chunk, shape: Shape) -> np.ndarray:
         with self._located(chunk, shape, usual_fill=""):

@@ -11,10 +11,10 @@ from .errors import listed, quoted
 from .numerals import means_missing
 
 STATE_ORDER = 'state their order in the spec, with data { input_columns: ["NAME", "NAME"] }'
-_TOTAL = re.compile(r"(.*\s)?(sub-?)?totals?|(sub-?)?totals?\b[\s:(].*", re.IGNORECASE)
+_TOTAL = re.compile(r"(.*\s)?(sub-?)?totals?|sub-?totals?\s.*|(sub-?)?totals?\s*[:(].*", re.IGNORECASE)
+_TOTAL_OF = re.compile(r"totals?\s+(?:(?:for|of)\s+)?(.+)", re.IGNORECASE)
 _FULL_WIDTH = re.compile(r"[\uff10-\uff5a][\uff01-\uff5e\s]*")
 _WHOLE_NUMBER = re.compile(r"\+?0*([0-9]+?)([.,]0*)?")
-_ROUNDED_NUMBER = re.compile(r"[0-9]([.,][0-9]+)?E\+[0-9]{2}")
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})\]?")
 _PARTS_OF_A_DATA_SET = {"train", "training", "test", "val", "valid", "validation", "eval", "evaluation"}
 _LEAST_COUNTING_ROWS = 8
@@ -23,7 +23,12 @@ _LEAST_COUNTING_ROWS = 8
 def totals_among(cells: Sequence[str]) -> Iterator[tuple[int, str]]:
     """The cells that read like the name of a row of totals, each after its position."""
     if "total" in "".join(cells).lower():
-        yield from ((i, cell) for i, cell in enumerate(cells) if _TOTAL.fullmatch(cell.strip(" :")))
+        names = set(map(folded, set(cells)))
+        for index, cell in enumerate(cells):
+            # "Total North" is a subtotal only beside "North". "Total Care" is a name.
+            group = _TOTAL_OF.fullmatch(name := cell.strip(" :"))
+            if _TOTAL.fullmatch(name) or (group and folded(group[1]) in names):
+                yield index, cell
 
 
 def unusual_form_among(cells: Sequence[object]) -> int | None:
@@ -43,12 +48,6 @@ def about_ids(ids: Sequence[str]) -> Iterator[tuple[str, str]]:
             "missing ids",
             f"the client ids {listed(missing)} may stand for a missing value, and each is read as one client; "
             "if they do, give those rows their client or delete them",
-        )
-    if rounded := [each for each in ids if _ROUNDED_NUMBER.fullmatch(each)]:
-        yield (
-            "rounded ids",
-            f"the client ids {listed(rounded)} look like long numbers that a spreadsheet has rounded, which "
-            "merges clients; export the column as text",
         )
     if parts := [each for each in ids if folded(each) in _PARTS_OF_A_DATA_SET]:
         yield (

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import lzma
 import pathlib
 import zipfile
 import zlib
@@ -47,7 +48,7 @@ def reading(path: pathlib.Path) -> Iterator[None]:
     try:
         yield
     # zipfile takes some damage for a feature that it lacks.
-    except (EOFError, zlib.error, zipfile.BadZipFile, NotImplementedError) as problem:
+    except (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, NotImplementedError) as problem:
         raise DataError(f"{path} is damaged or cut short ({problem}); copy or write it again") from problem
     except OSError as problem:
         raise DataError(f"cannot read {path}: {problem.strerror or problem}") from problem

@@ -1,16 +1,20 @@
 """A folder with a TFRecord file, or a table, for each client."""
 
+import dataclasses
+import gzip
 import hashlib
 import os
 import pathlib
 import re
-from collections.abc import Mapping, Sequence
+import urllib.parse
+from collections.abc import Iterator, Mapping, Sequence
 
 from ..schema import ExampleSchema
 from . import files, records
 from .clients import Findings
 from .errors import DataError, listed, reading
 from .formats import KINDS, TABLE_SUFFIX
+from .table import Source
 
 _RECORD_SUFFIX = re.compile(r"\.(tfrecords?|tfrec|tfr|records?)(\.gz)?$", re.IGNORECASE)
 USUAL_STRAY = re.compile(r"readme|licen[cs]e|notice|makefile|_success|icon\r", re.IGNORECASE)
@@ -81,8 +85,12 @@ def hash_files(folder: pathlib.Path) -> dict[str, str]:
 
 
 def _holds_records(path: pathlib.Path) -> bool:
+    """An archive that lies beside them is not opened."""
     with reading(path):
-        return path.is_file() and files.starts_a_record(files.first_bytes(path))
+        if not path.is_file():
+            return False
+        with gzip.GzipFile(path) if files.is_gzip(path) else path.open("rb") as file:
+            return files.starts_a_record(file.read(files.FIRST_BYTES))
 
 
 def table_files(folder: pathlib.Path, findings: Findings) -> dict[str, pathlib.Path]:
@@ -92,6 +100,10 @@ def table_files(folder: pathlib.Path, findings: Findings) -> dict[str, pathlib.P
     tables: dict[str, pathlib.Path] = {}
     passed_over = []
     for name in visible:
+        if "=" in name and os.path.isdir(folder / name):
+            for path in _partition_files(folder / name):
+                tables[os.fsencode(path.relative_to(folder)).decode(errors="backslashreplace")] = path
+            continue
         is_table = TABLE_SUFFIX.search(name) and not os.path.isdir(folder / name)
         if _LEFT_BY_PROGRAMS.match(name) or (
             USUAL_STRAY.match(name) and (name.endswith(".txt") or not is_table)
@@ -114,3 +126,26 @@ def table_files(folder: pathlib.Path, findings: Findings) -> dict[str, pathlib.P
             f"{folder}: {listed(passed_over)} are not read; save any client's data among them as CSV",
         )
     return tables
+
+
+def _partition_files(folder: pathlib.Path) -> Iterator[pathlib.Path]:
+    """Hive's convention passes over names that start with _ or a point."""
+    with reading(folder):
+        for path in sorted(each for each in folder.iterdir() if not each.name.startswith(("_", "."))):
+            if "=" in path.name and path.is_dir():
+                yield from _partition_files(path)
+            elif path.is_file() and files.first_bytes(path).startswith(b"PAR1"):
+                yield path
+            else:
+                raise DataError(
+                    f"{path} is in a partition, and is no Parquet file; convert it or move it away"
+                )
+
+
+def table_source(folder: Source, path: pathlib.Path) -> Source:
+    """For one of `table_files`."""
+    pairs = (
+        map(urllib.parse.unquote, part.split("=", 1)) for part in path.relative_to(folder.path).parts[:-1]
+    )
+    partition = {name: None if value == "__HIVE_DEFAULT_PARTITION__" else value for name, value in pairs}
+    return dataclasses.replace(folder, path=path, partition=partition)

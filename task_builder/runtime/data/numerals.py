@@ -7,7 +7,7 @@ from .errors import DataError
 
 NOT_A_NUMBER = "is not a number"
 MARK_NAMES = {".": "point", ",": "comma"}
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n"}
+_MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-", "\\n"}
 _TRUTH = {"true": 1, "false": 0}
 # 1.234 and 1,234: a little over one, or over a thousand.
 _EITHER = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")

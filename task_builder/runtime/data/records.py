@@ -35,6 +35,8 @@ def write_records(path: str | os.PathLike[str], examples: Iterable[bytes]) -> No
 
 def raw_records(path: pathlib.Path) -> Iterator[bytes]:
     with reading(path):
+        if files.unpacker(path) and not files.is_gzip(path):
+            raise DataError(f"{path} is compressed, and a TFRecord file may only be gzipped; unpack it")
         compression = "GZIP" if files.is_gzip(path) else ""
     count = 0
     try:

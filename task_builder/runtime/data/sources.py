@@ -12,9 +12,9 @@ from ..schema import ExampleSchema
 from . import data_warnings, files
 from .clients import Clients, Findings
 from .columns import USUAL_CLIENT_NAME, Names, Wanted, find_columns
-from .errors import DataError, LeftOut, reading
+from .errors import DataError, LeftOut, quoted, reading
 from .examples import chunk_rows
-from .folder import FolderClients, hash_files, table_files
+from .folder import FolderClients, hash_files, table_files, table_source
 from .formats import KINDS, open_table
 from .records import checked_records, labels_of
 from .rows import Batch, RowReader
@@ -119,14 +119,28 @@ class _Reader:
         insists = self.wanted.needs_clients and bool(self.wanted.client_flag)
         wanted, empty = dataclasses.replace(self.wanted, needs_clients=insists), []
         tables = table_files(folder.path, self.findings)
+        by_naming: dict[bool, pathlib.Path] = {}  # The first file that names its clients, and that does not.
         for client, path in tables.items():
+            source = table_source(folder, path)
             with reading(path):
                 require_a_file(path)
                 batch = None
-                for batch in self._batches(dataclasses.replace(folder, path=path), wanted):
+                # A partition's files are cut by size, and are no clients.
+                own = (
+                    dataclasses.replace(wanted, needs_clients=self.wanted.needs_clients)
+                    if source.partition
+                    else wanted
+                )
+                for batch in self._batches(source, own):
+                    by_naming.setdefault(bool(batch.clients), path)
                     yield Batch(batch.examples, batch.clients or [client] * len(batch.examples))
             if batch is None:
                 empty.append(path)
+            if len(by_naming) > 1 and wanted.settings.client_column:
+                raise DataError(
+                    f"{by_naming[False]} has no column {quoted(wanted.client_column)}, which {by_naming[True].name} "
+                    "has, so its rows have no client; add that column"
+                )
             if self.findings.by_position:  # The other files may have the same columns in another order.
                 settings = dataclasses.replace(wanted.settings, input_columns=tuple(self.findings.inputs))
                 wanted = dataclasses.replace(wanted, settings=settings)

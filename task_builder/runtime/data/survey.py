@@ -13,7 +13,7 @@ from . import cells, data_warnings, files
 from .clients import Findings
 from .columns import Names
 from .errors import DataError, reading
-from .folder import hash_files, table_files
+from .folder import hash_files, table_files, table_source
 from .formats import open_table
 from .numerals import read_number
 from .rows import names_of
@@ -80,7 +80,7 @@ def survey(path: str | os.PathLike[str], encoding: str | None, expected: Sequenc
     for table in tables:
         names = names_of(table)
         _add(table, {found: columns[i] for i in read for found in names.matches(columns[i].name)[:1]})
-    return Survey(header, columns, first.groups_clients or os.path.isdir(source.path))
+    return Survey(header, columns, first.groups_clients or first.path.parent == source.path)
 
 
 def _tables(source: Source) -> Iterator[Table]:
@@ -91,7 +91,7 @@ def _tables(source: Source) -> Iterator[Table]:
         with reading(path):
             require_a_file(path)
             if not files.starts_a_record(files.first_bytes(path)):
-                yield open_table(dataclasses.replace(source, path=path))
+                yield open_table(table_source(source, path))
 
 
 def _add(table: Table, columns: dict[int, Column]) -> None:

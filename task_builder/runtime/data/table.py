@@ -17,13 +17,15 @@ class Source:
     """A file, and what its reader may need to be told."""
 
     path: pathlib.Path
-    split_name: str = ""  # The part of a TFF database to read.
+    split_name: str = ""  # The part of a TFF database, or the sheet of a workbook, to read.
     encoding: str | None = None
     # For a CSV file, whose header may lie below titles: names to expect, and a test that raises DataError.
     expected: Sequence[str] = ()
     check_header: Callable[[Sequence[str]], object] | None = None
     # At a site, where no row may stop the reading or decide how another is read.
     left_out: LeftOut | None = None
+    # The columns that the names of a Parquet file's folders hold, as in site=north/.
+    partition: Mapping[str, str | None] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)

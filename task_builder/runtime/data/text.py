@@ -2,16 +2,18 @@
 
 import codecs
 import contextlib
+import functools
 import io
 import pathlib
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 from ..text_encoding import guess_encoding, is_misread_utf8, is_unicode, why_no_encoding
 from . import files
-from .errors import DataError
+from .errors import DataError, LeftOut, refuse_row
 
 STATE_ENCODING = "state its encoding with --encoding, or at a site with TASK_BUILDER_SITE_ENCODING"
+LONGEST_LINE = 32 << 20  # In characters.
 _BLOCK = 1 << 16
 _UNDECODED = re.compile("[\ud800-\udfff]")
 # Unlike surrogateescape, it takes any bytes, as a broken character of UTF-16 needs.
@@ -42,6 +44,21 @@ class TextFile:
                     f"{self.path} is cut short, or is not {self.encoding} text; {STATE_ENCODING}"
                 ) from None
 
+    def lines(self, left_out: LeftOut | None = None) -> Generator[str, None, None]:
+        """No more of a line than the limit is ever in memory. At a site, one that is too long comes as a blank line."""
+        with self.open() as text:
+            pieces = iter(functools.partial(text.readline, LONGEST_LINE), "")
+            for number, line in enumerate(pieces, 1):
+                if len(line) == LONGEST_LINE and line[-1] not in "\r\n":
+                    refuse_row(
+                        f"{self.path}: line {number} is longer than the limit of {LONGEST_LINE:,} characters; "
+                        "write each example on a line of its own, or save the table as Parquet",
+                        left_out,
+                    )
+                    next((piece for piece in pieces if piece[-1] in "\r\n"), None)
+                    line = "\n"
+                yield line
+
     def start(self) -> str:
         with self.open() as text:
             return text.read(4096)
@@ -66,7 +83,8 @@ def _sample(path: pathlib.Path) -> bytes:
 
         def block() -> bytes:
             data = bytearray(file.read(_BLOCK))
-            while not data[-2:].isascii() and (more := file.read(4)):  # So as not to end inside a character.
+            # So as not to end inside a character.
+            while not data[-2:].isascii() and len(data) < 16 * _BLOCK and (more := file.read(4)):
                 data += more
             return bytes(data)
 

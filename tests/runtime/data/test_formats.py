@@ -185,8 +185,9 @@ REFUSED = [
     (json.dumps(LEAF).replace("[0]", "[0, 1]").encode(), "client 'a': every array needs one row for each"),
     (json.dumps(LEAF).replace("2]]", "null]]").encode(), "client 'a', x[0, 1]: the value null is missing"),
     (pickle.dumps(ROWS), "is a Python pickle"),
-    (lzma.compress(LINE), "is compressed with xz"),
-    (gzip.compress(b"SQLite format 3\0"), "is gzipped"),
+    (lzma.compress(gzip.compress(LINE)), "is compressed twice"),
+    (lzma.compress(LINE)[:40], "is damaged or cut short"),
+    (gzip.compress(b"SQLite format 3\0"), "is compressed, and only text"),
     (b"\x93NUMPY\x01\x00", "is a single NumPy array"),
     (b"\n<!DOCTYPE html>", "is a web page"),
     (b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
@@ -268,11 +269,11 @@ def test_a_folders_tables_may_order_their_columns_differently(tmp_path):
     with pytest.raises(DataError, match="no column 'user'"):
         open_clients(tmp_path, SCHEMA, client_column="user")
 
-    (tmp_path / "bo.xlsx").touch()
+    (tmp_path / "bo.ods").touch()
     (tmp_path / "cy.csv").write_text("width,height,y\n")
     (tmp_path / "test.csv").write_text("width,height,y\n1,2,0\n")
     warnings = " ".join(open_clients(tmp_path, SCHEMA).findings.warnings.values())
-    assert all(part in warnings for part in ("'bo.xlsx'", "cy.csv has no examples", "'test'"))
+    assert all(part in warnings for part in ("'bo.ods'", "cy.csv has no examples", "'test'"))
 
     (tmp_path / "di.csv").write_text("width,depth,y\n1,2,0\n")
     with pytest.raises(DataError, match=r"di\.csv.*no column 'height'"):

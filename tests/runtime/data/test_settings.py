@@ -110,7 +110,8 @@ def test_the_line_that_a_refusal_quotes_puts_it_right(saved, content, x, y):
         ("x0,x2,y\n1,2,0\n", 'data { ignore_columns: "x2" }', "takes 2 values, but there are 1"),
         ("a,b,y\n1,1,5,0\n2,2,5,1", "", "row 2 has 4 cells"),
         ("a;b;y;\n1;1;5;0\n2;2;5;1", "", "row 2 has 4 cells"),
-        ("0.5,1,0\n1.5,2,1", "", "the file has no header"),
+        ("0.5,1,0,7\n1.5,2,1,7", "", "the file has no header"),
+        ("400,410,kind\n1.5,2,1", "", "the file has no header"),
         ("0,1,kind\n1.5,2,1", "", "there is no column 'y' among '0', '1', 'kind'"),
     ],
 )
@@ -137,7 +138,7 @@ def with_ids(*ids):
         (with_ids("007", "7.0", "70"), "different clients: '007' and '7.0';"),
         (with_ids("Al", "al"), "'Al' and 'al'"),
         (with_ids("zoë", "zoe\u0308"), r"'zoe\u0308' and 'zo\xeb'"),
-        (with_ids("1.23457E+15"), "a spreadsheet has rounded"),
+        (with_ids("North", "Total North"), "looks like a subtotal"),
         (
             with_ids("al", "al Total"),
             "row 3, column 1 ('client'): the value 'al Total' looks like a subtotal",
@@ -157,7 +158,7 @@ def test_what_may_be_an_accident_draws_a_warning(saved, content, message):
 @pytest.mark.parametrize(
     "content",
     [
-        with_ids("1", "10", "100", "1.5", "Totally", "subtotaller"),
+        with_ids("1", "10", "100", "1.5", "Totally", "Total Care", "subtotaller"),
         "client,a,b,y\nal,52.000,2,0",
         "client\ta\tb\ty\nal\t52.000\t2\t0\nal\t0.5\t2\t0",
         "client,x0,x1,y,note\nal,1,2,0,Zoë".encode("cp1252"),

@@ -93,7 +93,7 @@ def test_adding_a_row_to_json_lines_leaves_the_others(tmp_path_factory, rows, ad
         (b'"1,234",2,cat', "is ambiguous"),
         (b'1,"2,cat', "stray quote"),
         (b"Total,2,cat", "row of totals"),
-        (b"1,2," + b"a" * 200_000, "field limit"),
+        (b"1,2," + b"a" * 200_000, "class names"),
     ],
     ids=range(8),
 )

@@ -1,14 +1,19 @@
 """Writes the same examples in each format, with that format's own library. `rows` are dicts with a "client"."""
 
+import bz2
 import contextlib
 import csv
 import gzip
 import json
+import lzma
 import sqlite3
+import zipfile
 
 import h5py
 import numpy as np
+import openpyxl
 import pyarrow
+import pyarrow.feather
 import pyarrow.parquet
 import tensorflow as tf
 
@@ -51,6 +56,53 @@ def write_csv_folder(path, rows):
 
 def write_parquet(path, rows):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, row_group_size=2)
+
+
+def write_partitions(path, rows):
+    pyarrow.parquet.write_to_dataset(pyarrow.Table.from_pylist(rows), path, ["client"], use_threads=False)
+
+
+def write_feather(path, rows):
+    pyarrow.feather.write_feather(pyarrow.Table.from_pylist(rows), path, chunksize=2)
+
+
+def write_workbook(path, rows):
+    def cell(value):
+        """A spreadsheet has no number for these."""
+        return (
+            str(value)
+            if str(value) in ("-0.0", "nan") or (isinstance(value, int) and abs(value) >= 1e15)
+            else value
+        )
+
+    book, names = openpyxl.Workbook(), list(flat(rows[0]))
+    for row in (["A title"], [], names, *([cell(flat(row)[name]) for name in names] for row in rows)):
+        book.active.append(row)
+    book.create_sheet("Empty")
+    with open(path, "wb") as file:
+        book.save(file)
+
+
+def write_zipped_csv(path, rows):
+    write_csv(path, rows)
+    content = path.read_bytes()
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("data.csv", content)
+        archive.writestr("__MACOSX/._data.csv", b"\0")
+
+
+def write_bzip2_csv(path, rows):
+    write_csv(path, rows)
+    path.write_bytes(bz2.compress(path.read_bytes()))
+
+
+def write_xz_split_json(path, rows):
+    document = {
+        "columns": list(rows[0]),
+        "index": list(range(len(rows))),
+        "data": [[r[n] for n in rows[0]] for r in rows],
+    }
+    path.write_bytes(lzma.compress(json.dumps(document).encode()))
 
 
 def write_parquet_parts(path, rows):

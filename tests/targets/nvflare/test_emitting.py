@@ -55,7 +55,7 @@ def test_the_copied_code_imports_only_what_a_site_has(bundles):
             elif isinstance(node, ast.ImportFrom) and not node.level:
                 imported.add(node.module.split(".")[0])
     with_tensorflow = {"tensorflow", "numpy", "h5py", "charset_normalizer"}
-    optional = {"pyarrow", "scipy"}
+    optional = {"openpyxl", "pyarrow", "scipy"}
     assert imported - sys.stdlib_module_names == {
         "federated_job",
         "nvflare",

@@ -12,33 +12,36 @@ from .csv_table import CsvTable
 from .hdf5 import Hdf5Table
 from .json_tables import json_table, site_lines
 from .npz import NpzTable
-from .parquet import ParquetTable
+from .parquet import FeatherTable, ParquetTable
 from .sqlite import SqliteTable
+from .workbook import WorkbookTable, is_workbook
 
-KINDS = "CSV, Parquet, JSON Lines, .npz, TFRecord, LEAF's JSON, or TFF's HDF5 or SQLite"
+KINDS = "CSV, .xlsx, Parquet, Feather, JSON, .npz, TFRecord, LEAF's JSON, or TFF's HDF5 or SQLite"
 # In a folder, only files with these endings are read.
 TABLE_SUFFIX = re.compile(
-    r"\.(csv|tsv|tab|txt|parquet|pq|json|jsonl|ndjson|npz|h5|hdf5|sqlite)(\.gz)?$", re.IGNORECASE
+    r"\.(csv|tsv|tab|txt|parquet|pq|json|jsonl|ndjson|npz|h5|hdf5|sqlite|xlsx|feather|arrow)(\.(gz|bz2|xz|zip))?$",
+    re.IGNORECASE,
 )
 
 # By a pattern for the file's first bytes.
 _BINARY_READERS: dict[bytes, Callable[[Source], Table]] = {
     rb"PK\x03\x04": NpzTable,
     rb"PAR1[\x00-\x08\x0e-\x1f]": ParquetTable,
+    rb"ARROW1\x00": FeatherTable,
     rb"\x89HDF\r\n": Hdf5Table,
     rb"SQLite format 3\x00": SqliteTable,
 }
 _AS_TABLE = "save the table as CSV or Parquet"
 _NOT_READ = {
-    rb"\xd0\xcf\x11\xe0": "an Excel 97 workbook, or another Office file; save the sheet as CSV",
+    rb"\xd0\xcf\x11\xe0": "an Excel 97 workbook, or another Office file; save the sheet as CSV or .xlsx",
     rb"\x93NUMPY": "a single NumPy array; save the inputs and the labels together with np.savez",
     rb"\x80[\x02-\x05]": f"a Python pickle, which is not safe to load; {_AS_TABLE}",
-    rb"ARROW1\x00|FEA1\x00": f"an Arrow or Feather file; {_AS_TABLE}",
+    rb"FEA1\x00": f"a Feather file of version 1; {_AS_TABLE}",
     rb"Obj\x01": f"an Avro file; {_AS_TABLE}",
     rb"RDX[23]\n|X\n\x00\x00": f"an R data file; {_AS_TABLE}",
     rb"MATLAB \d\.\d MAT": f"a MATLAB file; {_AS_TABLE}",
-    rb"\xfd7zXZ\x00|\x5d\x00\x00": "compressed with xz or LZMA; unpack it",
-    rb"BZh\d1AY": "compressed with bzip2; unpack it",
+    rb"\x5d\x00\x00": "compressed with LZMA; unpack it",
+    rb"\x1f\x8b\x08|\xfd7zXZ\x00|BZh\d1AY": "compressed twice; unpack it",
     rb"\x28\xb5\x2f\xfd": "compressed with Zstandard; unpack it",
     rb"7z\xbc\xaf|Rar!\x1a|.{257}ustar[\x00 ]": "an archive of files; unpack it",
     rb"%PDF-": f"a PDF document; {_AS_TABLE}",
@@ -46,7 +49,7 @@ _NOT_READ = {
     rb"(?i)\s*<(!doctype|html|\?xml)": "a web page or XML, as a failed download leaves; fetch the data file itself",
     rb"version https://git-lfs": "a Git LFS pointer; run git lfs pull",
 }
-_JSON_LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
+_JSON_LINES_NAME = re.compile(r"\.(jsonl|ndjson)(\.(gz|bz2|xz|zip))?$", re.IGNORECASE)
 _JSON = re.compile(r'(\s*(#|//|```).*\n)*\s*(\{\s*["\'“}]|\[\s*([\[{]|\]\s*\Z))')
 
 
@@ -57,11 +60,15 @@ def open_table(source: Source) -> Table:
     if source.left_out and _JSON_LINES_NAME.search(path.name):
         return site_lines(TextFile(path, source.encoding, never_fails=True), source.left_out)
     reader = next((each for mark, each in _BINARY_READERS.items() if re.match(mark, start)), None)
-    if source.split_name and reader is not SqliteTable:
-        raise DataError(f"{path} is not a TFF database, so it has no splits; leave out #{source.split_name}")
+    if reader and files.unpacker(path):
+        raise DataError(f"{path} is compressed, and only text and TFRecord files can be read so; unpack it")
+    if reader is NpzTable and is_workbook(path):
+        reader = WorkbookTable
+    if source.split_name and reader not in (SqliteTable, WorkbookTable):
+        raise DataError(
+            f"{path} is not a TFF database or a workbook, so it has no splits; leave out #{source.split_name}"
+        )
     if reader:
-        if files.is_gzip(path):
-            raise DataError(f"{path} is gzipped, and only text and TFRecord files can be read so; unpack it")
         return reader(source)
     if at_site:  # Only the first line may say what kind of file this is.
         start = b"".join(start.splitlines(keepends=True)[:1])
@@ -82,4 +89,4 @@ def open_table(source: Source) -> Table:
         raise DataError(
             f"{path} starts as UTF-8, but its encoding is stated as {text.encoding}; correct that"
         )
-    return json_table(text, source.left_out) if is_json else CsvTable(source, text)
+    return json_table(source, text) if is_json else CsvTable(source, text)

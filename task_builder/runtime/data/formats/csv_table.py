@@ -1,6 +1,7 @@
 """CSV files: finds the separator and the header, and leaves the splitting to the csv module."""
 
 import collections
+import contextlib
 import csv
 import functools
 import itertools
@@ -8,14 +9,15 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ..columns import Names
-from ..errors import DataError, quoted, refuse_row
-from ..numerals import is_number, mark_shown_by, reads_two_ways
+from ..errors import DataError, LeftOut, quoted, refuse_row
+from ..numerals import is_number, mark_shown_by, means_missing, reads_two_ways
 from ..table import Chunk, Source, Table
-from ..text import TextFile
+from ..text import LONGEST_LINE, TextFile
 
 HEADER_ROWS = 50  # The header must be among this many rows, not counting blank ones.
 _CHUNK_ROWS = 1000  # Each has the cells of unused columns too.
 _DELIMITERS = ",;\t|"
+_SPACED_HEADER = re.compile(r'"[^"\r\n]*"( "[^"\r\n]*")+ *[\r\n]')  # As R's write.table makes it.
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)', re.IGNORECASE)
 
 Row = tuple[int, list[str]]
@@ -25,21 +27,22 @@ class CsvTable(Table):
     """Rows are numbered from 1 as a spreadsheet shows them, blank ones included."""
 
     untyped = True
-    text: TextFile
 
     def __init__(self, source: Source, text: TextFile) -> None:
-        self.path, self.text, self._left_out = source.path, text, source.left_out
-        start = text.start()
+        # The csv module has one limit for the whole process, which a long note in an unused column would pass.
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
+        self.text, self._read_lines, start = text, text.lines, text.start()
         stated = _SEPARATOR_LINE.match(start)
-        samples = {
-            each: list(itertools.islice(self._all_rows(each), HEADER_ROWS))
-            for each in (stated[1] if stated else _DELIMITERS)
-        }
+        delimiters = stated[1] if stated else " " if _SPACED_HEADER.match(start) else _DELIMITERS
+        # R's quotes tell its row names from a last column with no name, or a stray comma in every row.
+        self._read_header(source, delimiters, is_quoted=start.startswith('"'))
+
+    def _read_header(self, source: Source, delimiters: str, *, is_quoted: bool) -> None:
+        self.path, self._left_out = source.path, source.left_out
+        samples = {each: list(itertools.islice(self._all_rows(each), HEADER_ROWS)) for each in delimiters}
         self._delimiter, self._header_row, self._header = self._find_header(source, samples)
         header, *below = (cells for number, cells in samples[self._delimiter] if number >= self._header_row)
         self.names = self._header
-        # R's quotes tell its row names from a last column with no name, or a stray comma in every row.
-        is_quoted = start.startswith('"')
         if (
             not source.left_out
             and header == self._header
@@ -91,6 +94,7 @@ class CsvTable(Table):
         """The rows below the header, each with a cell for every column."""
         width, last_name = len(self.names), self.names[-1]
         rows = self._lines() if self._left_out else self._all_rows(self._delimiter, after=self._header_row)
+        first = f"the header in row {self._header_row}" if self._header_row else "the first row"
         for row in rows:
             number, cells = row
             if len(cells) != width or cells[-1] == last_name:
@@ -99,9 +103,8 @@ class CsvTable(Table):
                     continue
                 if len(cells) < width or "".join(cells[width:]).strip():
                     refuse_row(
-                        f"{self.path}: row {number} has {len(cells)} cells, but the header in row "
-                        f"{self._header_row} has {width}; name every column, remove any notes, and put "
-                        f"quotes around a value that holds {self._delimiter!r}",
+                        f"{self.path}: row {number} has {len(cells)} cells, but {first} has {width}; name every "
+                        f"column, remove any notes, and put quotes around a value that holds {self._delimiter!r}",
                         self._left_out,
                     )
                     continue
@@ -111,7 +114,7 @@ class CsvTable(Table):
     def _lines(self) -> Iterator[Row]:
         """A row for each line below the header, since a stray quote would otherwise swallow the rows after it."""
         split = functools.partial(csv.reader, delimiter=self._delimiter, skipinitialspace=True)
-        with self.text.open() as text:
+        with contextlib.closing(self._read_lines(self._left_out)) as text:
             collections.deque(itertools.islice(split(text), self._header_row), maxlen=0)
             for number, line in enumerate(text, self._header_row + 1):
                 try:
@@ -130,17 +133,17 @@ class CsvTable(Table):
     def _all_rows(self, delimiter: str, after: int | None = None) -> Iterator[Row]:
         """Skips blank rows. Bad quoting is an error only after a header's row: a title may hold anything."""
         number = after or 0
-        with self.text.open() as text:
+        with contextlib.closing(self._read_lines(self._left_out and LeftOut())) as text:
             reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
             try:
-                if after:
+                if after is not None:
                     collections.deque(itertools.islice(reader, after), maxlen=0)
                     reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
                 for number, cells in enumerate(reader, number + 1):  # noqa: B020
                     if cells and (cells[0].strip() or any(map(str.strip, cells))):
                         yield number, cells
             except csv.Error as problem:
-                if after:
+                if after is not None:
                     raise DataError(
                         f"{self.path}: row {number + 1} cannot be read ({problem}); look for a stray quote"
                     ) from None
@@ -166,14 +169,36 @@ class CsvTable(Table):
         if not candidates:
             raise DataError(f"{self.path} has no rows; give a header, and a row for each example")
         (known, *_), delimiter, number, cells, problem = max(candidates, key=lambda each: each[0])
-        if not known and _looks_like_data(cells):
-            raise DataError(f"{self.path}: the file has no header; add a first row that names each column")
+        if not known and (names := self._names_without_header(source, samples[delimiter], cells)):
+            return delimiter, 0, names
         if problem:
             for cell in cells:
-                if reason := self.text.why_garbled(cell):
+                if reason := self.text and self.text.why_garbled(cell):
                     raise DataError(f"{self.path}: row {number}: the name {quoted(cell)} {reason}")
             raise DataError(f"{self.path}: taking row {number} as the header, {problem}")
         return delimiter, number, cells
+
+    def _names_without_header(self, source: Source, rows: Sequence[Row], cells: Sequence[str]) -> list[str]:
+        """Empty if the likeliest row may be a header. The last column is the label, unless the spec names another."""
+        names = [f"column_{index}" for index in range(1, len(rows[0][1]) + 1)]
+        if not (_looks_like_data(cells) or set(names).intersection(source.expected)):
+            return []
+        # A word above a column of numbers is a name. At a site, the first row would decide how the others are read.
+        is_doubtful = source.left_out or any(
+            not (is_number(first) or means_missing(first)) and any(map(is_number, below))
+            for first, *below in zip(*(row for _, row in rows), strict=False)
+        )
+        for choice in () if is_doubtful else (names, [*names[:-1], "label"]):
+            with contextlib.suppress(DataError):
+                if source.check_header:
+                    source.check_header(choice)
+                last = "" if choice is names else ", of which the last is the label"
+                self.caution = (
+                    f"the file is read as having no header, with the columns {names[0]} to {names[-1]}{last}; "
+                    f"if row {rows[0][0]} is one, give its columns names that are not numbers"
+                )
+                return choice
+        raise DataError(f"{self.path}: the file has no header; add a first row that names each column")
 
 
 def _looks_like_data(cells: Sequence[str]) -> bool:

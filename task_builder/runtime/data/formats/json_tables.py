@@ -1,34 +1,46 @@
-"""JSON Lines, a JSON array of the same objects, and the JSON of the LEAF benchmark."""
+"""JSON Lines, a JSON array of the same objects, pandas's JSON, and the JSON of the LEAF benchmark."""
 
 import collections
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..columns import Names
 from ..errors import DataError, LeftOut, quoted, refuse_row
 from ..examples import require_equal_lengths
-from ..table import Chunk, Table, sliced
+from ..table import Chunk, Source, Table, sliced
 from ..text import TextFile
 
 _NAMING_ROWS = 1000  # The keys of this many objects name the columns, since writers leave out null values.
 _CHUNK_ROWS = 250  # Each has the values of unused keys too.
+# How an array, LEAF's JSON or pandas's begins. Each is read whole, and may well be one line.
+_DOCUMENT = re.compile(
+    r'\s*(\[|\{\s*"(users|user_data|num_samples|hierarchies|columns)"|\{\s*"[^"]*"\s*:\s*\{)'
+)
 
 Numbered = Iterator[tuple[int, Any]]
 
 
-def json_table(text: TextFile, left_out: LeftOut | None) -> Table:
+def json_table(source: Source, text: TextFile) -> Table:
+    left_out = source.left_out
     with text.open() as file:
-        lines = filter(str.strip, file)
-        first_line, has_more = next(lines), any(lines)
+        lines = filter(
+            str.strip, file if _DOCUMENT.match(text.start()) else text.lines(left_out and LeftOut())
+        )
+        first_line, has_more = next(lines, "{}"), any(lines)
     try:
         document = _decode(text, first_line)
     except DataError:  # The first value goes on over several lines, or the fault is met again.
         with text.open() as file:
             document = _decode(text, file.read())
     else:
-        if isinstance(document, dict) and "user_data" not in document:
+        if (
+            isinstance(document, dict)
+            and "user_data" not in document
+            and (has_more or not _pandas_rows(document, source))
+        ):
             return site_lines(text, left_out) if left_out else ObjectsTable(text, lambda: _lines(text))
         if has_more:
             raise DataError(
@@ -36,10 +48,34 @@ def json_table(text: TextFile, left_out: LeftOut | None) -> Table:
             )
     if isinstance(document, dict) and "user_data" in document:
         return LeafTable(text, document)
-    rows = document if isinstance(document, list) else [document]
+    rows = document if isinstance(document, list) else _pandas_rows(document, source) or [document]
     if left_out:
         return SiteObjectsTable(text, lambda: enumerate(rows, 1), left_out)
     return ObjectsTable(text, lambda: enumerate(rows, 1))
+
+
+def _pandas_rows(document: Any, source: Source) -> list[Any]:
+    """An object for each row, if DataFrame.to_json wrote it with the orient "split", "table", "columns" or "index"."""
+    match document:
+        case {"columns": list(names), "data": list(rows)} if document.keys() <= {"columns", "index", "data"}:
+            names = list(map(str, names))
+            if len(set(names)) == len(names) and all(
+                isinstance(r, list) and len(r) == len(names) for r in rows
+            ):
+                return [dict(zip(names, row, strict=True)) for row in rows]
+        case {"schema": {"fields": _}, "data": list(rows)}:
+            return rows
+        case dict() if document and all(isinstance(each, dict) for each in document.values()):
+            labels = list(dict.fromkeys(label for each in document.values() for label in each))
+            # Only a name that is known tells the columns from the index, which may hold people's names.
+            is_outer, is_inner = (
+                any(map(Names(keys, "").matches, source.expected)) for keys in (list(document), labels)
+            )
+            if is_inner and not is_outer:
+                return list(document.values())
+            if is_outer and not is_inner:
+                return [{name: column.get(label) for name, column in document.items()} for label in labels]
+    return []
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -65,13 +101,12 @@ def _decode(text: TextFile, content: str, line: int | None = None) -> Any:
 
 
 def _lines(text: TextFile, left_out: LeftOut | None = None) -> Numbered:
-    with text.open() as file:
-        for number, line in enumerate(file, 1):
-            if content := line.lstrip("\ufeff").rstrip():  # Joined files repeat the byte-order mark.
-                try:
-                    yield number, _decode(text, content, number)
-                except DataError as problem:
-                    refuse_row(str(problem), left_out)
+    for number, line in enumerate(text.lines(left_out), 1):
+        if content := line.lstrip("\ufeff").rstrip():  # Joined files repeat the byte-order mark.
+            try:
+                yield number, _decode(text, content, number)
+            except DataError as problem:
+                refuse_row(str(problem), left_out)
 
 
 def _objects(text: TextFile, values: Numbered, left_out: LeftOut | None = None) -> Numbered:

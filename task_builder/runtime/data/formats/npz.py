@@ -25,10 +25,12 @@ class NpzTable(Table):
             members = archive.namelist()
         self.names = [name.removesuffix(".npy") for name in members if name.endswith(".npy")]
         self.lists = range(len(self.names))
-        if "xl/workbook.xml" in members or "content.xml" in members:
-            raise DataError(f"{self.path} is a spreadsheet's workbook; save the sheet as CSV")
+        if "xl/workbook.bin" in members or "content.xml" in members:
+            raise DataError(f"{self.path} is a spreadsheet's workbook; save the sheet as CSV or .xlsx")
         if not self.names:
-            raise DataError(f"{self.path} is a zip file that holds no NumPy array; unzip it")
+            raise DataError(
+                f"{self.path} is a zip file that holds no NumPy array, nor just one table; unzip it"
+            )
 
     def chunks(self, columns: Sequence[int], size: int) -> Iterator[Chunk]:
         with zipfile.ZipFile(self.path) as archive, contextlib.ExitStack() as stack:

@@ -1,8 +1,8 @@
-"""Parquet files, read a batch at a time by pyarrow."""
+"""Parquet and Feather files, read a batch at a time by pyarrow."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import IO, Any
 
 from ..errors import DataError, quoted
 from ..table import Cells, Chunk, Source, Table
@@ -11,12 +11,18 @@ _BUFFER_BYTES = 1 << 16  # Without a buffer, pyarrow holds a whole row group.
 
 
 class ParquetTable(Table):
+    kind = "Parquet"
+
     def __init__(self, source: Source) -> None:
         self.path, self._left_out = source.path, source.left_out
         with self._open() as file:
-            schema = file.schema_arrow
+            schema = self._schema(file)
             indices = (schema.pandas_metadata or {}).get("index_columns", ())
-        self.names = schema.names
+        # The file's own column is never replaced by a folder's name.
+        self._constants = {
+            name: value for name, value in source.partition.items() if name not in schema.names
+        }
+        self.names = [*schema.names, *self._constants]
         self.lists = {column for column, kind in enumerate(schema.types) if _is_list(kind)}
         self.indices = {column for column, name in enumerate(self.names) if name in indices}
 
@@ -26,15 +32,29 @@ class ParquetTable(Table):
             raise DataError(f"{self.path}: two columns are named {quoted(twice[0])}; rename one")
         first = 1
         with self._open() as file:
-            for batch in file.iter_batches(size, columns=list(names.values()), use_threads=False):
+            for batch in self._batches(
+                file, [name for name in names.values() if name not in self._constants], size
+            ):
                 rows = range(first, first := first + len(batch))
                 yield from self._converted(batch, rows, names)
+
+    def _reader(self, pyarrow: Any, file: IO[bytes]) -> Any:
+        return pyarrow.parquet.ParquetFile(file, buffer_size=_BUFFER_BYTES, page_checksum_verification=True)
+
+    def _schema(self, reader: Any) -> Any:
+        return reader.schema_arrow
+
+    def _batches(self, reader: Any, names: list[str], size: int) -> Iterator[Any]:
+        return reader.iter_batches(size, columns=names, use_threads=False)
+
+    def _column(self, batch: Any, name: str) -> Cells:
+        return [self._constants[name]] * len(batch) if name in self._constants else _cells(batch.column(name))
 
     def _converted(self, batch: Any, rows: range, names: dict[int, str]) -> Iterator[Chunk]:
         import pyarrow
 
         try:
-            yield Chunk(rows, {column: _cells(batch.column(name)) for column, name in names.items()})
+            yield Chunk(rows, {column: self._column(batch, name) for column, name in names.items()})
         except (
             pyarrow.ArrowException,
             ValueError,
@@ -54,18 +74,31 @@ class ParquetTable(Table):
             import pyarrow.parquet
         except ImportError:
             raise DataError(
-                f"{self.path} is a Parquet file, which needs pyarrow; run pip install 'pyarrow>=17,<22'"
+                f"{self.path} is a {self.kind} file, which needs pyarrow; run pip install 'pyarrow>=17,<22'"
             ) from None
         with self.path.open("rb") as file:  # pyarrow would take some paths for URLs.
             try:
-                yield pyarrow.parquet.ParquetFile(
-                    file, buffer_size=_BUFFER_BYTES, page_checksum_verification=True
-                )
+                yield self._reader(pyarrow, file)
             except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as problem:
                 raise DataError(
-                    f"{self.path} is a damaged Parquet file, or is cut short ({quoted(str(problem))}); "
+                    f"{self.path} is a damaged {self.kind} file, or is cut short ({quoted(str(problem))}); "
                     "copy or write it again"
                 ) from None
+
+
+class FeatherTable(ParquetTable):
+    kind = "Feather"
+
+    def _reader(self, pyarrow: Any, file: IO[bytes]) -> Any:
+        return pyarrow.ipc.open_file(file, options=pyarrow.ipc.IpcReadOptions(use_threads=False))
+
+    def _schema(self, reader: Any) -> Any:
+        return reader.schema
+
+    def _batches(self, reader: Any, names: list[str], size: int) -> Iterator[Any]:
+        for batch in map(reader.get_batch, range(reader.num_record_batches)):
+            batch.select(names).validate(full=True)  # pyarrow takes this format's offsets on trust.
+            yield from (batch[start : start + size] for start in range(0, len(batch), size))
 
 
 def _is_list(kind: Any) -> bool:
