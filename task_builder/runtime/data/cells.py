@@ -20,8 +20,7 @@ MISSING = "is missing"
 NOT_A_CLASS = "is not among the spec's class names"
 _PLAIN = b"0123456789eE+-., "
 _LONG_EXPONENT = re.compile("[eE][+-]?[0-9]{5}")
-# As a spreadsheet or pandas writes a whole number that has lost digits.
-_ROUNDED = re.compile(r"-?[0-9]([.,][0-9]+[eE]|E)\+[0-9]{2}|-?[0-9]{16,}\.0")
+_FLOAT_FORM = re.compile(r"-?(?:[0-9](?:[.,]([0-9]+))?([eE])\+([0-9]{2})|[0-9]{16,}\.0)")
 _ANY_NUMBER = Feature("", "float64", ())
 
 # For a cell, or for most cells if given none. Finding it may read the whole file, so it is asked for only when a
@@ -158,6 +157,16 @@ def read_texts(cells: Cells, *, may_be_empty: bool) -> np.ndarray:
     return np.array(_each(encoded, cells), object)
 
 
+def _is_rounded(text: str) -> bool:
+    """Whether it is a whole number that has lost digits, as pandas or a spreadsheet writes one."""
+    if not (match := _FLOAT_FORM.fullmatch(text)):
+        return False
+    decimals, letter, exponent = match.groups("")
+    # A spreadsheet shortens numbers of twelve digits or more.
+    is_cut = letter == "E" and int(exponent) > max(len(decimals), 10)
+    return is_cut or abs(float(text.replace(",", "."))) >= 2**53
+
+
 def read_ids(cells: Cells, exact_bits: int = 53) -> list[str]:
     """`exact_bits` is the precision of any floats among them."""
 
@@ -167,7 +176,7 @@ def read_ids(cells: Cells, exact_bits: int = 53) -> list[str]:
         if is_missing(cell, in_text=True):
             raise DataError(MISSING)
         if (isinstance(cell, float) and 2**exact_bits <= abs(cell) < math.inf) or (
-            isinstance(cell, str) and _ROUNDED.fullmatch(cell)
+            isinstance(cell, str) and _is_rounded(cell)
         ):
             raise DataError(
                 "is a long number that a spreadsheet or pandas has rounded, which merges clients; "
@@ -179,7 +188,7 @@ def read_ids(cells: Cells, exact_bits: int = 53) -> list[str]:
             raise DataError("is not text or a whole number, as a client's id must be")
         return str(cell).encode(errors="backslashreplace").decode()
 
-    if is_ascii_text(cells) and all(cells) and not any(map(_ROUNDED.fullmatch, set(cells))):
+    if is_ascii_text(cells) and all(cells) and not any(map(_is_rounded, set(cells))):
         return cells
     return _each(client_id, cells)
 

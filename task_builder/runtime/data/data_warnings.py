@@ -17,6 +17,7 @@ _FULL_WIDTH = re.compile(r"[\uff10-\uff5a][\uff01-\uff5e\s]*")
 _WHOLE_NUMBER = re.compile(r"\+?0*([0-9]+?)([.,]0*)?")
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})\]?")
 _PARTS_OF_A_DATA_SET = {"train", "training", "test", "val", "valid", "validation", "eval", "evaluation"}
+_SHEET_ERRORS = {"#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!"}
 _LEAST_COUNTING_ROWS = 8
 
 
@@ -43,7 +44,7 @@ def unusual_form_among(cells: Sequence[object]) -> int | None:
 
 def about_ids(ids: Sequence[str]) -> Iterator[tuple[str, str]]:
     """Pairs of a kind and a warning."""
-    if missing := [each for each in ids if means_missing(each)]:
+    if missing := [each for each in ids if means_missing(each) or each in _SHEET_ERRORS]:
         yield (
             "missing ids",
             f"the client ids {listed(missing)} may stand for a missing value, and each is read as one client; "

@@ -47,8 +47,15 @@ def reading(path: pathlib.Path) -> Iterator[None]:
     """Turns the failures of files and archives into DataError."""
     try:
         yield
-    # zipfile takes some damage for a feature that it lacks.
-    except (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, NotImplementedError) as problem:
+    # zipfile takes some damage for a feature that it lacks, or for a name in another encoding.
+    except (
+        EOFError,
+        zlib.error,
+        lzma.LZMAError,
+        zipfile.BadZipFile,
+        NotImplementedError,
+        UnicodeDecodeError,
+    ) as problem:
         raise DataError(f"{path} is damaged or cut short ({problem}); copy or write it again") from problem
     except OSError as problem:
         raise DataError(f"cannot read {path}: {problem.strerror or problem}") from problem

@@ -1,6 +1,7 @@
 """A folder with a TFRecord file, or a table, for each client."""
 
 import dataclasses
+import functools
 import gzip
 import hashlib
 import os
@@ -144,8 +145,7 @@ def _partition_files(folder: pathlib.Path) -> Iterator[pathlib.Path]:
 
 def table_source(folder: Source, path: pathlib.Path) -> Source:
     """For one of `table_files`."""
-    pairs = (
-        map(urllib.parse.unquote, part.split("=", 1)) for part in path.relative_to(folder.path).parts[:-1]
-    )
+    unquote = functools.partial(urllib.parse.unquote, errors="backslashreplace")
+    pairs = (map(unquote, part.split("=", 1)) for part in path.relative_to(folder.path).parts[:-1])
     partition = {name: None if value == "__HIVE_DEFAULT_PARTITION__" else value for name, value in pairs}
     return dataclasses.replace(folder, path=path, partition=partition)

@@ -119,6 +119,7 @@ class _Reader:
         insists = self.wanted.needs_clients and bool(self.wanted.client_flag)
         wanted, empty = dataclasses.replace(self.wanted, needs_clients=insists), []
         tables = table_files(folder.path, self.findings)
+        is_partitioned = any(path.parent != folder.path for path in tables.values())
         by_naming: dict[bool, pathlib.Path] = {}  # The first file that names its clients, and that does not.
         for client, path in tables.items():
             source = table_source(folder, path)
@@ -136,7 +137,7 @@ class _Reader:
                     yield Batch(batch.examples, batch.clients or [client] * len(batch.examples))
             if batch is None:
                 empty.append(path)
-            if len(by_naming) > 1 and wanted.settings.client_column:
+            if len(by_naming) > 1 and (wanted.settings.client_column or is_partitioned):
                 raise DataError(
                     f"{by_naming[False]} has no column {quoted(wanted.client_column)}, which {by_naming[True].name} "
                     "has, so its rows have no client; add that column"

@@ -33,6 +33,7 @@ FORMS = {
     "pandas's index": json.dumps(dict(zip(["first", "second"], ROWS, strict=True))),
     "pandas's table": json.dumps({"schema": {"fields": []}, "data": ROWS}),
     "write.table": '"client" "x0" "x1" "y"\n"1" "al" 0.5 2 1\n"2" "bo" 1.5 3 0\n',
+    "a title in quotes": '"My study" "spring"\nclient,x0,x1,y\nal,0.5,2,1\nbo,1.5,3,0\n',
     "a long note": f"client,x0,x1,y,note\nal,0.5,2,1,{'n' * 200_000}\nbo,1.5,3,0,\n",
 }
 
@@ -70,10 +71,11 @@ def test_without_a_header_the_last_column_is_the_label_unless_the_spec_names_one
     [
         ("csv", "1.2345678901234568e+18"),
         ("csv", "1.23457E+15"),
+        ("csv", "1e+16"),
         ("csv", "9007199254740992.0"),
         ("parquet", 2.0**53),
         ("json_lines", 1e18),
-        ("workbook", 1.23456789012345e18),
+        ("workbook", 1234567890123450),
     ],
 )
 def test_a_rounded_id_is_refused(tmp_path, writer, client):
@@ -81,6 +83,32 @@ def test_a_rounded_id_is_refused(tmp_path, writer, client):
     with pytest.raises(DataError, match="has rounded, which merges clients"):
         open_clients(tmp_path / "data", SCHEMA)
     assert open_clients(tmp_path / "data", SCHEMA, split=Split(1)).count(0) == 2
+
+
+def test_an_exact_id_is_kept_in_any_form(tmp_path):
+    ids = ["1.000000000000000000e+00", "1.1e+07", "1000000000000001.0", "1E+05"]
+    writers.write_csv(tmp_path / "data", [ROWS[0] | {"client": each} for each in ids])
+    assert list(open_clients(tmp_path / "data", SCHEMA).ids) == sorted(ids)
+
+
+def test_pandas_s_index_is_no_input(tmp_path):
+    rows = [{"pid": 907, "client": "al", "a": 5, "y": 1}]
+    (tmp_path / "data").write_text(
+        json.dumps({"schema": {"fields": [], "primaryKey": ["pid"]}, "data": rows})
+    )
+    with pytest.raises(DataError, match="'pid' is left out as an index"):
+        open_clients(tmp_path / "data", SCHEMA)
+
+
+def test_partitions_make_up_no_client_and_merge_none(tmp_path):
+    table = pyarrow.Table.from_pylist(ROWS).drop(["client"])
+    for name in ("client=%E8", "client=%E9"):
+        (tmp_path / name).mkdir()
+        pyarrow.parquet.write_table(table, tmp_path / name / "0.parquet")
+    assert len(open_clients(tmp_path, SCHEMA).ids) == 2
+    pyarrow.parquet.write_table(table, tmp_path / "part-0.parquet")
+    with pytest.raises(DataError, match=r"part-0\.parquet has no column 'client'"):
+        open_clients(tmp_path, SCHEMA)
 
 
 def test_a_float_is_an_id_only_while_it_is_exact(tmp_path):
@@ -125,7 +153,7 @@ def test_one_of_several_sheets_must_be_named(tmp_path):
         open_clients(path, SCHEMA)
     with pytest.raises(DataError, match="no sheet 'Other'"):
         open_clients(f"{path}#Other", SCHEMA)
-    with pytest.raises(DataError, match=r"row 6, column 3 .* is missing"):
+    with pytest.raises(DataError, match="row 6 has a formula with no saved value"):
         open_clients(f"{path}#Sheet", SCHEMA)
     assert parsed(read_examples(f"{path}#Sheet", SCHEMA, at_site=True)) == POOLED
 

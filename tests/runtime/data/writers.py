@@ -68,11 +68,11 @@ def write_feather(path, rows):
 
 def write_workbook(path, rows):
     def cell(value):
-        """A spreadsheet has no number for these."""
+        """As text, if a spreadsheet's 15 digits cannot hold it."""
         return (
-            str(value)
-            if str(value) in ("-0.0", "nan") or (isinstance(value, int) and abs(value) >= 1e15)
-            else value
+            value
+            if isinstance(value, str) or (str(value) != "-0.0" and float(f"{value:.15g}") == value)
+            else str(value)
         )
 
     book, names = openpyxl.Workbook(), list(flat(rows[0]))

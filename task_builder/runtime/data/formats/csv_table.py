@@ -33,7 +33,7 @@ class CsvTable(Table):
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
         self.text, self._read_lines, start = text, text.lines, text.start()
         stated = _SEPARATOR_LINE.match(start)
-        delimiters = stated[1] if stated else " " if _SPACED_HEADER.match(start) else _DELIMITERS
+        delimiters = stated[1] if stated else _DELIMITERS + (" " if _SPACED_HEADER.match(start) else "")
         # R's quotes tell its row names from a last column with no name, or a stray comma in every row.
         self._read_header(source, delimiters, is_quoted=start.startswith('"'))
 

@@ -17,7 +17,7 @@ _NAMING_ROWS = 1000  # The keys of this many objects name the columns, since wri
 _CHUNK_ROWS = 250  # Each has the values of unused keys too.
 # How an array, LEAF's JSON or pandas's begins. Each is read whole, and may well be one line.
 _DOCUMENT = re.compile(
-    r'\s*(\[|\{\s*"(users|user_data|num_samples|hierarchies|columns)"|\{\s*"[^"]*"\s*:\s*\{)'
+    r'\A\s*(\[|\{\s*"columns"|\{\s*"[^"]*"\s*:\s*\{)|"(users|user_data|num_samples|hierarchies)"\s*:'
 )
 
 Numbered = Iterator[tuple[int, Any]]
@@ -27,7 +27,7 @@ def json_table(source: Source, text: TextFile) -> Table:
     left_out = source.left_out
     with text.open() as file:
         lines = filter(
-            str.strip, file if _DOCUMENT.match(text.start()) else text.lines(left_out and LeftOut())
+            str.strip, file if _DOCUMENT.search(text.start()) else text.lines(left_out and LeftOut())
         )
         first_line, has_more = next(lines, "{}"), any(lines)
     try:
@@ -51,7 +51,11 @@ def json_table(source: Source, text: TextFile) -> Table:
     rows = document if isinstance(document, list) else _pandas_rows(document, source) or [document]
     if left_out:
         return SiteObjectsTable(text, lambda: enumerate(rows, 1), left_out)
-    return ObjectsTable(text, lambda: enumerate(rows, 1))
+    table = ObjectsTable(text, lambda: enumerate(rows, 1))
+    match document:
+        case {"schema": {"primaryKey": list(keys)}}:  # pandas's index.
+            table.indices = {column for column, name in enumerate(table.names) if name in keys}
+    return table
 
 
 def _pandas_rows(document: Any, source: Source) -> list[Any]:

@@ -17,13 +17,12 @@ class ParquetTable(Table):
         self.path, self._left_out = source.path, source.left_out
         with self._open() as file:
             schema = self._schema(file)
+            names, kinds = schema.names, schema.types
             indices = (schema.pandas_metadata or {}).get("index_columns", ())
         # The file's own column is never replaced by a folder's name.
-        self._constants = {
-            name: value for name, value in source.partition.items() if name not in schema.names
-        }
-        self.names = [*schema.names, *self._constants]
-        self.lists = {column for column, kind in enumerate(schema.types) if _is_list(kind)}
+        self._constants = {name: value for name, value in source.partition.items() if name not in names}
+        self.names = [*names, *self._constants]
+        self.lists = {column for column, kind in enumerate(kinds) if _is_list(kind)}
         self.indices = {column for column, name in enumerate(self.names) if name in indices}
 
     def chunks(self, columns: Sequence[int], size: int) -> Iterator[Chunk]:
