@@ -242,7 +242,7 @@ def test_a_databases_splits_are_never_mixed(tmp_path):
             open_clients(name, SCHEMA)
 
 
-@pytest.mark.parametrize("kind", ["parquet", "json_lines", "leaf", "hdf5", "sqlite"])
+@pytest.mark.parametrize("kind", ["parquet", "json_lines", "leaf", "hdf5", "sqlite", "workbook", "bzip2_csv"])
 @settings(derandomize=True, max_examples=60, deadline=None)
 @given(share=st.floats(0, 1, exclude_max=True), byte=st.none() | st.sampled_from(b'\0\x01"[{,9\xff'))
 def test_damage_never_crashes(tmp_path_factory, kind, share, byte):

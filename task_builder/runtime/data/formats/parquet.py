@@ -78,7 +78,7 @@ class ParquetTable(Table):
         with self.path.open("rb") as file:  # pyarrow would take some paths for URLs.
             try:
                 yield self._reader(pyarrow, file)
-            except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as problem:
+            except (pyarrow.ArrowException, OSError, ValueError, OverflowError, MemoryError) as problem:
                 raise DataError(
                     f"{self.path} is a damaged {self.kind} file, or is cut short ({quoted(str(problem))}); "
                     "copy or write it again"
