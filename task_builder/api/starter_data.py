@@ -271,11 +271,9 @@ class _Guess:
             return named
         (output,) = self._model.outputs
         possible = [i for i, column in enumerate(self._columns) if _may_be_label(column, output)]
-        named_like = [
-            i for name in _LABEL_NAMES for i in self._table.header.matches(name) if i not in self._named
-        ]
-        if named_like := [i for i in named_like if i in possible]:
-            return named_like[0]
+        named_like = (i for name in _LABEL_NAMES for i in self._table.header.matches(name))
+        if likely := [i for i in named_like if i in possible and i not in self._named]:
+            return likely[0]
         free = [i for i in self._free if i in possible] or self._free
         classes = output.class_count if _is_classifier(output) else None
         fitting = [i for i in free if len(_distinct(self._columns[i])) == classes]

@@ -15,7 +15,7 @@ from task_builder.models.keras.tracing import unrolled_inference
 from task_builder.models.loading import read_keras
 from task_builder.proto.privacy_report_pb2 import TaskRecord
 from task_builder.support.diagnostics import InputError
-from task_builder.support.user_files import Destination, PathLike, ends_with, refusal, user_path
+from task_builder.support.user_files import Destination, PathLike, ends_with, user_path
 
 Arrays = Sequence[np.ndarray]
 
@@ -100,8 +100,10 @@ def _form(model_folder: pathlib.Path, output: pathlib.Path) -> tuple[str, Form]:
             f"a {name} file" if name else "a folder (a name with no extension)" for name in forms
         )
         found = f"a {extension} file" if extension else "a folder"
-        raise refusal(
-            output, f"a {FORMATS[file_format].kind} cannot be exported as {found}", f"name one of: {choices}"
+        raise InputError.of(
+            f"a {FORMATS[file_format].kind} cannot be exported as {found}",
+            f"name one of: {choices}",
+            at=output,
         )
     return extension, forms[extension]
 

@@ -30,7 +30,7 @@ def file_path(given: PathLike, flag: str) -> pathlib.Path:
     if not os.fspath(given):
         raise InputError.of(f"{flag} is empty", "give the path of a file")
     if os.path.basename(given) in ("", ".", "..") or os.path.isdir(user_path(given)):
-        raise refusal(given, f"this names a folder, and {flag} takes a file", "add the file's name")
+        raise InputError.of(f"this names a folder, and {flag} takes a file", "add the file's name", at=given)
     return user_path(given)
 
 
@@ -51,7 +51,7 @@ def check_outside_bundles(folder: pathlib.Path, shown: PathLike, flag: str) -> N
     real = pathlib.Path(os.path.realpath(folder))
     if bundle := next(filter(_is_bundle, (real, *real.parents)), None):
         message = f"this is inside the bundle {printable(str(bundle))}, which holds only what a build wrote"
-        raise refusal(shown, message, f"choose a {flag} outside it")
+        raise InputError.of(message, f"choose a {flag} outside it", at=shown)
 
 
 def ends_with(path: pathlib.Path, mark: bytes) -> bool:
@@ -114,7 +114,7 @@ class Destination:
                     raise self._kept_beside(new)
 
     def _refusal(self, message: str) -> InputError:
-        return refusal(self.path, message, f"choose another {self.flag}")
+        return InputError.of(message, f"choose another {self.flag}", at=self.path)
 
     def _kept_beside(self, new: pathlib.Path) -> InputError:
         # A link's own folder may be read-only, or on another disk.
@@ -126,7 +126,7 @@ class Destination:
             "this changed while the command ran, so it was not replaced; "
             f"the new {self.kind} is at {printable(str(kept))}"
         )
-        return refusal(self.path, message, "compare the two, and keep what you want of each")
+        return InputError.of(message, "compare the two, and keep what you want of each", at=self.path)
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -135,10 +135,6 @@ class Destination:
                 yield
         except OSError as failure:
             raise self._refusal(f"cannot write the {self.kind}: {failure.strerror or failure}") from None
-
-
-def refusal(path: PathLike, message: str, help: str) -> InputError:
-    return InputError.of(message, help, at=path)
 
 
 def _is_bundle(folder: pathlib.Path) -> bool:

@@ -10,7 +10,7 @@ from task_builder.runtime.data_settings import locate
 from task_builder.spec.catalog import LOSS_NAMES
 from task_builder.support import toolchain
 from task_builder.support.diagnostics import Diagnostic, InputError, has_errors, printable
-from task_builder.support.user_files import Destination, folder_of, refusal, user_path
+from task_builder.support.user_files import Destination, folder_of, user_path
 
 _MOST_CLIENTS = 10_000
 
@@ -43,7 +43,7 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     output = Destination.claim(flags.output, "--output", "spec", lambda _: "it exists already")
     if not is_text(output.path.name) or output.path.suffix.lower() in OTHER_LANGUAGES:
         message = "init writes protobuf's text format, since its comments say what to fill in"
-        raise refusal(output.path, message, "give --output a name that ends in .textproto")
+        raise InputError.of(message, "give --output a name that ends in .textproto", at=output.path)
     if flags.clients is not None and not 2 <= flags.clients <= _MOST_CLIENTS:
         help = f"give a number from 2 to {_MOST_CLIENTS:,}, or leave it out for a task of real size"
         raise InputError.of(f"--clients is {flags.clients}", help)

@@ -141,7 +141,7 @@ def writing(folder: pathlib.Path) -> Iterator[None]:
 
 
 def refusal(path: pathlib.Path, message: str, help: str = _ELSEWHERE) -> InputError:
-    return user_files.refusal(path, message, help)
+    return InputError.of(message, help, at=path)
 
 
 @contextlib.contextmanager

@@ -22,8 +22,8 @@ from task_builder.report.sections import simulation as run_section
 from task_builder.report.sections.model_noise import too_much_noise
 from task_builder.report.sections.simulation import SimulationRecord
 from task_builder.report.statement.verdict import Verdict, is_sampled, judge, unit_of
-from task_builder.support.diagnostics import printable
-from task_builder.support.user_files import Destination, PathLike, ends_with, file_path, refusal
+from task_builder.support.diagnostics import InputError, printable
+from task_builder.support.user_files import Destination, PathLike, ends_with, file_path
 
 
 def render_page(
@@ -145,7 +145,7 @@ class PageOutput:
             return "" if ends_with(found, mark) else f"it is not a page that {command} wrote"
 
         if file_path(path, flag).suffix.lower() not in (".html", ".htm"):
-            raise refusal(path, "the page's name must end in .html", f"choose another {flag}")
+            raise InputError.of("the page's name must end in .html", f"choose another {flag}", at=path)
         return cls(Destination.claim(path, flag, "page", objection), mark)
 
     @property

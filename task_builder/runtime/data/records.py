@@ -35,9 +35,9 @@ def write_records(path: str | os.PathLike[str], examples: Iterable[bytes]) -> No
 
 def raw_records(path: pathlib.Path) -> Iterator[bytes]:
     with reading(path):
-        if files.unpacker(path) and not files.is_gzip(path):
-            raise DataError(f"{path} is compressed, and a TFRecord file may only be gzipped; unpack it")
         compression = "GZIP" if files.is_gzip(path) else ""
+        if not compression and files.unpacker(path):
+            raise DataError(f"{path} is compressed, and a TFRecord file may only be gzipped; unpack it")
     count = 0
     try:
         for record in _record_iterator(os.fsencode(path.absolute()), compression):

@@ -9,7 +9,7 @@ from task_builder.spec.text.editing import SEAL, Changes, TextForm, edited, is_t
 from task_builder.spec.text.reading import OTHER_LANGUAGES, read_spec
 from task_builder.spec.text.spec import Spec
 from task_builder.support.diagnostics import InputError
-from task_builder.support.user_files import Destination, PathLike, file_path, refusal, user_path
+from task_builder.support.user_files import Destination, PathLike, file_path, user_path
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,9 @@ class SpecOutput:
         """`source` is what `spec` was read from."""
         path = file_path(given, "--output")
         if path.suffix.lower() in OTHER_LANGUAGES:
-            raise refusal(path, "a spec is written as .textproto, .json or .binpb", "choose another --output")
+            raise InputError.of(
+                "a spec is written as .textproto, .json or .binpb", "choose another --output", at=path
+            )
         is_path = isinstance(source, str | os.PathLike)
         in_place = is_path and os.path.realpath(user_path(str(source))) == os.path.realpath(path)
 

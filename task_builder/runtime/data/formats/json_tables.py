@@ -35,12 +35,10 @@ def json_table(source: Source, text: TextFile) -> Table:
     except DataError:  # The first value goes on over several lines, or the fault is met again.
         with text.open() as file:
             document = _decode(text, file.read())
+        rows = _pandas_rows(document, source)
     else:
-        if (
-            isinstance(document, dict)
-            and "user_data" not in document
-            and (has_more or not _pandas_rows(document, source))
-        ):
+        rows = [] if has_more else _pandas_rows(document, source)
+        if isinstance(document, dict) and "user_data" not in document and not rows:
             return site_lines(text, left_out) if left_out else ObjectsTable(text, lambda: _lines(text))
         if has_more:
             raise DataError(
@@ -48,7 +46,7 @@ def json_table(source: Source, text: TextFile) -> Table:
             )
     if isinstance(document, dict) and "user_data" in document:
         return LeafTable(text, document)
-    rows = document if isinstance(document, list) else _pandas_rows(document, source) or [document]
+    rows = document if isinstance(document, list) else rows or [document]
     if left_out:
         return SiteObjectsTable(text, lambda: enumerate(rows, 1), left_out)
     table = ObjectsTable(text, lambda: enumerate(rows, 1))
