@@ -20,6 +20,11 @@ def kernels_from_tff(bundles, client, folder):
     return _in_new_process(folder, "_kernels", bundles, client)
 
 
+def last_weights(bundles, clients, rounds, folder):
+    """For each bundle of a task with no label: all of its weights, after so many rounds on these clients' rows."""
+    return _in_new_process(folder, "_last_weights", bundles, clients, rounds)
+
+
 def _in_new_process(folder, *job):
     (folder / "job").write_bytes(pickle.dumps(job))
     command = [sys.executable, "-m", "tests.tff_executor", folder / "job", folder / "results"]
@@ -37,6 +42,21 @@ def _kernels(path, client):
     first = training.next(training.initialize(), data).state
     states = [first, *(training.next(first, data).state for _ in range(2))]
     return [tf.nest.flatten(training.get_model_weights(state))[0] for state in states]
+
+
+def _last_weights(path, clients, rounds):
+    import tensorflow as tf
+
+    import task_builder
+
+    process = task_builder.load_bundle(path).training_process()
+    state, data = (
+        process.initialize(),
+        [tf.data.Dataset.from_tensor_slices((rows,)).batch(7) for rows in clients],
+    )
+    for _ in range(rounds):
+        state = process.next(state, data).state
+    return tf.nest.flatten(state.global_model_weights)
 
 
 def _run(task, batch_size, rounds):

@@ -1,9 +1,11 @@
-"""Writes two models and data/ beside the spec, from the text of a play: python make_inputs.py PLAY.txt
+"""Writes three models and data/ beside the spec, from the text of a play: python make_inputs.py PLAY.txt
 
 A speech starts after an empty line, with a line that holds its speaker's name and a colon. Each speaker is a client.
+data/phones.csv has raw text instead: five lines, drawn at random, for each of 20,000 phones.
 """
 
 import argparse
+import csv
 import pathlib
 import string
 from collections.abc import Iterator
@@ -17,6 +19,8 @@ IDS = {character: number for number, character in enumerate("\n" + string.printa
 SYMBOLS = 2 + len(IDS)
 STEPS = 48
 HELD_OUT_SHARE = 0.1
+PHONES, LINES_ON_A_PHONE = 20_000, 5
+WORDS, WORD_IDS = 12, 1003  # Of a line; and for padding, an unknown word, the start and 1,000 words.
 
 layers = tf.keras.layers
 
@@ -55,13 +59,21 @@ def write_data(folder: pathlib.Path, text: str) -> None:
         np.savez_compressed(folder / "data" / f"{name}.npz", x=x, y=y, **clients)
 
 
-def recurrent_model() -> tf.keras.Model:
+def write_phones(path: pathlib.Path, text: str) -> None:
+    lines = [line for _, line in spoken_lines(text)]
+    drawn = np.random.default_rng(0).integers(len(lines), size=PHONES * LINES_ON_A_PHONE)
+    with path.open("w", encoding="utf-8", newline="") as file:
+        rows = ((number // LINES_ON_A_PHONE, lines[index]) for number, index in enumerate(drawn))
+        csv.writer(file).writerows([("client", "text"), *rows])
+
+
+def recurrent_model(steps: int = STEPS, symbols: int = SYMBOLS, units: int = 128) -> tf.keras.Model:
     return tf.keras.Sequential(
         [
-            tf.keras.Input([STEPS], dtype="int32"),
-            layers.Embedding(SYMBOLS, 32, tf.initializers.RandomNormal(stddev=1), mask_zero=True),
-            layers.GRU(128, return_sequences=True),
-            layers.Dense(SYMBOLS),
+            tf.keras.Input([steps], dtype="int32"),
+            layers.Embedding(symbols, 32, tf.initializers.RandomNormal(stddev=1), mask_zero=True),
+            layers.GRU(units, return_sequences=True),
+            layers.Dense(symbols),
         ]
     )
 
@@ -81,9 +93,11 @@ def transformer(width: int = 64) -> tf.keras.Model:
 
 def make_inputs(folder: pathlib.Path, text: str) -> None:
     write_data(folder, text)
+    write_phones(folder / "data" / "phones.csv", text)
     tf.keras.utils.set_random_seed(0)
     transformer().save(folder / "transformer.keras")
     recurrent_model().save(folder / "model.keras")
+    recurrent_model(WORDS, WORD_IDS, 32).save(folder / "words.keras")
 
 
 if __name__ == "__main__":

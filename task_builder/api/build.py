@@ -48,7 +48,7 @@ def build(
     given = task.model.path if in_memory is None else in_memory
     with explaining_full_disk(destination), contextlib.ExitStack() as stack:
         with checked.warnings.told_with_errors():
-            source = stack.enter_context(local_model(given, from_spec=model is None))
+            source = None if task.tally else stack.enter_context(local_model(given, from_spec=model is None))
         if source is not given:  # Only now can its privacy record be read.
             checked = run_front_end(spec, options, saved_model, source)
         stack.enter_context(checked.warnings.told_with_errors())

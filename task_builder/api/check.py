@@ -6,7 +6,7 @@ import os
 import pathlib
 from collections.abc import Iterable, Iterator, Sequence
 
-from task_builder.api.earlier_tasks import read_history
+from task_builder.api.earlier_tasks import FoundStatistics, read_found_statistics, read_history
 from task_builder.bundle.manifest import content_hash
 from task_builder.privacy.history import UNREAD_ORIGIN, History
 from task_builder.proto.report_pb2 import TaskReport
@@ -14,6 +14,7 @@ from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.spec.resolve.options import ResolveOptions
 from task_builder.spec.resolve.records import stated_unit
 from task_builder.spec.resolve.resolver import Resolution, draft_task, resolve
+from task_builder.spec.statistics import Statistics
 from task_builder.spec.text.reading import read_spec, spec_from_message
 from task_builder.spec.text.spec import Spec
 from task_builder.support.diagnostics import Diagnostic, InputError, Severity, choice_help, error, quoted
@@ -66,6 +67,7 @@ class Checked:
     warnings: Warnings
     history: History
     model_hash: str  # Empty unless the model is a local file or folder.
+    statistics: Statistics | None = None
 
 
 def run_front_end(
@@ -89,15 +91,20 @@ def run_front_end(
         serving=serving_of(targets_named(targets)),
     )
     draft = draft_task(spec, overrides)
+    if draft.task.tally and not (saved_model is None and at_hand is None):
+        raise InputError(spec.locate(error("a STATISTICS task takes no model", "leave it out", field="mode")))
     model = _local_model(draft.task.model.path if at_hand is None else at_hand)
-    history = History()
+    history, found = History(), FoundStatistics()
     if not spec.has_syntax_errors:
         units = stated_unit(draft.root).nouns(targets_named(targets))
         public = spec.config.differential_privacy.public_data_tasks
-        history = read_history(draft.earlier_paths, model, units, public)
-    if model is None and at_hand is None:
+        found = read_found_statistics(draft.statistics_path, units)
+        history = read_history(draft.earlier_paths, model, units, public, found)
+    if draft.task.tally:
+        history = dataclasses.replace(history, initial_weights="")
+    elif model is None and at_hand is None:
         history = dataclasses.replace(history, initial_weights=UNREAD_ORIGIN)
-    resolution = resolve(spec, dataclasses.replace(overrides, history=history))
+    resolution = resolve(spec, dataclasses.replace(overrides, history=history, statistics=found.statistics))
     _refuse_unfit_targets(spec, resolution, targets)
     if resolution.config.targets:
         resolution.config.targets[:] = targets
@@ -107,7 +114,7 @@ def run_front_end(
         warnings.add(
             dict.fromkeys(found for name in targets for found in TARGETS[name].limits(resolution.task))
         )
-    return Checked(spec, resolution, targets, warnings, history, _hash(model))
+    return Checked(spec, resolution, targets, warnings, history, _hash(model), found.statistics)
 
 
 def _refuse_unfit_targets(spec: Spec, resolution: Resolution, targets: Sequence[str]) -> None:

@@ -1,5 +1,7 @@
 """Reads the records of earlier tasks from their bundles and reports, and from the model."""
 
+import dataclasses
+import json
 import pathlib
 from collections.abc import Collection, Sequence
 
@@ -7,23 +9,62 @@ from google.protobuf import json_format
 
 from task_builder.bundle import layout
 from task_builder.bundle.reading import load_bundle
-from task_builder.models.privacy_record import read_record
-from task_builder.privacy.history import EARLIER_TASKS, SEPARATION, UNKNOWN_ORIGIN, History, is_sound
+from task_builder.models.privacy_record import parse_record, read_record
+from task_builder.privacy.history import (
+    EARLIER_TASKS,
+    SEPARATION,
+    STATISTICS,
+    UNKNOWN_ORIGIN,
+    History,
+    is_sound,
+)
 from task_builder.privacy.plan import Condition
 from task_builder.proto.privacy_report_pb2 import TaskRecord
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.report.statement.restating import bundle_records
+from task_builder.runtime.stored import NewerFormatError
+from task_builder.spec.statistics import Statistics, read_statistics
 from task_builder.support.diagnostics import Diagnostic, InputError, error, printable, quoted, warning
 from task_builder.targets import targets_named
 
 _MAX_REPORT_BYTES = 64 << 20
 
 
+@dataclasses.dataclass(frozen=True)
+class FoundStatistics:
+    statistics: Statistics | None = None
+    tasks: Sequence[TaskRecord] = ()  # That found them.
+    problems: Sequence[Diagnostic] = ()
+
+
+def read_found_statistics(path: pathlib.Path | None, units: Collection[str]) -> FoundStatistics:
+    """Of data.statistics. Statistics that cannot be counted are not given."""
+    if path is None:
+        return FoundStatistics()
+    try:
+        statistics = read_statistics(path)
+        tasks = parse_record(json.dumps(statistics.privacy_record))
+    except InputError as failure:
+        cause, help = failure.diagnostics[0].message, failure.diagnostics[0].help
+    except (NewerFormatError, ValueError, TypeError):
+        cause, help = "its privacy record cannot be read", "export the statistics again"
+    else:
+        if not (cause := _clash(tasks[-1], units)):
+            return FoundStatistics(statistics, tasks)
+        help = "find the statistics with this task's unit of privacy and targets"
+    message = f"cannot use the statistics at {printable(str(path))}: {cause}"
+    return FoundStatistics(problems=[error(message, help, field=STATISTICS)])
+
+
 def read_history(
-    paths: Sequence[pathlib.Path], model: pathlib.Path | None, units: Collection[str], public: Collection[str]
+    paths: Sequence[pathlib.Path],
+    model: pathlib.Path | None,
+    units: Collection[str],
+    public: Collection[str],
+    statistics: FoundStatistics = FoundStatistics(),
 ) -> History:
     """`units` are the new task's, and `public` its public_data_tasks. A file's faults go into `problems`."""
-    problems: list[Diagnostic] = []
+    problems = list(statistics.problems)
     tasks: list[TaskRecord] = []
     origin = UNKNOWN_ORIGIN
     try:
@@ -32,6 +73,7 @@ def read_history(
     except InputError as failure:
         problems += failure.diagnostics
 
+    tasks += statistics.tasks
     listed: dict[str, pathlib.Path] = {}
     for path in paths:
         try:

@@ -1,20 +1,23 @@
-"""Turns a server checkpoint back into a model."""
+"""Turns a server checkpoint back into a model, or into statistics."""
 
 import contextlib
 import gzip
+import json
 import os
 import pathlib
+import re
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
 from task_builder.bundle import layout
 from task_builder.bundle.manifest import content_hash
-from task_builder.bundle.reading import Bundle, load_bundle
+from task_builder.bundle.reading import Bundle, load_bundle, read_config
+from task_builder.runtime.stored import to_plain
 from task_builder.support import toolchain
 from task_builder.support.diagnostics import Diagnostic, InputError, Location, warning
 from task_builder.support.disk import explaining_full_disk
-from task_builder.support.user_files import Destination, PathLike, file_path, user_path
+from task_builder.support.user_files import Destination, PathLike, ends_with, file_path, user_path
 
 _CHECKPOINT_END = (0xDB4775248B80FB57).to_bytes(8, "little")  # The magic number of TensorFlow's tables.
 
@@ -23,7 +26,8 @@ def export(bundle: Bundle | PathLike, checkpoint: PathLike, output: PathLike) ->
     """Writes the weights in a server checkpoint as a model, and returns warnings.
 
     `output` ending in .npz or .tflite gives that; otherwise it is the kind of model that the bundle was built from.
-    It replaces only an earlier export of a task with the same name.
+    With data.columns, two files beside it prepare raw rows. A STATISTICS task gives a .json file, and a page
+    beside it. It replaces only an earlier export of a task with the same name.
 
     Raises:
       InputError: The bundle is damaged, the checkpoint is not of its task, or `output` cannot be written.
@@ -37,12 +41,72 @@ def claim_model(bundle: Bundle, output: PathLike) -> Destination:
     toolchain.ensure_tff(lambda message: None)
     from task_builder.models.export import claim_output
 
+    _claim_companions(bundle, user_path(output))
+    if bundle.finds_statistics:
+        if file_path(output, "--output").suffix.lower() != ".json":
+            raise InputError.of(
+                "a STATISTICS task has no model", "name a .json file for its result", at=output
+            )
+        return _claim_beside(bundle, user_path(output))
     return claim_output(
         output,
         bundle.path / layout.MODEL,
         bundle.report.task.population_name,
         lambda found: content_hash(found) == bundle.manifest.input_hashes.get("model"),
     )
+
+
+def companions(bundle: Bundle, output: pathlib.Path) -> list[pathlib.Path]:
+    """The files that go beside `output`. Each model has its own, under a name that Python can import."""
+    if bundle.finds_statistics:
+        return [output.parent / f"{output.stem}.html"]
+    stem = re.sub(r"\W|^(?=\d)", "_", f"{output.name}_columns")
+    return [output.parent / f"{stem}{end}" for end in (".json", ".py") if read_config(bundle).data.columns]
+
+
+def _claim_companions(bundle: Bundle, output: pathlib.Path) -> list[Destination]:
+    return [_claim_beside(bundle, path) for path in companions(bundle, output)]
+
+
+def _claim_beside(bundle: Bundle, path: pathlib.Path) -> Destination:
+    mark = _mark(bundle, path)
+    objection = f"it is not a file that export wrote for {bundle.report.task.population_name}"
+    return Destination.claim(
+        path, "--output", "file", lambda found: "" if ends_with(found, mark) else objection
+    )
+
+
+def _mark(bundle: Bundle, path: pathlib.Path) -> bytes:
+    """Ends such a file, in its own syntax. A population's name is safe in each."""
+    words = f"build_task export {bundle.report.task.population_name}"
+    forms = {
+        ".json": f',\n  "written_by": "{words}"\n}}',
+        ".html": f"\n<!-- {words} -->",
+        ".py": f"\n\n# {words}",
+    }
+    return f"{forms[path.suffix.lower()]}\n".encode()
+
+
+def _write_marked(bundle: Bundle, destination: Destination, text: str) -> None:
+    is_json = destination.path.suffix.lower() == ".json"
+    body = text.rstrip().removesuffix("\n}") if is_json else text.rstrip()
+    destination.write(body.encode() + _mark(bundle, destination.path))
+
+
+def _preparation(bundle: Bundle) -> list[str]:
+    """The columns as JSON, and the code that applies them."""
+    from task_builder.runtime import raw_columns
+    from task_builder.spec.resolve.data import data_settings
+
+    settings, row = data_settings(read_config(bundle)), bundle.report.example_schema[0]
+    fields = {
+        "format_version": 1,
+        "dtype": row.dtype,
+        "shape": list(row.shape),
+        "columns": to_plain(settings.columns),
+        "class_names": settings.class_names,
+    }
+    return [json.dumps(fields, indent=2), pathlib.Path(raw_columns.__file__).read_text(encoding="utf-8")]
 
 
 def _export(opened: Bundle, checkpoint: pathlib.Path, output: PathLike) -> tuple[Diagnostic, ...]:
@@ -92,6 +156,7 @@ def export_weights(
     toolchain.ensure_tff(lambda message: None)
     from task_builder.api.checkpoint_record import checkpoint_record
     from task_builder.bundle.contents import initial_weights
+    from task_builder.local.runs.statistics import file_and_page
     from task_builder.models.export import export_model
     from task_builder.runtime.round import graphs
 
@@ -112,8 +177,15 @@ def export_weights(
         for kind in ("trainable", "non_trainable")
     )
     tasks, warnings = checkpoint_record(bundle, state or {}, checkpoint)
+    others = _claim_companions(bundle, output.path)
+    if bundle.finds_statistics:
+        for destination, text in zip((output, *others), file_and_page(bundle, found, tasks), strict=True):
+            _write_marked(bundle, destination, text)
+        return warnings
     with output.staged() as new:
         export_model(bundle.path / layout.MODEL, trainable, non_trainable, new, tasks)
+    for destination, text in zip(others, _preparation(bundle) if others else (), strict=True):
+        _write_marked(bundle, destination, text)
     if output.path.suffix.lower() == ".tflite":
         warnings += _needed_tensorflow_ops(output.path)
     return warnings

@@ -128,6 +128,10 @@ def _require_something_to_plan(spec: Spec) -> None:
         found = error(
             "mode is EVAL_ONLY, which has no mechanism to choose", "plan the training task", field="mode"
         )
+    elif spec.config.mode == spec_pb2.TaskMode.STATISTICS:
+        found = error(
+            "mode is STATISTICS, which has no mechanism to choose", "`check` shows its noise", field="mode"
+        )
     elif privacy.unit == spec_pb2.PrivacyUnit.RECORD:
         message = "with unit: RECORD there is no separation or mechanism to choose"
         found = error(message, "`check` shows the noise of a batch size and steps", field=f"{_PRIVACY}.unit")
@@ -225,6 +229,7 @@ class _Search:
         self._options = ResolveOptions(
             population_name=checked.resolution.task.population_name,
             history=checked.history,
+            statistics=checked.statistics,
             serving=self._serving,
         )
         self._available = as_written(available)

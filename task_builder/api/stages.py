@@ -19,6 +19,7 @@ from task_builder.models.loading import load_model
 from task_builder.models.metrics.fitting import Metric, fit_metrics
 from task_builder.models.privacy_record import write_record
 from task_builder.models.saving import save_model
+from task_builder.models.tally import tally_model
 from task_builder.privacy.totals import add_total, task_id_of
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.report.render.page import render_page
@@ -39,7 +40,8 @@ def fill_bundle(
     task = checked.resolution.task
     progress("Loading the model")
     targets = targets_named(checked.targets)
-    model = load_model(source, task.model, unroll=not all(target.runs_loops for target in targets))
+    unroll = not all(target.runs_loops for target in targets)
+    model = tally_model(task.tally) if task.tally else load_model(source, task.model, unroll=unroll)
     if refusals := [found for target in targets for found in target.refusals(model)]:
         raise InputError(*refusals)
     require_public(model.fitted_parts, task.model)
@@ -98,7 +100,7 @@ def _report(
     report.MergeFrom(
         TaskReport(
             metric_results=assembling.metric_results((metric.key for metric in metrics), rejected),
-            model=assembling.model_entry(compiled.model),
+            model=None if compiled.task.tally else assembling.model_entry(compiled.model),
             example_schema=assembling.schema_entries(compiled.model),
             training_traffic=assembling.traffic_entry(training.traffic, targets_named(targets))
             if training

@@ -1,16 +1,19 @@
 """Writes a short commented spec that fits a model."""
 
+import contextlib
 import dataclasses
 import math
 import os
 import pathlib
 import string
+import tempfile
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 
 from google.protobuf import text_encoding
 
 from task_builder.api.starter_data import DataLines, DataRequest, data_lines, try_reading
+from task_builder.api.starter_model import starter_model
 from task_builder.models.keras.keras3 import adapters
 from task_builder.models.loading import load_model
 from task_builder.models.losses.known import LOGIT_OPS, LOSSES, PROBABILITY_OPS
@@ -47,7 +50,7 @@ federated_learning {
   learning_process {
     type: FED_AVG
     # Tune these and clip_norm with `build_task tune`.
-    client_learning_rate: 0.1
+    client_learning_rate: $client_rate
     server_learning_rate: $server_rate
     server_momentum: 0.9
     runtime_config { report_goal: $goal }  # Devices in a round. The more, the less the noise matters.
@@ -61,7 +64,7 @@ differential_privacy {
   type: BLT  # Noise correlated over rounds. Its guarantee does not need the server to sample devices.
   noise_tuned_for: FINAL_MODEL  # Fits that correlation to the server's momentum and schedule.
   clip_norm: $clip
-  metrics_share: 0.1  # This part of the budget pays for noise on the metrics, so ε covers them.$exact
+  metrics_share: 0.1  # This part of the budget pays for noise on the metrics, so ε covers them.$cap$exact
   population_size: $population
 }
 """)
@@ -104,13 +107,15 @@ def starter_spec(
     data: DataRequest | None = None,
     clients: int | None = None,
     warn: Callable[[Diagnostic], None] = lambda _: None,
+    made: tuple[pathlib.Path, DataLines] | None = None,
 ) -> str:
     """With `clients`, the task is sized for a rehearsal. Without `spec_folder`, the model's path is absolute.
 
-    `warn` is told what the author must still state, and what reading `data` by the new spec finds.
+    `warn` is told what the author must still state, and what reading `data` by the new spec finds. `made` is a
+    starter model that is not yet at `model_path`, and its lines.
     """
-    model, settings = _fitting_settings(model_path, loss)
-    table = data_lines(model, data) if data else DataLines()
+    model, settings = _fitting_settings(made[0] if made else model_path, loss)
+    table = made[1] if made else data_lines(model, data) if data else DataLines()
     path = model_path.parent.resolve() / model_path.name
     lines = [f"path: {_quoted(os.path.relpath(path, spec_folder.resolve()) if spec_folder else str(path))}"]
     for output in model.outputs:
@@ -148,11 +153,25 @@ def starter_spec(
         label_name=label_name if isinstance(model.batch_spec[0], Mapping) and not settings.outputs else "",
         model=textwrap.indent("\n".join(lines), "  "),
         data=table.block,
+        client_rate=f"{table.learning_rate or 0.1:g}",
+        cap=f"\n  metrics_cap: {table.metrics_cap:g}  # A device's loss counts as at most this."
+        if table.metrics_cap
+        else "",
         metrics="\n".join(_metric_lines(model)),
     )
-    for found in (*table.to_state, *(try_reading(model, data, text) if data else ())):
+    can_read = data and (data.is_public or not made)
+    for found in (*table.to_state, *(try_reading(model, data, text) if data and can_read else ())):
         warn(found)
     return text
+
+
+@contextlib.contextmanager
+def made_model(data: DataRequest, loss: str | None) -> Iterator[tuple[pathlib.Path, DataLines]]:
+    """A starter model in a temporary file, and what the spec is to say of the table."""
+    starter = starter_model(data, loss)
+    with tempfile.TemporaryDirectory() as folder:
+        starter.model.save(path := pathlib.Path(folder, "model.keras"))
+        yield path, starter.lines
 
 
 def _for_rehearsal(clients: int) -> dict[str, object]:

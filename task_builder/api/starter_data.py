@@ -24,14 +24,14 @@ from task_builder.spec.resolve.data import data_settings
 from task_builder.spec.text.reading import parse_spec
 from task_builder.support.diagnostics import Diagnostic, InputError, printable, warning
 
-_LABEL_NAMES = (*USUAL_LABEL_NAMES, "class", "outcome")
-_CLIENT_NAMES = [
+LABEL_NAMES = (*USUAL_LABEL_NAMES, "class", "outcome")
+CLIENT_NAMES = [
     f"{owner}{ending}"
     for owner in (USUAL_CLIENT_NAME, "user", "device", "site", "hospital", "patient", "subject", "writer")
     for ending in ("", "_id")
 ]
-_OR_PUBLIC = "or, if the table may be published, run init again with --public_data"
-_GUESS = "  # A guess: check it."
+OR_PUBLIC = "or, if the table may be published, run init again with --public_data"
+GUESS = "  # A guess: check it."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +41,7 @@ class DataRequest:
     client_column: str = ""
     encoding: str | None = None
     is_public: bool = False
+    ignore_columns: Sequence[str] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,22 +50,48 @@ class DataLines:
     by_output: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     block: str = ""
     to_state: Sequence[Diagnostic] = ()  # What the table needs, and the spec may not take from it.
+    # For a label that is a number, in place of the usual ones.
+    learning_rate: float | None = None
+    metrics_cap: float | None = None
 
 
-def data_lines(model: Model, request: DataRequest) -> DataLines:
+def surveyed(
+    request: DataRequest, features: Sequence[Feature], labels: Sequence[Feature] = ()
+) -> Survey | None:
+    """None for TFRecord files. `features` are the model's, if there is one."""
     stated = [name for name in (request.label_column, request.client_column) if name]
-    labels = [label.name for label in model.schema.labels]
     try:
-        table = survey(request.path, request.encoding, [*stated, *labels, *_LABEL_NAMES])
+        table = survey(
+            request.path, request.encoding, [*stated, *(each.name for each in labels), *LABEL_NAMES]
+        )
     except DataError as problem:
         raise InputError.of(str(problem)) from None
-    if table is None:
-        return DataLines(block="\n# TFRecord files hold the features by name, so they need no data block.\n")
-    known = [*(feature.name for feature in model.schema.features), *_LABEL_NAMES]
-    if not (request.is_public or _has_header(table, stated, known)):
+    known = [*(feature.name for feature in features), *LABEL_NAMES]
+    if table and not (request.is_public or _has_header(table, stated, known)):
         message = "what was read as the columns' names may be a row of data, which must not get into the spec"
         help = "add a header; if there is one, name a column with --label_column or --client_column"
         raise InputError.of(message, help, at=request.path)
+    for name in request.ignore_columns:
+        if table and not table.header.matches(name):
+            raise InputError.of(table.header.lacks(name), "correct --ignore_columns", at=request.path)
+    return table
+
+
+def stated_column(table: Survey, request: DataRequest, flag: str) -> int:
+    try:
+        return table.header.require(getattr(request, flag), f"correct --{flag}")
+    except DataError as problem:
+        raise InputError.of(f"{request.path}: {problem}") from None
+
+
+def data_block(lines: Iterable[str]) -> str:
+    body = textwrap.indent("\n".join(lines), "  ")
+    return f"\n# How a table becomes examples.\ndata {{\n{body}\n}}\n"
+
+
+def data_lines(model: Model, request: DataRequest) -> DataLines:
+    if (table := surveyed(request, model.schema.features, model.schema.labels)) is None:
+        return DataLines(block="\n# TFRecord files hold the features by name, so they need no data block.\n")
     guess = _Guess(model, request, table)
     lines = [
         *guess.label_lines(),
@@ -73,11 +100,8 @@ def data_lines(model: Model, request: DataRequest) -> DataLines:
         *guess.input_lines(),
         *guess.fill_lines(),
     ]
-    body = textwrap.indent("\n".join(lines), "  ")
     classes = {output.name: list(guess.class_lines(output)) for output in model.outputs}
-    return DataLines(
-        classes, f"\n# How a table becomes examples.\ndata {{\n{body}\n}}\n", tuple(guess.to_state())
-    )
+    return DataLines(classes, data_block(lines), tuple(guess.to_state()))
 
 
 def _has_header(table: Survey, stated: Sequence[str], known: Sequence[str]) -> bool:
@@ -129,16 +153,23 @@ class _Guess:
             for column in self._columns_named_for(feature.name, math.prod(feature.shape))
         }
         # Where each file is a client, a column of patients or users lies within the clients.
-        usual = [USUAL_CLIENT_NAME] if table.has_own_clients else _CLIENT_NAMES
-        self._client = self._stated("client_column") if request.client_column else self._first_of(usual)
-        ids = [i for name in _CLIENT_NAMES if name.endswith("_id") for i in header.matches(name)]
+        usual = [USUAL_CLIENT_NAME] if table.has_own_clients else CLIENT_NAMES
+        self._client = (
+            stated_column(table, request, "client_column") if request.client_column else self._first_of(usual)
+        )
+        ids = [i for name in CLIENT_NAMES if name.endswith("_id") for i in header.matches(name)]
         self._weight = self._first_of(USUAL_WEIGHT_NAMES) if model.outputs[0].loss_name else None
+        ids += [i for name in request.ignore_columns for i in header.matches(name)]
         taken = {self._client, self._weight, *self._named, *header.indices, *ids}
         self._free = [
             i for i, column in enumerate(self._columns) if i not in taken and not column.counts_rows
         ]
         if not model.outputs[0].name:
-            self._label = self._stated("label_column") if request.label_column else self._likely_label()
+            self._label = (
+                stated_column(table, request, "label_column")
+                if request.label_column
+                else self._likely_label()
+            )
         elif request.label_column:
             message = "--label_column does not say which of the model's outputs it is for"
             raise InputError.of(message, "leave it out, and set label_column in each of the spec's outputs")
@@ -154,11 +185,11 @@ class _Guess:
         if self._label is not None:
             usual = [i for name in self._usual_labels for i in self._table.header.matches(name)]
             is_certain = self._request.label_column or set(usual) == {self._label}
-            yield f"label_column: {self._name(self._label)}{'' if is_certain else _GUESS}"
+            yield f"label_column: {self._name(self._label)}{'' if is_certain else GUESS}"
 
     def client_lines(self) -> Iterator[str]:
         if self._client is not None:
-            yield f"client_column: {self._name(self._client)}{'' if self._request.client_column else _GUESS}"
+            yield f"client_column: {self._name(self._client)}{'' if self._request.client_column else GUESS}"
         elif not self._table.has_own_clients:
             # It decides whose privacy is protected, so a column that merely could be it stays a comment.
             likely = [i for i in self._free if i not in self._inputs]
@@ -169,19 +200,19 @@ class _Guess:
 
     def weight_lines(self) -> Iterator[str]:
         if self._weight is not None:
-            yield f"weight_column: {self._name(self._weight)}{_GUESS}"
+            yield f"weight_column: {self._name(self._weight)}{GUESS}"
 
     def input_lines(self) -> Iterator[str]:
         if not self._named and len(inputs := self._model.schema.inputs) == 1:
             size, count = math.prod(inputs[0].shape), len(self._inputs)
             if count == size or (count == 1 and self._inputs[0] in self._table.header.lists):
-                yield from _listing("input_columns", map(self._name, self._inputs))
+                yield from listing("input_columns", map(self._name, self._inputs))
             else:
                 yield f"# The model takes {size} values, and {count} columns are left. List them in input_columns."
         used = {self._client, self._weight, *self._label_columns, *self._inputs}
         ignored = [i for i, column in enumerate(self._columns) if i not in used and column.name.strip()]
         if ignored:
-            yield from _listing("ignore_columns", dict.fromkeys(map(self._name, ignored)))
+            yield from listing("ignore_columns", dict.fromkeys(map(self._name, ignored)))
 
     def fill_lines(self) -> Iterator[str]:
         if not self._request.is_public:
@@ -192,7 +223,7 @@ class _Guess:
             return
         for index, feature in self._with_gaps():
             column = self._columns[index]
-            mean = float(f"{column.total / column.numbers:.2g}")
+            mean = float(f"{column.mean:.2g}")
             value = round(mean) if feature.stored_as == "int64_list" or mean.is_integer() else mean
             found = f"{column.missing:,} of {column.rows:,} are missing. This is near the others' mean."
             yield f'fill_missing {{ column: {self._name(index)} value: "{value}" }}  # {found}'
@@ -206,7 +237,7 @@ class _Guess:
             yield 'class_names: ["NAME"]'
         else:
             yield "# In the order of the model's outputs. They are from your data, and are published with the task."
-            yield from _listing("class_names", map(spec_string, names))
+            yield from listing("class_names", map(spec_string, names))
 
     def to_state(self) -> Iterator[Diagnostic]:
         if self._request.is_public:
@@ -216,10 +247,10 @@ class _Guess:
                 message = (
                     f"the labels in {self._name(column)} need class_names, which init does not copy from data"
                 )
-                yield warning(printable(message), f"the spec builds once you state them there, {_OR_PUBLIC}")
+                yield warning(printable(message), f"the spec builds once you state them there, {OR_PUBLIC}")
         if gaps := ", ".join(self._name(index) for index, _ in self._with_gaps()):
             message = f"the gaps in {gaps} need fill_missing, whose value init does not take from data"
-            yield warning(printable(message), f"state it in the spec, {_OR_PUBLIC}")
+            yield warning(printable(message), f"state it in the spec, {OR_PUBLIC}")
 
     def _with_gaps(self) -> Iterator[tuple[int, Feature]]:
         for index in self._inputs:
@@ -253,7 +284,7 @@ class _Guess:
     @property
     def _usual_labels(self) -> list[str]:
         # Beside a column named label, y is a coordinate.
-        return [*USUAL_LABEL_NAMES, self._model.schema.label.name]
+        return [*USUAL_LABEL_NAMES, self._model.schema.labels[0].name]
 
     @property
     def _label_columns(self) -> list[int]:
@@ -264,14 +295,14 @@ class _Guess:
 
     def _likely_label(self) -> int | None:
         """None if the label has numbered columns, or no column is left."""
-        label = self._model.schema.label
+        label = self._model.schema.labels[0]
         if len(self._columns_named_for(label.name, math.prod(label.shape))) > 1:
             return None
         if (named := self._first_of(self._usual_labels)) is not None:
             return named
         (output,) = self._model.outputs
         possible = [i for i, column in enumerate(self._columns) if _may_be_label(column, output)]
-        named_like = (i for name in _LABEL_NAMES for i in self._table.header.matches(name))
+        named_like = (i for name in LABEL_NAMES for i in self._table.header.matches(name))
         if likely := [i for i in named_like if i in possible and i not in self._named]:
             return likely[0]
         free = [i for i in self._free if i in possible] or self._free
@@ -295,12 +326,6 @@ class _Guess:
         return next(
             (i for name in names for i in self._table.header.matches(name) if i not in self._named), None
         )
-
-    def _stated(self, flag: str) -> int:
-        try:
-            return self._table.header.require(getattr(self._request, flag), f"correct --{flag}")
-        except DataError as problem:
-            raise InputError.of(f"{self._request.path}: {problem}") from None
 
     def _name(self, column: int) -> str:
         return spec_string(self._columns[column].name)
@@ -326,7 +351,7 @@ def _distinct(column: Column) -> list[str]:
     return [by_form[form] for form in sorted(by_form)]
 
 
-def _listing(field: str, names: Iterable[str]) -> Iterator[str]:
+def listing(field: str, names: Iterable[str]) -> Iterator[str]:
     """On one line if they fit. A name is never broken."""
     rows = [""]
     for name in names:

@@ -53,10 +53,12 @@ def tune(
     checked = run_front_end(spec, Options(targets=options.targets), model)
     task = checked.resolution.task
     with checked.warnings.told_with_errors(), contextlib.ExitStack() as stack:
-        if not task.built_training:
+        if task.tally or not task.built_training:
             help = "use mode: TRAINING_AND_EVAL or TRAINING_ONLY"
             raise InputError.of(
-                "an EVAL_ONLY task trains nothing, so it has nothing to tune", help, field="mode"
+                f"a task of mode {task.mode.name} trains nothing, so it has nothing to tune",
+                help,
+                field="mode",
             )
         # Sites that each add noise of their own cannot be stood in for.
         goal = task.built_training.cohort.report_goal

@@ -1,5 +1,6 @@
 /** Checks an app's examples against a manifest, and flattens them into the arrays that a program takes. */
 
+import { prepare } from "./columns.js";
 import { DeviceError } from "./errors.js";
 import { applyVocabulary, UnknownToken } from "./vocabulary.js";
 
@@ -57,13 +58,14 @@ export function readBroadcast(manifest, broadcast) {
  * @returns {Column}
  */
 function readColumn(feature, examples) {
+  const rowSize = sizeOf(feature.shape);
+  if (feature.columns) return { feature, rowSize, values: prepare(feature, examples) };
   const title = `the feature '${feature.name}'`;
   if (!Object.hasOwn(examples, feature.name)) {
     const names = Object.keys(examples).map((name) => `'${name}'`);
     throw new DeviceError(`the examples lack ${title}; they have ${names.join(", ") || "nothing"}`);
   }
   const given = examples[feature.name];
-  const rowSize = sizeOf(feature.shape);
   if (feature.vocabulary) {
     return { feature, rowSize, values: lookedUp(title, feature, feature.vocabulary, given) };
   }

@@ -2,9 +2,10 @@
 
 import { DeviceError } from "./errors.js";
 
+/** @import { RawColumn } from "./columns.js" */
 /** @import { Vocabulary } from "./vocabulary.js" */
 
-const FORMAT_VERSION = 2;
+const FORMAT_VERSION = 3;
 const FIELDS = [
   ...["format_version", "population_name", "phase", "program_sha256", "batch_size", "epochs", "max_batches"],
   ...["min_example_count", "features", "class_names", "state_size", "draws_size", "broadcast", "upload"],
@@ -26,6 +27,7 @@ const VOCABULARY_FIELDS = [
  * @property {boolean} is_label
  * @property {number | null} [ignored] The label that marks padding. It may lie outside the range.
  * @property {Vocabulary} [vocabulary] Makes the values above of what the app holds.
+ * @property {RawColumn[]} [columns] The app then holds these, by their own names, and not the feature.
  */
 
 /**

@@ -15,7 +15,7 @@ from task_builder.bundle.manifest import FileHash, Manifest, read_manifest
 from task_builder.bundle.migration import plan_from_report
 from task_builder.privacy.plan import PrivacyPlan
 from task_builder.proto.report_pb2 import TaskReport
-from task_builder.proto.spec_pb2 import TaskConfig
+from task_builder.proto.spec_pb2 import TaskConfig, TaskMode
 from task_builder.runtime.stored import from_plain
 from task_builder.spec.text.reading import read_spec
 from task_builder.support import toolchain
@@ -35,6 +35,10 @@ class Bundle:
         """Whether the build wrote this file or folder, such as has("odp", "training")."""
         prefix = "/".join(parts) + "/"
         return any(f"{name}/".startswith(prefix) for name in self.manifest.files)
+
+    @property
+    def finds_statistics(self) -> bool:
+        return self.report.task.mode == TaskMode.STATISTICS
 
     def training_process(self) -> Any:
         """A tff.templates.IterativeProcess, which also has `get_model_weights`."""

@@ -42,6 +42,8 @@ def show_run(heading: str, simulation: Simulation, console: Console) -> None:
     console.show("\n".join(lines))
     console.show(f"\nRun: {simulation.path}\nCheckpoint: {simulation.checkpoint}")
     console.show(f"Report: {simulation.path / 'report.html'}")
+    if simulation.statistics:
+        console.show(f"Statistics: {simulation.statistics}, and {simulation.statistics.with_suffix('.html')}")
 
 
 class RoundDisplay:

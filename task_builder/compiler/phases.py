@@ -13,6 +13,7 @@ from task_builder.compiler.lowering.walker import serialize
 from task_builder.compiler.processes import composing, record_steps
 from task_builder.compiler.processes.measuring import Meter
 from task_builder.compiler.processes.noised_metrics import NoisedMeter
+from task_builder.compiler.processes.statistics import compose_statistics
 from task_builder.compiler.verify.mixing import refuse_mixing
 from task_builder.compiler.verify.site_steps import verify_steps
 from task_builder.compiler.verify.traffic import Traffic
@@ -23,6 +24,7 @@ from task_builder.models.model import Model
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.runtime.round import graphs
 from task_builder.spec.metrics_noise import vector_bound
+from task_builder.spec.tally import Tally
 from task_builder.spec.task import Evaluation, Task, Training
 from task_builder.support.diagnostics import Diagnostic, InputError
 
@@ -59,6 +61,8 @@ class Emitted:
 @unseeded_ops_allowed()
 def compile_phases(task: Task, model: Model, metrics: Sequence[Metric]) -> dict[str, Phase]:
     """By name, for each of the task's phases."""
+    if task.tally and task.training:
+        return {task.training.name: _statistics(task, task.tally, task.training, model)}
     _require_room_for_bands(task, model)
     compiler = (_SiteSteps if task.unit.within_a_site else _WholeUpdates)(task, model, metrics)
     return {phase.name: getattr(compiler, phase.name)(phase) for phase in task.phases}
@@ -125,6 +129,18 @@ class _SiteSteps:
         lowered = lower(self._first, next_, self._model.schema, self._parsing, sampled)
         traffic = verify_steps(lowered, step_claims(self._plan, self._bound, training=training))
         return Phase({"initialize": self._first, "next": next_}, lowered.round, traffic)
+
+
+def _statistics(task: Task, tally: Tally, training: Training, model: Model) -> Phase:
+    process = compose_statistics(tally, model, training)
+    first, next_ = serialize(process.initialize), serialize(process.next)
+    if training.privacy and task.unit.within_a_site:
+        lowered = lower(first, next_, model.schema, parsing_graph(model.schema), Sampled(1, (1, 1)))
+        traffic = verify_steps(lowered, step_claims(training.privacy, tally.bound, training=True))
+    else:
+        lowered = lower(first, next_, model.schema, batching_graph(model, task.batch_size))
+        traffic = verify(lowered, training_claims(training, tally.bound))
+    return Phase({"initialize": first, "next": next_}, lowered.round, traffic)
 
 
 def band_bytes(task: Task, model: Model) -> int:

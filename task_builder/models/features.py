@@ -65,7 +65,7 @@ def weight_feature(name: str) -> Feature:
 
 def batch_spec(x_spec: Any, schema: ExampleSchema) -> tuple[Any, ...]:
     labels = collections.OrderedDict((label.name, spec_of(label)) for label in schema.labels)
-    y_spec = labels if schema.more_labels else spec_of(schema.label)
+    y_spec = labels if schema.more_labels else spec_of(schema.labels[0])
     return (x_spec, y_spec, spec_of(schema.weight)) if schema.weight else (x_spec, y_spec)
 
 

@@ -16,6 +16,7 @@ EXACT_METRICS = "differential_privacy.exact_metrics"
 PUBLIC_DATA_TASKS = "differential_privacy.public_data_tasks"
 ADAPTED = "model.adapted_to_public_data"
 FORMAT = "format_version"  # The bundle's.
+STATISTICS = "data.statistics"
 EARLIER_TASKS = "differential_privacy.earlier_tasks"
 
 UNKNOWN_ORIGIN = (

@@ -128,6 +128,12 @@ class PrivacyRequest:
     server: ServerSteps = dataclasses.field(default_factory=ServerSteps)
     tuned_for_final_model: bool = False
     servers_sample: bool = False  # Whether every serving target does, when the spec states it.
+    finds_statistics: bool = False  # The update is then a tally, and the clip norm its bound.
+
+    @property
+    def work(self) -> str:
+        """What its rounds are of, in a sentence."""
+        return "statistics" if self.finds_statistics else "evaluation" if self.only_evaluates else "training"
 
     @property
     def only_evaluates(self) -> bool:

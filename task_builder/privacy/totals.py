@@ -181,6 +181,8 @@ def task_id_of(resolved: TaskConfig, report: TaskReport, history: History, weigh
     config = TaskConfig()
     config.CopyFrom(resolved)
     config.model.ClearField("path")
+    if config.data.statistics:  # Its values are in the columns by now.
+        config.data.ClearField("statistics")
     config.differential_privacy.ClearField("earlier_tasks")
     spec = config.SerializeToString(deterministic=True).hex()
     earlier = sorted(task.id for task in history.tasks)

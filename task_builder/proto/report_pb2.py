@@ -16,7 +16,7 @@ from task_builder.proto import privacy_report_pb2 as task__builder_dot_proto_dot
 from task_builder.proto import spec_pb2 as task__builder_dot_proto_dot_spec__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftask_builder/proto/report.proto\x12\x0ctask_builder\x1a\'task_builder/proto/privacy_report.proto\x1a\x1dtask_builder/proto/spec.proto\"\x9f\x14\n\nTaskReport\x12\x46\n\x12\x61pplied_algorithms\x18\x01 \x01(\x0b\x32*.task_builder.TaskReport.AppliedAlgorithms\x12>\n\x0emetric_results\x18\x03 \x01(\x0b\x32&.task_builder.TaskReport.MetricResults\x12\x46\n\x12\x64p_hyperparameters\x18\x04 \x01(\x0b\x32*.task_builder.TaskReport.DpHyperparameters\x12\x38\n\x0b\x64iagnostics\x18\x64 \x03(\x0b\x32#.task_builder.TaskReport.Diagnostic\x12,\n\x07privacy\x18\x65 \x01(\x0b\x32\x1b.task_builder.PrivacyReport\x12.\n\x04task\x18\x66 \x01(\x0b\x32 .task_builder.TaskReport.Summary\x12\x34\n\x05model\x18g \x01(\x0b\x32%.task_builder.TaskReport.ModelSummary\x12\x38\n\x0e\x65xample_schema\x18h \x03(\x0b\x32 .task_builder.TaskReport.Feature\x12:\n\x10training_traffic\x18i \x01(\x0b\x32 .task_builder.TaskReport.Traffic\x12<\n\x12\x65valuation_traffic\x18j \x01(\x0b\x32 .task_builder.TaskReport.Traffic\x12\x31\n\x07\x61ndroid\x18k \x01(\x0b\x32 .task_builder.TaskReport.Android\x12?\n\x0f\x64\x65vice_programs\x18l \x03(\x0b\x32&.task_builder.TaskReport.DeviceProgram\x1a\xf3\x01\n\x11\x41ppliedAlgorithms\x12\x36\n\rlearning_algo\x18\x01 \x01(\x0e\x32\x1f.task_builder.LearningAlgo.Enum\x12\x36\n\x10\x63lient_optimizer\x18\x02 \x01(\x0e\x32\x1c.task_builder.Optimizer.Enum\x12\x36\n\x10server_optimizer\x18\x03 \x01(\x0e\x32\x1c.task_builder.Optimizer.Enum\x12\x36\n\rdp_aggregator\x18\x04 \x01(\x0e\x32\x1f.task_builder.DpAggregator.Enum\x1a\xa8\x02\n\rMetricResults\x12\x18\n\x10\x61\x63\x63\x65pted_metrics\x18\x01 \x01(\t\x12\x18\n\x10rejected_metrics\x18\x02 \x01(\t\x12\x44\n\nrejections\x18\x64 \x03(\x0b\x32\x30.task_builder.TaskReport.MetricResults.Rejection\x12\x44\n\tshortened\x18\x65 \x03(\x0b\x32\x31.task_builder.TaskReport.MetricResults.Shortening\x1a)\n\tRejection\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x1a,\n\nShortening\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08odp_name\x18\x02 \x01(\t\x1a\xdc\x01\n\x11\x44pHyperparameters\x12\x15\n\x08\x64p_delta\x18\x01 \x01(\x02H\x00\x88\x01\x01\x12\x17\n\ndp_epsilon\x18\x02 \x01(\x02H\x01\x88\x01\x01\x12\x1d\n\x10noise_multiplier\x18\x03 \x01(\x02H\x02\x88\x01\x01\x12\x19\n\x0c\x64p_clip_norm\x18\x04 \x01(\x02H\x03\x88\x01\x01\x12\x1b\n\x13num_training_rounds\x18\x05 \x01(\x03\x42\x0b\n\t_dp_deltaB\r\n\x0b_dp_epsilonB\x13\n\x11_noise_multiplierB\x0f\n\r_dp_clip_norm\x1a\x8d\x01\n\nDiagnostic\x12\x10\n\x08severity\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04help\x18\x03 \x01(\t\x12\r\n\x05\x66ield\x18\x04 \x01(\t\x12\x0c\n\x04\x66ile\x18\x05 \x01(\t\x12\x0c\n\x04line\x18\x06 \x01(\x05\x12\x0e\n\x06\x63olumn\x18\x07 \x01(\x05\x12\x13\n\x0bsource_line\x18\x08 \x01(\t\x1a\xa1\x01\n\x07Summary\x12\x17\n\x0fpopulation_name\x18\x01 \x01(\t\x12)\n\x04mode\x18\x02 \x01(\x0e\x32\x1b.task_builder.TaskMode.Enum\x12\x0e\n\x06rounds\x18\x03 \x01(\x05\x12\x13\n\x0breport_goal\x18\x04 \x01(\x03\x12\x1c\n\x14max_aggregation_size\x18\x05 \x01(\x03\x12\x0f\n\x07targets\x18\x06 \x03(\t\x1aj\n\x0cModelSummary\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x1c\n\x14trainable_parameters\x18\x02 \x01(\x03\x12 \n\x18non_trainable_parameters\x18\x03 \x01(\x03\x12\x0c\n\x04loss\x18\x04 \x01(\t\x1am\n\x07\x46\x65\x61ture\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tstored_as\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x03(\x05\x12\x10\n\x08is_label\x18\x05 \x01(\x08\x12\x11\n\tis_weight\x18\x06 \x01(\x08\x1aX\n\x08Transfer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x05\x12\r\n\x05\x62ytes\x18\x04 \x01(\x03\x12\x11\n\tsent_once\x18\x05 \x01(\x08\x1a\x8a\x01\n\x0b\x41ggregation\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x05\x12\r\n\x05\x62ytes\x18\x04 \x01(\x03\x12\x0e\n\x06method\x18\x05 \x01(\t\x12\x0f\n\x07\x63lipped\x18\x06 \x01(\x08\x12\x0e\n\x06noised\x18\x07 \x01(\x08\x12\x0f\n\x07reaches\x18\x08 \x03(\t\x1a\xa2\x01\n\x07Traffic\x12\x35\n\nbroadcasts\x18\x01 \x03(\x0b\x32!.task_builder.TaskReport.Transfer\x12:\n\x0c\x61ggregations\x18\x02 \x03(\x0b\x32$.task_builder.TaskReport.Aggregation\x12\x12\n\nbytes_down\x18\x03 \x01(\x03\x12\x10\n\x08\x62ytes_up\x18\x04 \x01(\x03\x1aV\n\x07\x41ndroid\x12\x1a\n\x12min_client_version\x18\x01 \x01(\t\x12\x16\n\x0etensorflow_ops\x18\x02 \x03(\t\x12\x17\n\x0funsupported_ops\x18\x03 \x03(\t\x1aX\n\rDeviceProgram\x12\r\n\x05phase\x18\x01 \x01(\t\x12\x12\n\nbytes_once\x18\x02 \x01(\x03\x12\x12\n\nbytes_down\x18\x03 \x01(\x03\x12\x10\n\x08\x62ytes_up\x18\x04 \x01(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ftask_builder/proto/report.proto\x12\x0ctask_builder\x1a\'task_builder/proto/privacy_report.proto\x1a\x1dtask_builder/proto/spec.proto\"\xf6\x14\n\nTaskReport\x12\x46\n\x12\x61pplied_algorithms\x18\x01 \x01(\x0b\x32*.task_builder.TaskReport.AppliedAlgorithms\x12>\n\x0emetric_results\x18\x03 \x01(\x0b\x32&.task_builder.TaskReport.MetricResults\x12\x46\n\x12\x64p_hyperparameters\x18\x04 \x01(\x0b\x32*.task_builder.TaskReport.DpHyperparameters\x12\x38\n\x0b\x64iagnostics\x18\x64 \x03(\x0b\x32#.task_builder.TaskReport.Diagnostic\x12,\n\x07privacy\x18\x65 \x01(\x0b\x32\x1b.task_builder.PrivacyReport\x12.\n\x04task\x18\x66 \x01(\x0b\x32 .task_builder.TaskReport.Summary\x12\x30\n\x07\x63olumns\x18m \x03(\x0b\x32\x1f.task_builder.TaskReport.Column\x12\x34\n\x05model\x18g \x01(\x0b\x32%.task_builder.TaskReport.ModelSummary\x12\x38\n\x0e\x65xample_schema\x18h \x03(\x0b\x32 .task_builder.TaskReport.Feature\x12:\n\x10training_traffic\x18i \x01(\x0b\x32 .task_builder.TaskReport.Traffic\x12<\n\x12\x65valuation_traffic\x18j \x01(\x0b\x32 .task_builder.TaskReport.Traffic\x12\x31\n\x07\x61ndroid\x18k \x01(\x0b\x32 .task_builder.TaskReport.Android\x12?\n\x0f\x64\x65vice_programs\x18l \x03(\x0b\x32&.task_builder.TaskReport.DeviceProgram\x1a\xf3\x01\n\x11\x41ppliedAlgorithms\x12\x36\n\rlearning_algo\x18\x01 \x01(\x0e\x32\x1f.task_builder.LearningAlgo.Enum\x12\x36\n\x10\x63lient_optimizer\x18\x02 \x01(\x0e\x32\x1c.task_builder.Optimizer.Enum\x12\x36\n\x10server_optimizer\x18\x03 \x01(\x0e\x32\x1c.task_builder.Optimizer.Enum\x12\x36\n\rdp_aggregator\x18\x04 \x01(\x0e\x32\x1f.task_builder.DpAggregator.Enum\x1a\xa8\x02\n\rMetricResults\x12\x18\n\x10\x61\x63\x63\x65pted_metrics\x18\x01 \x01(\t\x12\x18\n\x10rejected_metrics\x18\x02 \x01(\t\x12\x44\n\nrejections\x18\x64 \x03(\x0b\x32\x30.task_builder.TaskReport.MetricResults.Rejection\x12\x44\n\tshortened\x18\x65 \x03(\x0b\x32\x31.task_builder.TaskReport.MetricResults.Shortening\x1a)\n\tRejection\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x1a,\n\nShortening\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08odp_name\x18\x02 \x01(\t\x1a\xdc\x01\n\x11\x44pHyperparameters\x12\x15\n\x08\x64p_delta\x18\x01 \x01(\x02H\x00\x88\x01\x01\x12\x17\n\ndp_epsilon\x18\x02 \x01(\x02H\x01\x88\x01\x01\x12\x1d\n\x10noise_multiplier\x18\x03 \x01(\x02H\x02\x88\x01\x01\x12\x19\n\x0c\x64p_clip_norm\x18\x04 \x01(\x02H\x03\x88\x01\x01\x12\x1b\n\x13num_training_rounds\x18\x05 \x01(\x03\x42\x0b\n\t_dp_deltaB\r\n\x0b_dp_epsilonB\x13\n\x11_noise_multiplierB\x0f\n\r_dp_clip_norm\x1a\x8d\x01\n\nDiagnostic\x12\x10\n\x08severity\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04help\x18\x03 \x01(\t\x12\r\n\x05\x66ield\x18\x04 \x01(\t\x12\x0c\n\x04\x66ile\x18\x05 \x01(\t\x12\x0c\n\x04line\x18\x06 \x01(\x05\x12\x0e\n\x06\x63olumn\x18\x07 \x01(\x05\x12\x13\n\x0bsource_line\x18\x08 \x01(\t\x1a\xa1\x01\n\x07Summary\x12\x17\n\x0fpopulation_name\x18\x01 \x01(\t\x12)\n\x04mode\x18\x02 \x01(\x0e\x32\x1b.task_builder.TaskMode.Enum\x12\x0e\n\x06rounds\x18\x03 \x01(\x05\x12\x13\n\x0breport_goal\x18\x04 \x01(\x03\x12\x1c\n\x14max_aggregation_size\x18\x05 \x01(\x03\x12\x0f\n\x07targets\x18\x06 \x03(\t\x1aj\n\x0cModelSummary\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x1c\n\x14trainable_parameters\x18\x02 \x01(\x03\x12 \n\x18non_trainable_parameters\x18\x03 \x01(\x03\x12\x0c\n\x04loss\x18\x04 \x01(\t\x1am\n\x07\x46\x65\x61ture\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tstored_as\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\r\n\x05shape\x18\x04 \x03(\x05\x12\x10\n\x08is_label\x18\x05 \x01(\x08\x12\x11\n\tis_weight\x18\x06 \x01(\x08\x1a#\n\x06\x43olumn\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0b\n\x03use\x18\x02 \x01(\t\x1aX\n\x08Transfer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x05\x12\r\n\x05\x62ytes\x18\x04 \x01(\x03\x12\x11\n\tsent_once\x18\x05 \x01(\x08\x1a\x8a\x01\n\x0b\x41ggregation\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x05\x12\r\n\x05\x62ytes\x18\x04 \x01(\x03\x12\x0e\n\x06method\x18\x05 \x01(\t\x12\x0f\n\x07\x63lipped\x18\x06 \x01(\x08\x12\x0e\n\x06noised\x18\x07 \x01(\x08\x12\x0f\n\x07reaches\x18\x08 \x03(\t\x1a\xa2\x01\n\x07Traffic\x12\x35\n\nbroadcasts\x18\x01 \x03(\x0b\x32!.task_builder.TaskReport.Transfer\x12:\n\x0c\x61ggregations\x18\x02 \x03(\x0b\x32$.task_builder.TaskReport.Aggregation\x12\x12\n\nbytes_down\x18\x03 \x01(\x03\x12\x10\n\x08\x62ytes_up\x18\x04 \x01(\x03\x1aV\n\x07\x41ndroid\x12\x1a\n\x12min_client_version\x18\x01 \x01(\t\x12\x16\n\x0etensorflow_ops\x18\x02 \x03(\t\x12\x17\n\x0funsupported_ops\x18\x03 \x03(\t\x1aX\n\rDeviceProgram\x12\r\n\x05phase\x18\x01 \x01(\t\x12\x12\n\nbytes_once\x18\x02 \x01(\x03\x12\x12\n\nbytes_down\x18\x03 \x01(\x03\x12\x10\n\x08\x62ytes_up\x18\x04 \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,33 +24,35 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'task_builder.proto.report_p
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_TASKREPORT']._serialized_start=122
-  _globals['_TASKREPORT']._serialized_end=2713
-  _globals['_TASKREPORT_APPLIEDALGORITHMS']._serialized_start=847
-  _globals['_TASKREPORT_APPLIEDALGORITHMS']._serialized_end=1090
-  _globals['_TASKREPORT_METRICRESULTS']._serialized_start=1093
-  _globals['_TASKREPORT_METRICRESULTS']._serialized_end=1389
-  _globals['_TASKREPORT_METRICRESULTS_REJECTION']._serialized_start=1302
-  _globals['_TASKREPORT_METRICRESULTS_REJECTION']._serialized_end=1343
-  _globals['_TASKREPORT_METRICRESULTS_SHORTENING']._serialized_start=1345
-  _globals['_TASKREPORT_METRICRESULTS_SHORTENING']._serialized_end=1389
-  _globals['_TASKREPORT_DPHYPERPARAMETERS']._serialized_start=1392
-  _globals['_TASKREPORT_DPHYPERPARAMETERS']._serialized_end=1612
-  _globals['_TASKREPORT_DIAGNOSTIC']._serialized_start=1615
-  _globals['_TASKREPORT_DIAGNOSTIC']._serialized_end=1756
-  _globals['_TASKREPORT_SUMMARY']._serialized_start=1759
-  _globals['_TASKREPORT_SUMMARY']._serialized_end=1920
-  _globals['_TASKREPORT_MODELSUMMARY']._serialized_start=1922
-  _globals['_TASKREPORT_MODELSUMMARY']._serialized_end=2028
-  _globals['_TASKREPORT_FEATURE']._serialized_start=2030
-  _globals['_TASKREPORT_FEATURE']._serialized_end=2139
-  _globals['_TASKREPORT_TRANSFER']._serialized_start=2141
-  _globals['_TASKREPORT_TRANSFER']._serialized_end=2229
-  _globals['_TASKREPORT_AGGREGATION']._serialized_start=2232
-  _globals['_TASKREPORT_AGGREGATION']._serialized_end=2370
-  _globals['_TASKREPORT_TRAFFIC']._serialized_start=2373
-  _globals['_TASKREPORT_TRAFFIC']._serialized_end=2535
-  _globals['_TASKREPORT_ANDROID']._serialized_start=2537
-  _globals['_TASKREPORT_ANDROID']._serialized_end=2623
-  _globals['_TASKREPORT_DEVICEPROGRAM']._serialized_start=2625
-  _globals['_TASKREPORT_DEVICEPROGRAM']._serialized_end=2713
+  _globals['_TASKREPORT']._serialized_end=2800
+  _globals['_TASKREPORT_APPLIEDALGORITHMS']._serialized_start=897
+  _globals['_TASKREPORT_APPLIEDALGORITHMS']._serialized_end=1140
+  _globals['_TASKREPORT_METRICRESULTS']._serialized_start=1143
+  _globals['_TASKREPORT_METRICRESULTS']._serialized_end=1439
+  _globals['_TASKREPORT_METRICRESULTS_REJECTION']._serialized_start=1352
+  _globals['_TASKREPORT_METRICRESULTS_REJECTION']._serialized_end=1393
+  _globals['_TASKREPORT_METRICRESULTS_SHORTENING']._serialized_start=1395
+  _globals['_TASKREPORT_METRICRESULTS_SHORTENING']._serialized_end=1439
+  _globals['_TASKREPORT_DPHYPERPARAMETERS']._serialized_start=1442
+  _globals['_TASKREPORT_DPHYPERPARAMETERS']._serialized_end=1662
+  _globals['_TASKREPORT_DIAGNOSTIC']._serialized_start=1665
+  _globals['_TASKREPORT_DIAGNOSTIC']._serialized_end=1806
+  _globals['_TASKREPORT_SUMMARY']._serialized_start=1809
+  _globals['_TASKREPORT_SUMMARY']._serialized_end=1970
+  _globals['_TASKREPORT_MODELSUMMARY']._serialized_start=1972
+  _globals['_TASKREPORT_MODELSUMMARY']._serialized_end=2078
+  _globals['_TASKREPORT_FEATURE']._serialized_start=2080
+  _globals['_TASKREPORT_FEATURE']._serialized_end=2189
+  _globals['_TASKREPORT_COLUMN']._serialized_start=2191
+  _globals['_TASKREPORT_COLUMN']._serialized_end=2226
+  _globals['_TASKREPORT_TRANSFER']._serialized_start=2228
+  _globals['_TASKREPORT_TRANSFER']._serialized_end=2316
+  _globals['_TASKREPORT_AGGREGATION']._serialized_start=2319
+  _globals['_TASKREPORT_AGGREGATION']._serialized_end=2457
+  _globals['_TASKREPORT_TRAFFIC']._serialized_start=2460
+  _globals['_TASKREPORT_TRAFFIC']._serialized_end=2622
+  _globals['_TASKREPORT_ANDROID']._serialized_start=2624
+  _globals['_TASKREPORT_ANDROID']._serialized_end=2710
+  _globals['_TASKREPORT_DEVICEPROGRAM']._serialized_start=2712
+  _globals['_TASKREPORT_DEVICEPROGRAM']._serialized_end=2800
 # @@protoc_insertion_point(module_scope)

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class TaskReport(_message.Message):
-    __slots__ = ("applied_algorithms", "metric_results", "dp_hyperparameters", "diagnostics", "privacy", "task", "model", "example_schema", "training_traffic", "evaluation_traffic", "android", "device_programs")
+    __slots__ = ("applied_algorithms", "metric_results", "dp_hyperparameters", "diagnostics", "privacy", "task", "columns", "model", "example_schema", "training_traffic", "evaluation_traffic", "android", "device_programs")
     class AppliedAlgorithms(_message.Message):
         __slots__ = ("learning_algo", "client_optimizer", "server_optimizer", "dp_aggregator")
         LEARNING_ALGO_FIELD_NUMBER: _ClassVar[int]
@@ -118,6 +118,13 @@ class TaskReport(_message.Message):
         is_label: bool
         is_weight: bool
         def __init__(self, name: _Optional[str] = ..., stored_as: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., is_label: bool = ..., is_weight: bool = ...) -> None: ...
+    class Column(_message.Message):
+        __slots__ = ("name", "use")
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        USE_FIELD_NUMBER: _ClassVar[int]
+        name: str
+        use: str
+        def __init__(self, name: _Optional[str] = ..., use: _Optional[str] = ...) -> None: ...
     class Transfer(_message.Message):
         __slots__ = ("name", "dtype", "shape", "bytes", "sent_once")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -187,6 +194,7 @@ class TaskReport(_message.Message):
     DIAGNOSTICS_FIELD_NUMBER: _ClassVar[int]
     PRIVACY_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     EXAMPLE_SCHEMA_FIELD_NUMBER: _ClassVar[int]
     TRAINING_TRAFFIC_FIELD_NUMBER: _ClassVar[int]
@@ -199,10 +207,11 @@ class TaskReport(_message.Message):
     diagnostics: _containers.RepeatedCompositeFieldContainer[TaskReport.Diagnostic]
     privacy: _privacy_report_pb2.PrivacyReport
     task: TaskReport.Summary
+    columns: _containers.RepeatedCompositeFieldContainer[TaskReport.Column]
     model: TaskReport.ModelSummary
     example_schema: _containers.RepeatedCompositeFieldContainer[TaskReport.Feature]
     training_traffic: TaskReport.Traffic
     evaluation_traffic: TaskReport.Traffic
     android: TaskReport.Android
     device_programs: _containers.RepeatedCompositeFieldContainer[TaskReport.DeviceProgram]
-    def __init__(self, applied_algorithms: _Optional[_Union[TaskReport.AppliedAlgorithms, _Mapping]] = ..., metric_results: _Optional[_Union[TaskReport.MetricResults, _Mapping]] = ..., dp_hyperparameters: _Optional[_Union[TaskReport.DpHyperparameters, _Mapping]] = ..., diagnostics: _Optional[_Iterable[_Union[TaskReport.Diagnostic, _Mapping]]] = ..., privacy: _Optional[_Union[_privacy_report_pb2.PrivacyReport, _Mapping]] = ..., task: _Optional[_Union[TaskReport.Summary, _Mapping]] = ..., model: _Optional[_Union[TaskReport.ModelSummary, _Mapping]] = ..., example_schema: _Optional[_Iterable[_Union[TaskReport.Feature, _Mapping]]] = ..., training_traffic: _Optional[_Union[TaskReport.Traffic, _Mapping]] = ..., evaluation_traffic: _Optional[_Union[TaskReport.Traffic, _Mapping]] = ..., android: _Optional[_Union[TaskReport.Android, _Mapping]] = ..., device_programs: _Optional[_Iterable[_Union[TaskReport.DeviceProgram, _Mapping]]] = ...) -> None: ...
+    def __init__(self, applied_algorithms: _Optional[_Union[TaskReport.AppliedAlgorithms, _Mapping]] = ..., metric_results: _Optional[_Union[TaskReport.MetricResults, _Mapping]] = ..., dp_hyperparameters: _Optional[_Union[TaskReport.DpHyperparameters, _Mapping]] = ..., diagnostics: _Optional[_Iterable[_Union[TaskReport.Diagnostic, _Mapping]]] = ..., privacy: _Optional[_Union[_privacy_report_pb2.PrivacyReport, _Mapping]] = ..., task: _Optional[_Union[TaskReport.Summary, _Mapping]] = ..., columns: _Optional[_Iterable[_Union[TaskReport.Column, _Mapping]]] = ..., model: _Optional[_Union[TaskReport.ModelSummary, _Mapping]] = ..., example_schema: _Optional[_Iterable[_Union[TaskReport.Feature, _Mapping]]] = ..., training_traffic: _Optional[_Union[TaskReport.Traffic, _Mapping]] = ..., evaluation_traffic: _Optional[_Union[TaskReport.Traffic, _Mapping]] = ..., android: _Optional[_Union[TaskReport.Android, _Mapping]] = ..., device_programs: _Optional[_Iterable[_Union[TaskReport.DeviceProgram, _Mapping]]] = ...) -> None: ...

@@ -38,10 +38,12 @@ class TaskMode(_message.Message):
         TRAINING_ONLY: _ClassVar[TaskMode.Enum]
         TRAINING_AND_EVAL: _ClassVar[TaskMode.Enum]
         EVAL_ONLY: _ClassVar[TaskMode.Enum]
+        STATISTICS: _ClassVar[TaskMode.Enum]
     UNKNOWN: TaskMode.Enum
     TRAINING_ONLY: TaskMode.Enum
     TRAINING_AND_EVAL: TaskMode.Enum
     EVAL_ONLY: TaskMode.Enum
+    STATISTICS: TaskMode.Enum
     def __init__(self) -> None: ...
 
 class Model(_message.Message):
@@ -95,20 +97,56 @@ class Output(_message.Message):
     def __init__(self, name: _Optional[str] = ..., loss: _Optional[str] = ..., from_logits: bool = ..., class_names: _Optional[_Iterable[str]] = ..., ignore_class: _Optional[int] = ..., class_weights: _Optional[_Iterable[float]] = ..., label_dtype: _Optional[str] = ..., label_shape: _Optional[_Iterable[int]] = ..., loss_weight: _Optional[float] = ..., label_column: _Optional[str] = ...) -> None: ...
 
 class Data(_message.Message):
-    __slots__ = ("label_column", "client_column", "input_columns", "ignore_columns", "fill_missing", "weight_column")
+    __slots__ = ("label_column", "client_column", "input_columns", "ignore_columns", "fill_missing", "weight_column", "columns", "statistics")
     LABEL_COLUMN_FIELD_NUMBER: _ClassVar[int]
     CLIENT_COLUMN_FIELD_NUMBER: _ClassVar[int]
     INPUT_COLUMNS_FIELD_NUMBER: _ClassVar[int]
     IGNORE_COLUMNS_FIELD_NUMBER: _ClassVar[int]
     FILL_MISSING_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_COLUMN_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    STATISTICS_FIELD_NUMBER: _ClassVar[int]
     label_column: str
     client_column: str
     input_columns: _containers.RepeatedScalarFieldContainer[str]
     ignore_columns: _containers.RepeatedScalarFieldContainer[str]
     fill_missing: _containers.RepeatedCompositeFieldContainer[FillMissing]
     weight_column: str
-    def __init__(self, label_column: _Optional[str] = ..., client_column: _Optional[str] = ..., input_columns: _Optional[_Iterable[str]] = ..., ignore_columns: _Optional[_Iterable[str]] = ..., fill_missing: _Optional[_Iterable[_Union[FillMissing, _Mapping]]] = ..., weight_column: _Optional[str] = ...) -> None: ...
+    columns: _containers.RepeatedCompositeFieldContainer[Column]
+    statistics: str
+    def __init__(self, label_column: _Optional[str] = ..., client_column: _Optional[str] = ..., input_columns: _Optional[_Iterable[str]] = ..., ignore_columns: _Optional[_Iterable[str]] = ..., fill_missing: _Optional[_Iterable[_Union[FillMissing, _Mapping]]] = ..., weight_column: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., statistics: _Optional[str] = ...) -> None: ...
+
+class Column(_message.Message):
+    __slots__ = ("name", "min", "max", "mean", "deviation", "bins", "categories", "max_categories", "frequent_words", "sequence_length", "vocabulary", "alphabet", "longest_word", "max_prefixes")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    MIN_FIELD_NUMBER: _ClassVar[int]
+    MAX_FIELD_NUMBER: _ClassVar[int]
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    DEVIATION_FIELD_NUMBER: _ClassVar[int]
+    BINS_FIELD_NUMBER: _ClassVar[int]
+    CATEGORIES_FIELD_NUMBER: _ClassVar[int]
+    MAX_CATEGORIES_FIELD_NUMBER: _ClassVar[int]
+    FREQUENT_WORDS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    ALPHABET_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_WORD_FIELD_NUMBER: _ClassVar[int]
+    MAX_PREFIXES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    min: float
+    max: float
+    mean: float
+    deviation: float
+    bins: int
+    categories: _containers.RepeatedScalarFieldContainer[str]
+    max_categories: int
+    frequent_words: int
+    sequence_length: int
+    vocabulary: _containers.RepeatedScalarFieldContainer[str]
+    alphabet: str
+    longest_word: int
+    max_prefixes: int
+    def __init__(self, name: _Optional[str] = ..., min: _Optional[float] = ..., max: _Optional[float] = ..., mean: _Optional[float] = ..., deviation: _Optional[float] = ..., bins: _Optional[int] = ..., categories: _Optional[_Iterable[str]] = ..., max_categories: _Optional[int] = ..., frequent_words: _Optional[int] = ..., sequence_length: _Optional[int] = ..., vocabulary: _Optional[_Iterable[str]] = ..., alphabet: _Optional[str] = ..., longest_word: _Optional[int] = ..., max_prefixes: _Optional[int] = ...) -> None: ...
 
 class FillMissing(_message.Message):
     __slots__ = ("column", "value")
@@ -335,7 +373,7 @@ class Evaluation(_message.Message):
     def __init__(self, source_training_population: _Optional[str] = ..., checkpoint_selector: _Optional[str] = ..., evaluation_traffic: _Optional[float] = ..., report_goal: _Optional[int] = ..., over_selection_rate: _Optional[float] = ..., example_selector_uri: _Optional[str] = ..., artifact_building: _Optional[_Union[ArtifactBuilding, _Mapping]] = ..., source_training_task_id: _Optional[int] = ..., max_participations: _Optional[int] = ...) -> None: ...
 
 class DifferentialPrivacy(_message.Message):
-    __slots__ = ("type", "noise_multiplier", "clip_norm", "init_clip_norm", "sampling", "population_size", "max_participations", "clipped_count_stddev", "release_only_noised_values", "blt_decays", "blt_scales", "metrics_share", "metrics_cap", "earlier_tasks", "unit", "records_per_site", "bands", "band_coefficients", "noise_tuned_for", "exact_metrics", "public_data_tasks")
+    __slots__ = ("type", "noise_multiplier", "clip_norm", "init_clip_norm", "sampling", "population_size", "max_participations", "clipped_count_stddev", "release_only_noised_values", "blt_decays", "blt_scales", "metrics_share", "metrics_cap", "earlier_tasks", "unit", "records_per_site", "bands", "band_coefficients", "noise_tuned_for", "exact_metrics", "public_data_tasks", "max_examples_per_participant")
     TYPE_FIELD_NUMBER: _ClassVar[int]
     NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
     CLIP_NORM_FIELD_NUMBER: _ClassVar[int]
@@ -357,6 +395,7 @@ class DifferentialPrivacy(_message.Message):
     NOISE_TUNED_FOR_FIELD_NUMBER: _ClassVar[int]
     EXACT_METRICS_FIELD_NUMBER: _ClassVar[int]
     PUBLIC_DATA_TASKS_FIELD_NUMBER: _ClassVar[int]
+    MAX_EXAMPLES_PER_PARTICIPANT_FIELD_NUMBER: _ClassVar[int]
     type: DpAggregator.Enum
     noise_multiplier: float
     clip_norm: float
@@ -378,7 +417,8 @@ class DifferentialPrivacy(_message.Message):
     noise_tuned_for: NoiseTuning.Enum
     exact_metrics: bool
     public_data_tasks: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, type: _Optional[_Union[DpAggregator.Enum, str]] = ..., noise_multiplier: _Optional[float] = ..., clip_norm: _Optional[float] = ..., init_clip_norm: _Optional[float] = ..., sampling: _Optional[_Union[Sampling.Enum, str]] = ..., population_size: _Optional[int] = ..., max_participations: _Optional[int] = ..., clipped_count_stddev: _Optional[float] = ..., release_only_noised_values: bool = ..., blt_decays: _Optional[_Iterable[float]] = ..., blt_scales: _Optional[_Iterable[float]] = ..., metrics_share: _Optional[float] = ..., metrics_cap: _Optional[float] = ..., earlier_tasks: _Optional[_Iterable[str]] = ..., unit: _Optional[_Union[PrivacyUnit.Enum, str]] = ..., records_per_site: _Optional[int] = ..., bands: _Optional[int] = ..., band_coefficients: _Optional[_Iterable[float]] = ..., noise_tuned_for: _Optional[_Union[NoiseTuning.Enum, str]] = ..., exact_metrics: bool = ..., public_data_tasks: _Optional[_Iterable[str]] = ...) -> None: ...
+    max_examples_per_participant: int
+    def __init__(self, type: _Optional[_Union[DpAggregator.Enum, str]] = ..., noise_multiplier: _Optional[float] = ..., clip_norm: _Optional[float] = ..., init_clip_norm: _Optional[float] = ..., sampling: _Optional[_Union[Sampling.Enum, str]] = ..., population_size: _Optional[int] = ..., max_participations: _Optional[int] = ..., clipped_count_stddev: _Optional[float] = ..., release_only_noised_values: bool = ..., blt_decays: _Optional[_Iterable[float]] = ..., blt_scales: _Optional[_Iterable[float]] = ..., metrics_share: _Optional[float] = ..., metrics_cap: _Optional[float] = ..., earlier_tasks: _Optional[_Iterable[str]] = ..., unit: _Optional[_Union[PrivacyUnit.Enum, str]] = ..., records_per_site: _Optional[int] = ..., bands: _Optional[int] = ..., band_coefficients: _Optional[_Iterable[float]] = ..., noise_tuned_for: _Optional[_Union[NoiseTuning.Enum, str]] = ..., exact_metrics: bool = ..., public_data_tasks: _Optional[_Iterable[str]] = ..., max_examples_per_participant: _Optional[int] = ...) -> None: ...
 
 class NoiseTuning(_message.Message):
     __slots__ = ()

@@ -7,6 +7,8 @@ import pathlib
 import unicodedata
 from collections.abc import Mapping
 
+from .raw_columns import Column
+from .schema import ExampleSchema
 from .stored import from_plain
 
 _FILE = "data.json"
@@ -31,6 +33,16 @@ class DataSettings:
     class_names: tuple[str, ...] = ()
     # By name, if there are several.
     outputs: Mapping[str, LabelColumn] = dataclasses.field(default_factory=dict)
+    columns: tuple[Column, ...] = ()  # Raw ones, which make up the one input.
+
+    def raw_columns(self, schema: ExampleSchema) -> dict[str, tuple[Column, ...]]:
+        """By the name of the feature that they make. The label of text is each next word."""
+        if not self.columns:
+            return {}
+        found = {schema.inputs[0].name: self.columns}
+        if schema.label and (texts := [column for column in self.columns if column.starts]):
+            found[schema.label.name] = (dataclasses.replace(texts[0], starts=False),)
+        return found
 
     def of_label(self, name: str) -> LabelColumn:
         return self.outputs.get(name) or LabelColumn(name=self.label_column, class_names=self.class_names)

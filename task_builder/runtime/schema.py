@@ -21,13 +21,13 @@ class Feature:
 @dataclasses.dataclass(frozen=True)
 class ExampleSchema:
     inputs: tuple[Feature, ...]
-    label: Feature
+    label: Feature | None  # A task that finds statistics has none.
     more_labels: tuple[Feature, ...] = ()  # For a model with several outputs.
     weight: Feature | None = None  # The example's, in the loss.
 
     @property
     def labels(self) -> tuple[Feature, ...]:
-        return (self.label, *self.more_labels)
+        return (self.label, *self.more_labels) if self.label else ()
 
     @property
     def features(self) -> tuple[Feature, ...]:

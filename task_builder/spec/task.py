@@ -14,6 +14,7 @@ from task_builder.privacy.server_steps import Schedule, ServerSteps
 from task_builder.runtime.data_settings import DataSettings
 from task_builder.runtime.round.graphs import EVALUATION, TRAINING
 from task_builder.spec.metrics import MetricChoice
+from task_builder.spec.tally import Tally
 from task_builder.support.diagnostics import quoted
 
 
@@ -21,6 +22,7 @@ class Mode(enum.Enum):
     TRAINING_ONLY = enum.auto()
     TRAINING_AND_EVAL = enum.auto()
     EVAL_ONLY = enum.auto()
+    STATISTICS = enum.auto()
 
 
 class Algorithm(enum.Enum):
@@ -153,6 +155,7 @@ class Task:
     training: Training | None
     evaluation: Evaluation | None
     data: DataSettings = dataclasses.field(default_factory=DataSettings)
+    tally: Tally | None = None  # With STATISTICS, whose `training` adds this up and takes no step.
 
     @property
     def bands(self) -> int:

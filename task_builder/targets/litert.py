@@ -5,6 +5,7 @@ import dataclasses
 import hashlib
 import pathlib
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from task_builder.compiler.graph.internals import quietly
 from task_builder.compiler.litert import signatures
 from task_builder.compiler.litert.cutting import Pieces, cut_client
 from task_builder.compiler.litert.program import WAY_OUT, convert_program
-from task_builder.compiler.litert.trial import disagreements, made_up_examples
+from task_builder.compiler.litert.trial import disagreements, made_up_examples, made_up_values
 from task_builder.compiler.phases import Compiled, Emitted
 from task_builder.models.losses.known import LOSSES, Label
 from task_builder.models.model import Model
@@ -25,6 +26,7 @@ from task_builder.runtime.device import manifest as names
 from task_builder.runtime.device.client import Arrays, in_litert, play
 from task_builder.runtime.device.manifest import DeviceError, Feature, Layout, Manifest
 from task_builder.runtime.device.vocabulary import IDS, TEXT, Vocabulary
+from task_builder.runtime.raw_columns import prepared
 from task_builder.runtime.round.graphs import TRAINING, Graph
 from task_builder.runtime.round.runner import Program, Runner, Values
 from task_builder.support.diagnostics import Diagnostic, InputError, error
@@ -58,6 +60,8 @@ def _emit_phase(
         looked_up = {each.node: each.shape for each in compiled.model.lookups}
         pieces = cut_client(round_.client, broadcast, task.batch_size, looked_up)
         pieces, features = _with_features(pieces, compiled.model)
+        raw = task.data.raw_columns(round_.schema)
+        features = tuple(dataclasses.replace(each, columns=raw.get(each.name, ())) for each in features)
         calls = signatures.signature_graphs(pieces, features, task.batch_size)
         program = convert_program(calls)
         manifest = Manifest(
@@ -82,7 +86,8 @@ def _emit_phase(
     (folder / names.MANIFEST).write_bytes(listing := manifest.to_json().encode())
     (folder / names.FIRST_BROADCAST).write_bytes(manifest.broadcast.pack(broadcast).astype("<f4").tobytes())
     entry.bytes_once, entry.bytes_down, entry.bytes_up = (
-        len(program) + (len(listing) if looked_up else 0),  # Without a vocabulary it is a few lines.
+        len(program)
+        + (len(listing) if looked_up or raw else 0),  # Without vocabularies or columns it is a few lines.
         4 * manifest.broadcast.size,
         np.dtype(manifest.upload_encoding.value.sent_as).itemsize * manifest.upload.size,
     )
@@ -158,9 +163,13 @@ def _try(
     """Raises InputError if the program cannot run, and returns a warning if its numbers are not TensorFlow's."""
     schema, vector = runner.round.schema, manifest.broadcast.pack(broadcast)
     examples = _with_known_tokens(made_up_examples(runner, broadcast, manifest.batch_size), manifest)
+    held, count = dict[str, Any](examples), len(examples[schema.inputs[0].name])
+    raw = {each.name: each.columns for each in manifest.features if each.columns}
+    held |= {column.name: made_up_values(column, count) for columns in raw.values() for column in columns}
+    examples |= {name: prepared(columns, held) for name, columns in raw.items()}
     try:
         with quietly():  # LiteRT announces its delegate.
-            upload = play(manifest, in_litert(program), vector, examples, np.random.default_rng(0))
+            upload = play(manifest, in_litert(program), vector, held, np.random.default_rng(0))
         if not np.isfinite(upload).all():
             raise DeviceError("its upload is not finite")
     except DeviceError as failure:
@@ -178,7 +187,7 @@ def _try(
                 return programs[signature].run(inputs)
 
             expected = manifest.upload.unpack(
-                play(manifest, in_tensorflow, vector, examples, np.random.default_rng(0))
+                play(manifest, in_tensorflow, vector, held, np.random.default_rng(0))
             )
     else:
         expected = runner.client(broadcast, encode_examples(schema, examples))

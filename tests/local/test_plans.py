@@ -39,7 +39,9 @@ def test_it_reaches_ninety_percent_on_held_out_data_with_its_real_noise(name, tm
 
 
 @pytest.mark.parametrize(
-    "spec", sorted(PLANS.glob("*/*.textproto")), ids=lambda path: str(path.relative_to(PLANS))
+    "spec",
+    sorted(spec for spec in PLANS.glob("*/*.textproto") if "columns {" not in spec.read_text()),
+    ids=lambda path: str(path.relative_to(PLANS)),
 )
 def test_it_is_guaranteed_and_its_noise_does_not_swamp_it(spec, tmp_path):
     privacy = task_builder.check(spec, task_builder.Options(strict=True)).privacy

@@ -21,7 +21,7 @@ def only(cls, **values):
 def statement(plan, mode=tasks.Mode.TRAINING_ONLY, targets=("tff", "odp"), unnoised=()):
     evaluation = None if mode is tasks.Mode.TRAINING_ONLY else only(tasks.Evaluation)
     training = only(tasks.Training, privacy=plan, server_optimizer=tasks.Optimizer("SGD", 1, {}))
-    task = only(tasks.Task, mode=mode, training=training, evaluation=evaluation)
+    task = only(tasks.Task, mode=mode, training=training, evaluation=evaluation, data=tasks.DataSettings())
     return privacy_report(task, targets=targets_named(targets), unnoised=unnoised)
 
 

@@ -44,7 +44,7 @@ def _row(model: str, folder: pathlib.Path, repeats: int) -> Row:
 
     with Runner(read_round(bundle, "training")) as runner:
         schema, random = runner.round.schema, np.random.default_rng(0)
-        (image,), label = schema.inputs, schema.label
+        (image,), (label,) = schema.inputs, schema.labels
         arrays = {
             image.name: random.random((RECORDS, *image.shape), np.float32),
             label.name: random.integers(0, 10, (RECORDS, *label.shape)),

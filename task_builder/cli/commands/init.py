@@ -1,7 +1,9 @@
 """build_task init"""
 
 import argparse
+import contextlib
 import dataclasses
+import pathlib
 import shlex
 
 from task_builder.cli.console import Console
@@ -16,7 +18,9 @@ _MOST_CLIENTS = 10_000
 
 
 def add_flags(parser: Parser) -> None:
-    parser.flag("saved_model", "the model that the spec is for", required=True, metavar="MODEL")
+    parser.flag(
+        "saved_model", "the model that the spec is for (default: a new one, for --data)", metavar="MODEL"
+    )
     parser.flag(
         "output", "the new spec (default: %(default)s)", "config", default="spec.textproto", metavar="SPEC"
     )
@@ -27,18 +31,17 @@ def add_flags(parser: Parser) -> None:
     parser.flag("data", "a table, or a folder of them, to write the data block for", metavar="DATA")
     parser.flag("label_column", "with --data, in place of a guess", default="", metavar="NAME")
     parser.flag("client_column", "with --data, in place of a guess", default="", metavar="NAME")
+    parser.flag("ignore_columns", "with --data, those that are no input", default="", metavar="NAME,NAME")
     parser.flag("encoding", "with --data, that of its text, such as cp1251", metavar="NAME")
     parser.switch(
-        "public_data", "the table may be published, so copy its class names and means into the spec"
+        "public_data", "the table may be published, so copy its classes, categories and ranges into the spec"
     )
     parser.flag("clients", "size the task for a rehearsal with N clients", type=int, metavar="N")
 
 
 def run(flags: argparse.Namespace, console: Console) -> None:
-    from task_builder.spec.resolve.options import ResolveOptions
-    from task_builder.spec.resolve.resolver import resolve
     from task_builder.spec.text.editing import is_text
-    from task_builder.spec.text.reading import OTHER_LANGUAGES, parse_spec
+    from task_builder.spec.text.reading import OTHER_LANGUAGES
 
     output = Destination.claim(flags.output, "--output", "spec", lambda _: "it exists already")
     if not is_text(output.path.name) or output.path.suffix.lower() in OTHER_LANGUAGES:
@@ -48,41 +51,61 @@ def run(flags: argparse.Namespace, console: Console) -> None:
         help = f"give a number from 2 to {_MOST_CLIENTS:,}, or leave it out for a task of real size"
         raise InputError.of(f"--clients is {flags.clients}", help)
     if flags.data is None:
-        for name in ("label_column", "client_column", "encoding", "public_data"):
+        if flags.saved_model is None:
+            raise InputError.of("init needs a model or a table", "give --saved_model, --data or both")
+        for name in ("label_column", "client_column", "ignore_columns", "encoding", "public_data"):
             if getattr(flags, name):
                 raise InputError.of(f"--{name} needs --data", "add --data with the table to read")
     elif not (flags.data and locate(flags.data)[0].exists()):
         raise InputError.of(f"--data: there is nothing at '{printable(flags.data)}'", "give a table")
+    new_model = None
+    if flags.saved_model is None:
+        name = "model.keras" if output.path.stem == "spec" else f"{output.path.stem}_model.keras"
+        new_model = Destination.claim(
+            output.path.with_name(name), "--output", "model", lambda _: "it exists already"
+        )
     toolchain.ensure_tff(console.progress)
-    console.progress("Loading the model")
-    from task_builder.api.starter import starter_spec
+    console.progress("Reading the table" if new_model else "Loading the model")
+    from task_builder.api.starter import made_model, starter_spec
     from task_builder.api.starter_data import DataRequest
 
-    model = user_path(flags.saved_model)
+    ignored = [name for name in flags.ignore_columns.split(",") if name.strip()]
     data = flags.data and DataRequest(
-        flags.data, flags.label_column, flags.client_column, flags.encoding, flags.public_data
+        flags.data, flags.label_column, flags.client_column, flags.encoding, flags.public_data, ignored
     )
     warnings: list[Diagnostic] = []
-    text = starter_spec(
-        model,
-        spec_folder=folder_of(output.path),
-        population_name=flags.population_name,
-        loss=flags.loss,
-        data=data,
-        clients=flags.clients,
-        warn=warnings.append,
-    )
-    try:
-        resolve(parse_spec(text.encode(), "spec.textproto", output.path.parent), ResolveOptions())
-    except InputError as failure:
-        # The class names are the author's to state. Any other fault is a flag's, with no file to point into.
-        found = [each for each in failure.diagnostics if not each.field.endswith("class_names")]
-        if has_errors(found):
-            raise InputError(*(dataclasses.replace(each, location=None) for each in found)) from None
+    with made_model(data, flags.loss) if new_model else contextlib.nullcontext() as made:
+        text = starter_spec(
+            new_model.path if new_model else user_path(flags.saved_model),
+            spec_folder=folder_of(output.path),
+            population_name=flags.population_name,
+            loss=flags.loss,
+            data=data,
+            clients=flags.clients,
+            warn=warnings.append,
+            made=made,
+        )
+        _refuse_bad_flags(text, output.path.parent, is_public=flags.public_data)
+        if new_model and made:
+            new_model.write(made[0].read_bytes())
     output.write(text.encode())
     console.show(text)
     for warning in warnings:
         console.tell(str(warning))
-    console.tell(
-        f"Wrote {output.path}. Edit it, then run: build_task --config {shlex.quote(str(output.path))}"
-    )
+    written = f"{output.path} and {new_model.path}. Edit the spec" if new_model else f"{output.path}. Edit it"
+    console.tell(f"Wrote {written}, then run: build_task --config {shlex.quote(str(output.path))}")
+
+
+def _refuse_bad_flags(text: str, folder: pathlib.Path, *, is_public: bool) -> None:
+    from task_builder.spec.resolve.options import ResolveOptions
+    from task_builder.spec.resolve.resolver import resolve
+    from task_builder.spec.text.reading import parse_spec
+
+    try:
+        resolve(parse_spec(text.encode(), "spec.textproto", folder), ResolveOptions())
+    except InputError as failure:
+        # The class names and the columns' values are the author's to state. Any other fault has no file to point into.
+        found = [each for each in failure.diagnostics if not each.field.endswith("class_names")]
+        found = [each for each in found if is_public or not each.field.startswith("data.columns")]
+        if has_errors(found):
+            raise InputError(*(dataclasses.replace(each, location=None) for each in found)) from None

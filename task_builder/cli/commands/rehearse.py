@@ -43,4 +43,6 @@ def _as_json(rehearsal: Simulation) -> str:
         "caveats": rehearsal.caveats,
         "warnings": [warning.message for warning in rehearsal.warnings],
     }
+    if rehearsal.statistics:
+        fields["statistics"] = str(rehearsal.statistics)
     return json.dumps(fields, indent=2)

@@ -1,11 +1,13 @@
 """What every trial run of a device's flatbuffer needs: made-up examples, and a comparison with TensorFlow."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from task_builder.runtime.data import encode_examples
+from task_builder.runtime.raw_columns import NUMBER, Column
 from task_builder.runtime.round import graphs
 from task_builder.runtime.round.graphs import Port, Role
 from task_builder.runtime.round.runner import MISFITS, Runner, Values
@@ -38,6 +40,16 @@ def _made_up(feature: Feature, count: int) -> np.ndarray:
     if feature.stored_as == "bytes_list":
         return np.full(shape, b"a", object)
     return np.arange(1, math.prod(shape) + 1).reshape(shape) % 2
+
+
+def made_up_values(column: Column, count: int) -> list[object]:
+    """For a raw column. The second is missing."""
+    values: list[object] = list(
+        itertools.islice(itertools.cycle([*column.tokens[:1], column.alphabet[:2]]), count)
+    )
+    if column.kind == NUMBER:
+        values = np.random.default_rng(0).uniform(column.minimum, column.maximum, count).tolist()
+    return [None if index == 1 else value for index, value in enumerate(values)]
 
 
 def disagreements(

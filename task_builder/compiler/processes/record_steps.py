@@ -37,7 +37,7 @@ templates = tff.learning.templates
 UPLOADED_STATISTICS = "noised_statistics"
 
 
-def _batch_type(model: Model) -> tff.Type:
+def batch_type(model: Model) -> tff.Type:
     return tff.types.tensorflow_to_type(tuple(tf.nest.flatten(model.batch_spec)))
 
 
@@ -123,7 +123,7 @@ def _client_work(model: Model, meter: Meter, training: Training, weights_type: t
         return kept
 
     kept_type = begin.type_signature.result
-    step = tff.tensorflow.computation(_private_step(model, meter, training), kept_type, _batch_type(model))
+    step = tff.tensorflow.computation(_private_step(model, meter, training), kept_type, batch_type(model))
 
     @tff.tensorflow.computation(kept_type)
     def finish(kept: Any) -> Any:
@@ -138,7 +138,7 @@ def _client_work(model: Model, meter: Meter, training: Training, weights_type: t
     @tff.federated_computation(
         initialize.type_signature.result,
         tff.FederatedType(weights_type, tff.CLIENTS),
-        tff.FederatedType(tff.SequenceType(_batch_type(model)), tff.CLIENTS),
+        tff.FederatedType(tff.SequenceType(batch_type(model)), tff.CLIENTS),
     )
     def work(state: tff.Value, weights: tff.Value, client_data: tff.Value) -> Any:
         kept = tff.sequence_reduce(client_data, tff.federated_map(begin, weights), step)
@@ -171,7 +171,7 @@ def compose_evaluation(
     def begin(weights: ModelWeights) -> Any:
         return collections.OrderedDict(received=weights, statistics=_no_statistics(meter))
 
-    @tff.tensorflow.computation(begin.type_signature.result, _batch_type(model))
+    @tff.tensorflow.computation(begin.type_signature.result, batch_type(model))
     def step(kept: Any, batch: Any) -> Any:
         weights = kept["received"]
         parts = by_record(
@@ -181,7 +181,7 @@ def compose_evaluation(
         return collections.OrderedDict(kept, statistics=kept["statistics"] + noised)
 
     @tff.federated_computation(
-        state_type, tff.FederatedType(tff.SequenceType(_batch_type(model)), tff.CLIENTS)
+        state_type, tff.FederatedType(tff.SequenceType(batch_type(model)), tff.CLIENTS)
     )
     def evaluate(state: tff.Value, client_data: tff.Value) -> Any:
         start = tff.federated_map(begin, tff.federated_broadcast(state.global_model_weights))

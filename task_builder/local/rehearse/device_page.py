@@ -34,7 +34,8 @@ def _as_json(values: np.ndarray) -> object:
     """Text is stored as bytes. What is not UTF-8 keeps lone surrogates, which the tab's client refuses."""
     if values.dtype != object:
         return values.tolist()
-    return np.frompyfunc(lambda text: text.decode(errors="surrogateescape"), 1, 1)(values).tolist()
+    decoded = np.frompyfunc(lambda v: v.decode(errors="surrogateescape") if isinstance(v, bytes) else v, 1, 1)
+    return decoded(values).tolist()
 
 
 class _Unlogged(WSGIRequestHandler):

@@ -20,6 +20,7 @@ from task_builder.local.rehearse.fleet import Fleet
 from task_builder.local.rehearse.participants import Participants, Progress
 from task_builder.local.rehearse.simulated_clients import Device
 from task_builder.local.simulate.devices import as_arrays
+from task_builder.runtime.data_settings import DataSettings
 from task_builder.runtime.device.joining import EdgeDevice, Programs
 from task_builder.runtime.device.manifest import DeviceError
 from task_builder.runtime.schema import ExampleSchema
@@ -74,6 +75,7 @@ def as_devices(
     browsers: int,
     rules: Rules,
     schema: ExampleSchema,
+    data: DataSettings,
     folder: pathlib.Path,
     notify: Callable[[str], None],
     warn: Callable[[Diagnostic], None],
@@ -86,7 +88,7 @@ def as_devices(
             device,
             f"http://{LOOPBACK}:{port}",
             sign_in.token(device.name),
-            as_arrays(device.examples(), schema),
+            as_arrays(device.examples(), schema, data.raw_columns(schema)),
         )
         for device, port in zip(devices, itertools.cycle(ports))
     ]

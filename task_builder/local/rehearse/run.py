@@ -24,10 +24,11 @@ from task_builder.local.rehearse.server_folder import (
 from task_builder.local.rehearse.simulated_clients import as_sites
 from task_builder.local.runs import caveats, run_folder
 from task_builder.local.runs.caveats import write_page
-from task_builder.local.runs.datasets import Datasets, open_datasets
+from task_builder.local.runs.datasets import Datasets, doubt_scale, open_datasets
 from task_builder.local.runs.options import EDGE, RehearsalOptions
 from task_builder.local.runs.run_folder import Simulation
 from task_builder.local.runs.scenario import Scenario
+from task_builder.local.runs.statistics import with_statistics
 from task_builder.local.runs.stored_run import recorded
 from task_builder.local.simulate.cohorts import require_examples
 from task_builder.proto.spec_pb2 import TaskConfig
@@ -38,6 +39,7 @@ from task_builder.runtime.files import scratch, write_private
 from task_builder.runtime.round.graphs import EVALUATION, TRAINING
 from task_builder.runtime.schema import ExampleSchema
 from task_builder.runtime.server.rules import Rules
+from task_builder.spec.resolve.data import data_settings
 from task_builder.support.diagnostics import Diagnostic, InputError, TaskBuilderError, printable
 from task_builder.support.user_files import PathLike
 from task_builder.targets.nvflare.job import settings
@@ -77,6 +79,7 @@ class Rehearsal:
             with open_datasets(
                 data, self._schema, self.config, self.options.for_simulation(), shares
             ) as datasets:
+                doubt_scale(datasets.training, self._schema, self.bundle)
                 datasets.tell(self.listener)
                 problems: list[Diagnostic] = []  # They may quote the data, so they go in no file.
                 enter = self._participants(datasets, problems)
@@ -117,7 +120,14 @@ class Rehearsal:
             self.listener.warn(problem)
 
         return lambda folder: as_devices(
-            devices, browsers, rules, self._schema, folder, self.listener.notify, warn
+            devices,
+            browsers,
+            rules,
+            self._schema,
+            data_settings(self.config),
+            folder,
+            self.listener.notify,
+            warn,
         )
 
     def _play_in(
@@ -176,7 +186,7 @@ class Rehearsal:
             run = write_results(folder, ledger, min(ledger.rounds_done(), self._rounds), self.bundle)
         run = dataclasses.replace(run, caveats=notes)
         write_page(self.bundle, self.config, run, self._settings(datasets), kind="rehearsal")
-        return run
+        return with_statistics(self.bundle, run)
 
     def _settings(self, datasets: Datasets) -> dict[str, str]:
         facts = {

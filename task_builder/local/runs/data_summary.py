@@ -8,9 +8,9 @@ from task_builder.report.render.blocks import counted
 from task_builder.runtime.data import Clients, DataError
 from task_builder.runtime.data.clients import LabelTally
 from task_builder.runtime.data.errors import listed, quoted
-from task_builder.runtime.data.records import labels_of
+from task_builder.runtime.data.records import values_of
 from task_builder.runtime.data_settings import DataSettings
-from task_builder.runtime.schema import ExampleSchema, Feature
+from task_builder.runtime.schema import ExampleSchema
 
 _MOST_NAMED = 10  # Clients, or classes.
 _SAMPLED_CLIENTS, _SAMPLED_EXAMPLES = 100, 20_000
@@ -21,10 +21,13 @@ def summary(
 ) -> Iterator[str]:
     """`pooled` data has clients only as a way to read it in parts."""
     found, total, label = clients.findings, len(clients.ids), schema.label
-    if found.labels.count:
+    if found.rows or found.labels.count:
         counts, labels = {name: clients.count(i) for i, name in enumerate(clients.ids)}, found.labels
     else:
-        counts, labels = _sample(clients, label)
+        sample, labels = sampled_examples(clients, _SAMPLED_EXAMPLES), LabelTally()
+        counts = {name: len(each) for name, each in sample.items()}
+        for each in sample.values() if label else ():
+            labels.add(values_of(each, schema.labels[0]))
     examples = counted(sum(counts.values()), "example")
     if pooled:
         yield f"{title}: {examples}, with no clients."
@@ -33,17 +36,21 @@ def summary(
     else:
         column = f" by {quoted(found.client)}" if found.client else ""
         yield f"{title}: {counted(total, 'client')}{column}, with {examples}: {_sizes(counts)}."
-    if found.label:
+    if found.inputs:
         ignored = listed([name or "(unnamed)" for name in found.ignored])
         order = ", from left to right" if found.by_position and len(found.inputs) > 1 else ""
-        weight = f" Weight: {quoted(found.weight)}." if found.weight else ""
-        yield f"  Inputs{order}: {listed(found.inputs)}. Label: {listed(found.label)}.{weight} Ignored: {ignored}."
-    if found.filled:
-        filled = ", ".join(
-            f"{count:,} in {quoted(name)}" for name, count in found.filled.most_common(_MOST_NAMED)
-        )
-        yield f"  Missing values filled: {filled}{', …' * (len(found.filled) > _MOST_NAMED)}."
-    if labels.count:
+        roles = f" Label: {listed(found.label)}." if found.label else ""
+        roles += f" Weight: {quoted(found.weight)}." if found.weight else ""
+        yield f"  Inputs{order}: {listed(found.inputs)}.{roles} Ignored: {ignored}."
+    for what, by_column in (
+        ("Missing values filled" if label else "Missing values", found.filled),
+        ("Numbers clamped", found.clamped),
+        ("Values that are none of the categories", found.unlisted),
+    ):
+        if by_column:
+            some = ", ".join(f"{n:,} in {quoted(name)}" for name, n in by_column.most_common(_MOST_NAMED))
+            yield f"  {what}: {some}{', …' * (len(by_column) > _MOST_NAMED)}."
+    if label and labels.count:
         which = f" of {quoted(label.name)}" if schema.more_labels else ""
         yield f"  Labels{which}: {_balance(labels, settings.of_label(label.name).class_names)}."
 
@@ -62,17 +69,15 @@ def _sampled(clients: Clients) -> range:
     return range(0, total, -(-total // _SAMPLED_CLIENTS))
 
 
-def _sample(clients: Clients, label: Feature) -> tuple[dict[str, int], LabelTally]:
-    """A folder of TFRecord files may be too large to read before the first round."""
-    counts, labels = {}, LabelTally()
+def sampled_examples(clients: Clients, enough: int) -> dict[str, list[bytes]]:
+    """By client. A folder of TFRecord files may be too large to read before the first round."""
+    sample = {}
     for index in _sampled(clients):
         with contextlib.suppress(DataError):  # A bad client stops only a round that it joins.
-            examples = clients.examples(index)
-            counts[clients.ids[index]] = len(examples)
-            labels.add(labels_of(examples, label))
-        if sum(counts.values()) >= _SAMPLED_EXAMPLES:
+            sample[clients.ids[index]] = clients.examples(index)
+        if sum(map(len, sample.values())) >= enough:
             break
-    return counts, labels
+    return sample
 
 
 def _sizes(counts: dict[str, int]) -> str:

@@ -6,9 +6,13 @@ import functools
 import os
 from collections.abc import Callable, Iterator
 
-from task_builder.local.runs.data_summary import summary
+from task_builder.bundle import layout
+from task_builder.bundle.reading import Bundle, read_config
+from task_builder.local.runs.data_summary import sampled_examples, summary
+from task_builder.local.runs.input_scale import reads_unscaled, scale_warnings
 from task_builder.local.runs.options import SimulationOptions
 from task_builder.local.runs.run_folder import Listener
+from task_builder.models.saving import INFERENCE_FILE, read_graph
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.runtime.data import Clients, DataError, Split, open_clients
 from task_builder.runtime.data.clients import Findings
@@ -20,6 +24,7 @@ from task_builder.support.diagnostics import Diagnostic, printable, warning
 from task_builder.support.user_files import PathLike
 
 _POOLED_SHARE = 256  # The most pooled held-out examples that are evaluated as one client.
+_SCALE_SAMPLE = 500  # Examples.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +98,17 @@ def open_datasets(
         with contextlib.closing(held_out):
             lines += tuple(summary("Held-out data", held_out, schema, settings, pooled=pooled))
             yield Datasets(training, held_out, pooled, lines)
+
+
+def doubt_scale(clients: Clients, schema: ExampleSchema, bundle: Bundle) -> None:
+    """Adds to the clients' warnings."""
+    if read_config(bundle).data.columns:
+        return
+    unscaled = reads_unscaled(read_graph(bundle.path / layout.MODEL / INFERENCE_FILE), len(schema.inputs))
+    examples = [each for some in sampled_examples(clients, _SCALE_SAMPLE).values() for each in some]
+    examples = examples[:: 1 + len(examples) // _SCALE_SAMPLE] if any(unscaled) else []
+    for text in scale_warnings(examples, schema, unscaled, clients.findings.inputs):
+        clients.findings.warn(text, text)
 
 
 def _is_reordered(training: Findings, held_out: Findings) -> bool:

@@ -48,9 +48,9 @@ def bundle_key(bundle: Bundle) -> str:
         for name, record in bundle.manifest.files.items()
         if name.startswith((f"{layout.ROUNDS}/", f"{layout.MODEL}/weights"))
     }
-    # The resolved spec has the model's absolute path, which makes no difference.
+    # The resolved spec has absolute paths, which make no difference.
     spec = (bundle.path / layout.SPEC).read_text(encoding="utf-8").splitlines()
-    return digest([used, [line for line in spec if not line.lstrip().startswith("path:")]])
+    return digest([used, [line for line in spec if not line.lstrip().startswith(("path:", "statistics:"))]])
 
 
 def folder_for(bundle: Bundle, identity: Identity, run_dir: user_files.PathLike | None) -> pathlib.Path:
@@ -186,3 +186,4 @@ class Simulation:
     metrics: Mapping[str, Sequence[tuple[int, float]]] = dataclasses.field(repr=False)
     caveats: tuple[str, ...]  # How the run differs from the real task.
     warnings: tuple[Diagnostic, ...]
+    statistics: pathlib.Path | None = None  # The statistics.json of a STATISTICS task.

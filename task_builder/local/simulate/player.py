@@ -91,7 +91,9 @@ class RoundPlayer:
         self._server = Use.SERVER if phase == layout.TRAINING else Use.EVALUATION_SERVER
         self._vector = next((port.name for port in with_role(client.outputs, Role.BOUNDED_STATISTICS)), None)
         self._exact = ExactMetrics(self.runner.round.result) if self._vector else None
-        self._clip_norm = next((port.name for port in with_role(client.inputs, Role.CLIP_NORM)), None)
+        # A tally is within its bound by construction, so there is no clipped share to tell.
+        clips = with_role(client.inputs, Role.CLIP_NORM) if self.runner.round.schema.label else ()
+        self._clip_norm = next((port.name for port in clips), None)
         self._update = [port.name for port in with_role(client.outputs, Role.UPDATE)]
         self._threads = len(os.sched_getaffinity(0))
         self._pool = concurrent.futures.ThreadPoolExecutor(self._threads)

@@ -12,11 +12,12 @@ from task_builder.bundle.contents import initial_weights
 from task_builder.bundle.reading import Bundle
 from task_builder.local.runs import caveats, run_folder, snapshots
 from task_builder.local.runs.caveats import write_page
-from task_builder.local.runs.datasets import Datasets, open_datasets
+from task_builder.local.runs.datasets import Datasets, doubt_scale, open_datasets
 from task_builder.local.runs.options import SimulationOptions
 from task_builder.local.runs.run_folder import Simulation
 from task_builder.local.runs.scenario import EvaluationSchedule, Participation, Scenario
 from task_builder.local.runs.snapshots import MetricFiles, Snapshot, blank_table
+from task_builder.local.runs.statistics import with_statistics
 from task_builder.local.runs.stored_run import recorded
 from task_builder.local.simulate.cohorts import Selector
 from task_builder.local.simulate.player import RoundPlayer, Seeds, Use
@@ -166,6 +167,7 @@ class Run:
         for_sites = "nvflare" in self.bundle.report.task.targets
         opened = open_datasets(data, schema, self.config, self.options, shares, for_sites=for_sites)
         datasets = stack.enter_context(opened)
+        doubt_scale(datasets.training, schema, self.bundle)
         return SimulatedTask(self.scenario, datasets, Seeds(self.options.seed), trainer, evaluator).fitted()
 
     def _play_in(
@@ -195,6 +197,7 @@ class Run:
         warnings = (*weaknesses(self.bundle), *caveats.troubles(end.metrics))
         simulation = Simulation(folder, checkpoint, end.rounds_done, end.curves, notes, warnings)
         write_page(self.bundle, self.config, simulation, settings, seeded=seeded)
+        simulation = with_statistics(self.bundle, simulation)
         return dataclasses.replace(simulation, warnings=(*simulated.datasets.warnings, *warnings))
 
     def _play_rounds(self, folder: pathlib.Path, simulated: SimulatedTask, snapshot: Snapshot) -> Snapshot:

@@ -98,7 +98,7 @@ def from_functional(parts: FunctionalParts, settings: ModelSettings) -> Model:
         non_trainable=parts.non_trainable,
         batch_spec=(x_spec, parts.y_spec),
         schema=schema,
-        outputs=(Output("", parts.output_spec, schema.label, _outputs_logits(parts, settings), loss),),
+        outputs=(Output("", parts.output_spec, schema.labels[0], _outputs_logits(parts, settings), loss),),
         forward=forward,
         source_files=saving.source_files(origin, parts.inference, (x_spec, parts.y_spec)),
         warnings=(*warnings, *_ignored_settings(parts, settings)),

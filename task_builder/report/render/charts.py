@@ -52,6 +52,7 @@ class LineChart(Block):
 class BarChart(Block):
     x: Axis
     bars: tuple[tuple[str, float, bool], ...]  # A label, a length, and whether to stress it.
+    spans: tuple[tuple[float, float], ...] = ()  # For each bar: one standard error either side of its end.
 
 
 def axis(label: str, low: float, high: float, *, whole: bool = False) -> Axis:
@@ -149,8 +150,21 @@ def _thinned(points: np.ndarray) -> np.ndarray:
     return np.concatenate([*kept, points[-1:]])
 
 
-def bar_chart(label: str, bars: Sequence[tuple[str, float, bool]], text: Callable[[float], str]) -> BarChart:
-    x = axis(label, 0, min(max((value for _, value, _ in bars), default=1), _LARGEST))
-    return BarChart(
-        x, tuple((f"{name}: {text(value)}", min(x.position(value), 100), own) for name, value, own in bars)
+def bar_chart(
+    label: str,
+    bars: Sequence[tuple[str, float, bool]],
+    text: Callable[[float], str],
+    errors: Sequence[float] = (),
+) -> BarChart:
+    ends = [
+        (value - error, value + error) for (_, value, _), error in zip(bars, errors, strict=False) if error
+    ]
+    x = axis(
+        label, 0, min(max([0.0, *(value for _, value, _ in bars), *(high for _, high in ends)]), _LARGEST)
     )
+
+    def length(value: float) -> float:
+        return min(max(x.position(value), 0), 100)
+
+    drawn = tuple((f"{name}: {text(value)}", length(value), own) for name, value, own in bars)
+    return BarChart(x, drawn, tuple((length(low), length(high)) for low, high in ends))

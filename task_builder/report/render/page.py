@@ -41,6 +41,7 @@ def render_page(
         *([run_section.simulation(simulation)] if simulation else []),
         *([progress] if progress else []),
         task_facts.task(report, config),
+        task_facts.columns(report),
         guarantee.all_tasks(report),
         guarantee.noised_metrics(report),
         guarantee.spending(report, _spending_chart(report)),

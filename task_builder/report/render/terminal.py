@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from task_builder.proto.report_pb2 import TaskReport
-from task_builder.proto.spec_pb2 import TaskConfig
+from task_builder.proto.spec_pb2 import TaskConfig, TaskMode
 from task_builder.report.render.blocks import (
     Block,
     Bullets,
@@ -37,6 +37,8 @@ def render_summary(report: TaskReport) -> str:
         *traffic.totals(report),
     )
     details = [guarantee.all_tasks(report), Section("The task", [facts]), too_much_noise(report)]
+    if report.task.mode == TaskMode.STATISTICS:
+        details.append(task_facts.columns(report))
     return render_sections([*_verdict(report), *details])
 
 
@@ -47,6 +49,7 @@ def render_report(report: TaskReport, config: TaskConfig) -> str:
             guarantee.warnings(report),
             too_much_noise(report),
             task_facts.task(report, config),
+            task_facts.columns(report),
             guarantee.statement(report),
             guarantee.all_tasks(report),
             guarantee.noised_metrics(report),

@@ -41,8 +41,8 @@ def mechanism_line(report: TaskReport) -> str:
     if not has_guarantee(report):
         return ""
     mechanism = report.privacy.mechanism
-    if report.task.mode == TaskMode.EVAL_ONLY:
-        return f"{mechanism.type}, on metrics that are clipped to a norm of {mechanism.clip_norm:.4g}"
+    if what := {TaskMode.EVAL_ONLY: "metrics", TaskMode.STATISTICS: "tallies"}.get(report.task.mode):
+        return f"{mechanism.type}, on {what} that are clipped to a norm of {mechanism.clip_norm:.4g}"
     bands = f"{counted(len(mechanism.band_coefficients), 'band')}, " if mechanism.band_coefficients else ""
     if mechanism.band_bytes:
         bands = f"{bands.removesuffix(', ')} in {byte_size(mechanism.band_bytes)} of the server's memory, "
@@ -90,6 +90,8 @@ def statement(report: TaskReport) -> Section:
 
 
 def _steps(records: PrivacyReport.Records) -> str:
+    if records.batch_size == records.records_per_site:
+        return f"{records.steps_in_a_round:,} in a round, each of which takes every record."
     return (
         f"{records.steps_in_a_round:,} in a round, each of which draws {records.batch_size:,} in "
         f"{records.records_per_site:,} records on average."
@@ -175,7 +177,7 @@ def _percent(share: float) -> str:
 
 def spending(report: TaskReport, *charts: Block) -> Section:
     spends = report.privacy.epsilon_by_round
-    text = "The ε spent if training stops early. Between two of these rounds, the later figure is the bound."
+    text = "The ε spent if the task stops early. Between two of these rounds, the later figure is the bound."
     if report.privacy.metrics.evaluations:
         text += " Each figure includes all the evaluations."
     if unit_of(report).within_a_site:

@@ -28,6 +28,7 @@ _MODES = {
     TaskMode.TRAINING_ONLY: "training",
     TaskMode.TRAINING_AND_EVAL: "training and evaluation",
     TaskMode.EVAL_ONLY: "evaluation only",
+    TaskMode.STATISTICS: "statistics",
 }
 _HASH_DIGITS = 16
 
@@ -59,9 +60,11 @@ def task_facts(report: TaskReport, *, brief: bool = False) -> list[tuple[str, st
         each.over_selects for each in reported_targets(targets_named(task.targets))
     ):
         rounds += f" (up to {task.max_aggregation_size:,} with over-selection)"
+    opening = [("Task", f"{task.population_name}: {outline(report)}"), ("Rounds", rounds)]
+    if task.mode == TaskMode.STATISTICS:
+        return [*opening, ("Mechanism", mechanism_line(report)), ("Noise", report.privacy.noise.explanation)]
     return [
-        ("Task", f"{task.population_name}: {outline(report)}"),
-        ("Rounds", rounds),
+        *opening,
         ("Algorithm", _algorithm(report.applied_algorithms)),
         ("Mechanism", mechanism_line(report)),
         ("Noise", noise_line(report)),
@@ -94,7 +97,7 @@ def task(report: TaskReport, config: TaskConfig) -> Section:
     evaluation = config.federated_learning.evaluation
     rates = ((process.client_learning_rate, "on devices"), (process.server_learning_rate, "on the server"))
     trains = report.task.mode != TaskMode.EVAL_ONLY
-    evaluates = report.task.mode != TaskMode.TRAINING_ONLY
+    evaluates = report.task.mode in (TaskMode.TRAINING_AND_EVAL, TaskMode.EVAL_ONLY)
     separation = policies.min_separation_policy.minimum_separation
     least_examples = policies.data_availability_policy.min_example_count
     schedule = f"{evaluation.checkpoint_selector}, with a report goal of {evaluation.report_goal:,}"
@@ -111,6 +114,12 @@ def task(report: TaskReport, config: TaskConfig) -> Section:
     return Section("The task", [facts])
 
 
+def columns(report: TaskReport) -> Section:
+    return Section(
+        "Columns", [Facts([(each.name, each.use) for each in report.columns])] if report.columns else []
+    )
+
+
 def example_schema(report: TaskReport) -> Section:
     rows = [
         (
@@ -122,6 +131,8 @@ def example_schema(report: TaskReport) -> Section:
         for each in report.example_schema
     ]
     text = "A device must hold tf.train.Examples with these features, each a flat list in row-major order."
+    if report.columns:
+        text = "A device or site holds raw columns. Its client makes these features of them."
     table = Table(("Feature", "Role", "Stored as", "Read as"), rows, code=(0, 2, 3))
     return Section("Example schema", [Paragraph(text), table] if rows else [])
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from task_builder.proto.report_pb2 import TaskReport
+from task_builder.proto.spec_pb2 import TaskMode
 from task_builder.report.render.blocks import (
     Block,
     Folded,
@@ -68,7 +69,8 @@ def traffic(report: TaskReport) -> Section:
 
 
 def _phases(report: TaskReport) -> list[tuple[str, TaskReport.Traffic]]:
-    phases = (("Training", report.training_traffic), ("Evaluation", report.evaluation_traffic))
+    first = "Statistics" if report.task.mode == TaskMode.STATISTICS else "Training"
+    phases = ((first, report.training_traffic), ("Evaluation", report.evaluation_traffic))
     return [(phase, each) for phase, each in phases if each.ListFields()]
 
 

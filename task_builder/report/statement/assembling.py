@@ -9,6 +9,7 @@ from google.protobuf import json_format
 
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.proto.report_pb2 import TaskReport
+from task_builder.report.statement.columns import column_entries
 from task_builder.runtime.round.graphs import Role
 from task_builder.spec.task import Algorithm, Task, Training
 from task_builder.support.diagnostics import Diagnostic, Location, first_few
@@ -30,8 +31,9 @@ def base_report(task: Task, targets: Sequence[str], privacy: PrivacyReport) -> T
             targets=targets,
         ),
         privacy=privacy,
+        columns=column_entries(task),
     )
-    if training:
+    if training and not task.tally:
         steps_locally = training.algorithm is not Algorithm.FED_SGD
         report.applied_algorithms.CopyFrom(
             TaskReport.AppliedAlgorithms(

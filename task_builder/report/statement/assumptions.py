@@ -68,10 +68,12 @@ def _conditions(plan: PrivacyPlan, targets: Sequence[Target]) -> Iterator[tuple[
     if plan.participations < dataclasses.replace(request, max_participations=None).participations:
         rule = f"joins at most {plan.participations:,} of the rounds"
         yield Condition.PARTICIPATION_CAP, f"{scope} {who} {rule} (max_participations)."
-    metrics, stop = request.metrics, f"Training stops after round {request.rounds:,}"
-    if request.only_evaluates:
-        stop = f"Evaluation stops after round {request.rounds:,}"
-    elif metrics and metrics.evaluations:
+    metrics, stop = (
+        request.metrics,
+        f"{'The task' if request.finds_statistics else sentence(request.work)} stops",
+    )
+    stop += f" after round {request.rounds:,}"
+    if metrics and metrics.evaluations and not request.only_evaluates:
         stop += f", and evaluation after {counted(metrics.evaluations, 'round')}, each joined at most once by a {who}"
     if metrics and metrics.is_capped:
         rule = f"joins at most {metrics.participations:,} of the evaluations"

@@ -8,7 +8,7 @@ from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.conditions import Guarantee, guarantee_on
 from task_builder.privacy.plan import Condition, PrivacyPlan, Sampling
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
-from task_builder.report.statement import assumptions, privacy_wording
+from task_builder.report.statement import assumptions, columns, privacy_wording
 from task_builder.report.statement.site_steps import record_statement
 from task_builder.spec.metrics import MetricChoice
 from task_builder.spec.metrics_noise import expected_errors, vector_bound
@@ -35,12 +35,14 @@ def privacy_report(
     steps = task.privacy and task.privacy.request.records
     # There the audit lets only the count of sites leave without noise, which depends on no record.
     not_covered = list(unnoised) if training and not steps else []
+    if task.tally and not task.privacy:
+        not_covered = ["The statistics themselves, which are exact."]
     if task.evaluation and not task.plan_with_noised_metrics:
         not_covered.append(privacy_wording.EVALUATION_METRICS)
     if not (plan := task.privacy):
         return PrivacyReport(
             verdict=PrivacyReport.NO_GUARANTEE,
-            summary=privacy_wording.NO_AGGREGATOR if training else privacy_wording.NO_TRAINING,
+            summary=privacy_wording.no_guarantee(task),
             not_covered=not_covered,
         )
 
@@ -58,7 +60,15 @@ def privacy_report(
         not_covered=not_covered,
         metrics=_metrics(task, plan, task.metrics if metrics is None else metrics),
     )
-    if training:
+    if task.tally:
+        report.MergeFrom(
+            record_statement(plan, steps) if steps else _participant_statement(plan, targets, guarantee)
+        )
+        report.noise.CopyFrom(
+            PrivacyReport.Noise(explanation=columns.noise(task.tally, plan), over_selection_scale=1)
+        )
+        report.epsilon_by_round.extend(_epsilon_by_round(plan))
+    elif training:
         report.MergeFrom(
             record_statement(plan, steps) if steps else _training_statement(plan, targets, guarantee)
         )
@@ -68,6 +78,8 @@ def privacy_report(
     else:
         report.MergeFrom(_participant_statement(plan, targets, guarantee))
         report.mechanism.clip_norm = report.metrics.bound
+    if task.data.columns:
+        report.assumptions.append(columns.PUBLIC)
     guarantee.write_into(report)
     return report
 

@@ -6,15 +6,26 @@ from task_builder.privacy.conditions import Guarantee
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.privacy.plan import Condition, PrivacyPlan, Sampling
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
+from task_builder.spec.task import Task
 from task_builder.support.diagnostics import sentence
 from task_builder.targets.target import Target
 
-NO_AGGREGATOR = "No privacy guarantee: updates are averaged without clipping or noise."
-NO_TRAINING = "No privacy guarantee: this task only evaluates, and its metrics get no noise."
 EVALUATION_METRICS = "Evaluation metrics, which are summed over each evaluation round without noise."
 
 
+def no_guarantee(task: Task) -> str:
+    if task.tally:
+        return "No privacy guarantee: the statistics get no noise."
+    if task.built_training:
+        return "No privacy guarantee: updates are averaged without clipping or noise."
+    return "No privacy guarantee: this task only evaluates, and its metrics get no noise."
+
+
 def mechanism(plan: PrivacyPlan) -> str:
+    if plan.request.finds_statistics:
+        return (
+            "Each participant's tally is clipped as one vector, and each sum gets independent Gaussian noise."
+        )
     if plan.request.only_evaluates:
         return "Each participant's metrics are clipped as one vector, and each sum gets independent Gaussian noise."
     return plan.mechanism.description
@@ -27,7 +38,7 @@ def participant(targets: Sequence[Target]) -> str:
 
 def summary(plan: PrivacyPlan, targets: Sequence[Target], guarantee: Guarantee) -> str:
     request = plan.request
-    work = "evaluation" if request.only_evaluates else "training"
+    work = request.work
     rounds = (
         f"1 round of {work} gives" if request.rounds == 1 else f"{request.rounds:,} rounds of {work} give"
     )
@@ -49,10 +60,11 @@ def summary(plan: PrivacyPlan, targets: Sequence[Target], guarantee: Guarantee) 
 
 
 def trust(plan: PrivacyPlan, targets: Sequence[Target]) -> str:
-    if plan.request.only_evaluates:
-        text = "The server is trusted: it sees each participant's metrics before any noise, and it draws the noise."
+    if plan.request.only_evaluates or plan.request.finds_statistics:
+        sent, given = ("metrics", "metrics") if plan.request.only_evaluates else ("tally", "statistics")
+        text = f"The server is trusted: it sees each participant's {sent} before any noise, and it draws the noise."
         text += "".join(f" {target.trust}" for target in targets if target.trust)
-        return f"{text} The guarantee is against anyone who sees the metrics that it gives."
+        return f"{text} The guarantee is against anyone who sees the {given} that it gives."
     text = "The server is trusted: it sees each individual update before any noise, and it draws the noise."
     if not all(target.clips_again for target in targets):
         text += " Devices are trusted to clip their own updates."

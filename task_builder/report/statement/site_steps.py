@@ -24,6 +24,9 @@ _TRUST = (
     "Each record is protected from the server, from the other sites, and from anyone who sees a site's messages or "
     "the models. It is not protected from its own site, which samples, clips and adds the noise."
 )
+_SECRET_DRAWS = (
+    "Which records a step drew, and how many, stays secret. No message or log of the job shows it."
+)
 _JOB = (
     "Each site runs this job as it was built. A job carries its own code, so a site that does not trust the server "
     "must check the job against this bundle before it runs."
@@ -34,7 +37,7 @@ def record_statement(plan: PrivacyPlan, records: RecordSteps) -> PrivacyReport:
     """What differs from the statement of a task that protects whole participants."""
     request = plan.request
     chance = f"{records.batch_size:,} in {records.records_per_site:,}"
-    return PrivacyReport(
+    report = PrivacyReport(
         summary=_summary(plan),
         trust=_TRUST,
         unit="One record at one site. A person with several records, or at several sites, is covered only by "
@@ -47,7 +50,7 @@ def record_statement(plan: PrivacyPlan, records: RecordSteps) -> PrivacyReport:
             _JOB,
             "Each site keeps its ledger. If that is deleted or set back, a server can spend the budget again.",
             "A person has one record, at one site. No record's values were computed from other records.",
-            "Which records a step drew, and how many, stays secret. No message or log of the job shows it.",
+            _SECRET_DRAWS,
             ideal_noise(plan),
         ],
         enforced=[
@@ -81,15 +84,23 @@ def record_statement(plan: PrivacyPlan, records: RecordSteps) -> PrivacyReport:
         ),
         noise=_noise(plan, records),
     )
+    if request.finds_statistics:  # A round is one step, which draws every record.
+        report.mechanism.description = (
+            "Each record's tally is clipped, and each site adds Gaussian noise to their sum."
+        )
+        report.accountant = "All of a site's rounds as one Gaussian mechanism."
+        report.assumptions.remove(_SECRET_DRAWS)
+        del report.enforced[0]
+    return report
 
 
 def _summary(plan: PrivacyPlan) -> str:
     request = plan.request
     unsampled = Accountant.for_plan(plan).epsilon_without_sampling(plan.noise_multiplier)
     claim = (
-        f"{counted(request.rounds, 'round')} of training {'gives' if request.rounds == 1 else 'give'} each record at "
-        f"a site differential privacy with ε = {at_most(plan.epsilon)} and δ = {at_most(request.delta)}, also "
-        f"against the server, under the listed assumptions (counting on no sampling, ε = {at_most(unsampled)})."
+        f"{counted(request.rounds, 'round')} of {request.work} {'gives' if request.rounds == 1 else 'give'} each "
+        f"record at a site differential privacy with ε = {at_most(plan.epsilon)} and δ = {at_most(request.delta)}, "
+        f"also against the server, under the listed assumptions (counting on no sampling, ε = {at_most(unsampled)})."
     )
     is_over = plan.epsilon > request.target_epsilon
     return f"Over the budget of ε = {exactly(request.target_epsilon)}: {claim}" if is_over else claim

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..data_settings import folded
+from ..raw_columns import canonical
 from ..schema import Feature
 from .errors import CellError, DataError
 from .examples import first_unfit, fits_shape, stored_type, why_unfit
@@ -112,18 +113,49 @@ def read_numbers(
     return array.astype(stored_type(feature), copy=False)
 
 
+def read_raw_numbers(cells: Cells, decimal_mark: DecimalMark) -> np.ndarray:
+    """In float64, with NaN for a missing one. Any finite size will do, since they are to be clamped."""
+
+    def number(cell: Any) -> float:
+        if is_missing(cell):
+            return math.nan
+        if not math.isfinite(value := float(decimal.Decimal(_parsed(cell, decimal_mark)))):
+            raise DataError("is not a finite number; correct it")
+        return value
+
+    array = cells if isinstance(cells, np.ndarray) else plain_numbers(cells, float, decimal_mark)
+    if array is None or array.dtype == object or np.isinf(array).any():
+        array = np.array(_each(number, cells))
+    return array.astype(float, copy=False)
+
+
+def read_canonical(cells: Cells) -> list[str]:
+    def text(cell: Any) -> str:
+        try:
+            return canonical(float(cell) if isinstance(cell, decimal.Decimal) else cell)
+        except ValueError:
+            raise DataError("is not text or a plain number; convert it") from None
+
+    return _each(text, cells)
+
+
 def _python_type(feature: Feature) -> type:
     return float if feature.stored_as == "float_list" else int
+
+
+def _parsed(cell: Any, decimal_mark: DecimalMark) -> Any:
+    if isinstance(cell, str):
+        return read_number(cell, decimal_mark(cell) if "." in cell or "," in cell else None)
+    if not isinstance(cell, int | float | np.floating | decimal.Decimal):
+        raise DataError(NOT_A_NUMBER)
+    return float(cell) if isinstance(cell, np.floating) else cell
 
 
 def _number(cell: Any, feature: Feature, decimal_mark: DecimalMark) -> Any:
     if is_missing(cell):
         raise DataError(MISSING)
-    if isinstance(cell, str):
-        cell = read_number(cell, decimal_mark(cell) if "." in cell or "," in cell else None)
-    elif not isinstance(cell, int | float | np.floating | decimal.Decimal):
-        raise DataError(NOT_A_NUMBER)
-    if isinstance(cell, decimal.Decimal | np.floating) and _python_type(feature) is float:
+    cell = _parsed(cell, decimal_mark)
+    if isinstance(cell, decimal.Decimal) and _python_type(feature) is float:
         cell = float(cell)  # As among plain numbers, so that its neighbours do not decide whether it fits.
     if unfit := why_unfit(feature, cell):
         raise DataError(unfit)

@@ -50,6 +50,10 @@ class Findings:
     client: str = ""
     ignored: dict[str, None] = dataclasses.field(default_factory=dict)  # An ordered set.
     filled: collections.Counter = dataclasses.field(default_factory=collections.Counter)  # By column.
+    rows: int = 0
+    # By raw column: the numbers outside its range, and the values that are none of its categories.
+    clamped: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+    unlisted: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     labels: LabelTally = dataclasses.field(default_factory=LabelTally)  # Of the first label.
     warnings: dict[str, str] = dataclasses.field(default_factory=dict)  # The first of each kind.
 

@@ -1,5 +1,6 @@
 """Reads one column of a table: fills it as the spec says, and gives each fault a place and a way out."""
 
+import collections
 import contextlib
 import dataclasses
 import math
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..raw_columns import CATEGORY, NUMBER, Column
 from ..schema import Feature
 from . import cells, data_warnings
 from .clients import Findings
@@ -96,6 +98,27 @@ class ColumnReader:
                     f"the spec's fill_missing value {_shown(self.fill)} for {quoted(self.name)} {fault.reason}"
                 ) from None
         return numbers
+
+    def raw(self, chunk: Chunk, column: Column, decimal_mark: cells.DecimalMark) -> np.ndarray:
+        """In the shape [examples, values]."""
+        with self._located(chunk, ()):
+            values = self._cells(chunk, ())
+            if column.kind == NUMBER:
+                numbers = cells.read_raw_numbers(values, decimal_mark)
+                table = column.of_numbers(numbers)
+            else:
+                self._check_decoding(chunk, cells.as_list(values), ())
+                table = column.of_texts(cells.read_canonical(values))
+        found, name = self.findings, self.name
+        if column.kind == NUMBER:
+            found.clamped += collections.Counter(
+                {name: int(((numbers < column.minimum) | (numbers > column.maximum)).sum())}
+            )
+        elif column.kind == CATEGORY and column.tokens:
+            found.unlisted += collections.Counter({name: int(table[:, -2].sum())})
+        if column.kind in (NUMBER, CATEGORY):
+            found.filled += collections.Counter({name: int(table[:, -1].sum())})
+        return table
 
     def _cells(self, chunk: Chunk, shape: Shape) -> Cells:
         given = chunk.cells[self.column]

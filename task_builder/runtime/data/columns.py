@@ -35,6 +35,7 @@ class Wanted:
     def names(self) -> list[str]:
         labels = (self.settings.of_label(label.name).name for label in self.schema.labels)
         stated = [self.client_column, *labels, *self.settings.input_columns]
+        stated += [column.name for column in self.settings.columns]
         return [*filter(None, stated), *(feature.name for feature in self.schema.features)]
 
 
@@ -107,7 +108,12 @@ def find_columns(header: Names, wanted: Wanted) -> Columns:
             f"{header.lacks(wanted.client_column)}; name the {header.noun} that says whose example each row is "
             'with data { client_column: "NAME" } in the spec or with --client_column, or pool the rows with --split'
         )
-    found = {f: columns for f in schema.features if (columns := _named_columns(header, f, wanted))}
+    raw = {
+        name: [header.require(column.name, "correct data.columns in the spec") for column in columns]
+        for name, columns in settings.raw_columns(schema).items()
+    }
+    named = ((f, raw.get(f.name) or _named_columns(header, f, wanted)) for f in schema.features)
+    found = {feature: columns for feature, columns in named if columns}
     unused = filter(None, [settings.client_column, *settings.ignore_columns])
     ignored = {client, *(i for name in unused for i in header.matches(name))}
     by_position = False
@@ -122,7 +128,8 @@ def find_columns(header: Names, wanted: Wanted) -> Columns:
                 found[feature], by_position = _the_rest(header, feature, free, settings), True
             else:
                 raise _absent(header, feature, free, schema)
-    ((busiest, uses),) = collections.Counter(i for columns in found.values() for i in columns).most_common(1)
+    used = [i for feature, columns in found.items() if feature.name not in raw for i in columns]
+    ((busiest, uses),) = collections.Counter([*used, *set().union(*raw.values())]).most_common(1)
     if uses > 1:
         raise DataError(
             f"the {header.noun} {quoted(header.names[busiest])} fits two features; use their exact names"

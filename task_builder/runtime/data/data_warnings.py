@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..data_settings import folded
+from .clients import Findings
 from .errors import listed, quoted
 from .numerals import means_missing
 
@@ -88,3 +89,17 @@ def about_order(names: Sequence[str]) -> str:
 def counts_rows(values: np.ndarray) -> bool:
     """Whether a column's first values are 0, 1, 2 and so on, or 1, 2, 3."""
     return len(values) >= _LEAST_COUNTING_ROWS and values[0] in (0, 1) and bool((np.diff(values) == 1).all())
+
+
+def about_raw_columns(findings: Findings) -> Iterator[tuple[str, str]]:
+    """Each after its kind. A raw column takes any value, so nothing else would show a wrong unit or spelling."""
+    for name in findings.inputs:
+        present, column = findings.rows - findings.filled[name], quoted(name)
+        if findings.rows and not present:
+            yield f"empty {name}", f"every value of {column} is missing; check its name in data.columns"
+        elif 4 * findings.clamped[name] > present:
+            found = f"{findings.clamped[name]:,} of the {present:,} numbers in {column} are outside its range"
+            yield f"clamped {name}", f"{found}, and are clamped; check their unit, and its min and max"
+        elif 2 * findings.unlisted[name] > present:
+            found = f"{findings.unlisted[name]:,} of the {present:,} values in {column} are none of its categories"
+            yield f"unlisted {name}", f"{found}; check how the spec spells them"

@@ -3,11 +3,11 @@
 import decimal
 import re
 
+from ..raw_columns import MISSING
 from .errors import DataError
 
 NOT_A_NUMBER = "is not a number"
 MARK_NAMES = {".": "point", ",": "comma"}
-_MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-", "\\n"}
 _TRUTH = {"true": 1, "false": 0}
 # 1.234 and 1,234: a little over one, or over a thousand.
 _EITHER = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
@@ -42,7 +42,7 @@ def reads_two_ways(cell: str) -> bool:
 
 
 def means_missing(cell: str) -> bool:
-    return cell.strip().lower() in _MISSING
+    return cell.strip().lower() in MISSING
 
 
 def read_number(cell: str, mark: str | None) -> decimal.Decimal:

@@ -69,8 +69,8 @@ def checked_records(
             yield record
 
 
-def labels_of(examples: Sequence[bytes], label: Feature) -> np.ndarray:
+def values_of(examples: Sequence[bytes], feature: Feature) -> np.ndarray:
     """In the shape [examples, values]."""
-    stored = (tf.train.Example.FromString(example).features.feature[label.name] for example in examples)
-    values = [getattr(each, label.stored_as).value[:] for each in stored]
-    return np.array(values, object if label.dtype == "string" else None)
+    stored = (tf.train.Example.FromString(example).features.feature[feature.name] for example in examples)
+    values = [getattr(each, feature.stored_as).value[:] for each in stored]
+    return np.array(values, object if feature.dtype == "string" else None)

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from ..raw_columns import NUMBER
 from ..schema import Feature
 from . import cells, data_warnings
 from .clients import Findings
 from .column_reader import ColumnReader
 from .columns import USUAL_WEIGHT_NAMES, Names, Wanted, find_columns, why_sites_refuse
 from .errors import DataError, LeftOut, listed, quoted, spec_string
-from .examples import chunk_rows, serialize, size_of
+from .examples import chunk_rows, serialize, size_of, stored_type
 from .numerals import mark_shown_by
 from .table import Chunk, Table
 
@@ -59,6 +60,7 @@ class RowReader:
                 f"{table.path}: {why_sites_refuse([table.names[i] for i in columns.features[0]])}"
             )
         self._features = dict(zip(self._schema.features, columns.features, strict=True))
+        self._raw = settings.raw_columns(self._schema)
         names = {label: settings.of_label(label.name).class_names for label in self._schema.labels}
         self._classes = {label: cells.Classes(each) for label, each in names.items() if each}
         self._client = columns.client if read_clients and not table.groups_clients else None
@@ -72,11 +74,14 @@ class RowReader:
             if i is not None
         }
         # A spreadsheet names a row of totals in the column that it groups by, or in the first.
-        texts = {i for feature, each in self._features.items() if feature.dtype == "string" for i in each}
+        self._numeric = [i for feature in self._features for i in self._numeric_columns(feature)]
+        texts = set(self._columns_of(self._features)).difference(self._numeric)
         row_names = {0, columns.client or 0} - texts - set(self._columns_of(self._classes))
         self._row_names = sorted(row_names) if table.untyped else []
 
-        findings.inputs, findings.label = ([table.names[i] for i in each] for each in (inputs, label))
+        findings.inputs, findings.label = (
+            [table.names[i] for i in dict.fromkeys(each)] for each in (inputs, label)
+        )
         findings.weight = "".join(table.names[i] for i in weight)
         findings.by_position |= columns.by_position
         findings.client = "" if self._client is None else table.names[self._client]
@@ -96,6 +101,12 @@ class RowReader:
 
     def _columns_of(self, features: Iterable[Feature]) -> list[int]:
         return [i for feature in features for i in self._features[feature]]
+
+    def _numeric_columns(self, feature: Feature) -> Sequence[int]:
+        columns = self._features[feature]
+        if raw := self._raw.get(feature.name):
+            return [i for i, column in zip(columns, raw, strict=True) if column.kind == NUMBER]
+        return () if feature.dtype == "string" else columns
 
     def batches(self) -> Iterator[Batch]:
         chunks = self._table.chunks(sorted({*self._readers, *self._row_names}), chunk_rows(self._schema))
@@ -122,7 +133,9 @@ class RowReader:
         tables = [self._values(chunk, feature) for feature in self._features]
         if is_first and self._findings.by_position:
             self._look_for_an_index(tables[0])
-        self._findings.labels.add(tables[len(self._schema.inputs)])
+        if self._schema.label:
+            self._findings.labels.add(tables[len(self._schema.inputs)])
+        self._findings.rows += len(chunk.rows)
         return Batch(serialize(self._schema.features, tables), clients)
 
     def _clients(self, chunk: Chunk) -> Sequence[str] | None:
@@ -135,6 +148,10 @@ class RowReader:
     def _values(self, chunk: Chunk, feature: Feature) -> np.ndarray:
         """The feature's values as they are stored, in the shape [examples, values]."""
         columns, size = self._features[feature], size_of(feature)
+        if raw := self._raw.get(feature.name):
+            pairs = zip(columns, raw, strict=True)
+            parts = [self._readers[i].raw(chunk, column, self._mark_for) for i, column in pairs]
+            return np.hstack(parts).astype(stored_type(feature))
         shape = feature.shape if len(columns) == 1 else ()
         classes = self._classes.get(feature)
         makes_one_hot = False
@@ -163,8 +180,7 @@ class RowReader:
 
     @functools.cached_property
     def _decimal_mark(self) -> str | None:
-        numeric = [i for feature, each in self._features.items() if feature.dtype != "string" for i in each]
-        mark, caution = self._table.decimal_mark(numeric)
+        mark, caution = self._table.decimal_mark(self._numeric)
         self._warn("decimal mark", caution)
         return mark
 

@@ -16,7 +16,7 @@ from .errors import DataError, LeftOut, quoted, reading
 from .examples import chunk_rows
 from .folder import FolderClients, hash_files, table_files, table_source
 from .formats import KINDS, open_table
-from .records import checked_records, labels_of
+from .records import checked_records, values_of
 from .rows import Batch, RowReader
 from .split import Split
 from .spool import SpooledClients
@@ -53,6 +53,7 @@ def open_clients(
     clients = SpooledClients(batches, str(source.path), schema.label, split, reader.findings)
     for kind, caution in () if split else data_warnings.about_ids(clients.ids):
         reader.findings.warn(kind, f"{source.path}: {caution}")
+    _doubt_raw_columns(source.path, reader.findings)
     return clients
 
 
@@ -76,11 +77,17 @@ def read_examples(
         source = dataclasses.replace(source, encoding=encoding or "utf-8", left_out=LeftOut())
     reader = _Reader(Wanted(schema, settings, needs_clients=False, by_name=at_site), Findings())
     examples = [each for batch in reader.whole_file(source) for each in batch.examples]
+    _doubt_raw_columns(source.path, reader.findings)
     for message in reader.findings.warnings.values():
         warn(message)
     if source.left_out and (source.left_out.count or not examples):
         warn(source.left_out.summary(source.path, len(examples)))
     return examples
+
+
+def _doubt_raw_columns(path: pathlib.Path, findings: Findings) -> None:
+    for kind, caution in data_warnings.about_raw_columns(findings):
+        findings.warn(kind, f"{path}: {caution}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +118,8 @@ class _Reader:
     def records(self, records: Iterable[bytes]) -> Iterator[Batch]:
         records, schema = iter(records), self.wanted.schema
         while examples := list(itertools.islice(records, chunk_rows(schema))):
-            self.findings.labels.add(labels_of(examples, schema.label))
+            if schema.label:
+                self.findings.labels.add(values_of(examples, schema.label))
             yield Batch(examples)
 
     def tables(self, folder: Source) -> Iterator[Batch]:
@@ -157,7 +165,8 @@ class _Reader:
             check_header=lambda names: find_columns(Names(names, "column"), wanted),
         )
         read_clients, left_out = self.wanted.needs_clients, source.left_out
-        for table in open_table(source).parts(list(wanted.settings.fill_missing)):
+        optional = [*wanted.settings.fill_missing, *(column.name for column in wanted.settings.columns)]
+        for table in open_table(source).parts(optional):
             try:
                 reader = RowReader(table, wanted, self.findings, read_clients=read_clients, left_out=left_out)
             except DataError as problem:

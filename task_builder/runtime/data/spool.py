@@ -33,7 +33,12 @@ class SpooledClients:
     """With a split, the batches' clients are not used."""
 
     def __init__(
-        self, batches: Iterable[Batch], place: str, label: Feature, split: Split | None, findings: Findings
+        self,
+        batches: Iterable[Batch],
+        place: str,
+        label: Feature | None,
+        split: Split | None,
+        findings: Findings,
     ) -> None:
         self.findings = findings
         # With no name, SQLite makes a temporary file that goes away even if the process is killed.
@@ -116,13 +121,15 @@ class SpooledClients:
                 self._database.execute("DELETE FROM pooled WHERE rowid = ?", [row])
             yield marshal.loads(data)
 
-    def _deal(self, split: Split, sizes: Sequence[int], label: Feature, place: str) -> None:
+    def _deal(self, split: Split, sizes: Sequence[int], label: Feature | None, place: str) -> None:
         if (total := sum(sizes)) < split.clients:
             raise DataError(
                 f"{place} has {total} examples, too few for {split.clients} clients; ask for fewer"
             )
         if split.label_skew is None:
             classes = np.zeros(total, np.int16)
+        elif label is None:
+            raise DataError(f"{place}: label skew needs a label, and this task has none; split without it")
         else:
             classes = classes_of((each for batch in self._pooled(len(sizes)) for each in batch), label, place)
         owners, positions = np.empty((2, total), np.uint32)

@@ -1,6 +1,7 @@
 """What each column of a table holds, when no spec says yet what is to be read from it."""
 
 import dataclasses
+import hashlib
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ from .table import Cells, Source, Table
 
 MOST_DISTINCT = 1000
 _CHUNK_ROWS = 1000
+_LARGEST = 1e29  # Within what a spec may state.
 
 
 @dataclasses.dataclass
@@ -30,9 +32,19 @@ class Column:
     rows: int = 0
     missing: int = 0
     numbers: int = 0
-    total: float = 0.0
+    mean: float = 0.0
+    squares: float = 0.0  # Of the numbers' distances from their mean.
+    lowest: float = math.inf
+    highest: float = -math.inf
     counts_rows: bool = False
-    distinct: set[str] | None = dataclasses.field(default_factory=set)  # None if there are too many.
+    # Numbered as they first came. None if there are too many.
+    distinct: dict[str, int] | None = dataclasses.field(default_factory=dict)
+    # Of those numbers, row by row. It is the same for two columns of which each gives the other.
+    pattern: Any = dataclasses.field(default_factory=hashlib.sha256)
+
+    @property
+    def deviation(self) -> float:
+        return math.sqrt(self.squares / self.numbers) if self.lowest < self.highest else 0.0
 
     @property
     def is_numeric(self) -> bool:
@@ -51,12 +63,25 @@ class Column:
             self.counts_rows = data_warnings.counts_rows(np.array(numbers))
         self.rows += len(values)
         self.missing += len(values) - len(present)
-        self.numbers += len(numbers)
-        self.total += sum(numbers)
-        if self.distinct is not None:
-            self.distinct.update(map(_text, present))
-            if len(self.distinct) > MOST_DISTINCT:
+        if numbers:
+            self._add_numbers(np.clip(numbers, -_LARGEST, _LARGEST))
+        if (distinct := self.distinct) is not None:
+            self.pattern.update(
+                repr([distinct.setdefault(_text(v), len(distinct)) for v in present]).encode()
+            )
+            if len(distinct) > MOST_DISTINCT:
                 self.distinct = None
+
+    def _add_numbers(self, numbers: np.ndarray) -> None:
+        """Chan's update, which loses no digits to a large mean."""
+        shift, before = float(numbers.mean()) - self.mean, self.numbers
+        self.numbers += len(numbers)
+        self.mean += shift * len(numbers) / self.numbers
+        self.squares += len(numbers) * (float(numbers.var()) + shift**2 * before / self.numbers)
+        self.lowest, self.highest = (
+            min(self.lowest, float(numbers.min())),
+            max(self.highest, float(numbers.max())),
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..raw_columns import RawValueError, prepared
 from . import manifest as names
 from .manifest import DeviceError, Feature, Manifest, VocabularyError
 from .vocabulary import FLOAT, TEXT, UnknownToken, Vocabulary
@@ -47,7 +48,8 @@ class DeviceClient:
 
         Args:
             broadcast: The server's flat float32 vector for this round.
-            examples: An array for each feature, the label included, with a row for each example.
+            examples: An array for each feature, the label included, with a row for each example. With
+                data.columns, a list of raw values for each column takes the input's place.
             seed: Makes Dropout repeatable, for tests.
 
         Raises:
@@ -141,6 +143,12 @@ def _numbers(title: str, values: ArrayLike) -> np.ndarray:
 
 
 def _column(feature: Feature, examples: Mapping[str, ArrayLike]) -> np.ndarray:
+    if feature.columns:
+        try:
+            values = prepared(feature.columns, cast(Mapping, examples))
+        except RawValueError as failure:
+            raise DeviceError(str(failure)) from None
+        return values.astype(feature.dtype).reshape(len(values), *feature.shape)
     title = f"the feature {feature.name!r}"
     if feature.name not in examples:
         raise DeviceError(

@@ -8,11 +8,12 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from ..raw_columns import Column
 from ..stored import NewerFormatError, from_plain, to_plain, versioned
 from .encodings import Codec
 from .vocabulary import Vocabulary
 
-FORMAT_VERSION = 2  # 1 has no vocabularies.
+FORMAT_VERSION = 3  # 1 has no vocabularies, and 2 no raw columns.
 PROGRAM, MANIFEST, FIRST_BROADCAST = "program.tflite", "program.json", "first_broadcast.bin"
 
 # The signatures, their inputs beside the features, and their outputs.
@@ -76,6 +77,7 @@ class Feature:
     ignored: int | None = None  # The label that marks padding. It may lie outside the range.
     # Makes the values above of what the app holds. Several features may then have one name.
     vocabulary: Vocabulary | None = None
+    columns: tuple[Column, ...] = ()  # The app then holds these, by their own names, and not the feature.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,11 +100,15 @@ class Manifest:
     def to_json(self) -> str:
         fields = to_plain(self)
         for feature in fields["features"]:
-            if feature["vocabulary"] is None:
-                del feature["vocabulary"]
+            for name in ("vocabulary", "columns"):
+                if not feature[name]:
+                    del feature[name]
+        has_columns = any(each.columns for each in self.features)
         # A vocabulary would double in size.
-        indent = None if any(each.vocabulary for each in self.features) else 2
-        return json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=indent) + "\n"
+        indent = None if has_columns or any(each.vocabulary for each in self.features) else 2
+        # Apps that are already shipped can run any task without raw columns.
+        version = FORMAT_VERSION if has_columns else 2
+        return json.dumps({"format_version": version, **fields}, indent=indent) + "\n"
 
     @classmethod
     def from_json(cls, data: bytes) -> "Manifest":

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from task_builder.proto import spec_pb2
 from task_builder.runtime.data_settings import DataSettings, LabelColumn, folded
+from task_builder.spec.resolve.columns import parts_of
 from task_builder.spec.resolve.section import Section
 from task_builder.support.diagnostics import quoted
 
@@ -25,6 +26,7 @@ def data_settings(config: spec_pb2.TaskConfig) -> DataSettings:
             )
             for index, each in enumerate(config.model.outputs)
         },
+        columns=tuple(part.column for part in parts_of(config)),
     )
 
 

@@ -15,12 +15,16 @@ from task_builder.support.diagnostics import Diagnostic, error, quoted
 
 MAX_ROUNDS = 1_000_000
 MAX_BANDS = 1000
+LONGEST_WORD = 64
 MAX_ENTRIES = {
     "metrics": 256,
     "targets": 16,
     "earlier_tasks": 64,
     "public_data_tasks": 64,
     "outputs": 64,
+    "columns": 1000,
+    "categories": 10_000,
+    "vocabulary": 100_000,
     "band_coefficients": MAX_BANDS,
 }
 MAX_ENTRIES |= dict.fromkeys(("blt_decays", "blt_scales", "label_shape"), 8)
@@ -57,6 +61,15 @@ RANGES: Mapping[str, Range] = {
     "class_weights": _NOT_NEGATIVE,
     "loss_weight": _NOT_NEGATIVE,
     "label_shape": Range(1, 1_000_000),
+    **dict.fromkeys(("min", "max", "mean"), Range(-POSITIVE.high, POSITIVE.high)),
+    "deviation": POSITIVE,
+    "bins": Range(1, 1000),
+    "max_categories": Range(1, 10_000),
+    "frequent_words": Range(1, 50_000),
+    "sequence_length": Range(1, 4096),
+    "longest_word": Range(1, LONGEST_WORD),
+    "max_prefixes": Range(1, 50_000),
+    "max_examples_per_participant": Range(1, 2**24),
     "current_index": Range(0, _INT32_MAX),
     "minimum_separation": Range(0, _INT32_MAX),
     "min_example_count": Range(0, _INT32_MAX),

@@ -4,6 +4,7 @@ import dataclasses
 import os
 
 from task_builder.privacy.history import History
+from task_builder.spec.statistics import Statistics
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,3 +27,4 @@ class ResolveOptions:
     serving: Serving = Serving()
     # What the files of earlier_tasks, and the model's, say.
     history: History = dataclasses.field(default_factory=History)
+    statistics: Statistics | None = None  # What the file of data.statistics says.

@@ -32,7 +32,7 @@ def resolve_request(
     kind, cohort = privacy.choice("type", "FIXED_GAUSSIAN"), training.cohort
     records = resolve_steps(root, kind)
     clip_norm = _clip_norm(privacy, kind) if privacy.is_sound("type") else 0.0
-    sampling = Sampling.NONE if records else _sampling(privacy, kind)
+    sampling = Sampling.NONE if records else resolve_sampling(privacy, kind)
     if privacy.is_written_as_zero("noise_multiplier"):
         message = "is 0, which means unset, so the noise is calibrated to dp_target_epsilon"
         privacy.warn(
@@ -53,8 +53,8 @@ def resolve_request(
         population_size=privacy.message.population_size or None,
         report_goal=cohort.report_goal,
         max_aggregation_size=cohort.max_aggregation_size,
-        target_epsilon=_epsilon(budget),
-        delta=_record_delta(budget, records.records_per_site) if records else _delta(budget, privacy),
+        target_epsilon=resolve_epsilon(budget),
+        delta=_record_delta(budget, records.records_per_site) if records else resolve_delta(budget, privacy),
         noise_multiplier=privacy.message.noise_multiplier or None,
         clip_norm=clip_norm,
         clipped_count_stddev=privacy.message.clipped_count_stddev or None,
@@ -92,8 +92,8 @@ def resolve_evaluation_request(
         population_size=privacy.message.population_size or None,
         report_goal=evaluation.cohort.report_goal,
         max_aggregation_size=evaluation.cohort.max_aggregation_size,
-        target_epsilon=_epsilon(budget),
-        delta=_delta(budget, privacy),
+        target_epsilon=resolve_epsilon(budget),
+        delta=resolve_delta(budget, privacy),
         noise_multiplier=None,
         clip_norm=1.0,  # In bounds of the metrics' vector, which the model decides.
         clipped_count_stddev=None,
@@ -107,7 +107,7 @@ def _evaluations(budget: Section, evaluation: Evaluation | None) -> int:
     return -(-budget.message.num_max_training_rounds // (evaluation.every_rounds or 1)) if evaluation else 0
 
 
-def _sampling(privacy: Section, kind: str) -> Sampling:
+def resolve_sampling(privacy: Section, kind: str) -> Sampling:
     if kind in _NEVER_SAMPLED and privacy.message.sampling == _POISSON:
         privacy.ignore(["sampling"], f"{kind} gains nothing from sampling")
     is_stated = privacy.has("sampling")
@@ -116,6 +116,12 @@ def _sampling(privacy: Section, kind: str) -> Sampling:
         help = "give the number of devices or sites that rounds are drawn from, or set sampling: NONE"
         privacy.require("population_size", help, "sampling: POISSON" if is_stated else "BANDED's sampling")
     return sampling
+
+
+def warn_of_no_noise(root: Section) -> None:
+    message = "--skip_dp_aggregator builds a task with no clipping, no noise and no privacy guarantee"
+    help = "use it for experiments only, never on people's data"
+    root.findings.diagnostics.append(warning(message, help, field="differential_privacy"))
 
 
 def check_noise_scale(privacy: Section, noise_multiplier: float, clip_norm: float, report_goal: int) -> None:
@@ -160,7 +166,7 @@ def _check_sample_is_smaller(root: Section, cohort: Cohort) -> None:
         )
 
 
-def _epsilon(budget: Section) -> float:
+def resolve_epsilon(budget: Section) -> float:
     epsilon = budget.get("dp_target_epsilon", DEFAULT_EPSILON)
     if epsilon > DEFAULT_EPSILON:
         message = f"is {shown(epsilon)}, which is a weak guarantee"
@@ -176,7 +182,7 @@ def _record_delta(budget: Section, records: int) -> float:
     return delta
 
 
-def _delta(budget: Section, privacy: Section) -> float:
+def resolve_delta(budget: Section, privacy: Section) -> float:
     stated = privacy.message.population_size
     population = stated or ASSUMED_POPULATION
     delta = budget.get("dp_delta", 1 / max(population, ASSUMED_POPULATION))

@@ -29,6 +29,14 @@ def require_noised_metrics(root: Section) -> None:
         privacy.message.release_only_noised_values = True
 
 
+def refuse_minimum_count(root: Section) -> None:
+    if (availability := root["policies.data_availability_policy"]).has("min_example_count"):
+        message = (
+            f"cannot be used with {_RECORD}: whether a site takes part would show whether one record is there"
+        )
+        availability.error("min_example_count", message, "remove it")
+
+
 def resolve_steps(root: Section, kind: str) -> RecordSteps | None:
     """None without `unit: RECORD`. `kind` is the mechanism's name."""
     privacy, process, dataset = root["differential_privacy"], root[_PROCESS], root["policies.dataset_policy"]
@@ -46,11 +54,7 @@ def resolve_steps(root: Section, kind: str) -> RecordSteps | None:
             "sampling", f"is ignored: with {_RECORD}, sites always sample their records", "remove it"
         )
     privacy.message.ClearField("sampling")
-    if (availability := root["policies.data_availability_policy"]).has("min_example_count"):
-        message = (
-            f"cannot be used with {_RECORD}: whether a site takes part would show whether one record is there"
-        )
-        availability.error("min_example_count", message, "remove it")
+    refuse_minimum_count(root)
     if process.message.type == spec_pb2.LearningAlgo.FED_SGD:
         help = "use FED_AVG; with max_training_batches_per_client: 1 it takes one step in a round"
         process.error("type", f"is FED_SGD, but with {_RECORD} a site takes steps of its own", help)

@@ -6,8 +6,9 @@ import pathlib
 from task_builder.privacy.mechanisms import FITTED_FIELDS
 from task_builder.privacy.plan import PrivacyPlan, PrivacyRequest
 from task_builder.proto import spec_pb2
-from task_builder.spec.resolve import cautions, limits, privacy, records, serving, total
+from task_builder.spec.resolve import cautions, limits, privacy, records, serving, statistics, total
 from task_builder.spec.resolve.cautions import check_decoding
+from task_builder.spec.resolve.columns import resolve_columns
 from task_builder.spec.resolve.data import resolve_data
 from task_builder.spec.resolve.model import resolve_metrics, resolve_model
 from task_builder.spec.resolve.options import ResolveOptions
@@ -39,6 +40,7 @@ class Draft:
     root: Section  # The resolved spec, and the findings.
     earlier_paths: tuple[pathlib.Path, ...]
     described: PrivacyRequest | None = None  # With EVAL_ONLY: of the training that the spec describes.
+    statistics_path: pathlib.Path | None = None
 
 
 def draft_task(spec: Spec, options: ResolveOptions) -> Draft:
@@ -47,11 +49,24 @@ def draft_task(spec: Spec, options: ResolveOptions) -> Draft:
     process, policies = root[_PROCESS], root["policies"]
     population = serving.resolve_population_name(root, options)
     mode = Mode[root.choice("mode", "TRAINING_ONLY")]
-    rounds = policies["model_release_policy"].require(
-        "num_max_training_rounds", "give the length of the task, as in num_max_training_rounds: 1000"
-    )
-    evaluation = _evaluation(root, mode, population, options)
-    training, request = _training(root, mode, rounds, evaluation, options)
+    if mode is Mode.STATISTICS:
+        statistics.ignore_training(root)
+    statistics_path = total.statistics_path(root)
+    if statistics_path and not options.statistics:  # Whoever tried to read it has said why.
+        root.findings.faulty.add("data.statistics")
+    resolve_columns(root, options.statistics)
+    budget, tally, evaluation = policies["model_release_policy"], None, None
+    training: Training | None
+    if mode is Mode.STATISTICS:
+        tally, training, request = statistics.resolve_statistics(root, options)
+        policies["dataset_policy"].get("batch_size", statistics.DEFAULT_BATCH_SIZE)
+    else:
+        help = "give the length of the task, as in num_max_training_rounds: 1000"
+        rounds = budget.require("num_max_training_rounds", help)
+        if root.is_sound("mode"):
+            root["differential_privacy"].ignore([statistics.MOST_ROWS], "it is only for STATISTICS")
+        evaluation = _evaluation(root, mode, population, options)
+        training, request = _training(root, mode, rounds, evaluation, options)
     described = None
     if mode is Mode.EVAL_ONLY:
         described, request = request, _evaluation_request(root, evaluation, options)
@@ -64,12 +79,16 @@ def draft_task(spec: Spec, options: ResolveOptions) -> Draft:
     if is_silent and not evaluation and root.is_sound("mode"):
         process.ignore(["metrics"], "with release_only_noised_values, training reports no metrics")
     metrics, unknown_metrics = resolve_metrics(process)
-    max_batches = policies["dataset_policy"].get("max_training_batches_per_client", ALL_BATCHES)
+    max_batches = (
+        ALL_BATCHES
+        if tally
+        else policies["dataset_policy"].get("max_training_batches_per_client", ALL_BATCHES)
+    )
     separation = policies["min_separation_policy"].message
     task = Task(
         population_name=population,
         mode=mode,
-        rounds=rounds,
+        rounds=budget.message.num_max_training_rounds,
         use_daf=root.message.use_daf,
         model=resolve_model(root, options),
         batch_size=policies["dataset_policy"].get("batch_size", DEFAULT_BATCH_SIZE),
@@ -82,12 +101,13 @@ def draft_task(spec: Spec, options: ResolveOptions) -> Draft:
         training=training,
         evaluation=evaluation,
         data=resolve_data(root),
+        tally=tally,
     )
     paths = tuple(total.earlier_paths(root))
     root.findings.diagnostics.extend(options.history.problems)
     if request:
         request = total.with_history(root, request, options.history)
-    return Draft(task, request, root, paths, described)
+    return Draft(task, request, root, paths, described, statistics_path)
 
 
 def _sound_copy(spec: Spec) -> Section:
@@ -150,9 +170,7 @@ def _training(
 
     privacy.check_goal_fits(root, process["runtime_config"])
     if mode is not Mode.EVAL_ONLY:
-        message = "--skip_dp_aggregator builds a task with no clipping, no noise and no privacy guarantee"
-        help = "use it for experiments only, never on people's data"
-        root.findings.diagnostics.append(warning(message, help, field=settings.path))
+        privacy.warn_of_no_noise(root)
         if training.release_only_noised_values:
             message = "is true, but with --skip_dp_aggregator nothing is noised"
             settings.error("release_only_noised_values", message, "remove the field or the flag")

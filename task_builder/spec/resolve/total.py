@@ -14,19 +14,37 @@ from task_builder.support.diagnostics import has_errors, quoted
 
 def earlier_paths(root: Section) -> list[pathlib.Path]:
     """The resolved spec is kept in another folder, so it gets them as absolute paths."""
-    privacy, folder = root["differential_privacy"], root.findings.spec.folder
-    paths = []
+    privacy, paths = root["differential_privacy"], []
     for written in privacy.message.earlier_tasks:
-        is_remote = isinstance(folder, str) and "://" in folder and not written.startswith(("/", "~"))
         if not written:
             privacy.error("earlier_tasks", "has an empty entry", "give a bundle's folder or its report.json")
-        elif is_remote or re.match(r"\w+://", written):
-            message = f"has {quoted(written)}, which is not on this machine"
-            privacy.error("earlier_tasks", message, "download its report.json, and give the absolute path")
-        else:
-            paths.append(pathlib.Path(folder, os.path.expanduser(written)).absolute())
-    privacy.message.earlier_tasks[:] = [str(path).encode(errors="replace").decode() for path in paths]
+        elif path := _local_path(privacy, "earlier_tasks", written, "its report.json"):
+            paths.append(path)
+    privacy.message.earlier_tasks[:] = map(_as_text, paths)
     return paths
+
+
+def statistics_path(root: Section) -> pathlib.Path | None:
+    """The same for data.statistics, whose task is an earlier one too."""
+    data = root["data"]
+    path = _local_path(data, "statistics", data.message.statistics, "it") if data.has("statistics") else None
+    if path:
+        data.message.statistics = _as_text(path)
+    return path
+
+
+def _local_path(section: Section, field: str, written: str, what: str) -> pathlib.Path | None:
+    folder = section.findings.spec.folder
+    is_remote = isinstance(folder, str) and "://" in folder and not written.startswith(("/", "~"))
+    if is_remote or re.match(r"\w+://", written):
+        message = f"has {quoted(written)}, which is not on this machine"
+        section.error(field, message, f"download {what}, and give the absolute path")
+        return None
+    return pathlib.Path(folder, os.path.expanduser(written)).absolute()
+
+
+def _as_text(path: pathlib.Path) -> str:
+    return str(path).encode(errors="replace").decode()
 
 
 def with_history(root: Section, request: PrivacyRequest, history: History) -> PrivacyRequest | None:

@@ -119,6 +119,7 @@ def _moved_paths(spec: Spec, destination: pathlib.Path) -> Changes:
     model, earlier = spec.config.model.path, list(spec.config.differential_privacy.earlier_tasks)
     paths = {
         "model.path": (model, moved(model)),
+        "data.statistics": (spec.config.data.statistics, moved(spec.config.data.statistics)),
         "differential_privacy.earlier_tasks": (earlier, [*map(moved, earlier)]),
     }
     return {field: new for field, (old, new) in paths.items() if new != old}

@@ -20,6 +20,7 @@ from task_builder.runtime.server.rules import (
     Terms,
     TrainingRules,
 )
+from task_builder.runtime.stored import to_plain
 from task_builder.spec.task import Algorithm, Task
 
 _MOST_COSTS = 1000
@@ -132,6 +133,8 @@ def identity(
         meaning.append([name, weight.shape, hashlib.sha256(weight.tobytes()).hexdigest()])
     if vocabularies:
         meaning.append(["vocabularies", *sorted(set(vocabularies))])
+    if task.data.columns:
+        meaning.append(["columns", to_plain(task.tally or task.data.columns)])
     if training := task.built_training:
         rate = training.schedule
         meaning += [

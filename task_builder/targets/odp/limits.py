@@ -14,6 +14,9 @@ _HEAD, _TAIL = 40, len("standard_error")
 
 
 def check(task: Task) -> Iterator[Diagnostic]:
+    if task.data.columns:
+        message = "ODP's phones hold finished examples, and cannot prepare data.columns"
+        raise InputError.of(message, "leave odp out of the targets", field="data.columns")
     length = len(task.population_name)
     most = min(_LONGEST_SAFE_POPULATION, LONGEST_NAME - len(f"/1/{task.rounds}/0"))
     if length > most:

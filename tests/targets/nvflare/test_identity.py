@@ -7,6 +7,7 @@ from google.protobuf import text_format
 
 import task_builder
 from task_builder.api.check import run_front_end
+from task_builder.proto.spec_pb2 import Column
 from task_builder.targets.nvflare.rules import identity, job_rules
 
 PROCESS, DP, RELEASE = (
@@ -79,6 +80,11 @@ DECISIVE = {
     "model.outputs.class_weights": ("[1, 2]", {"model.outputs.name": '"a"'}),
     "data.weight_column": ('"w"', {}),
 }
+# tests/columns/test_resolving.py has these.
+OF_COLUMNS = [
+    f"{DP}.max_examples_per_participant",
+    *(f"data.columns.{name}" for name in Column.DESCRIPTOR.fields_by_name),
+]
 for side in (f"{PROCESS}.client", f"{PROCESS}.server"):
     DECISIVE |= {
         f"{side}_optimizer": ("ADAM", {}),
@@ -115,6 +121,7 @@ HARMLESS = {
         ("", f"{RELEASE}.dp_total_epsilon model.adapted_to_public_data targets"),
         (DP, "earlier_tasks public_data_tasks"),
     ],
+    "It acts through the columns, which the identity has": [("data", "statistics")],
     "Only ODP reads it": [
         ("", "use_daf policies.min_separation_policy.current_index"),
         (PROCESS, f"runtime_config.example_selector_uri {URLS}"),
@@ -149,7 +156,9 @@ def key_of(settings):
 def test_each_setting_is_decisive_or_declared_harmless():
     blocks = (each for group in HARMLESS.values() for each in group)
     harmless = [f"{block}.{name}".lstrip(".") for block, names in blocks for name in names.split()]
-    assert sorted([*DECISIVE, *harmless]) == sorted(settings_of(task_builder.TaskConfig.DESCRIPTOR))
+    assert sorted([*DECISIVE, *OF_COLUMNS, *harmless]) == sorted(
+        settings_of(task_builder.TaskConfig.DESCRIPTOR)
+    )
 
 
 @pytest.mark.parametrize("setting", DECISIVE)

@@ -19,6 +19,7 @@ from nvflare.apis.signal import Signal
 from nvflare.app_common.decomposers import numpy_decomposers
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
+from ....runtime.data_settings import DataSettings
 from ....runtime.round.graphs import EVALUATION, TRAINING
 from ....runtime.round.kernels import prefer_onednn
 from ....runtime.server.errors import JobError
@@ -152,6 +153,11 @@ def _open_site(
             raise JobError(
                 "this task protects each record, and a site's own script would neither clip them nor add "
                 f"noise; unset {settings.SITE_SCRIPT}"
+            )
+        if DataSettings.load(assets).columns:
+            raise JobError(
+                "this task prepares its own data.columns, and a site's own script would not do so alike; "
+                f"unset {settings.SITE_SCRIPT}"
             )
         return ScriptSite(script, site, rules)
     prefer_onednn()

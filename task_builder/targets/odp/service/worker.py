@@ -123,6 +123,10 @@ def _task_server(job: Job, settings: Settings, redactor: Redactor) -> TaskServer
 
 def _build(job: Job, request: BuildTaskRequest, settings: Settings, redactor: Redactor) -> Bundle:
     config, flags = request.task_config, request.flags
+    if config.data.statistics:
+        raise InputError.of(
+            "data.statistics names a local file, which the service does not read", "remove it"
+        )
     if config.differential_privacy.earlier_tasks:
         help = (
             "build from the model that `build_task export` wrote, which carries its record, or build locally"

@@ -1,0 +1,276 @@
+"""For a table that has no model yet: guesses what each column holds, and makes a linear model that fits them.
+
+A linear model that starts at zero has the fewest weights for the noise to reach, and is the figure to beat.
+Unless the table is public, neither the spec nor the model gets a value from it.
+"""
+
+import dataclasses
+import decimal
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+import tensorflow as tf
+
+from task_builder.api.starter_data import (
+    CLIENT_NAMES,
+    GUESS,
+    LABEL_NAMES,
+    OR_PUBLIC,
+    DataLines,
+    DataRequest,
+    data_block,
+    listing,
+    stated_column,
+    surveyed,
+)
+from task_builder.runtime.data.columns import USUAL_CLIENT_NAME, USUAL_WEIGHT_NAMES
+from task_builder.runtime.data.errors import spec_string
+from task_builder.runtime.data.survey import Column, Survey
+from task_builder.runtime.raw_columns import canonical
+from task_builder.support.diagnostics import Diagnostic, InputError, printable, warning
+
+_BINARY, _CLASSES, _SQUARED = "binary_crossentropy", "sparse_categorical_crossentropy", "mean_squared_error"
+_LOSSES = (_BINARY, _CLASSES, _SQUARED)
+_MOST_CLASSES, _MOST_NUMBERED_CLASSES = 100, 10
+_PLACES = (20, 100)  # For the categories of a private table, whose true number would tell of a rare one.
+_ID = re.compile(r"(.*_)?(id|uuid|guid|mrn|ssn|phone|zip|zipcode|postcode)")
+_HOW_TO_STATE = (
+    "# State each number's public min and max, and each category's categories. A task of mode STATISTICS, with these",
+    "# columns and the ranges, finds the means, the deviations and the categories. Then name its result here:",
+    '# statistics: "runs/NAME/statistics.json"',
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Starter:
+    model: tf.keras.Model
+    lines: DataLines
+
+
+def starter_model(request: DataRequest, loss: str | None) -> Starter:
+    if loss and loss not in _LOSSES:
+        help = f"use one of {', '.join(_LOSSES)}, or give a model of your own with --saved_model"
+        raise InputError.of(f"init makes no model for the loss {loss}", help)
+    if (table := surveyed(request, ())) is None or table.header.of_arrays:
+        message = "this is no table of raw columns, so init cannot make a model for it"
+        raise InputError.of(message, "give a model with --saved_model", at=request.path)
+    roles = _Roles(table, request, loss)
+    label, inputs = table.columns[roles.label], [table.columns[i] for i in roles.inputs]
+    loss = loss or next(each for each in _LOSSES if _fits(label, each))
+    width = sum(2 if column.is_numeric else 2 + _places(column, request) for column in inputs)
+    # A label of any size then trains as one of size 1 does.
+    scale = _short(label.deviation) if loss == _SQUARED and request.is_public else 1.0
+    lines = DataLines(
+        by_output={"": list(_class_lines(label, request)) if loss != _SQUARED else []},
+        block=data_block([*roles.lines(), *_column_lines(inputs, request)]),
+        to_state=[*roles.notes(), *_to_state(label, inputs, loss, request)],
+        learning_rate=_short(0.02 / scale**2) if loss == _SQUARED else None,
+        metrics_cap=_short(2 * scale**2) if loss == _SQUARED and request.is_public else None,
+    )
+    return Starter(_linear_model(width, label, loss, scale if request.is_public else None), lines)
+
+
+def _linear_model(width: int, label: Column, loss: str, scale: float | None) -> tf.keras.Model:
+    units, activation = {
+        _BINARY: (1, "sigmoid"),
+        _CLASSES: (len(_values(label)), "softmax"),
+        _SQUARED: (1, None),
+    }[loss]
+    layers = [tf.keras.Input([width]), tf.keras.layers.Dense(units, activation, kernel_initializer="zeros")]
+    if loss == _SQUARED and scale:
+        layers.append(tf.keras.layers.Rescaling(scale, _short(label.mean, label.deviation)))
+    model = tf.keras.Sequential(layers, "starter")
+    model.compile("sgd", loss)
+    return model
+
+
+class _Roles:
+    """Of the table's columns, by index."""
+
+    def __init__(self, table: Survey, request: DataRequest, loss: str | None) -> None:
+        self._table, self._request = table, request
+        usual = [USUAL_CLIENT_NAME] if table.has_own_clients else CLIENT_NAMES
+        self._client = (
+            stated_column(table, request, "client_column") if request.client_column else self._first(usual)
+        )
+        self._weight = self._first(USUAL_WEIGHT_NAMES)
+        self._ignored = {i for name in request.ignore_columns for i in table.header.matches(name)}
+        free = [i for i in range(len(table.columns)) if i not in {self._client, self._weight, *self._ignored}]
+        self.label = self._choose_label(free, loss)
+        self._left_out = {i: why for i in free if i != self.label and (why := self._why_no_input(i))}
+        self.inputs = [i for i in free if i != self.label and i not in self._left_out]
+        if not self.inputs:
+            message = "no column beside the label holds numbers or categories"
+            raise InputError.of(message, "give a model of your own with --saved_model", at=request.path)
+
+    def _first(self, names: Sequence[str]) -> int | None:
+        return next((i for name in names for i in self._table.header.matches(name)), None)
+
+    def _choose_label(self, free: Sequence[int], loss: str | None) -> int:
+        columns, request = self._table.columns, self._request
+        if request.label_column:
+            free = [stated_column(self._table, request, "label_column")]
+        else:
+            free = [i for i in free if not self._is_id(i)]
+        fitting = [i for i in free if any(_fits(columns[i], each) for each in ([loss] if loss else _LOSSES))]
+        if not fitting:
+            what = f"the column {self._name(free[0])} cannot" if request.label_column else "no column can"
+            help = f"name, with --label_column, one that has numbers, or from 2 to {_MOST_CLASSES} classes"
+            raise InputError.of(
+                f"{printable(what)} be the label{f' for {loss}' if loss else ''}", help, at=request.path
+            )
+        named = (i for name in LABEL_NAMES for i in self._table.header.matches(name) if i in fitting)
+        return next(named, fitting[-1])
+
+    def _is_id(self, index: int) -> bool:
+        header, column = self._table.header, self._table.columns[index]
+        is_named = _ID.fullmatch(header.words[index]) or re.search(r"[a-z](Id|ID)$", column.name)
+        return bool(index in header.indices or column.counts_rows or is_named)
+
+    def _why_no_input(self, index: int) -> str:
+        column = self._table.columns[index]
+        if index in self._table.header.lists:
+            return "holds lists"
+        if self._is_id(index):
+            return "looks like an id"
+        if column.missing == column.rows:
+            return "is empty"
+        if self._request.is_public and len(_values(column)) == 1 and not column.missing:
+            return "is the same in every row"
+        if not (column.is_numeric or _are_categories(column)):
+            return "looks like free text, a date or an id"
+        label = self._table.columns[self.label]
+        is_repeat = _are_categories(label) and column.pattern.digest() == label.pattern.digest()
+        return "repeats the label" if is_repeat else ""
+
+    def _name(self, index: int) -> str:
+        return spec_string(self._table.columns[index].name)
+
+    def lines(self) -> Iterator[str]:
+        yield f"label_column: {self._name(self.label)}{'' if self._request.label_column else GUESS}"
+        if self._client is not None:
+            yield f"client_column: {self._name(self._client)}{'' if self._request.client_column else GUESS}"
+        elif not self._table.has_own_clients:
+            yield "# Name the column that says whose example a row is, or simulate with --split."
+            yield '# client_column: "NAME"'
+        if self._weight is not None:
+            yield f"weight_column: {self._name(self._weight)}{GUESS}"
+        for index in sorted({*self._ignored, *self._left_out}):
+            if self._table.columns[index].name.strip():
+                why = f"  # It {self._left_out[index]}." if index in self._left_out else ""
+                yield f"ignore_columns: {self._name(index)}{why}"
+
+    def notes(self) -> Iterator[Diagnostic]:
+        for why in dict.fromkeys(self._left_out.values()):
+            names = [self._name(i) for i, each in self._left_out.items() if each == why]
+            yield warning(
+                printable(
+                    f"{', '.join(names)} {'are' if names[1:] else 'is'} left out: {'each' if names[1:] else 'it'} {why}"
+                )
+            )
+
+
+def _values(column: Column) -> list[str]:
+    """One spelling of each, in order. Empty if there are too many."""
+    by_form = {canonical(value): value for value in sorted(column.distinct or (), reverse=True)}
+    return [
+        by_form[form]
+        for form in sorted(by_form, key=lambda form: (len(form) if form.isdecimal() else 0, form))
+    ]
+
+
+def _are_categories(column: Column) -> bool:
+    return 0 < len(_values(column)) <= min(_PLACES[-1], max(2, (column.rows - column.missing) // 2))
+
+
+def _fits(label: Column, loss: str) -> bool:
+    count = len(_values(label))
+    if loss == _SQUARED:
+        return label.is_numeric and label.deviation > 0
+    if loss == _BINARY:
+        return count == 2
+    are_whole = all(canonical(value).removeprefix("-").isdecimal() for value in _values(label))
+    return (
+        2 <= count <= (_MOST_CLASSES if not label.is_numeric else _MOST_NUMBERED_CLASSES if are_whole else 2)
+    )
+
+
+def _places(column: Column, request: DataRequest) -> int:
+    count = len(_values(column))
+    return count if request.is_public else next(each for each in _PLACES if count <= each)
+
+
+def _column_lines(inputs: Sequence[Column], request: DataRequest) -> Iterator[str]:
+    yield "# The model's input is made of these. To drop one, run init again with --ignore_columns."
+    yield from (
+        ["# Their values are from your data, and are published with the task."]
+        if request.is_public
+        else _HOW_TO_STATE
+    )
+    for column in inputs:
+        name = f"name: {spec_string(column.name)}"
+        if not request.is_public:
+            places = "" if column.is_numeric else f"  max_categories: {_places(column, request)}"
+            yield f"columns {{ {name}{places} }}  # A {'number' if column.is_numeric else 'category'}."
+        elif column.is_numeric:
+            low, high = _outwards(column.lowest, column.highest)
+            mean = min(max(_short(column.mean, column.deviation), low), high)
+            scaling = (
+                f"  mean: {mean:.15g}  deviation: {_short(column.deviation):g}" if column.deviation else ""
+            )
+            yield f"columns {{ {name}  min: {low:.15g}  max: {high:.15g}{scaling} }}"
+        elif len(listed := list(listing("categories", map(spec_string, _values(column))))) == 1:
+            yield f"columns {{ {name}  {listed[0]} }}"
+        else:
+            yield from ("columns {", f"  {name}", *(f"  {line}" for line in listed), "}")
+
+
+def _short(value: float, size: float | None = None) -> float:
+    """To three digits of `size`, or of itself."""
+    return round(value, 2 - math.floor(math.log10(abs(size or value or 1))))
+
+
+def _outwards(low: float, high: float) -> tuple[float, float]:
+    """Round figures that hold both, and leave room for the values of other tables."""
+    step = decimal.Decimal(10) ** math.floor(math.log10((high - low) / 2 or abs(high) or 1))
+    first, last = (decimal.Decimal(repr(end)) / step for end in (low, high))
+    return float(math.floor(first) * step), float(max(math.ceil(last), math.floor(first) + 1) * step)
+
+
+def _class_lines(label: Column, request: DataRequest) -> Iterator[str]:
+    if not _needs_names(label):
+        return
+    if request.is_public:
+        yield "# In the order of the model's outputs. They are from your data, and are published with the task."
+        yield from listing("class_names", map(spec_string, _values(label)))
+    else:
+        yield "# State the label of each class, in the order of the model's outputs. They are published."
+        yield 'class_names: ["NAME"]'
+
+
+def _needs_names(label: Column) -> bool:
+    forms = [canonical(value) for value in _values(label)]
+    return forms not in (["false", "true"], [str(number) for number in range(len(forms))])
+
+
+def _to_state(
+    label: Column, inputs: Sequence[Column], loss: str, request: DataRequest
+) -> Iterator[Diagnostic]:
+    if request.is_public:
+        return
+    name, needs = (
+        printable(spec_string(label.name)),
+        ["each category's categories"] * (not all(c.is_numeric for c in inputs)),
+    )
+    if any(column.is_numeric for column in inputs):
+        needs.insert(0, "each number's min and max")
+    if loss != _SQUARED and _needs_names(label):
+        needs.append(f"the class_names of {name}")
+    yield warning(
+        f"init copies no value from the data, so the spec lacks {', and '.join(needs)}",
+        f"state them there; a STATISTICS task can find categories and scaling (docs/statistics.md); {OR_PUBLIC}",
+    )
+    if loss == _SQUARED:
+        help = "if it is far larger, divide it by a public figure in the data"
+        yield warning(f"the model learns best if the label {name} is about 1 in size", help)
