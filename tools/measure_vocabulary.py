@@ -40,8 +40,8 @@ def main(play: pathlib.Path, folder: pathlib.Path) -> None:
         print(
             f"Of the {count} most used: {sum(word in found for word, _ in uses.most_common(count)) / count:.1%}"
         )
-    perplexity = simulated("words", cohort=50).metrics
-    print({name: curve[-1] for name, curve in perplexity.items() if name.startswith("eval/")})
+    metrics = simulated("words", cohort=50).metrics
+    print(f"Perplexity: {metrics['eval/perplexity_exact'][-1][1]:.0f}")
 
 
 if __name__ == "__main__":

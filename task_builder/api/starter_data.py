@@ -42,6 +42,7 @@ class DataRequest:
     encoding: str | None = None
     is_public: bool = False
     ignore_columns: Sequence[str] = ()
+    class_names: Sequence[str] = ()  # For a starter model.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -33,7 +33,8 @@ from task_builder.support.diagnostics import Diagnostic, InputError, printable, 
 _BINARY, _CLASSES, _SQUARED = "binary_crossentropy", "sparse_categorical_crossentropy", "mean_squared_error"
 _LOSSES = (_BINARY, _CLASSES, _SQUARED)
 _MOST_CLASSES, _MOST_NUMBERED_CLASSES = 100, 10
-_PLACES = (20, 100)  # For the categories of a private table, whose true number would tell of a rare one.
+# For the categories and the classes of a private table, whose true number would tell of a rare one.
+_PLACES, _CLASS_PLACES = (20, 100), (_MOST_NUMBERED_CLASSES, _MOST_CLASSES)
 _ID = re.compile(r"(.*_)?(id|uuid|guid|mrn|ssn|phone|zip|zipcode|postcode)")
 _HOW_TO_STATE = (
     "# State each number's public min and max, and each category's categories. A task of mode STATISTICS, with these",
@@ -57,6 +58,12 @@ def starter_model(request: DataRequest, loss: str | None) -> Starter:
         raise InputError.of(message, "give a model with --saved_model", at=request.path)
     roles = _Roles(table, request, loss)
     label, inputs = table.columns[roles.label], [table.columns[i] for i in roles.inputs]
+    if stated := len(request.class_names):
+        if loss == _SQUARED or stated < 2 or (loss == _BINARY and stated > 2):
+            raise InputError.of(
+                f"--class_names has {stated}, which does not fit the loss", "name two or more classes"
+            )
+        loss = loss or (_BINARY if stated == 2 else _CLASSES)
     loss = loss or next(each for each in _LOSSES if _fits(label, each))
     width = sum(2 if column.is_numeric else 2 + _places(column, request) for column in inputs)
     # A label of any size then trains as one of size 1 does.
@@ -68,15 +75,25 @@ def starter_model(request: DataRequest, loss: str | None) -> Starter:
         learning_rate=_short(0.02 / scale**2) if loss == _SQUARED else None,
         metrics_cap=_short(2 * scale**2) if loss == _SQUARED and request.is_public else None,
     )
-    return Starter(_linear_model(width, label, loss, scale if request.is_public else None), lines)
+    return Starter(
+        _linear_model(
+            width, _outputs(label, loss, request), label, loss, scale if request.is_public else None
+        ),
+        lines,
+    )
 
 
-def _linear_model(width: int, label: Column, loss: str, scale: float | None) -> tf.keras.Model:
-    units, activation = {
-        _BINARY: (1, "sigmoid"),
-        _CLASSES: (len(_values(label)), "softmax"),
-        _SQUARED: (1, None),
-    }[loss]
+def _outputs(label: Column, loss: str, request: DataRequest) -> int:
+    if loss != _CLASSES:
+        return 1
+    count = len(_values(label))
+    return len(request.class_names) or (
+        count if request.is_public else next(n for n in _CLASS_PLACES if count <= n)
+    )
+
+
+def _linear_model(width: int, units: int, label: Column, loss: str, scale: float | None) -> tf.keras.Model:
+    activation = {_BINARY: "sigmoid", _CLASSES: "softmax"}.get(loss)
     layers = [tf.keras.Input([width]), tf.keras.layers.Dense(units, activation, kernel_initializer="zeros")]
     if loss == _SQUARED and scale:
         layers.append(tf.keras.layers.Rescaling(scale, _short(label.mean, label.deviation)))
@@ -134,8 +151,8 @@ class _Roles:
             return "holds lists"
         if self._is_id(index):
             return "looks like an id"
-        if column.missing == column.rows:
-            return "is empty"
+        if column.missing == column.rows:  # That one row has a value must not change a private table's model.
+            return "is empty" if self._request.is_public else ""
         if self._request.is_public and len(_values(column)) == 1 and not column.missing:
             return "is the same in every row"
         if not (column.is_numeric or _are_categories(column)):
@@ -158,7 +175,11 @@ class _Roles:
             yield f"weight_column: {self._name(self._weight)}{GUESS}"
         for index in sorted({*self._ignored, *self._left_out}):
             if self._table.columns[index].name.strip():
-                why = f"  # It {self._left_out[index]}." if index in self._left_out else ""
+                why = (
+                    f"  # It {self._left_out[index]}."
+                    if index in self._left_out and self._request.is_public
+                    else ""
+                )
                 yield f"ignore_columns: {self._name(index)}{why}"
 
     def notes(self) -> Iterator[Diagnostic]:
@@ -239,13 +260,16 @@ def _outwards(low: float, high: float) -> tuple[float, float]:
 
 
 def _class_lines(label: Column, request: DataRequest) -> Iterator[str]:
-    if not _needs_names(label):
+    if request.class_names:
+        yield from listing("class_names", map(spec_string, request.class_names))
+    elif not _needs_names(label):
         return
-    if request.is_public:
+    elif request.is_public:
         yield "# In the order of the model's outputs. They are from your data, and are published with the task."
         yield from listing("class_names", map(spec_string, _values(label)))
     else:
         yield "# State the label of each class, in the order of the model's outputs. They are published."
+        yield "# The model may have outputs to spare. With --class_names, init makes one that has none."
         yield 'class_names: ["NAME"]'
 
 
@@ -265,11 +289,15 @@ def _to_state(
     )
     if any(column.is_numeric for column in inputs):
         needs.insert(0, "each number's min and max")
-    if loss != _SQUARED and _needs_names(label):
+    if loss != _SQUARED and _needs_names(label) and not request.class_names:
         needs.append(f"the class_names of {name}")
     yield warning(
         f"init copies no value from the data, so the spec lacks {', and '.join(needs)}",
         f"state them there; a STATISTICS task can find categories and scaling (docs/statistics.md); {OR_PUBLIC}",
+    )
+    yield warning(
+        "the loss, each column's kind and which columns are left out were guessed from private rows, and are published",
+        "check that each is what you would have chosen without the data",
     )
     if loss == _SQUARED:
         help = "if it is far larger, divide it by a public figure in the data"

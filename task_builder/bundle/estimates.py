@@ -90,14 +90,14 @@ def _moments(first: float, second: float, count: float, stddev: float) -> tuple[
 
 
 def _quantile(level: float, histogram: np.ndarray, edges: np.ndarray, stddev: float) -> Quantile:
-    """Values are taken to be spread evenly within a bin. The error counts that too, as if they were drawn so."""
+    """Values are taken to be spread evenly within a bin."""
     if (total := histogram.sum()) <= _READABLE * math.sqrt(len(histogram)) * stddev:
-        return Quantile((edges[0] + edges[-1]) / 2, (edges[-1] - edges[0]) / 2, level)
+        return Quantile((edges[0] + edges[-1]) / 2, (edges[-1] - edges[0]) / 2, level, edges[0], edges[-1])
     shares = np.maximum.accumulate(np.cumsum([0, *histogram])) / total
     value = np.interp(level, shares, edges)
     below = np.clip((value - edges[:-1]) / np.diff(edges), 0, 1)
     spread = _Z * stddev * np.linalg.norm(below - level) / total
     low, high = np.interp([level - spread, level + spread], shares, edges)
-    own = min(int(below.sum()), len(histogram) - 1)
-    within = (edges[1] - edges[0]) * math.sqrt(below[own] * (1 - below[own]) / max(histogram[own], 1))
-    return Quantile(float(value), math.hypot((high - low) / (2 * _Z), within), level)
+    return Quantile(
+        float(value), (high - low) / (2 * _Z), level, edges[edges <= low][-1], edges[edges >= high][0]
+    )

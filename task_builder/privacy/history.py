@@ -76,6 +76,6 @@ def is_sound(task: TaskRecord) -> bool:
 def way_to_a_total(history: History) -> str:
     names = dict.fromkeys(task.name for task in history.uncounted)
     return (
-        "start from another model, or take that task out of earlier_tasks. If it read only public data, write "
-        f"differential_privacy {{ public_data_tasks: [{', '.join(map(json.dumps, names))}] }}"
+        "start from another model or other data.statistics, or take that task out of earlier_tasks. If it read only "
+        f"public data, write differential_privacy {{ public_data_tasks: [{', '.join(map(json.dumps, names))}] }}"
     )

@@ -97,7 +97,7 @@ class Output(_message.Message):
     def __init__(self, name: _Optional[str] = ..., loss: _Optional[str] = ..., from_logits: bool = ..., class_names: _Optional[_Iterable[str]] = ..., ignore_class: _Optional[int] = ..., class_weights: _Optional[_Iterable[float]] = ..., label_dtype: _Optional[str] = ..., label_shape: _Optional[_Iterable[int]] = ..., loss_weight: _Optional[float] = ..., label_column: _Optional[str] = ...) -> None: ...
 
 class Data(_message.Message):
-    __slots__ = ("label_column", "client_column", "input_columns", "ignore_columns", "fill_missing", "weight_column", "columns", "statistics")
+    __slots__ = ("label_column", "client_column", "input_columns", "ignore_columns", "fill_missing", "weight_column", "columns", "statistics", "statistics_task")
     LABEL_COLUMN_FIELD_NUMBER: _ClassVar[int]
     CLIENT_COLUMN_FIELD_NUMBER: _ClassVar[int]
     INPUT_COLUMNS_FIELD_NUMBER: _ClassVar[int]
@@ -106,6 +106,7 @@ class Data(_message.Message):
     WEIGHT_COLUMN_FIELD_NUMBER: _ClassVar[int]
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     STATISTICS_FIELD_NUMBER: _ClassVar[int]
+    STATISTICS_TASK_FIELD_NUMBER: _ClassVar[int]
     label_column: str
     client_column: str
     input_columns: _containers.RepeatedScalarFieldContainer[str]
@@ -114,7 +115,8 @@ class Data(_message.Message):
     weight_column: str
     columns: _containers.RepeatedCompositeFieldContainer[Column]
     statistics: str
-    def __init__(self, label_column: _Optional[str] = ..., client_column: _Optional[str] = ..., input_columns: _Optional[_Iterable[str]] = ..., ignore_columns: _Optional[_Iterable[str]] = ..., fill_missing: _Optional[_Iterable[_Union[FillMissing, _Mapping]]] = ..., weight_column: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., statistics: _Optional[str] = ...) -> None: ...
+    statistics_task: str
+    def __init__(self, label_column: _Optional[str] = ..., client_column: _Optional[str] = ..., input_columns: _Optional[_Iterable[str]] = ..., ignore_columns: _Optional[_Iterable[str]] = ..., fill_missing: _Optional[_Iterable[_Union[FillMissing, _Mapping]]] = ..., weight_column: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., statistics: _Optional[str] = ..., statistics_task: _Optional[str] = ...) -> None: ...
 
 class Column(_message.Message):
     __slots__ = ("name", "min", "max", "mean", "deviation", "bins", "categories", "max_categories", "frequent_words", "sequence_length", "vocabulary", "alphabet", "longest_word", "max_prefixes")

@@ -17,7 +17,7 @@ _MOST_BYTES = 64 << 20
 @dataclasses.dataclass(frozen=True)
 class Estimate:
     value: float
-    standard_error: float  # From the noise; and for a quantile, from the width of its bin.
+    standard_error: float  # From the noise alone.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,11 @@ class Count(Estimate):
 
 @dataclasses.dataclass(frozen=True)
 class Quantile(Estimate):
+    """Of the histogram. That of the values themselves lies between two edges, at least 95 times in 100."""
+
     level: float
+    min: float
+    max: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +69,11 @@ class Statistics:
     rows: Estimate | None = None  # Like every count, in an average round.
     columns: tuple[ColumnStatistics, ...]
     privacy_record: Mapping[str, Any]  # As a model carries it.
+    caveats: tuple[str, ...] = ()  # How the run differs from the real task.
+
+    @property
+    def task_id(self) -> str:
+        return str(self.privacy_record["tasks"][-1]["id"])
 
     def to_json(self) -> str:
         fields = dataclasses.asdict(

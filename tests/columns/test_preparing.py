@@ -126,6 +126,23 @@ def test_a_wrong_unit_or_spelling_is_not_silent(tmp_path, name, value, message):
     assert len(said) == 1 and message in said[0]
 
 
+def test_a_value_that_is_nearly_a_category_is_named(tmp_path):
+    said, columns = [], tasks.table()
+    columns["sex"][3] = "Mâle."
+    read(tasks.write(tmp_path / "table.csv", columns), warn=said.append)
+    assert len(said) == 1 and "row 5, column 3 ('sex'): 'mâle.' is none of its categories" in said[0]
+
+
+@pytest.mark.parametrize("at_site", [False, True])
+def test_a_gap_in_the_only_column_is_a_row(tmp_path, at_site):
+    (path := tmp_path / "table.csv").write_text('age\n50\n""\n\n90\n')
+    row = Feature("x", "float32", (2,))
+    examples = read_examples(
+        path, ExampleSchema((row,), None), settings=DataSettings(columns=(AGE,)), at_site=at_site
+    )
+    assert values_of(examples, row)[:, 1].tolist() == [0, 1, 0]
+
+
 @pytest.fixture(scope="module")
 def page():
     with chromium() as browser, client_page(browser, {}) as opened:

@@ -157,6 +157,26 @@ def test_simulated_statistics_make_the_verdict_conditional(tmp_path):
     assert privacy.verdict == privacy.CONDITIONAL and "was a simulation" in privacy.why_no_total
 
 
+def test_a_resolved_spec_takes_no_other_tasks_epsilon_for_its_values(tmp_path):
+    write_statistics(path := tmp_path / "statistics.json", real=False)
+    resolved = run_front_end(fed(path, total=""), task_builder.Options(), None).resolution.config
+    task_builder.check(resolved)
+    write_statistics(path)
+    assert "statistics_task says that" in refusal(resolved)
+    resolved.data.ClearField("statistics")
+    assert "statistics_task says that" in refusal(resolved)
+
+
+@pytest.mark.parametrize(
+    ("stated", "message"), [("", "so large a dp_delta needs it"), ("records_per_site: 500", "above 1/500")]
+)
+def test_a_records_delta_is_held_to_the_records(stated, message):
+    more = "policies { model_release_policy { dp_delta: 0.01 } }"
+    assert message in refusal(
+        tasks.statistics_spec(privacy=f"unit: RECORD population_size: 30 {stated}", more=more), SITES
+    )
+
+
 def test_a_mean_that_is_lost_in_the_noise_is_not_used(tmp_path):
     write_statistics(path := tmp_path / "statistics.json", error=30)
     checked = run_front_end(fed(path), task_builder.Options(), None)

@@ -200,20 +200,29 @@ def test_intervals_cover_the_truth_95_times_in_100(tmp_path, privacy):
     assert ((shares >= 0.93) & (shares <= 0.97)).all()
 
 
-@pytest.mark.parametrize("noise", [0, 3, 10])
-def test_so_do_those_of_quantiles_over_many_tables(noise):
-    tally = run_front_end(
-        tasks.statistics_spec(tasks.AGE, RECORD, more='targets: "nvflare"'), task_builder.Options(), None
-    ).resolution.task.tally
-    random, covered = np.random.default_rng(0), []
-    for _ in range(2000):
-        ages = random.normal(45, 20, 5000).clip(10, 90)
-        sums = np.array([5000, 0, 0, *np.histogram(ages, 20, (10, 90))[0], 0]) + random.normal(0, noise, 24)
-        quantiles = estimate(tally, [sums, [1, noise**2]], "", {}).columns[0].quantiles[1:4]
-        covered.append(
-            [abs(q.value - np.quantile(ages, q.level)) < 1.96 * q.standard_error for q in quantiles]
+@pytest.mark.parametrize(
+    "draw", [lambda r: r.normal(45, 12, 20_000), lambda r: 10 + r.lognormal(2.5, 0.8, 20_000)]
+)
+def test_a_quantiles_error_covers_the_histograms_and_its_edges_the_values(draw):
+    spec = tasks.statistics_spec(tasks.AGE, RECORD, more='targets: "nvflare"')
+    tally, random = (
+        run_front_end(spec, task_builder.Options(), None).resolution.task.tally,
+        np.random.default_rng(0),
+    )
+    counts, edges = np.histogram(ages := draw(random).clip(10, 90), 20, (10, 90))
+    ideal, true = np.interp(LEVELS, np.cumsum([0, *counts]) / len(ages), edges), np.quantile(ages, LEVELS)
+    near, between = [], []
+    for noise in random.normal(0, 10, (2000, 24)):
+        quantiles = (
+            estimate(tally, [noise + np.array([len(ages), 0, 0, *counts, 0]), [1, 100]], "", {})
+            .columns[0]
+            .quantiles
         )
-    assert 0.93 <= np.mean(covered) <= 0.97
+        near.append(
+            [abs(q.value - t) < 1.96 * q.standard_error for q, t in zip(quantiles, ideal, strict=True)]
+        )
+        between.append([q.min <= t <= q.max for q, t in zip(quantiles, true, strict=True)])
+    assert np.abs(np.mean(near, 0) - 0.95).max() <= 0.02 and np.mean(between, 0).min() >= 0.95
 
 
 def test_common_words_are_found_and_one_devices_is_not(tmp_path):

@@ -162,8 +162,7 @@ def test_the_titanic_comes_within_two_points_of_scikit_learn(tmp_path):
     scores, rows, survived = trained(tmp_path, SHARED / "data/titanic.csv", "survived")
     assert 'ignore_columns: "alive"  # It repeats the label.' in (tmp_path / "spec.textproto").read_text()
     theirs = LogisticRegression(max_iter=1000).fit(rows, survived).score(rows, survived)
-    print(ours := np.mean((scores[:, 0] > 0.5) == survived), theirs)
-    assert theirs - 0.02 < ours < 0.9
+    assert theirs - 0.02 < np.mean((scores[:, 0] > 0.5) == survived) < 0.9
 
 
 def patients(rows=300):
@@ -208,6 +207,20 @@ def test_a_private_table_gives_the_spec_and_the_model_only_names_and_kinds(tmp_p
     text = first.read_text().replace('"age" }', '"age" min: 0 max: 99 }')
     first.write_text(text.replace("max_categories: 20", 'max_categories: 20 categories: "x"'))
     task_builder.build(first, task_builder.Options(targets=["tff"]), output_dir=tmp_path / "bundle")
+
+
+def test_a_rare_row_changes_neither_and_stated_classes_size_the_model(tmp_path):
+    common = {"age": [30, 50, 40] * 20, "test": [None] * 60, "ill": ["a", "b", "c", "a"] * 15}
+    rare = {
+        name: [*values, last] for (name, values), last in zip(common.items(), (50, "yes", "d"), strict=True)
+    }
+    specs = [
+        started(tmp_path / name, tasks.write(tmp_path / f"{name}.csv", table), "--label_column=ill", *flags)
+        for name, table, flags in (("a", common, []), ("b", rare, []), ("c", rare, ["--class_names=x,y,z"]))
+    ]
+    kernels = [tf.keras.models.load_model(spec.with_name("model.keras")).weights[0].shape for spec in specs]
+    assert specs[0].read_text() == specs[1].read_text() and kernels == [(24, 10), (24, 10), (24, 3)]
+    assert 'class_names: ["x", "y", "z"]' in specs[2].read_text()
 
 
 def test_init_keeps_a_model_that_is_there_and_guesses_a_label_that_fits(tmp_path, capfd):

@@ -1,7 +1,5 @@
 """The rows that time the loading of a table. Run as a module, it writes the tables, or loads one."""
 
-import collections
-import csv
 import json
 import pathlib
 import resource
@@ -13,9 +11,9 @@ from collections.abc import Iterator
 
 from tools.bench.timing import Row, duration
 
-ROWS, FEWER_ROWS, CLIENTS, INPUTS = 1_000_000, 250_000, 10_000, 10
-_GOAL_SECONDS = {"csv": 8, "parquet": 4}
-_MOST_GROWTH_MIB = 16  # The 750,000 more examples would take about 80.
+ROWS, MORE_ROWS, CLIENTS, INPUTS = 1_000_000, 10_000_000, 10_000, 10
+_GOAL_SECONDS = {"csv": 2.5, "parquet": 4}
+_MOST_TIMES, _MOST_GROWTH_MIB = 12, 32  # The nine million more examples would take about 1,000 MiB.
 
 
 def loading(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
@@ -27,14 +25,15 @@ def loading(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     for kind, goal in _GOAL_SECONDS.items():
         runs = [in_own_process("load", folder / f"{ROWS}.{kind}") for _ in range(repeats)]
         seconds, library, peak = (statistics.median(run[name] for run in runs) for name in runs[0])
-        growth = peak - in_own_process("load", folder / f"{FEWER_ROWS}.{kind}")["peak_mib"]
+        more = in_own_process("load", folder / f"{MORE_ROWS}.{kind}")
+        times, growth = more["seconds"] / seconds, more["peak_mib"] - peak
         yield Row(
             f"Loading a million rows of {'CSV' if kind == 'csv' else 'Parquet'}, against its parser alone",
             duration(seconds),
             duration(library),
-            f"{duration(seconds)} of CPU, {growth:+.0f} MiB over a quarter of the rows",
-            f"< {goal} s, < +{_MOST_GROWTH_MIB} MiB",
-            seconds < goal and growth < _MOST_GROWTH_MIB,
+            f"{duration(seconds)} of CPU; ten million take {times:.1f}× and {growth:+.0f} MiB",
+            f"< {goal} s; ≤ {_MOST_TIMES}×, < +{_MOST_GROWTH_MIB} MiB",
+            seconds < goal and times <= _MOST_TIMES and growth < _MOST_GROWTH_MIB,
             peak,
         )
 
@@ -52,9 +51,10 @@ def _write(folder: pathlib.Path) -> dict[str, float]:
             "y": random.integers(0, 3, ROWS),
         }
     )
-    for rows in (ROWS, FEWER_ROWS):
-        pyarrow.csv.write_csv(table.slice(0, rows), folder / f"{rows}.csv")
-        pyarrow.parquet.write_table(table.slice(0, rows), folder / f"{rows}.parquet")
+    for rows in (ROWS, MORE_ROWS):
+        repeated = pyarrow.concat_tables([table] * (rows // ROWS))
+        pyarrow.csv.write_csv(repeated, folder / f"{rows}.csv")
+        pyarrow.parquet.write_table(repeated, folder / f"{rows}.parquet")
     return {}
 
 
@@ -68,8 +68,9 @@ def _load(path: pathlib.Path) -> dict[str, float]:
     )
     loaded, peak = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     if path.suffix == ".csv":
-        with path.open(newline="") as file:
-            collections.deque(csv.reader(file), maxlen=0)
+        import pyarrow.csv
+
+        pyarrow.csv.read_csv(path, pyarrow.csv.ReadOptions(use_threads=False))
     else:
         import pyarrow.parquet
 

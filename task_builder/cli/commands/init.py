@@ -32,6 +32,9 @@ def add_flags(parser: Parser) -> None:
     parser.flag("label_column", "with --data, in place of a guess", default="", metavar="NAME")
     parser.flag("client_column", "with --data, in place of a guess", default="", metavar="NAME")
     parser.flag("ignore_columns", "with --data, those that are no input", default="", metavar="NAME,NAME")
+    parser.flag(
+        "class_names", "with --data and no model, the label's classes", default="", metavar="NAME,NAME"
+    )
     parser.flag("encoding", "with --data, that of its text, such as cp1251", metavar="NAME")
     parser.switch(
         "public_data", "the table may be published, so copy its classes, categories and ranges into the spec"
@@ -53,11 +56,22 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     if flags.data is None:
         if flags.saved_model is None:
             raise InputError.of("init needs a model or a table", "give --saved_model, --data or both")
-        for name in ("label_column", "client_column", "ignore_columns", "encoding", "public_data"):
+        for name in (
+            "label_column",
+            "client_column",
+            "ignore_columns",
+            "class_names",
+            "encoding",
+            "public_data",
+        ):
             if getattr(flags, name):
                 raise InputError.of(f"--{name} needs --data", "add --data with the table to read")
     elif not (flags.data and locate(flags.data)[0].exists()):
         raise InputError.of(f"--data: there is nothing at '{printable(flags.data)}'", "give a table")
+    if flags.class_names and flags.saved_model is not None:
+        raise InputError.of(
+            "--class_names sizes a new model", "leave it out, and state class_names in the spec"
+        )
     new_model = None
     if flags.saved_model is None:
         name = "model.keras" if output.path.stem == "spec" else f"{output.path.stem}_model.keras"
@@ -69,9 +83,12 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     from task_builder.api.starter import made_model, starter_spec
     from task_builder.api.starter_data import DataRequest
 
-    ignored = [name for name in flags.ignore_columns.split(",") if name.strip()]
+    listed = (
+        [name for name in each.split(",") if name.strip()]
+        for each in (flags.ignore_columns, flags.class_names)
+    )
     data = flags.data and DataRequest(
-        flags.data, flags.label_column, flags.client_column, flags.encoding, flags.public_data, ignored
+        flags.data, flags.label_column, flags.client_column, flags.encoding, flags.public_data, *listed
     )
     warnings: list[Diagnostic] = []
     with made_model(data, flags.loss) if new_model else contextlib.nullcontext() as made:

@@ -41,7 +41,9 @@ def file_and_page(
         caveats = (f"Only {found.rounds:,} of the {task.rounds:,} rounds are done.", *caveats)
     notes = Section("Notes", [Bullets(caveats)] if caveats else [])
     sections = [notes, overview(found), *map(column_section, found.columns)]
-    return found.to_json(), render_plain_page(task.population_name, "Statistics", verdict, sections)
+    return dataclasses.replace(found, caveats=tuple(caveats)).to_json(), render_plain_page(
+        task.population_name, "Statistics", verdict, sections
+    )
 
 
 def with_statistics(bundle: Bundle, run: run_folder.Simulation) -> run_folder.Simulation:

@@ -29,7 +29,7 @@ def overview(found: Statistics) -> Section:
     most = found.max_examples_per_participant
     text = (
         "Each figure has one standard error of its noise after it. Counts are for an average round, and the noise can "
-        "make one negative. A quantile is read off the histogram, so values that crowd in one bin can put it a bin off."
+        "make one negative. A quantile is read off the histogram: that of the values lies between the two edges."
     )
     if most:
         text += f" A participant with more than {counted(most, 'row')} counts as {most:,}."
@@ -46,7 +46,10 @@ def column_section(column: ColumnStatistics) -> Section:
         ("Clamped to", f"{column.min:g} to {column.max:g}" if column.histogram else ""),
         ("Mean", shown(column.mean)),
         ("Deviation", shown(column.deviation)),
-        *((f"{each.level:.0%} quantile", shown(each)) for each in column.quantiles or ()),
+        *(
+            (f"{each.level:.0%} quantile", f"{shown(each)}, and between {each.min:.6g} and {each.max:.6g}")
+            for each in column.quantiles or ()
+        ),
     )
     blocks: list[Block] = [facts] if facts.rows else []
     if column.histogram:

@@ -65,6 +65,8 @@ def traffic(report: TaskReport) -> Section:
         text += "The value devices is always 1."
     else:
         text += "Noise is added to a sum on the server."
+    if report.task.mode == TaskMode.STATISTICS and "nvflare" in report.task.targets:
+        text += " A site is also sent the noised sums and the words of the rounds so far."
     return Section("What travels", [Paragraph(text), *blocks] if blocks else [])
 
 

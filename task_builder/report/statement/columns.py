@@ -1,6 +1,7 @@
 """What the report says of data.columns: what is made of each, or found out about it."""
 
 import math
+import statistics
 from collections.abc import Iterator
 
 from task_builder.privacy.plan import PrivacyPlan
@@ -61,12 +62,14 @@ def noise(tally: Tally, plan: PrivacyPlan) -> str:
     sentences = []
     if tally.summed:
         error = stddev * (tally.most_rows or 1) / math.sqrt(request.rounds)
-        sentences.append(f"A count has a standard error of {_rounded(error)} rows.")
+        sentences.append(f"A bin or a category has a standard error of {_rounded(error)} rows.")
     if tally.trees:
         who = "records" if request.records else "participants"
+        # It must pass the threshold in each round, up to its end.
+        needed = stddev * (THRESHOLD + statistics.NormalDist().inv_cdf(0.9 ** (1 / tally.fewest_rounds)))
+        others = "" if request.records else f", or {_rounded(5 * needed)} that each hold 25"
         sentences.append(
-            f"To be found, a word needs about {_rounded(THRESHOLD * stddev)} {who} that hold no other, or "
-            f"{_rounded(5 * THRESHOLD * stddev)} that each hold 25."
+            f"To be found nine times in ten, a word needs about {_rounded(needed)} {who} that hold no other{others}."
         )
     return " ".join(sentences)
 

@@ -100,8 +100,9 @@ def _summary(plan: PrivacyPlan) -> str:
     claim = (
         f"{counted(request.rounds, 'round')} of {request.work} {'gives' if request.rounds == 1 else 'give'} each "
         f"record at a site differential privacy with ε = {at_most(plan.epsilon)} and δ = {at_most(request.delta)}, "
-        f"also against the server, under the listed assumptions (counting on no sampling, ε = {at_most(unsampled)})."
+        f"also against the server, under the listed assumptions"
     )
+    claim += "." if request.finds_statistics else f" (counting on no sampling, ε = {at_most(unsampled)})."
     is_over = plan.epsilon > request.target_epsilon
     return f"Over the budget of ε = {exactly(request.target_epsilon)}: {claim}" if is_over else claim
 

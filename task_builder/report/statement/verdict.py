@@ -16,6 +16,7 @@ from task_builder.privacy.history import (
 from task_builder.privacy.plan import Unit
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.proto.report_pb2 import TaskReport
+from task_builder.proto.spec_pb2 import TaskMode
 from task_builder.spec.resolve.privacy import DEFAULT_EPSILON
 
 
@@ -60,7 +61,8 @@ def unit_of(report: TaskReport) -> Unit:
 
 
 def is_sampled(report: TaskReport) -> bool:
-    return report.privacy.participation.sampling == "POISSON"
+    takes_every_record = report.task.mode == TaskMode.STATISTICS and unit_of(report).within_a_site
+    return report.privacy.participation.sampling == "POISSON" and not takes_every_record
 
 
 def judge(report: TaskReport) -> Verdict:

@@ -2,6 +2,7 @@
 
 import contextlib
 import decimal
+import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -10,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from ..data_settings import folded
+from ..raw_columns import MISSING as MISSING_TEXTS
 from ..raw_columns import canonical
 from ..schema import Feature
+from .arrow_text import ArrowTexts
 from .errors import CellError, DataError
 from .examples import first_unfit, fits_shape, stored_type, why_unfit
 from .numerals import NOT_A_NUMBER, means_missing, read_number
@@ -37,7 +40,7 @@ def is_missing(cell: Any, *, in_text: bool = False) -> bool:
 
 
 def as_list(cells: Cells) -> list[Any]:
-    return cells.tolist() if isinstance(cells, np.ndarray) else cells
+    return cells.tolist() if isinstance(cells, np.ndarray | ArrowTexts) else cells
 
 
 def is_ascii_text(cells: Cells) -> bool:
@@ -124,6 +127,12 @@ def read_raw_numbers(cells: Cells, decimal_mark: DecimalMark) -> np.ndarray:
         return value
 
     array = cells if isinstance(cells, np.ndarray) else plain_numbers(cells, float, decimal_mark)
+    if array is None and is_ascii_text(cells := as_list(cells)):  # Most such columns only have gaps.
+        is_there = np.array([cell.lower() not in MISSING_TEXTS for cell in cells])
+        there = list(itertools.compress(cells, is_there))
+        if there and (numbers := plain_numbers(there, float, decimal_mark)) is not None:
+            array = np.full(len(cells), math.nan)
+            array[is_there] = numbers
     if array is None or array.dtype == object or np.isinf(array).any():
         array = np.array(_each(number, cells))
     return array.astype(float, copy=False)
@@ -165,16 +174,22 @@ def _number(cell: Any, feature: Feature, decimal_mark: DecimalMark) -> Any:
 def plain_numbers(cells: Sequence[Any], kind: type, decimal_mark: DecimalMark) -> np.ndarray | None:
     """Nearly every column is plain numbers, which are read all at once. None if this one is not."""
     with contextlib.suppress(ValueError, OverflowError, TypeError):
-        if not isinstance(cells[0], str):
+        if isinstance(cells, ArrowTexts):
+            text = cells.joined()
+        elif isinstance(cells[0], str):
+            text = "".join(cells).encode()
+        else:
             return np.array(cells, kind) if set(map(type, cells)) <= {int, bool, kind} else None
-        text = "".join(cells)
-        if ("e" in text or "E" in text) and _LONG_EXPONENT.search(",".join(cells)):
+        marks = [mark for mark in ".," if mark.encode() in text]
+        if text.translate(None, _PLAIN) or (marks and marks != [decimal_mark("")]):
+            return None
+        if (b"e" in text or b"E" in text) and _LONG_EXPONENT.search(",".join(cells)):
             return None  # read_number refuses it.
-        marks = [mark for mark in ".," if mark in text]
-        if not text.encode().translate(None, _PLAIN) and (not marks or marks == [decimal_mark("")]):
-            if marks == [","]:
-                cells = [cell.replace(",", ".") for cell in cells]
-            return np.fromiter(map(kind, cells), kind, len(cells))
+        if isinstance(cells, ArrowTexts):
+            return cells.numbers(kind, has_commas=marks == [","], has_spaces=b" " in text)
+        if marks == [","]:
+            cells = [cell.replace(",", ".") for cell in cells]
+        return np.fromiter(map(kind, cells), kind, len(cells))
     return None
 
 
@@ -187,6 +202,11 @@ def read_texts(cells: Cells, *, may_be_empty: bool) -> np.ndarray:
         return cell if isinstance(cell, bytes) else str(cell).encode(errors="surrogatepass")
 
     return np.array(_each(encoded, cells), object)
+
+
+def _may_be_rounded(cells: Sequence[str]) -> bool:
+    text = "".join(cells)
+    return "+" in text or ".0" in text
 
 
 def _is_rounded(text: str) -> bool:
@@ -220,7 +240,11 @@ def read_ids(cells: Cells, exact_bits: int = 53) -> list[str]:
             raise DataError("is not text or a whole number, as a client's id must be")
         return str(cell).encode(errors="backslashreplace").decode()
 
-    if is_ascii_text(cells) and all(cells) and not any(map(_is_rounded, set(cells))):
+    if (
+        is_ascii_text(cells)
+        and all(cells)
+        and not (_may_be_rounded(cells) and any(map(_is_rounded, set(cells))))
+    ):
         return cells
     return _each(client_id, cells)
 

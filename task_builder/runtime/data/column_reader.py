@@ -108,7 +108,7 @@ class ColumnReader:
                 table = column.of_numbers(numbers)
             else:
                 self._check_decoding(chunk, cells.as_list(values), ())
-                table = column.of_texts(cells.read_canonical(values))
+                table = column.of_texts(texts := cells.read_canonical(values))
         found, name = self.findings, self.name
         if column.kind == NUMBER:
             found.clamped += collections.Counter(
@@ -116,6 +116,11 @@ class ColumnReader:
             )
         elif column.kind == CATEGORY and column.tokens:
             found.unlisted += collections.Counter({name: int(table[:, -2].sum())})
+            if near := data_warnings.near_miss(texts, column.tokens):
+                message = f"{quoted(near[0])} is none of its categories, but is much like {quoted(near[1])}"
+                self._warn(
+                    f"spelling {name}", chunk, texts.index(near[0]), f"{message}; correct it, or list it"
+                )
         if column.kind in (NUMBER, CATEGORY):
             found.filled += collections.Counter({name: int(table[:, -1].sum())})
         return table

@@ -91,6 +91,17 @@ def counts_rows(values: np.ndarray) -> bool:
     return len(values) >= _LEAST_COUNTING_ROWS and values[0] in (0, 1) and bool((np.diff(values) == 1).all())
 
 
+def near_miss(values: Sequence[str], categories: Sequence[str]) -> tuple[str, str] | None:
+    """A value that differs from a category only in its accents, spaces or punctuation, and that category."""
+
+    def letters(text: str) -> str:
+        return "".join(filter(str.isalnum, unicodedata.normalize("NFD", text)))
+
+    by_letters, known = {letters(each): each for each in categories if letters(each)}, set(categories)
+    others = (each for each in dict.fromkeys(values) if each not in known and not means_missing(each))
+    return next(((each, by_letters[letters(each)]) for each in others if letters(each) in by_letters), None)
+
+
 def about_raw_columns(findings: Findings) -> Iterator[tuple[str, str]]:
     """Each after its kind. A raw column takes any value, so nothing else would show a wrong unit or spelling."""
     for name in findings.inputs:

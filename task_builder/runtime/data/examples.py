@@ -163,11 +163,20 @@ def serialize(features: Sequence[Feature], tables: Sequence[np.ndarray]) -> list
     each distinct value or once as a template, and the rows are joined in its deterministic order.
     """
     entries = {f.name: _entries(f, table) for f, table in zip(features, tables, strict=True)}
-    rows = zip(*(entries[name] for name in _stored_order(tuple(entries))), strict=True)
+    ordered = [entries[name] for name in _stored_order(tuple(entries))]
+    if all(isinstance(each, np.ndarray) for each in ordered):  # Every example then has the same length.
+        header = np.frombuffer(_header(sum(np.shape(each)[1] for each in ordered)), np.uint8)
+        return _as_bytes(np.hstack([np.tile(header, (len(tables[0]), 1)), *ordered]))
+    rows = zip(*(_as_bytes(each) if isinstance(each, np.ndarray) else each for each in ordered), strict=True)
     return [_header(len(body)) + body for body in map(b"".join, rows)]
 
 
-def _entries(feature: Feature, table: np.ndarray) -> list[bytes]:
+def _as_bytes(rows: np.ndarray) -> list[bytes]:
+    return rows.view(f"V{rows.shape[1]}").ravel().tolist()
+
+
+def _entries(feature: Feature, table: np.ndarray) -> np.ndarray | list[bytes]:
+    """An array, with a row of bytes for each example, if they are of one length."""
     if feature.stored_as == "int64_list" and ((table >= 0) & (table < 128)).all():
         table = table.astype(np.uint8)  # Such a number is stored as that one byte.
     elif feature.stored_as != "float_list":
@@ -177,7 +186,7 @@ def _entries(feature: Feature, table: np.ndarray) -> list[bytes]:
     values = np.ascontiguousarray(table).view(np.uint8)
     whole = np.tile(_template(feature, table.shape[1]), (len(table), 1))
     whole[:, whole.shape[1] - values.shape[1] :] = values
-    return whole.view(f"V{whole.shape[1]}").ravel().tolist()
+    return whole
 
 
 def _entry(feature: Feature, values: Sequence[Any]) -> bytes:

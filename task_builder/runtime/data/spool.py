@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import hashlib
+import itertools
 import marshal
 import sqlite3
 import threading
@@ -26,7 +27,6 @@ _TABLES = """
 """
 _HELD_BYTES = 12 << 20
 _LARGE_EXAMPLE = 1024  # Its bytes cost more than a row does, so holding it would save nothing.
-_BYTES_BESIDE_AN_EXAMPLE = 48  # Python's own.
 
 
 class SpooledClients:
@@ -47,7 +47,7 @@ class SpooledClients:
         self._digest = hashlib.sha256(repr(split).encode())
         self._counts: collections.Counter[str] = collections.Counter()
         self._is_split = split is not None
-        self._held: dict[str, list[Any]] = collections.defaultdict(list)
+        self._held: list[Any] = []  # pyarrow's tables.
         self._held_bytes = 0
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(self.close)
@@ -57,8 +57,8 @@ class SpooledClients:
                     self._deal(split, self._pool(batches), label, place)
                 else:
                     for batch in batches:
-                        self._fingerprint(batch.clients or (), batch.examples)
-                        self._hold(batch.clients or (), batch.examples, batch.examples)
+                        self._fingerprint(rows := _rows(batch.clients or (), batch.examples))
+                        self._hold(rows)
                 self._flush()
                 self._database.execute("CREATE INDEX by_client ON parts (client)")
                 self._database.commit()
@@ -84,32 +84,52 @@ class SpooledClients:
         with self._lock:
             self._database.close()
 
-    def _fingerprint(self, clients: Sequence[str], examples: Sequence[bytes]) -> None:
-        rows = zip(clients, map(len, examples), examples, strict=True)
-        self._digest.update(b"".join(map(b"%a%d:%b".__mod__, rows)))
+    def _fingerprint(self, rows: Any) -> None:
+        """Of each row's client, as ascii() quotes it, and its example's length, a colon and the example."""
+        import pyarrow
+        from pyarrow import compute
 
-    def _hold(self, clients: Sequence[str], items: Iterable[Any], examples: Sequence[bytes]) -> None:
-        """An item is an example or, in a split, an example after its position among its client's."""
-        held = self._held
-        for client, item in zip(clients, items, strict=True):
-            held[client].append(item)
-        size = sum(map(len, examples)) + _BYTES_BESIDE_AN_EXAMPLE * len(examples)
-        self._held_bytes += size
-        if self._held_bytes > _HELD_BYTES or size > _LARGE_EXAMPLE * len(examples):
+        clients = rows["client"].combine_chunks().dictionary_encode()
+        quoted = pyarrow.array(map(ascii, _listed(clients.dictionary)), pyarrow.string()).take(
+            clients.indices
+        )
+        lengths = compute.binary_length(examples := rows["example"].combine_chunks()).cast("string")
+        parts = (
+            each.cast("large_binary")
+            for each in (quoted, lengths, pyarrow.scalar(":"), examples, pyarrow.scalar(""))
+        )
+        joined = compute.binary_join_element_wise(*parts)
+        self._digest.update(joined.buffers()[2][: compute.sum(compute.binary_length(joined)).as_py()])
+
+    def _hold(self, rows: Any) -> None:
+        self._held.append(rows)
+        self._held_bytes += rows.nbytes
+        if self._held_bytes > _HELD_BYTES or rows.nbytes > _LARGE_EXAMPLE * len(rows):
             self._flush()
 
     def _flush(self) -> None:
-        parts = ((client, marshal.dumps(items)) for client, items in self._held.items())
+        """An item of a part is an example or, in a split, an example after its position among its client's."""
+        import pyarrow.compute
+
+        if not self._held:
+            return
+        rows, self._held, self._held_bytes = pyarrow.concat_tables(self._held), [], 0
+        clients = rows["client"].combine_chunks().dictionary_encode()
+        order = pyarrow.compute.sort_indices(clients.indices)  # It is stable.
+        items = _listed(rows["example"].take(order))
+        if self._is_split:
+            items = list(zip(_listed(rows["position"].take(order)), items, strict=True))
+        counts = dict(zip(_listed(clients.dictionary), np.bincount(clients.indices).tolist(), strict=True))
+        ends = zip(counts.items(), itertools.accumulate(counts.values()), strict=True)
+        parts = ((client, marshal.dumps(items[end - count : end])) for (client, count), end in ends)
         self._database.executemany("INSERT INTO parts VALUES (?, ?)", parts)
-        self._counts.update({client: len(items) for client, items in self._held.items()})
-        self._held.clear()
-        self._held_bytes = 0
+        self._counts.update(counts)
 
     def _pool(self, batches: Iterable[Batch]) -> list[int]:
         """Stores the batches as they come, and returns their sizes."""
         sizes = []
         for batch in batches:
-            self._fingerprint([""] * len(batch.examples), batch.examples)
+            self._fingerprint(_rows([""] * len(batch.examples), batch.examples))
             self._database.execute("INSERT INTO pooled VALUES (?)", [marshal.dumps(batch.examples)])
             sizes.append(len(batch.examples))
         return sizes
@@ -139,5 +159,18 @@ class SpooledClients:
         start = 0
         for examples in self._pooled(len(sizes), delete=True):
             rows = slice(start, start := start + len(examples))
-            items = zip(positions[rows].tolist(), examples, strict=True)
-            self._hold([names[owner] for owner in owners[rows].tolist()], items, examples)
+            clients = [names[owner] for owner in owners[rows].tolist()]
+            self._hold(_rows(clients, examples, position=positions[rows]))
+
+
+def _rows(clients: Sequence[str], examples: Sequence[bytes], **more: np.ndarray) -> Any:
+    import pyarrow  # A site has no spool, and need not install it.
+
+    named = pyarrow.array(clients, pyarrow.string())
+    return pyarrow.table(
+        {"client": named, "example": pyarrow.array(examples, pyarrow.large_binary()), **more}
+    )
+
+
+def _listed(array: Any) -> list[Any]:
+    return array.to_numpy(zero_copy_only=False).tolist()  # Several times as fast as to_pylist.

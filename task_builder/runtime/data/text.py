@@ -14,7 +14,8 @@ from .errors import DataError, LeftOut, refuse_row
 
 STATE_ENCODING = "state its encoding with --encoding, or at a site with TASK_BUILDER_SITE_ENCODING"
 LONGEST_LINE = 32 << 20  # In characters.
-_BLOCK = 1 << 16
+_BLOCK = 1 << 19  # Characters.
+_GUESSED_FROM = 4 << 20  # Bytes. The whole file may not fit in memory.
 _UNDECODED = re.compile("[\ud800-\udfff]")
 # Unlike surrogateescape, it takes any bytes, as a broken character of UTF-16 needs.
 _MARK_UNDECODED = "task_builder.mark_undecoded"
@@ -29,7 +30,7 @@ class TextFile:
             raise DataError(problem)
         self.path = path
         self._errors = _MARK_UNDECODED if never_fails else "surrogateescape"
-        self.encoding = stated or guess_encoding(_sample(path))
+        self.encoding = stated or _guessed(path)
         self.is_doubtful = not stated and not is_unicode(self.encoding)
 
     @contextlib.contextmanager
@@ -45,19 +46,30 @@ class TextFile:
                 ) from None
 
     def lines(self, left_out: LeftOut | None = None) -> Generator[str, None, None]:
-        """No more of a line than the limit is ever in memory. At a site, one that is too long comes as a blank line."""
+        with contextlib.closing(self.blocks(left_out)) as blocks:
+            for block in blocks:
+                yield from io.StringIO(block, newline="")
+
+    def blocks(self, left_out: LeftOut | None = None) -> Generator[str, None, None]:
+        """Of whole lines. No more of a line than the limit is ever in memory. At a site, a longer one is left out."""
         with self.open() as text:
-            pieces = iter(functools.partial(text.readline, LONGEST_LINE), "")
-            for number, line in enumerate(pieces, 1):
-                if len(line) == LONGEST_LINE and line[-1] not in "\r\n":
+            before = 0
+            while block := text.read(min(_BLOCK, LONGEST_LINE)):
+                whole = max(block.rfind("\n"), block.rfind("\r")) + 1
+                block += text.readline(LONGEST_LINE - (len(block) - whole))
+                if len(block) - whole == LONGEST_LINE and block[-1] not in "\r\n":
+                    yield block[:whole]
                     refuse_row(
-                        f"{self.path}: line {number} is longer than the limit of {LONGEST_LINE:,} characters; "
-                        "write each example on a line of its own, or save the table as Parquet",
+                        f"{self.path}: line {before + _count_lines(block) + 1} is longer than the limit of "
+                        f"{LONGEST_LINE:,} characters; write each example on a line of its own, "
+                        "or save the table as Parquet",
                         left_out,
                     )
+                    pieces = iter(functools.partial(text.readline, LONGEST_LINE), "")
                     next((piece for piece in pieces if piece[-1] in "\r\n"), None)
-                    line = "\n"
-                yield line
+                    before, block = before + _count_lines(block), "\n"
+                before += _count_lines(block)
+                yield block
 
     def start(self) -> str:
         with self.open() as text:
@@ -77,16 +89,13 @@ class TextFile:
         return ""
 
 
-def _sample(path: pathlib.Path) -> bytes:
-    """The file's first block, and its first block that is not ASCII. The whole file may not fit in memory."""
+def _count_lines(text: str) -> int:
+    return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
+
+
+def _guessed(path: pathlib.Path) -> str:
     with files.open_bytes(path) as file:
-
-        def block() -> bytes:
-            data = bytearray(file.read(_BLOCK))
-            # So as not to end inside a character.
-            while not data[-2:].isascii() and len(data) < 16 * _BLOCK and (more := file.read(4)):
-                data += more
-            return bytes(data)
-
-        first = block()
-        return first + next((each for each in iter(block, b"") if not each.isascii()), b"")
+        start = file.read(
+            _GUESSED_FROM
+        )  # It ends between two characters of UTF-16, but UTF-8 needs a line's end.
+        return guess_encoding(start if b"\0" in start else start + file.readline(_GUESSED_FROM))

@@ -1,4 +1,4 @@
-"""Resolves data.columns. What data.statistics gives is written into the resolved spec, which then stands alone."""
+"""Resolves data.columns. What data.statistics gives is written into the resolved spec."""
 
 import dataclasses
 import math
@@ -32,6 +32,7 @@ def resolve_columns(root: Section, found: Statistics | None) -> None:
     known = {column.name: column for column in found.columns} if found else {}
     if data.has("statistics") and not data.has("columns"):
         data.error("statistics", "has nothing to prepare", 'list the columns, as in columns { name: "age" }')
+    _check_origin(data, found)
     if data.has("columns") and data.has("input_columns"):
         data.error("input_columns", "cannot stand beside data.columns, which names the inputs", "remove it")
     rounds = root["policies.model_release_policy"].message.num_max_training_rounds
@@ -53,6 +54,17 @@ def resolve_columns(root: Section, found: Statistics | None) -> None:
         else:
             _resolve_text(block, rounds, finds=finds)
     _check_roles(data)
+
+
+def _check_origin(data: Section, found: Statistics | None) -> None:
+    """The values that a resolved spec states are private, and only the task that found them pays for them."""
+    own = found.task_id if found else ""
+    if data.is_sound("statistics") and data.get("statistics_task", own) != own:
+        data.error(
+            "statistics_task",
+            "says that the columns' values were found by a task whose result data.statistics does not name",
+            "give that task's statistics.json, or build from the spec that this one was resolved from",
+        )
 
 
 def _take_statistics(block: Section, found: ColumnStatistics) -> None:

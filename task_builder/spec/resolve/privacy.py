@@ -54,7 +54,9 @@ def resolve_request(
         report_goal=cohort.report_goal,
         max_aggregation_size=cohort.max_aggregation_size,
         target_epsilon=resolve_epsilon(budget),
-        delta=_record_delta(budget, records.records_per_site) if records else resolve_delta(budget, privacy),
+        delta=resolve_record_delta(budget, records.records_per_site)
+        if records
+        else resolve_delta(budget, privacy),
         noise_multiplier=privacy.message.noise_multiplier or None,
         clip_norm=clip_norm,
         clipped_count_stddev=privacy.message.clipped_count_stddev or None,
@@ -174,7 +176,7 @@ def resolve_epsilon(budget: Section) -> float:
     return epsilon
 
 
-def _record_delta(budget: Section, records: int) -> float:
+def resolve_record_delta(budget: Section, records: int) -> float:
     delta = budget.get("dp_delta", 1 / max(records, ASSUMED_POPULATION))
     if records and delta > 1 / records:  # Such a δ would allow publishing a record picked at random.
         message = f"is {shown(delta)}, above 1/{records}, one over records_per_site"

@@ -1,7 +1,7 @@
 """Resolves `mode: STATISTICS`. Its rounds run as a training phase whose update is the tally."""
 
 from task_builder.privacy.mechanisms import Mechanism
-from task_builder.privacy.plan import PrivacyRequest, RecordSteps, Sampling
+from task_builder.privacy.plan import ASSUMED_POPULATION, PrivacyRequest, RecordSteps, Sampling
 from task_builder.privacy.server_steps import Schedule
 from task_builder.spec.resolve import privacy, serving
 from task_builder.spec.resolve.columns import parts_of
@@ -19,7 +19,7 @@ _PROCESS = "federated_learning.learning_process"
 _REASON = "STATISTICS trains no model"
 _PRIVACY_FIELDS = (
     *("type", "noise_multiplier", "sampling", "population_size", "max_participations", MOST_ROWS),
-    *("earlier_tasks", "public_data_tasks", "unit"),
+    *("earlier_tasks", "public_data_tasks", "unit", "records_per_site"),
 )
 _NO_STEP = Optimizer("SGD", 1.0, {"momentum": 0.0})
 
@@ -30,7 +30,8 @@ def ignore_training(root: Section) -> None:
     root["federated_learning"].ignore(["evaluation"], _REASON)
     root["policies.dataset_policy"].ignore(["max_training_batches_per_client"], "STATISTICS reads every row")
     root["data"].ignore(
-        ["label_column", "weight_column", "input_columns", "fill_missing", "statistics"], _REASON
+        ["label_column", "weight_column", "input_columns", "fill_missing", "statistics", "statistics_task"],
+        _REASON,
     )
     for section, kept in (
         (root[_PROCESS], ("runtime_config",)),
@@ -105,6 +106,14 @@ def _request(root: Section, tally: Tally, training: Training) -> PrivacyRequest 
     if unit.within_a_site:
         settings.ignore(["sampling"], "each site reads all of its records")
         refuse_minimum_count(root)
+        if budget.message.dp_delta > 1 / ASSUMED_POPULATION:
+            settings.require(
+                "records_per_site", "give about how many records a site has", "so large a dp_delta"
+            )
+        delta = privacy.resolve_record_delta(budget, settings.message.records_per_site)
+    else:
+        settings.ignore(["records_per_site"], "a whole participant is protected")
+        delta = privacy.resolve_delta(budget, settings)
     request = PrivacyRequest(
         mechanism=Mechanism.FIXED_GAUSSIAN,
         rounds=budget.message.num_max_training_rounds,
@@ -117,7 +126,7 @@ def _request(root: Section, tally: Tally, training: Training) -> PrivacyRequest 
         report_goal=training.cohort.report_goal,
         max_aggregation_size=training.cohort.max_aggregation_size,
         target_epsilon=privacy.resolve_epsilon(budget),
-        delta=privacy.resolve_delta(budget, settings),
+        delta=delta,
         noise_multiplier=settings.message.noise_multiplier or None,
         clip_norm=tally.bound,
         clipped_count_stddev=None,

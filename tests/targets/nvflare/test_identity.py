@@ -121,7 +121,7 @@ HARMLESS = {
         ("", f"{RELEASE}.dp_total_epsilon model.adapted_to_public_data targets"),
         (DP, "earlier_tasks public_data_tasks"),
     ],
-    "It acts through the columns, which the identity has": [("data", "statistics")],
+    "It acts through the columns, which the identity has": [("data", "statistics statistics_task")],
     "Only ODP reads it": [
         ("", "use_daf policies.min_separation_policy.current_index"),
         (PROCESS, f"runtime_config.example_selector_uri {URLS}"),

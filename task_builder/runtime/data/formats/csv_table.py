@@ -1,13 +1,14 @@
-"""CSV files: finds the separator and the header, and leaves the splitting to the csv module."""
+"""CSV files: finds the separator and the header. pyarrow splits the rows, and the csv module those that need a look."""
 
 import collections
 import contextlib
 import csv
-import functools
+import io
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from ..arrow_text import split_block
 from ..columns import Names
 from ..errors import DataError, LeftOut, quoted, refuse_row
 from ..numerals import is_number, mark_shown_by, means_missing, reads_two_ways
@@ -57,7 +58,30 @@ class CsvTable(Table):
                 )
 
     def chunks(self, columns: Sequence[int], size: int) -> Iterator[Chunk]:
-        rows, width = self._rows(), len(self.names)
+        if self._left_out or not self.text:
+            yield from self._in_chunks(self._rows(), columns, size)
+            return
+        with contextlib.closing(self.text.blocks()) as blocks:
+            lines = _Lines(blocks)
+            number = sum(1 for _ in itertools.islice(self._split(lines), self._header_row))
+            while block := lines.rest_of_block():
+                if cells := split_block(block, self._delimiter, len(self.names), columns, self.names[-1]):
+                    rows = range(number + 1, (number := number + len(cells[columns[0]])) + 1)
+                    for start in range(0, len(rows), size):
+                        part = slice(start, start + size)
+                        yield Chunk(rows[part], {column: each[part] for column, each in cells.items()})
+                    continue
+                lines.put_back(block)
+                read = []
+                for row in self._numbered(lines, number):
+                    read.append(row)
+                    if lines.is_between_blocks():
+                        break
+                yield from self._in_chunks(self._whole(filter(self._is_example, read)), columns, size)
+                number += len(read)
+
+    def _in_chunks(self, rows: Iterator[Row], columns: Sequence[int], size: int) -> Iterator[Chunk]:
+        width = len(self.names)
         while True:
             # One flat list, since a list kept for each row would keep the garbage collector busy.
             numbers, flat = [], []
@@ -91,9 +115,14 @@ class CsvTable(Table):
         )
 
     def _rows(self) -> Iterator[Row]:
-        """The rows below the header, each with a cell for every column."""
+        """Those below the header."""
+        return self._whole(
+            self._lines() if self._left_out else self._all_rows(self._delimiter, self._header_row)
+        )
+
+    def _whole(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Each with a cell for every column."""
         width, last_name = len(self.names), self.names[-1]
-        rows = self._lines() if self._left_out else self._all_rows(self._delimiter, after=self._header_row)
         first = f"the header in row {self._header_row}" if self._header_row else "the first row"
         for row in rows:
             number, cells = row
@@ -113,40 +142,49 @@ class CsvTable(Table):
 
     def _lines(self) -> Iterator[Row]:
         """A row for each line below the header, since a stray quote would otherwise swallow the rows after it."""
-        split = functools.partial(csv.reader, delimiter=self._delimiter, skipinitialspace=True)
         with contextlib.closing(self._read_lines(self._left_out)) as text:
-            collections.deque(itertools.islice(split(text), self._header_row), maxlen=0)
+            collections.deque(itertools.islice(self._split(text), self._header_row), maxlen=0)
             for number, line in enumerate(text, self._header_row + 1):
                 try:
                     if line.count('"') % 2:  # The end of a cell of several lines could pass for a row.
                         raise csv.Error("a quote has no partner")
-                    cells = next(split([line], strict=True))
+                    cells = next(self._split([line], strict=True))
                 except csv.Error as problem:
                     way_out = "look for a stray quote, or a line break inside a cell"
                     refuse_row(
                         f"{self.path}: row {number} cannot be read ({problem}); {way_out}", self._left_out
                     )
                     continue
-                if any(map(str.strip, cells)):
+                if self._is_example((number, cells)):
                     yield number, cells
+
+    def _is_example(self, row: Row) -> bool:
+        """pandas writes a gap in a table's only column as an empty cell in quotes."""
+        return _has_cells(row) or len(row[1]) == len(self.names) == 1
+
+    def _split(self, lines: Iterable[str], *, strict: bool = False) -> Iterator[list[str]]:
+        return csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=strict)
+
+    def _numbered(self, lines: Iterable[str], number: int) -> Iterator[Row]:
+        """The rows that follow the one of this number."""
+        try:
+            for number, cells in enumerate(self._split(lines, strict=True), number + 1):  # noqa: B020
+                yield number, cells
+        except csv.Error as problem:
+            raise DataError(
+                f"{self.path}: row {number + 1} cannot be read ({problem}); look for a stray quote"
+            ) from None
 
     def _all_rows(self, delimiter: str, after: int | None = None) -> Iterator[Row]:
         """Skips blank rows. Bad quoting is an error only after a header's row: a title may hold anything."""
-        number = after or 0
         with contextlib.closing(self._read_lines(self._left_out and LeftOut())) as text:
             reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True)
-            try:
-                if after is not None:
-                    collections.deque(itertools.islice(reader, after), maxlen=0)
-                    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
-                for number, cells in enumerate(reader, number + 1):  # noqa: B020
-                    if cells and (cells[0].strip() or any(map(str.strip, cells))):
-                        yield number, cells
-            except csv.Error as problem:
-                if after is not None:
-                    raise DataError(
-                        f"{self.path}: row {number + 1} cannot be read ({problem}); look for a stray quote"
-                    ) from None
+            if after is None:
+                with contextlib.suppress(csv.Error):
+                    yield from filter(_has_cells, enumerate(reader, 1))
+            else:
+                collections.deque(itertools.islice(reader, after), maxlen=0)
+                yield from filter(self._is_example, self._numbered(text, after))
 
     def _find_header(self, source: Source, samples: dict[str, list[Row]]) -> tuple[str, int, list[str]]:
         """The first row that passes the source's test. Failing that, the likeliest row is blamed."""
@@ -199,6 +237,34 @@ class CsvTable(Table):
                 )
                 return choice
         raise DataError(f"{self.path}: the file has no header; add a first row that names each column")
+
+
+class _Lines:
+    """Those of a file's blocks, for a reader that takes some a line at a time, and others whole."""
+
+    def __init__(self, blocks: Iterator[str]) -> None:
+        self._blocks = blocks
+        self.put_back("")
+
+    def __iter__(self) -> Iterator[str]:
+        while True:
+            yield from iter(self._block.readline, "")
+            if (block := next(self._blocks, None)) is None:
+                return
+            self.put_back(block)
+
+    def put_back(self, block: str) -> None:
+        self._block, self._size = io.StringIO(block, newline=""), len(block)
+
+    def is_between_blocks(self) -> bool:
+        return self._block.tell() == self._size
+
+    def rest_of_block(self) -> str:
+        return self._block.read() or next(filter(None, self._blocks), "")
+
+
+def _has_cells(row: Row) -> bool:
+    return any(map(str.strip, row[1]))
 
 
 def _looks_like_data(cells: Sequence[str]) -> bool:
