@@ -49,7 +49,7 @@ def read_found_statistics(path: pathlib.Path | None, units: Collection[str]) -> 
     except (NewerFormatError, ValueError, TypeError):
         cause, help = "its privacy record cannot be read", "export the statistics again"
     else:
-        if not (cause := _clash(tasks[-1], units)):
+        if not (cause := _clash(TaskRecord(name=tasks[-1].name, units=tasks[-1].units), units)):
             return FoundStatistics(statistics, tasks)
         help = "find the statistics with this task's unit of privacy and targets"
     message = f"cannot use the statistics at {printable(str(path))}: {cause}"

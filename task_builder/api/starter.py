@@ -157,7 +157,7 @@ def starter_spec(
         cap=f"\n  metrics_cap: {table.metrics_cap:g}  # A device's loss counts as at most this."
         if table.metrics_cap
         else "",
-        metrics="\n".join(_metric_lines(model)),
+        metrics="" if table.metrics_cap else "\n".join(_metric_lines(model)),
     )
     can_read = data and (data.is_public or not made)
     for found in (*table.to_state, *(try_reading(model, data, text) if data and can_read else ())):

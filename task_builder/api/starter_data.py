@@ -53,7 +53,7 @@ class DataLines:
     to_state: Sequence[Diagnostic] = ()  # What the table needs, and the spec may not take from it.
     # For a label that is a number, in place of the usual ones.
     learning_rate: float | None = None
-    metrics_cap: float | None = None
+    metrics_cap: float | None = None  # It fits only the loss, so the spec then asks for no other metric.
 
 
 def surveyed(
@@ -348,7 +348,7 @@ def _may_be_label(column: Column, output: Output) -> bool:
 
 def _distinct(column: Column) -> list[str]:
     """One spelling of each value, in order. Empty if there are too many."""
-    by_form = {folded(value): value for value in sorted(column.distinct or (), reverse=True)}
+    by_form = {folded(value): value for value in sorted(column.values, reverse=True)}
     return [by_form[form] for form in sorted(by_form)]
 
 

@@ -35,10 +35,13 @@ _LOSSES = (_BINARY, _CLASSES, _SQUARED)
 _MOST_CLASSES, _MOST_NUMBERED_CLASSES = 100, 10
 # For the categories and the classes of a private table, whose true number would tell of a rare one.
 _PLACES, _CLASS_PLACES = (20, 100), (_MOST_NUMBERED_CLASSES, _MOST_CLASSES)
-_ID = re.compile(r"(.*_)?(id|uuid|guid|mrn|ssn|phone|zip|zipcode|postcode)")
+_ID = re.compile(r"(.*_)?(id|uuid|guid|mrn|ssn|phone)")
+_CODE = re.compile(r"(.*_)?(zip|zipcode|postal|postcode|code)", re.IGNORECASE)
+_WITH_A_UNIT = re.compile(r"[$€£¥] ?-?[0-9][0-9., ]*|-?[0-9][0-9., ]*[%$€£¥]")
 _HOW_TO_STATE = (
     "# State each number's public min and max, and each category's categories. A task of mode STATISTICS, with these",
-    "# columns and the ranges, finds the means, the deviations and the categories. Then name its result here:",
+    "# columns and the ranges, finds the means, the deviations and the categories. Then name its result here,",
+    "# and give dp_total_epsilon below, for both tasks together:",
     '# statistics: "runs/NAME/statistics.json"',
 )
 
@@ -65,7 +68,7 @@ def starter_model(request: DataRequest, loss: str | None) -> Starter:
             )
         loss = loss or (_BINARY if stated == 2 else _CLASSES)
     loss = loss or next(each for each in _LOSSES if _fits(label, each))
-    width = sum(2 if column.is_numeric else 2 + _places(column, request) for column in inputs)
+    width = sum(2 if _is_number(column) else 2 + _places(column, request) for column in inputs)
     # A label of any size then trains as one of size 1 does.
     scale = _short(label.deviation) if loss == _SQUARED and request.is_public else 1.0
     lines = DataLines(
@@ -133,7 +136,13 @@ class _Roles:
         fitting = [i for i in free if any(_fits(columns[i], each) for each in ([loss] if loss else _LOSSES))]
         if not fitting:
             what = f"the column {self._name(free[0])} cannot" if request.label_column else "no column can"
-            help = f"name, with --label_column, one that has numbers, or from 2 to {_MOST_CLASSES} classes"
+            needs = {
+                _BINARY: "two classes",
+                _CLASSES: f"from 2 to {_MOST_CLASSES} classes",
+                _SQUARED: "numbers",
+            }
+            wanted = needs[loss] if loss else f"numbers, or {needs[_CLASSES]}"
+            help = f"name, with --label_column, one that has {wanted}"
             raise InputError.of(
                 f"{printable(what)} be the label{f' for {loss}' if loss else ''}", help, at=request.path
             )
@@ -155,7 +164,11 @@ class _Roles:
             return "is empty" if self._request.is_public else ""
         if self._request.is_public and len(_values(column)) == 1 and not column.missing:
             return "is the same in every row"
-        if not (column.is_numeric or _are_categories(column)):
+        if not column.is_plain:
+            return "holds dates or objects"
+        if column.values and all(map(_WITH_A_UNIT.fullmatch, column.values)):
+            return "holds numbers with a unit; write them plainly to use it"
+        if not (_is_number(column) or _are_categories(column)):
             return "looks like free text, a date or an id"
         label = self._table.columns[self.label]
         is_repeat = _are_categories(label) and column.pattern.digest() == label.pattern.digest()
@@ -194,11 +207,19 @@ class _Roles:
 
 def _values(column: Column) -> list[str]:
     """One spelling of each, in order. Empty if there are too many."""
-    by_form = {canonical(value): value for value in sorted(column.distinct or (), reverse=True)}
+    by_form = {canonical(value): value for value in sorted(column.values, reverse=True)}
     return [
         by_form[form]
         for form in sorted(by_form, key=lambda form: (len(form) if form.isdecimal() else 0, form))
     ]
+
+
+def _is_number(column: Column) -> bool:
+    """A code, such as a postal one, has digits but no size."""
+    is_code = _CODE.fullmatch(column.name.replace(" ", "_")) or any(
+        re.match("0[0-9]+$", v) for v in column.values
+    )
+    return column.is_numeric and not is_code
 
 
 def _are_categories(column: Column) -> bool:
@@ -223,7 +244,7 @@ def _places(column: Column, request: DataRequest) -> int:
 
 
 def _column_lines(inputs: Sequence[Column], request: DataRequest) -> Iterator[str]:
-    yield "# The model's input is made of these. To drop one, run init again with --ignore_columns."
+    yield "# The model's input is made of these. To drop one, start anew with init --ignore_columns."
     yield from (
         ["# Their values are from your data, and are published with the task."]
         if request.is_public
@@ -232,9 +253,9 @@ def _column_lines(inputs: Sequence[Column], request: DataRequest) -> Iterator[st
     for column in inputs:
         name = f"name: {spec_string(column.name)}"
         if not request.is_public:
-            places = "" if column.is_numeric else f"  max_categories: {_places(column, request)}"
-            yield f"columns {{ {name}{places} }}  # A {'number' if column.is_numeric else 'category'}."
-        elif column.is_numeric:
+            places = "" if _is_number(column) else f"  max_categories: {_places(column, request)}"
+            yield f"columns {{ {name}{places} }}  # A {'number' if _is_number(column) else 'category'}."
+        elif _is_number(column):
             low, high = _outwards(column.lowest, column.highest)
             mean = min(max(_short(column.mean, column.deviation), low), high)
             scaling = (
@@ -285,9 +306,9 @@ def _to_state(
         return
     name, needs = (
         printable(spec_string(label.name)),
-        ["each category's categories"] * (not all(c.is_numeric for c in inputs)),
+        ["each category's categories"] * (not all(_is_number(c) for c in inputs)),
     )
-    if any(column.is_numeric for column in inputs):
+    if any(_is_number(column) for column in inputs):
         needs.insert(0, "each number's min and max")
     if loss != _SQUARED and _needs_names(label) and not request.class_names:
         needs.append(f"the class_names of {name}")

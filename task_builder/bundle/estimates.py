@@ -39,7 +39,9 @@ def estimate(
         )
         # The noise can end a word where no value could, as after a space.
         found = tuple(each for each in found if canonical(each.name) == each.name not in column.tokens)
-        fields: dict[str, Any] = {"words" if column.splits else "unlisted_categories": found}
+        fields: dict[str, Any] = {
+            "words" if column.splits else "unlisted_categories": found[: part.most_words]
+        }
         columns[column.name] = dataclasses.replace(columns[column.name], alphabet=column.alphabet, **fields)
     return Statistics(
         population_name=population_name,

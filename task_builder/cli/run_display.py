@@ -73,7 +73,7 @@ class RoundDisplay:
         if self._console.err.isatty():
             self._draw(number, last, text)
         elif number == last or time.monotonic() >= self._next_line:
-            self._console.tell(f"round {number}/{last}  {text}")
+            self._console.tell(f"round {number}/{last}  {text}".rstrip())
             self._next_line = time.monotonic() + _SECONDS_BETWEEN_LINES
 
     def _draw(self, number: int, last: int, text: str) -> None:

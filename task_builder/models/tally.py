@@ -16,7 +16,7 @@ def tally_model(tally: Tally) -> Model:
     """Its one trainable weight is the sum of the rounds' tallies. The others are the rounds done and the variance of
     that sum's noise; and then, for each tree, a row for each word: its count, the noise's deviation, and its letters.
     """
-    words = (np.zeros((part.most_words, 2 + part.column.longest), np.float32) for part in tally.trees)
+    words = (np.zeros((part.most_prefixes, 2 + part.column.longest), np.float32) for part in tally.trees)
     row = Feature("x", "float32", (sum(part.column.width for part in tally.parts),))
     return Model(
         kind="",

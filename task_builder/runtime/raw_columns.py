@@ -11,6 +11,7 @@ browser/columns.js does the same, and docs/columns.md gives the steps.
 from __future__ import annotations
 
 import dataclasses
+import decimal
 import functools
 import json
 import math
@@ -90,6 +91,9 @@ class Column:
             return [] if text in MISSING else [text]
         return [word for word in text.translate(self._separators).split(" ") if word]
 
+    def can_spell(self, word: str) -> bool:
+        return len(word) <= self.longest and not word.strip(self.alphabet)
+
     def _ids(self, text: str) -> list[int]:
         ids = [FIRST_WORD + self._places[w] if w in self._places else UNKNOWN for w in self.words(text)]
         return [START, *ids][: len(ids)] if self.starts else ids
@@ -98,9 +102,10 @@ class Column:
         """Each word's places in the alphabet, from 1, and then zeros. One that does not fit is left out."""
         values = []
         for word in dict.fromkeys(self.words(text)):
-            letters = [self.alphabet.find(letter) + 1 for letter in word]
-            if len(word) <= self.longest and all(letters) and word not in self._places:
-                values += letters + [0] * (self.longest - len(word))
+            if self.can_spell(word) and word not in self._places:
+                values += [self.alphabet.index(letter) + 1 for letter in word] + [0] * (
+                    self.longest - len(word)
+                )
         return values
 
     @functools.cached_property
@@ -138,7 +143,7 @@ def _number(value: Any) -> float:
     value = value.item() if hasattr(value, "item") else value
     if _is_null(value):
         return math.nan
-    if not isinstance(value, int | float) or not abs(value) < 1e308:
+    if not isinstance(value, int | float | decimal.Decimal) or not -1e308 < value < 1e308:
         raise ValueError("is not a finite number")
     return float(value)
 
@@ -147,6 +152,8 @@ def prepared(columns: Sequence[Column], rows: Mapping[str, Iterable[Any]]) -> np
     """In float64, with the shape [rows, values]. `rows` has each column's values under its name."""
     import numpy as np
 
+    if not hasattr(rows, "keys"):
+        raise RawValueError(f"the rows are a {type(rows).__name__}; give a dict with a list for each column")
     parts = {}
     for column in columns:
         if column.name not in rows:
@@ -159,8 +166,12 @@ def prepared(columns: Sequence[Column], rows: Mapping[str, Iterable[Any]]) -> np
         for value in given:
             try:
                 values.append(_number(value) if column.kind == NUMBER else canonical(value))
-            except ValueError:
-                wanted = "finite numbers" if column.kind == NUMBER else "text in UTF-8, or plain numbers"
+            except (ValueError, ArithmeticError):
+                wanted = (
+                    f"finite numbers, and not this {type(value).__name__}"
+                    if column.kind == NUMBER
+                    else "text in UTF-8, or plain numbers"
+                )
                 raise RawValueError(
                     f"example {len(values)} has {value!r:.100} in the column {column.name!r}, which takes {wanted}"
                 ) from None

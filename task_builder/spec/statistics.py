@@ -86,7 +86,7 @@ def read_statistics(path: pathlib.Path) -> Statistics:
     help = f"give the {FILE} that simulate, rehearse or export wrote for a STATISTICS task"
     try:
         if not path.is_file():
-            raise InputError.of("there is no such file", help)
+            raise InputError.of("it is a folder" if path.is_dir() else "there is no such file", help)
         with path.open("rb") as file:
             fields = versioned(file.read(_MOST_BYTES).removeprefix(b"\xef\xbb\xbf"), FORMAT_VERSION)
         _require_types(found := from_plain(Statistics, fields))

@@ -7,12 +7,15 @@ u is a number clamped and scaled to [−1, 1]. A tree has an entry for each live
 
 import dataclasses
 import math
+import statistics
 
+from task_builder.privacy.plan import PrivacyPlan
 from task_builder.runtime.raw_columns import CATEGORY, LETTERS, NUMBER, Column
 
 FILE = "tally.json"  # In a bundle's model folder.
 # A prefix lives, and a word is found, if its noised count is over this many standard deviations.
 THRESHOLD = 3.5
+RECOUNT_THRESHOLD = 1.0  # In the last round, which drops most of the words that the noise made.
 # Of what one row adds to a part. A participant's whole part of a tree has norm 1.
 _SQUARED_NORMS = {NUMBER: 3, CATEGORY: 1, LETTERS: 1}
 
@@ -63,3 +66,21 @@ class Tally:
     @property
     def fewest_rounds(self) -> int:
         return 1 + max((part.column.longest for part in self.trees), default=0)
+
+    def _stddev(self, plan: PrivacyPlan) -> float:
+        """Of a round's sum. Each site adds noise of its own."""
+        return (
+            plan.noise_multiplier
+            * self.bound
+            * math.sqrt(plan.request.report_goal if plan.request.records else 1)
+        )
+
+    def count_error(self, plan: PrivacyPlan) -> float:
+        """The standard error of a bin or a category, in rows."""
+        return self._stddev(plan) * (self.most_rows or 1) / math.sqrt(plan.request.rounds)
+
+    def holders_needed(self, plan: PrivacyPlan) -> float:
+        """Who hold no other word, for one to pass the threshold in every round, nine times in ten."""
+        return self._stddev(plan) * (
+            THRESHOLD + statistics.NormalDist().inv_cdf(0.9 ** (1 / self.fewest_rounds))
+        )

@@ -65,6 +65,7 @@ def test_a_category_has_one_form_however_it_is_stored():
         ({"age": [math.inf], "sex": ["x"]}, "takes finite numbers"),
         ({"age": [1], "sex": [["x"]]}, "which takes text"),
         ({"age": [1], "sex": "x"}, "must be a list"),
+        ([{"age": 1, "sex": "x"}], "the rows are a list"),
         ({"age": [1], "sex": []}, "'age' has 1, 'sex' has 0"),
     ],
 )
@@ -73,7 +74,7 @@ def test_a_bad_value_is_named(rows, message):
         prepared([AGE, SEX], rows)
 
 
-COLUMNS = (AGE, SEX, IDS, WHOLE)
+COLUMNS = (AGE, SEX, IDS, dataclasses.replace(WHOLE, alphabet="abcdefghijklmnopqrstuvwxyz ", longest=9))
 ROW = Feature("x", "float32", (sum(column.width for column in COLUMNS),))
 
 

@@ -74,7 +74,7 @@ def test_a_bad_statistics_task_is_named(spec, message):
 @pytest.mark.parametrize("privacy", ["max_examples_per_participant: 5", "unit: RECORD"])
 def test_epsilon_is_dp_accountings_and_the_resolved_spec_is_the_same_task(privacy):
     spec = tasks.statistics_spec(
-        privacy=privacy, more="policies { model_release_policy { dp_target_epsilon: 1 } }"
+        privacy=privacy, goal=5000, more="policies { model_release_policy { dp_target_epsilon: 1 } }"
     )
     report = task_builder.check(spec, dataclasses.replace(SITES, strict=True))
     accountant = dp_accounting.pld.PLDAccountant()
@@ -175,6 +175,11 @@ def test_a_records_delta_is_held_to_the_records(stated, message):
     assert message in refusal(
         tasks.statistics_spec(privacy=f"unit: RECORD population_size: 30 {stated}", more=more), SITES
     )
+
+
+def test_a_task_that_the_noise_swamps_gets_a_warning():
+    (found,) = task_builder.check(tasks.statistics_spec()).diagnostics
+    assert "a count's standard error" in found.message and "participants to be found" in found.message
 
 
 def test_a_mean_that_is_lost_in_the_noise_is_not_used(tmp_path):

@@ -54,12 +54,11 @@ def simulated(bundle, folder, columns=TABLE, **options):
 
 
 def votes(units, words_of):
-    """Each word's weight in the round in which it ends: a unit's prefixes of one length share a norm of 1."""
+    """A unit's words share a norm of 1."""
     weights = collections.Counter()
     for texts in units:
-        words = {word + "$" for text in texts for word in words_of(text)}
-        for word in words:
-            weights[word[:-1]] += len({each[: len(word)] for each in words if len(each) >= len(word)}) ** -0.5
+        words = {word for text in texts for word in words_of(text)}
+        weights.update(dict.fromkeys(words, max(len(words), 1) ** -0.5))
     return weights
 
 
@@ -240,6 +239,28 @@ def test_common_words_are_found_and_one_devices_is_not(tmp_path):
         np.count_nonzero(state["server/global_model_weights/non_trainable/1"][:, 0]) == 4
     )  # None from dead rows.
     assert found.rows is None and found.privacy_record["tasks"][0]["simulated"]
+
+
+def test_the_most_held_categories_are_kept_whatever_their_length_or_script(tmp_path):
+    spec = tasks.statistics_spec(
+        'columns { name: "town" max_categories: 3 }', f"{WHOLE} {tasks.NOISE_OFF}", 6
+    )
+    rows = [
+        (client, town)
+        for client in range(6)
+        for town in ("us", "Köln", "Уфа", "luxembourg", "東京")[: 3 + 2 * (client < 4)]
+    ]
+    data = tasks.write(
+        tmp_path / "table.csv", dict(zip(("client", "town"), zip(*rows, strict=True), strict=True))
+    )
+    bundle = tasks.build(tmp_path / "bundle", spec, targets=["tff"])
+    run = task_builder.simulate(bundle, data, task_builder.SimulationOptions(run_dir=tmp_path / "run"))
+    assert {each.name for each in read_statistics(run.statistics).columns[0].unlisted_categories} == {
+        "us",
+        "köln",
+        "уфа",
+    }
+    assert "4 of the 26 words or values in 'town' cannot be found" in run.warnings[0].message
 
 
 @pytest.mark.parametrize("privacy", [WHOLE, RECORD])

@@ -223,6 +223,26 @@ def test_a_rare_row_changes_neither_and_stated_classes_size_the_model(tmp_path):
     assert 'class_names: ["x", "y", "z"]' in specs[2].read_text()
 
 
+def test_init_tells_codes_units_and_a_class_called_none(tmp_path, capfd):
+    table = {
+        "zip": [2134, 10001] * 30,
+        "area": ["01", "02", "30"] * 20,
+        "share": ["5%", "10%", "5%", "7%"] * 15,
+    }
+    data = tasks.write(
+        tmp_path / "table.csv", table | {"pain": ["None", "Mild", "Mild", "Severe", "None"] * 12}
+    )
+    text = started(tmp_path, data, "--public_data").read_text()
+    for line in (
+        'categories: ["2134", "10001"]',
+        '["01", "02", "30"]',
+        'class_names: ["Mild", "None", "Severe"]',
+    ):
+        assert line in text
+    (said,) = (line for line in capfd.readouterr().err.splitlines() if "warning" in line)
+    assert '"share" is left out: it holds numbers with a unit' in said
+
+
 def test_init_keeps_a_model_that_is_there_and_guesses_a_label_that_fits(tmp_path, capfd):
     data = tasks.write(tmp_path / "table.csv", {"ill": ["yes", "no", "no"] * 100, **patients()})
     (tmp_path / "model.keras").write_text("mine")

@@ -21,7 +21,7 @@ from task_builder.compiler.processes.record_gradients import GRADIENT
 from task_builder.compiler.processes.record_steps import batch_type, noisy_sum
 from task_builder.models.model import Model
 from task_builder.runtime.raw_columns import LETTERS, NUMBER
-from task_builder.spec.tally import THRESHOLD, Part, Tally
+from task_builder.spec.tally import RECOUNT_THRESHOLD, THRESHOLD, Part, Tally
 from task_builder.spec.task import Training
 
 templates = tff.learning.templates
@@ -82,21 +82,29 @@ def _votes(counts: tf.Tensor) -> tf.Tensor:
 def _grown(
     part: Part, prefixes: tf.Tensor, words: tf.Tensor, sums: tf.Tensor, depth: tf.Tensor, stddev: tf.Tensor
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """The next prefixes, and the most frequent words so far."""
-    letters, longest = len(part.column.alphabet), part.column.longest
-    counts = tf.reshape(sums, [part.most_prefixes, letters + 1])
-    counts = tf.where((counts > THRESHOLD * stddev) & (prefixes[:, :1] > _DEAD), counts, 0.0)
+    """The next prefixes, and the words so far.
+
+    Weights of different rounds do not compare, since fewer words share a participant's norm in a late one. So the last
+    round's prefixes are all the words that were found, and it counts them side by side.
+    """
+    letters, longest, most = len(part.column.alphabet), part.column.longest, part.most_prefixes
+    is_last, counts = tf.equal(depth, longest), tf.reshape(sums, [most, letters + 1])
+    least = tf.where(is_last, RECOUNT_THRESHOLD, THRESHOLD) * stddev
+    counts = tf.where((counts > least) & (prefixes[:, :1] > _DEAD), counts, 0.0)
 
     ended = tf.where(depth > 0, counts[:, :1], 0.0)
-    words = tf.concat([words, tf.concat([ended, stddev * tf.ones_like(ended), prefixes], 1)], 0)
-    words = tf.gather(words, tf.math.top_k(words[:, 0], part.most_words).indices)
+    new_words = tf.concat([ended, stddev * tf.ones_like(ended), prefixes], 1)
+    words = tf.concat([tf.where(is_last, 0.0, words), new_words], 0)
+    words = tf.gather(words, tf.math.top_k(words[:, 0], most).indices)
 
-    best, places = tf.math.top_k(tf.reshape(counts[:, 1:], [-1]), part.most_prefixes)
+    weights, places = tf.math.top_k(tf.reshape(counts[:, 1:], [-1]), most)
     letter = tf.cast(places % letters + 1, tf.float32)[:, tf.newaxis]
-    longer = tf.where(
-        tf.equal(tf.range(longest, dtype=tf.float32), depth), letter, tf.gather(prefixes, places // letters)
-    )
-    return tf.where(((best > 0) & (depth < longest))[:, tf.newaxis], longer, _DEAD), words
+    is_next = tf.equal(tf.range(longest, dtype=tf.float32), depth)
+    longer = tf.where(is_next, letter, tf.gather(prefixes, places // letters))
+    recounted = tf.where(tf.equal(depth + 1, longest), words[:, 0], 0.0)
+    weights, places = tf.math.top_k(tf.concat([weights, recounted], 0), most)
+    following = tf.gather(tf.concat([longer, words[:, 2:]], 0), places)
+    return tf.where(((weights > 0) & (depth < longest))[:, tf.newaxis], following, _DEAD), words
 
 
 def _whole_participants(tally: Tally, model: Model, frontier_type: tff.Type) -> tuple[tff.Type, Any]:

@@ -51,9 +51,11 @@ def with_statistics(bundle: Bundle, run: run_folder.Simulation) -> run_folder.Si
     if not bundle.finds_statistics:
         return run
     *earlier, own = bundle_records(bundle)
+    record = simulated(own)
+    record.units.extend(own.units)  # So that a spec is told now if the real result will not fit it.
     with run_folder.writing(run.path):
         state = decode_checkpoint(run.checkpoint.read_bytes())
-        texts = file_and_page(bundle, state, [*earlier, simulated(own)], run.caveats)
+        texts = file_and_page(bundle, state, [*earlier, record], run.caveats)
         for name, text in zip((statistics.FILE, statistics.PAGE), texts, strict=True):
             write_private(run.path / name, text.encode())
     return dataclasses.replace(run, statistics=run.path / statistics.FILE)

@@ -9,7 +9,8 @@ from task_builder.spec.statistics import ColumnStatistics, Count, Estimate, Stat
 _MOST_BARS = 25
 _VOTES = (
     "Each participant has the same weight, shared among all that it holds. So these figures rank what was found, "
-    "and are less than the number who hold it."
+    "and are less than the number who hold it. What is longer than longest_word, or has a "
+    "letter outside alphabet, is not found."
 )
 
 
@@ -68,9 +69,8 @@ def column_section(column: ColumnStatistics) -> Section:
                 *_counts("Weight", noun, words),
             ]
         elif words is not None:
-            blocks.append(
-                Paragraph(f"No {plural} stood out from the noise. That takes more participants, or more ε.")
-            )
+            text = f"No {plural} stood out from the noise. Too few hold each, or none fits alphabet and longest_word."
+            blocks.append(Paragraph(text))
     return Section(column.name, blocks)
 
 

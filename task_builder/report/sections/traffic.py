@@ -36,7 +36,7 @@ def totals(report: TaskReport) -> list[tuple[str, str]]:
         for phase, each in _phases(report)
     ] + [
         (
-            f"LiteRT {each.phase}",
+            f"LiteRT {'statistics' if report.task.mode == TaskMode.STATISTICS else each.phase}",
             f"{byte_size(each.bytes_once)} once, then {byte_size(each.bytes_down)} down "
             f"and {byte_size(each.bytes_up)} up in a round",
         )

@@ -1,17 +1,17 @@
 """What the report says of data.columns: what is made of each, or found out about it."""
 
-import math
-import statistics
+import itertools
 from collections.abc import Iterator
 
 from task_builder.privacy.plan import PrivacyPlan
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.report.render.blocks import counted
 from task_builder.runtime.raw_columns import CATEGORY, NUMBER, Column
-from task_builder.spec.tally import THRESHOLD, Part, Tally
+from task_builder.spec.tally import Part, Tally
 from task_builder.spec.task import Task
-from task_builder.support.diagnostics import first_few, quoted
+from task_builder.support.diagnostics import quoted
 
+_MOST_LISTED = 10
 PUBLIC = (
     "What the spec states of its columns, such as ranges and categories, is not from private data. Every participant "
     "can read it, and whatever data.statistics adds."
@@ -19,8 +19,10 @@ PUBLIC = (
 
 
 def column_entries(task: Task) -> Iterator[TaskReport.Column]:
-    for part in task.tally.parts if task.tally else ():
-        yield TaskReport.Column(name=part.column.name, use=_found(part))
+    for name, parts in itertools.groupby(
+        task.tally.parts if task.tally else (), lambda part: part.column.name
+    ):
+        yield TaskReport.Column(name=name, use=" ".join(map(_found, parts)))
     for column in () if task.tally else task.data.columns:
         yield TaskReport.Column(name=column.name, use=_made(column))
 
@@ -32,7 +34,7 @@ def _made(column: Column) -> str:
             f"A missing value is {column.fill:g}, and is flagged."
         )
     if column.kind == CATEGORY:
-        return f"One of {_listed(column)}; or any other, or missing."
+        return f"One-hot, with places for {_listed(column)}any other value, and a missing one."
     label = " Each word is the label of those before it." if column.starts else ""
     return f"Ids for its first {counted(column.length, 'word')}, from a vocabulary of {len(column.tokens):,}.{label}"
 
@@ -45,31 +47,31 @@ def _found(part: Part) -> str:
             f"clamped to {column.minimum:g} to {column.maximum:g}."
         )
     if column.kind == CATEGORY:
-        return (
-            f"The rows that are {f'{_listed(column)}, any other' if column.tokens else 'there'}, or missing."
-        )
+        return f"The rows with {_listed(column)}any other value, and a missing one."
     what = "words" if column.splits else "unlisted categories"
     return f"Its {part.most_words:,} most used {what} of up to {counted(column.longest, 'letter')}."
 
 
 def _listed(column: Column) -> str:
-    return first_few([quoted(token) for token in column.tokens])
+    rest = len(column.tokens) - _MOST_LISTED
+    return "".join(f"{quoted(token)}, " for token in column.tokens[:_MOST_LISTED]) + (
+        f"{rest:,} more, " if rest > 0 else ""
+    )
 
 
 def noise(tally: Tally, plan: PrivacyPlan) -> str:
-    request = plan.request
-    stddev = plan.noise_multiplier * tally.bound * math.sqrt(request.report_goal if request.records else 1)
     sentences = []
     if tally.summed:
-        error = stddev * (tally.most_rows or 1) / math.sqrt(request.rounds)
-        sentences.append(f"A bin or a category has a standard error of {_rounded(error)} rows.")
-    if tally.trees:
-        who = "records" if request.records else "participants"
-        # It must pass the threshold in each round, up to its end.
-        needed = stddev * (THRESHOLD + statistics.NormalDist().inv_cdf(0.9 ** (1 / tally.fewest_rounds)))
-        others = "" if request.records else f", or {_rounded(5 * needed)} that each hold 25"
         sentences.append(
-            f"To be found nine times in ten, a word needs about {_rounded(needed)} {who} that hold no other{others}."
+            f"A bin or a category has a standard error of {_rounded(tally.count_error(plan))} rows."
+        )
+    if tally.trees:
+        needed, who = tally.holders_needed(plan), "records" if plan.request.records else "participants"
+        has_words = any(part.column.splits for part in tally.trees)
+        sentences.append(
+            f"To be found nine times in ten, {'a word' if has_words else 'an unlisted category'} needs about "
+            f"{_rounded(needed)} {who} that hold no other"
+            + (f", or {_rounded(5 * needed)} that each hold 25." if has_words else ".")
         )
     return " ".join(sentences)
 

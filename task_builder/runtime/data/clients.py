@@ -54,6 +54,9 @@ class Findings:
     # By raw column: the numbers outside its range, and the values that are none of its categories.
     clamped: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     unlisted: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+    # By column whose words are looked for: those that are not listed, and those of them that cannot be spelt.
+    words: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+    unspelt: collections.Counter = dataclasses.field(default_factory=collections.Counter)
     labels: LabelTally = dataclasses.field(default_factory=LabelTally)  # Of the first label.
     warnings: dict[str, str] = dataclasses.field(default_factory=dict)  # The first of each kind.
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..raw_columns import CATEGORY, NUMBER, Column
+from ..raw_columns import CATEGORY, LETTERS, NUMBER, Column
 from ..schema import Feature
 from . import cells, data_warnings
 from .clients import Findings
@@ -121,6 +121,10 @@ class ColumnReader:
                 self._warn(
                     f"spelling {name}", chunk, texts.index(near[0]), f"{message}; correct it, or list it"
                 )
+        elif column.kind == LETTERS:
+            words = [word for text in texts for word in column.words(text) if word not in column.tokens]
+            found.words[name] += len(words)
+            found.unspelt[name] += len(words) - sum(map(column.can_spell, words))
         if column.kind in (NUMBER, CATEGORY):
             found.filled += collections.Counter({name: int(table[:, -1].sum())})
         return table
@@ -203,7 +207,7 @@ class ColumnReader:
         if self.is_input:
             line = f"data {{ ignore_columns: [{spec_string(self.name)}] }}"
             return (
-                "; write plain numbers with no unit"
+                "; write plain numbers with no unit, and leave a missing one empty"
                 + f", or add {line} to the spec" * self.findings.by_position
             )
         seen = sorted({cell.strip() for cell in cells.as_list(given) if isinstance(cell, str)} - {""})

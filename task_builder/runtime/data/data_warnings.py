@@ -114,3 +114,9 @@ def about_raw_columns(findings: Findings) -> Iterator[tuple[str, str]]:
         elif 2 * findings.unlisted[name] > present:
             found = f"{findings.unlisted[name]:,} of the {present:,} values in {column} are none of its categories"
             yield f"unlisted {name}", f"{found}; check how the spec spells them"
+        if 10 * findings.unspelt[name] > findings.words[name]:
+            found = f"{findings.unspelt[name]:,} of the {findings.words[name]:,} words or values in {column}"
+            yield (
+                f"unspelt {name}",
+                f"{found} cannot be found; add to its alphabet, or raise its longest_word",
+            )

@@ -5,6 +5,7 @@ import hashlib
 import math
 import os
 from collections.abc import Iterator, Sequence
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -37,10 +38,19 @@ class Column:
     lowest: float = math.inf
     highest: float = -math.inf
     counts_rows: bool = False
+    is_plain: bool = True  # Whether it has only numbers and text.
+    none: str = ""  # The word, as it is spelt here. Among other words it is a value, and no gap.
     # Numbered as they first came. None if there are too many.
     distinct: dict[str, int] | None = dataclasses.field(default_factory=dict)
     # Of those numbers, row by row. It is the same for two columns of which each gives the other.
     pattern: Any = dataclasses.field(default_factory=hashlib.sha256)
+
+    @property
+    def values(self) -> list[str]:
+        """Each text once. Empty if there are too many."""
+        if not self.distinct:
+            return []
+        return [*self.distinct, *([self.none] if self.none and not self.is_numeric else [])]
 
     @property
     def deviation(self) -> float:
@@ -59,6 +69,10 @@ class Column:
         else:
             present = [value for value in values if not cells.is_missing(value)]
             numbers = [number for value in present if (number := _number(value, mark)) is not None]
+            self.is_plain &= all(isinstance(value, str | bytes | Number) for value in present)
+            self.none = self.none or next(
+                (v.strip() for v in values if isinstance(v, str) and v.strip().lower() == "none"), ""
+            )
         if not self.rows:
             self.counts_rows = data_warnings.counts_rows(np.array(numbers))
         self.rows += len(values)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from task_builder.proto import spec_pb2
 from task_builder.runtime.raw_columns import CATEGORY, LETTERS, NUMBER, WORD_IDS, Column, canonical
-from task_builder.spec.resolve.limits import LONGEST_WORD, shown
+from task_builder.spec.resolve.limits import shown
 from task_builder.spec.resolve.section import Section
 from task_builder.spec.statistics import ColumnStatistics, Statistics
 from task_builder.spec.tally import Part
@@ -21,8 +21,20 @@ _FIELDS = {
 }
 _SEARCH_FIELDS = ["alphabet", "longest_word", "max_prefixes"]
 _KINDS = "give min and max for a number, categories for a category, or {} for text"
-_FROM_STATISTICS = "or name in data.statistics the result of a STATISTICS task that looked for them"
+_FROM_STATISTICS = "or name in data.statistics the result of a STATISTICS task that found some"
 _MOST_LETTERS = 255  # Float32 then compares words exactly.
+# A category's tree has few prefixes, so it can afford the small letters of Latin, Greek and Cyrillic.
+_CATEGORY_ALPHABET = (
+    string.ascii_lowercase
+    + string.digits
+    + " -_./&'()+,"
+    + "".join(
+        letter
+        for first, last in ((0xDF, 0x17E), (0x3AC, 0x3CE), (0x430, 0x45F))
+        for letter in map(chr, range(first, last + 1))
+        if letter.isalpha() and canonical(letter) == letter
+    )
+)
 _NOISY_MEAN = 0.05  # Of the range. With a larger standard error, the range itself scales as well.
 
 
@@ -35,7 +47,6 @@ def resolve_columns(root: Section, found: Statistics | None) -> None:
     _check_origin(data, found)
     if data.has("columns") and data.has("input_columns"):
         data.error("input_columns", "cannot stand beside data.columns, which names the inputs", "remove it")
-    rounds = root["policies.model_release_policy"].message.num_max_training_rounds
     for block in data.items("columns"):
         name = block.require("name", 'name the column, as in columns { name: "age" min: 0 max: 100 }')
         if not (
@@ -50,9 +61,9 @@ def resolve_columns(root: Section, found: Statistics | None) -> None:
         elif kinds == [NUMBER]:
             _resolve_number(block, finds=finds)
         elif kinds == [CATEGORY]:
-            _resolve_category(block, rounds, finds=finds)
+            _resolve_category(block, finds=finds)
         else:
-            _resolve_text(block, rounds, finds=finds)
+            _resolve_text(block, finds=finds)
     _check_roles(data)
 
 
@@ -68,22 +79,33 @@ def _check_origin(data: Section, found: Statistics | None) -> None:
 
 
 def _take_statistics(block: Section, found: ColumnStatistics) -> None:
-    """What the spec states stays."""
+    """What the spec states stays, and so does its kind."""
     given = block.message
-    if found.mean and found.deviation and found.min is not None and found.max is not None:
+
+    def may_be(kind: str) -> bool:
+        return not any(block.has(name) for other in _FIELDS.keys() - {kind} for name in _FIELDS[other])
+
+    if found.mean and found.deviation and found.min is not None and found.max is not None and may_be(NUMBER):
         low, high = block.get("min", found.min), block.get("max", found.max)
+        why = ""
         if found.mean.standard_error > _NOISY_MEAN * (found.max - found.min):
-            message = f"is {quoted(given.name)}, whose mean is lost in the noise, so its range scales it"
-            block.warn("name", message, "state its mean and deviation, or find them with more participants")
+            why = "mean is lost in the noise"
+        elif found.deviation.value < max(2 * found.deviation.standard_error, (high - low) / 1e6):
+            why = "deviation is lost in the noise, or is none"
+        elif not low <= found.mean.value <= high:
+            why = f"mean of {found.mean.value:.4g} is outside the range that the spec states"
         else:
-            block.get("mean", min(max(found.mean.value, low), high))
-            # One that the noise made too small would blow the input up.
-            least = max(found.deviation.standard_error, (high - low) / 1000)
-            block.get("deviation", max(found.deviation.value, least))
-    elif found.categories is not None and not given.categories:
+            block.get("mean", found.mean.value)
+            block.get("deviation", found.deviation.value)
+        if why and not (block.has("mean") and block.has("deviation")):
+            message = f"is {quoted(given.name)}, whose {why}, so its range scales it"
+            block.warn(
+                "name", message, "state its mean and deviation, or find them again with a narrower range"
+            )
+    elif found.categories is not None and not given.categories and may_be(CATEGORY):
         names = [each.name for each in (*found.categories, *(found.unlisted_categories or ()))]
         given.categories[:] = names[: given.max_categories or None]
-    elif found.words is not None and not given.vocabulary:
+    elif found.words is not None and not given.vocabulary and may_be(_TEXT):
         given.vocabulary[:] = [each.name for each in found.words]
         block.get("alphabet", found.alphabet or "")
 
@@ -120,12 +142,11 @@ def _resolve_number(block: Section, *, finds: bool) -> None:
         block.error("deviation", "is under a millionth of the column's range", "correct it, or the range")
 
 
-def _resolve_category(block: Section, rounds: int, *, finds: bool) -> None:
+def _resolve_category(block: Section, *, finds: bool) -> None:
     given = block.message
     _check_tokens(block, "categories")
     if finds and given.max_categories:
-        alphabet = string.ascii_lowercase + string.digits + " -_./&'()+,"
-        _resolve_search(block, alphabet, rounds - 1 if rounds else 20, max(100, 2 * given.max_categories))
+        _resolve_search(block, _CATEGORY_ALPHABET, 20, max(100, 2 * given.max_categories))
         return
     block.ignore(_SEARCH_FIELDS, "no category is looked for")
     if not (finds or block.require("categories", f"list them, {_FROM_STATISTICS}")):
@@ -134,12 +155,12 @@ def _resolve_category(block: Section, rounds: int, *, finds: bool) -> None:
         block.error("max_categories", f"is less than the {len(given.categories)} categories", "raise it")
 
 
-def _resolve_text(block: Section, rounds: int, *, finds: bool) -> None:
+def _resolve_text(block: Section, *, finds: bool) -> None:
     if finds:
         most = block.require("frequent_words", "say how many to look for, as in frequent_words: 1000", "text")
         block.ignore(["vocabulary"], "STATISTICS finds it")
         block.get("sequence_length", 32)
-        _resolve_search(block, string.ascii_lowercase, rounds - 1 if rounds else 10, max(1000, most))
+        _resolve_search(block, string.ascii_lowercase, 10, max(1000, most))
         return
     if block.has("frequent_words"):
         help = "remove it, and name such a task's result in data.statistics"
@@ -158,7 +179,7 @@ def _resolve_text(block: Section, rounds: int, *, finds: bool) -> None:
 
 def _resolve_search(block: Section, alphabet: str, longest: int, prefixes: int) -> None:
     letters = block.get("alphabet", alphabet)
-    block.get("longest_word", min(max(longest, 1), LONGEST_WORD))
+    block.get("longest_word", longest)
     block.get("max_prefixes", prefixes)
     if unused := [letter for letter in letters if letter != " " and canonical(letter) != letter]:
         message = (

@@ -15,7 +15,6 @@ from task_builder.support.diagnostics import Diagnostic, error, quoted
 
 MAX_ROUNDS = 1_000_000
 MAX_BANDS = 1000
-LONGEST_WORD = 64
 MAX_ENTRIES = {
     "metrics": 256,
     "targets": 16,
@@ -67,7 +66,7 @@ RANGES: Mapping[str, Range] = {
     "max_categories": Range(1, 10_000),
     "frequent_words": Range(1, 50_000),
     "sequence_length": Range(1, 4096),
-    "longest_word": Range(1, LONGEST_WORD),
+    "longest_word": Range(1, 64),
     "max_prefixes": Range(1, 50_000),
     "max_examples_per_participant": Range(1, 2**24),
     "current_index": Range(0, _INT32_MAX),

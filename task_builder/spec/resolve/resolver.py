@@ -229,6 +229,8 @@ def resolve(spec: Spec, options: ResolveOptions) -> Resolution:
     if task.evaluation and not task.built_training:
         task = dataclasses.replace(task, evaluation=dataclasses.replace(task.evaluation, privacy=plan))
     check_metrics_are_readable(draft.root, task)
+    if task.tally and plan:
+        statistics.check_statistics_are_readable(draft.root, task.tally, plan)
     _remove_empty_blocks(config)
     return Resolution(task, config, _located(findings), notes)
 

@@ -1,8 +1,9 @@
 """Resolves `mode: STATISTICS`. Its rounds run as a training phase whose update is the tally."""
 
 from task_builder.privacy.mechanisms import Mechanism
-from task_builder.privacy.plan import ASSUMED_POPULATION, PrivacyRequest, RecordSteps, Sampling
+from task_builder.privacy.plan import ASSUMED_POPULATION, PrivacyPlan, PrivacyRequest, RecordSteps, Sampling
 from task_builder.privacy.server_steps import Schedule
+from task_builder.spec.metrics_noise import USELESS_ERROR
 from task_builder.spec.resolve import privacy, serving
 from task_builder.spec.resolve.columns import parts_of
 from task_builder.spec.resolve.options import ResolveOptions
@@ -72,6 +73,23 @@ def resolve_statistics(
         privacy.warn_of_no_noise(root)
         return tally, training, None
     return tally, training, _request(root, tally, training)
+
+
+def check_statistics_are_readable(root: Section, tally: Tally, plan: PrivacyPlan) -> None:
+    """With `unit: RECORD`, nothing public says how many records there are."""
+    goal, lost = plan.request.report_goal, []
+    if tally.most_rows and tally.count_error(plan) > USELESS_ERROR * goal * tally.most_rows:
+        lost.append(
+            f"a count's standard error is over a tenth of the {goal * tally.most_rows:,} rows that can count"
+        )
+    if tally.trees and not plan.request.records and (needed := tally.holders_needed(plan)) > goal:
+        lost.append(f"a word or an unlisted category needs {needed:,.0f} participants to be found")
+    if lost:
+        root[_PROCESS]["runtime_config"].warn(
+            "report_goal",
+            f"is {goal:,}, which the noise will swamp: {', and '.join(lost)}",
+            "raise it or dp_target_epsilon, or describe fewer columns; for a few sites, use unit: RECORD",
+        )
 
 
 def _tally(root: Section, options: ResolveOptions) -> Tally:
