@@ -104,7 +104,7 @@ def test_every_tensor_is_deleted(with_client):
         ("program.json", lambda data: data[:100], "program.json is damaged"),
         ("program.json", lambda data: b"[]", "program.json is damaged"),
         ("program.json", lambda data: data.replace(b'"epochs"', b'"other"'), "program.json is damaged"),
-        ("program.json", lambda data: data.replace(b'_version": 2', b'_version": 3'), "upgrade it"),
+        ("program.json", lambda data: data.replace(b'_version": 2', b'_version": 4'), "upgrade it"),
         (
             "program.json",
             lambda data: data.replace(b"FLOAT32", b"MASKED"),

@@ -92,7 +92,7 @@ print(upload.tolist())
         ("program.json", lambda data: b"[]", "program.json is damaged"),
         (
             "program.json",
-            lambda data: data.replace(b'"format_version": 2', b'"format_version": 3'),
+            lambda data: data.replace(b'"format_version": 2', b'"format_version": 4'),
             "upgrade it",
         ),
         ("program.json", None, "cannot read .*program.json"),

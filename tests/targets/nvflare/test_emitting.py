@@ -88,7 +88,7 @@ def test_a_site_needs_pyarrow_only_for_parquet(bundles, tmp_path):
         "import sys; sys.modules.update(task_builder=None, pyarrow=None)\n"
         "from federated_job.runtime import data, schema\n"
         "x, y = (schema.Feature(name, 'int32', ()) for name in 'xy')\n"
-        "assert len(data.read_examples(sys.argv[1], schema.ExampleSchema((x,), y))) == 1"
+        "assert len(data.read_examples(sys.argv[1], schema.ExampleSchema((x,), y), at_site=True)) == 1"
     )
     folder = bundles("fed_avg").path / "nvflare/app/custom"
     subprocess.run([sys.executable, "-Bc", code, tmp_path / "data.csv"], check=True, cwd=folder)
