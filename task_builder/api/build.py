@@ -9,6 +9,7 @@ from typing import Any
 from task_builder.api.check import Options, SpecSource, run_front_end
 from task_builder.bundle.reading import Bundle
 from task_builder.bundle.writing import staged_bundle
+from task_builder.models.torch.modules import as_pt2, is_module
 from task_builder.support import toolchain
 from task_builder.support.diagnostics import InputError, error, printable
 from task_builder.support.disk import explaining_full_disk
@@ -22,6 +23,7 @@ def build(
     options: Options | None = None,
     *,
     model: Any = None,
+    example_inputs: Any = None,
     output_dir: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Bundle:
@@ -30,8 +32,9 @@ def build(
     Args:
       spec: A spec file's path or gs:// URL, or a TaskConfig.
       options: The targets, and the checks to skip.
-      model: Used in place of the spec's model.path: a path or gs:// URL, a tf.keras.Model, or a
-        tff.learning.models.FunctionalModel.
+      model: Used in place of the spec's model.path: a path or gs:// URL, a tf.keras.Model, a torch.nn.Module,
+        or a tff.learning.models.FunctionalModel.
+      example_inputs: For a torch.nn.Module, made-up rows: a tensor, a tuple of arguments, or a dict of them by name.
       output_dir: By default out/<population_name>. An earlier bundle there is replaced.
       progress: Told of each stage as it starts.
 
@@ -40,6 +43,9 @@ def build(
       TaskBuilderError: The audit failed, or the toolchain is missing.
     """
     options, progress = options or Options(), progress or (lambda stage: None)
+    if is_module(model) or example_inputs is not None:
+        with as_pt2(model, example_inputs) as path:
+            return build(spec, options, model=path, output_dir=output_dir, progress=progress)
     is_path = isinstance(model, str | os.PathLike)
     saved_model, in_memory = (model, None) if is_path else (None, model)
     checked = run_front_end(spec, options, saved_model, in_memory)

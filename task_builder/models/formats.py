@@ -33,6 +33,7 @@ class Format(enum.StrEnum):
     """Where a model came from. The values are written into bundles."""
 
     FUNCTIONAL = "functional_model"
+    TORCH = "torch_program"
     KERAS2_ARCHIVE = "keras2_archive"
     KERAS2_H5 = "keras2_h5"
     KERAS2_SAVED_MODEL = "keras2_saved_model"
@@ -55,6 +56,16 @@ FORMATS = {
         "sources:is_functional",
         "loading:load_functional",
         "screening:screen_saved_model",
+    ),
+    Format.TORCH: Entry(
+        "PyTorch .pt2 file",
+        {
+            ".safetensors": Form("torch.writing:write_safetensors", "privacy_record:IN_SAFETENSORS"),
+            ".pt2": Form("torch.writing:write_pt2", "privacy_record:IN_PT2"),
+        },
+        "torch.archive:is_pt2",
+        "torch.loading:load_pt2",
+        "torch.loading:screen_pt2",
     ),
     Format.KERAS2_SAVED_MODEL: Entry(
         "Keras 2 SavedModel", _SAVED_MODEL, "sources:is_keras2_saved_model", *_KERAS2, is_keras=True

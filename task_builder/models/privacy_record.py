@@ -1,12 +1,13 @@
-"""The privacy record in a model's file, kept where Keras and TensorFlow do not look."""
+"""The privacy record in a model's file, kept where Keras, TensorFlow and PyTorch pass over it."""
 
 import contextlib
 import dataclasses
+import functools
 import json
 import pathlib
 import zipfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from google.protobuf import json_format
@@ -18,9 +19,10 @@ from task_builder.runtime.stored import NewerFormatError, require_readable
 from task_builder.support.diagnostics import InputError
 
 FORMAT_VERSION = 1
-NAME = "task_builder_privacy.json"  # A member of a .keras archive, or an attribute of an .h5 file.
+NAME = "task_builder_privacy.json"  # A member of an archive, an attribute of an .h5 file, or safetensors metadata.
 EXTRA_ASSETS = "assets.extra"  # The folder that a SavedModel keeps for other programs' files.
-_MAX_BYTES = 1 << 20
+PT2_ROOT = "model"  # The folder that holds all the members of a .pt2 file that we write.
+_MAX_BYTES, _LONGEST_HEADER = 1 << 20, 100_000_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,12 +97,12 @@ def _from_folder(model: pathlib.Path) -> bytes | None:
     return None
 
 
-def _put_in_zip(model: pathlib.Path, text: str) -> None:
+def _put_in_zip(name: str, model: pathlib.Path, text: str) -> None:
     with zipfile.ZipFile(model, "a") as archive:
-        archive.writestr(zipfile.ZipInfo(NAME), text)
+        archive.writestr(zipfile.ZipInfo(name), text)
 
 
-def _from_zip(model: pathlib.Path) -> bytes | None:
+def _from_zip(name: str, model: pathlib.Path) -> bytes | None:
     try:
         if not model.is_file():
             return None
@@ -108,9 +110,9 @@ def _from_zip(model: pathlib.Path) -> bytes | None:
     except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile):
         return None
     with archive:
-        if NAME not in archive.namelist():
+        if name not in archive.namelist():
             return None
-        with archive.open(NAME) as member:
+        with archive.open(name) as member:
             return member.read(_MAX_BYTES)
 
 
@@ -134,6 +136,35 @@ def _from_hdf5(model: pathlib.Path) -> str | None:
     return None
 
 
+def safetensors_header(header: Mapping[str, Any]) -> bytes:
+    """What comes before the tensors' bytes. Its padding aligns them."""
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _put_in_safetensors(model: pathlib.Path, text: str) -> None:
+    with model.open("rb") as file:
+        header, tensors = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.read()
+    header["__metadata__"][NAME] = text
+    model.write_bytes(safetensors_header(header) + tensors)
+
+
+def _from_safetensors(model: pathlib.Path) -> str | None:
+    with contextlib.suppress(OSError, ValueError, AttributeError):
+        if model.is_file():
+            with model.open("rb") as file:
+                if (length := int.from_bytes(file.read(8), "little")) <= _LONGEST_HEADER:
+                    return json.loads(file.read(length)).get("__metadata__", {}).get(NAME)
+    return None
+
+
+def _in_zip(name: str) -> Place:
+    return Place(functools.partial(_put_in_zip, name), functools.partial(_from_zip, name))
+
+
 IN_FOLDER = Place(_put_in_folder, _from_folder)
-IN_ZIP = Place(_put_in_zip, _from_zip)
+IN_ZIP = _in_zip(NAME)
+IN_PT2 = _in_zip(f"{PT2_ROOT}/extra/{NAME}")
+IN_SAFETENSORS = Place(_put_in_safetensors, _from_safetensors)
 IN_HDF5 = Place(_put_in_hdf5, _from_hdf5)

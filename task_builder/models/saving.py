@@ -6,7 +6,7 @@ import json
 import pathlib
 import zipfile
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import tensorflow as tf
@@ -60,7 +60,7 @@ def save_model(model: Model, folder: pathlib.Path) -> None:
 
 
 def write_weights(
-    path: pathlib.Path, trainable: Sequence[np.ndarray], non_trainable: Sequence[np.ndarray]
+    path: pathlib.Path | IO[bytes], trainable: Sequence[np.ndarray], non_trainable: Sequence[np.ndarray]
 ) -> None:
     with zipfile.ZipFile(path, "w") as archive:
         for group, arrays in (("trainable", trainable), ("non_trainable", non_trainable)):

@@ -143,6 +143,6 @@ def test_results_that_are_not_finite_draw_a_warning_and_leave_a_gap(tmp_path):
         tmp_path / "data.npz", [(x * 1e30, y) for x, y in builds.make_clients((9, 9, 9))]
     )
     simulation = runs.run("FIXED_GAUSSIAN", data, tmp_path / "run", rounds=2)
-    assert "NaN or infinity in training (6 in all, first in round 1)" in simulation.warnings[-1].message
+    assert "NaN or infinity in training (6 in all, first in round 1)" in simulation.warnings[1].message
     assert simulation.metrics["train/loss"] == []
     assert "NaN or infinity in training" in (simulation.path / "report.html").read_text()

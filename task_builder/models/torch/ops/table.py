@@ -1,0 +1,91 @@
+"""The table of ops, and what their translations share.
+
+A function takes the op's first argument, and then the others by their names in ATen's schema, with the same defaults.
+It may also ask for `in_training`, and for what the export `recorded` of its result. That result is cast afterwards.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import tensorflow as tf
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Size: TypeAlias = int | tf.Tensor  # A tensor where it depends on the batch.
+
+OPS: dict[str, Callable[..., Any]] = {}
+LOWEST = float(np.finfo(np.float32).min)
+
+
+class Unsupported(Exception):
+    """Its arguments are the reason, and a way out or nothing."""
+
+
+def op(*names: str) -> Callable[[Function], Function]:
+    def add(function: Function) -> Function:
+        OPS.update(dict.fromkeys(names, function))
+        return function
+
+    return add
+
+
+def require(condition: object, setting: str) -> None:
+    if not condition:
+        raise Unsupported(f"it has {setting}", "")
+
+
+def computed_as(dtype: Any) -> tf.DType:
+    """A task computes in float32, whatever the weights are stored as."""
+    kind = np.dtype(dtype).kind
+    return tf.bool if kind == "b" else tf.int64 if kind in "iu" else tf.float32
+
+
+def floats(x: Any) -> tf.Tensor:
+    return tf.cast(x, tf.float32) if tf.is_tensor(x) else tf.constant(float(x))
+
+
+def promoted(*operands: Any) -> list[tf.Tensor]:
+    """As tensors of one type: floats if any is, and else whole numbers if any is."""
+    kinds = {each.dtype if tf.is_tensor(each) else computed_as(type(each)) for each in operands}
+    dtype = tf.float32 if tf.float32 in kinds else tf.bool if kinds == {tf.bool} else tf.int64
+    return [
+        tf.cast(each, dtype) if tf.is_tensor(each) else tf.constant(np.array(each, dtype.as_numpy_dtype))
+        for each in operands
+    ]
+
+
+def size_of(x: tf.Tensor, dim: int) -> Size:
+    return tf.shape(x)[dim] if x.shape[dim] is None else x.shape[dim]
+
+
+def sizes_of(x: tf.Tensor) -> list[Size]:
+    return [size_of(x, dim) for dim in range(x.shape.rank)]
+
+
+def fixed_size(x: tf.Tensor, dim: int) -> int:
+    if x.shape[dim] is None:
+        raise Unsupported("it works along the batch", "treat each example alone")
+    return x.shape[dim]
+
+
+def reshaped(x: tf.Tensor, shape: Sequence[Size | None]) -> tf.Tensor:
+    """With a constant shape where that is possible, which is what LiteRT's converter follows best."""
+    unknown = [not isinstance(size, int) or size < 0 for size in shape]
+    return tf.reshape(
+        x,
+        shape if sum(unknown) > 1 else [-1 if no else size for size, no in zip(shape, unknown, strict=True)],
+    )
+
+
+def moved(x: tf.Tensor, source: int, destination: int) -> tf.Tensor:
+    order = list(range(x.shape.rank))
+    order.insert(destination % len(order), order.pop(source))
+    return x if order == sorted(order) else tf.transpose(x, order)
+
+
+def times_matrix(x: tf.Tensor, matrix: Any, *, transposed: bool = False) -> tf.Tensor:
+    """Along the last axis, as one plain product."""
+    product = tf.matmul(
+        x if x.shape.rank == 2 else tf.reshape(x, [-1, fixed_size(x, -1)]), matrix, transpose_b=transposed
+    )
+    return product if x.shape.rank == 2 else reshaped(product, [*sizes_of(x)[:-1], size_of(product, 1)])
