@@ -44,6 +44,8 @@ _TENSOR_FUNCTIONS = re.compile(
     r"|unstack|where|zeros|zeros_like)"
 )
 _ELLIPSIS = {"class_name": "__ellipsis__"}
+# Settings that tf_keras added. Keras 2.14 computes the same as it does when they are off.
+_LATER_SWITCHES = {"MultiHeadAttention": "softmax_robust_masking", "Softmax": "robust_masking"}
 
 
 def standard_architecture(item: Any, layer: str = "") -> Any:
@@ -93,7 +95,20 @@ def _standard_object(item: dict[str, Any], layer: str) -> dict[str, Any]:
     kept = {
         key: item[key] for key in ("config", "name", "inbound_nodes", "shared_object_id", TIE) if key in item
     }
+    kept["config"] = _without_later_settings(kind, config, layer)
     return {"class_name": kind, **standard_architecture(kept, layer)}
+
+
+def _without_later_settings(kind: str, config: dict[str, Any], layer: str) -> dict[str, Any]:
+    config = dict(config)
+    if kind == "InputLayer":
+        config.pop("optional", None)  # A task gives every input.
+    if (switch := _LATER_SWITCHES.get(kind)) and config.pop(switch, False):
+        raise InputError.of(
+            f"the layer {layer!r} has {switch}=True, which Keras 2.14 lacks",
+            f"build it with {switch}=False",
+        )
+    return config
 
 
 def _standard_setting(key: str, value: Any, layer: str) -> Any:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from task_builder.compiler.graph.internals import all_layers, keras_metadata, losses_as_given
 from task_builder.models import containers, features
 from task_builder.models.formats import Format
-from task_builder.models.keras.keras2 import lookups, precision
+from task_builder.models.keras.keras2 import folders, lookups, precision
 from task_builder.models.keras.keras2.architecture import build_model, standard_architecture, with_ties
 from task_builder.models.keras.tracing import KerasSource, finalize_layers
 from task_builder.models.losses import known
@@ -51,24 +51,26 @@ def read_keras2(path: pathlib.Path, file_format: Format) -> KerasSource:
     if file_format is not Format.KERAS2_SAVED_MODEL:
         architecture = with_ties(architecture)
     try:
-        model = _with_weights(architecture, path, file_format)
+        model, layer_folders = _with_weights(architecture, path, file_format)
     except AssertionError:
         architecture = with_ties(architecture)
-        model = _with_weights(architecture, path, file_format)
+        model, layer_folders = _with_weights(architecture, path, file_format)
     loss = known.compiled_loss(training.get("loss"), training.get("loss_weights"))
     architecture = lookups.with_vocabularies(architecture, model)
-    return KerasSource(
-        precision.in_float32(model, architecture), loss, _origin(file_format, architecture, loss)
-    )
+    origin = _origin(file_format, architecture, loss, layer_folders)
+    return KerasSource(precision.in_float32(model, architecture), loss, origin)
 
 
-def _with_weights(architecture: Any, path: pathlib.Path, file_format: Format) -> tf.keras.Model:
-    model = build_model(architecture)
+def _with_weights(
+    architecture: Any, path: pathlib.Path, file_format: Format
+) -> tuple[tf.keras.Model, list[str | None]]:
+    """Also returns the layers' folders, if it is a .keras file."""
+    model, layer_folders = build_model(architecture), []
     if not model.built:
         raise features.unknown_inputs_refusal()
     if file_format is Format.KERAS2_ARCHIVE:
         with containers.archived_weights(path) as weights_file, lookups.reading_assets(model, path):
-            model.load_weights(str(weights_file))
+            layer_folders = folders.load_weights(model, weights_file)
     elif file_format is Format.KERAS2_H5:
         containers.check_hdf5(path)
         with containers.aliased(path, "model.h5") as link:
@@ -78,7 +80,7 @@ def _with_weights(architecture: Any, path: pathlib.Path, file_format: Format) ->
         with containers.saved_variables(path) as prefix:
             model.load_weights(prefix).expect_partial().assert_existing_objects_matched()
     finalize_layers(model)
-    return model
+    return model, layer_folders
 
 
 def from_object(model: tf.keras.Model) -> KerasSource:
@@ -101,8 +103,12 @@ def _architecture_of(model: tf.keras.Model) -> Any | None:
         return None
 
 
-def _origin(file_format: Format, architecture: Any, loss: known.CompiledLoss) -> Origin:
+def _origin(
+    file_format: Format, architecture: Any, loss: known.CompiledLoss, layer_folders: Sequence[str | None] = ()
+) -> Origin:
     stored = {"architecture": architecture, "compile": loss.stored()}
+    if layer_folders:
+        stored["folders"] = layer_folders
     content = json.dumps(stored, default=lambda value: tf.constant(value).numpy().tolist())
     return Origin(
         file_format, {ARCHITECTURE_FILE: content.encode()}, tuple(precision.policy_warnings(architecture))
@@ -133,6 +139,8 @@ def write_keras2(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Keras advises against .h5, which is the user's own choice.
         model.save(str(output))
+    if "folders" in stored:
+        folders.rename_folders(output, model, stored["folders"])
 
 
 def _compiled_loss(stored: Mapping[str, Any]) -> CompiledLoss | None:
