@@ -25,6 +25,10 @@ def mean_of(total: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
     return total / tf.maximum(count, _TINY)
 
 
+def _with_gradient_of(total: tf.Tensor, mean: tf.Tensor) -> tf.Tensor:
+    return tf.stop_gradient(mean) + (total - tf.stop_gradient(total))
+
+
 @dataclasses.dataclass(frozen=True)
 class Scored:
     values: tf.Tensor
@@ -55,6 +59,9 @@ class Output:
     ignore_class: int | None = None
     class_weights: tuple[float, ...] = ()
     divides_by_weights: bool = False  # Rather than by the number of real positions.
+    is_summed: bool = (
+        False  # The loss is still the mean, so that it can be pooled, but its gradient is the sum's.
+    )
 
     @property
     def positions(self) -> tuple[int, ...]:
@@ -93,7 +100,10 @@ class Output:
                 factors.append(tf.reshape(weights, [-1, 1]))
             losses = self.losses(values, label)
             if not factors:
-                return Scored(values, label, None, tf.reduce_mean(losses), batch_size(label))
+                loss = tf.reduce_mean(losses)
+                if self.is_summed:
+                    loss = _with_gradient_of(tf.reduce_sum(losses), loss)
+                return Scored(values, label, None, loss, batch_size(label))
 
             factor = math.prod(factors[1:], start=factors[0])
             width = factor.shape[1]
@@ -103,7 +113,11 @@ class Output:
                 count = tf.reduce_sum(factor)
             else:
                 count = batch_size(label) * width if real is None else tf.reduce_sum(real)
-            return Scored(values, label, real, mean_of(tf.reduce_sum(losses * factor), count), count)
+            total = tf.reduce_sum(losses * factor)
+            loss = mean_of(total, count)
+            if self.is_summed:
+                loss = _with_gradient_of(total * rest, loss)
+            return Scored(values, label, real, loss, count)
 
     def _by_position(self, values: tf.Tensor) -> tf.Tensor:
         """A mask may lack the positions' last axes."""

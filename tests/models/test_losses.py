@@ -75,14 +75,54 @@ def test_a_saturated_output_still_has_a_gradient(units, activation, loss):
         ("softmax", None, SPARSE, True, False, ["model.from_logits"]),
         ("softmax", "mse", SPARSE, None, False, ["model.loss"]),
         (None, "mse", None, True, None, ["model.from_logits"]),
-        (None, tf.keras.losses.Huber(reduction="sum"), None, None, None, [""]),
-        (None, tf.keras.losses.Huber(reduction="sum"), "huber", None, None, []),
+        (None, tf.keras.losses.Huber(reduction="sum"), None, None, None, []),
     ],
 )
 def test_the_spec_against_the_model(activation, compiled, loss, from_logits, logits, fields):
     model = load(sequential(layers.Dense(3, activation), loss=compiled), loss, from_logits)
     assert model.outputs[0].logits is logits
     assert [found.field for found in model.warnings] == fields
+
+
+@pytest.mark.parametrize("reduction", ["sum", "none"])
+@pytest.mark.parametrize("named", [None, "huber"])
+@pytest.mark.parametrize("weights", [(), (np.float32([1, 0, 3]),)])
+def test_a_loss_that_keras_sums_has_the_gradient_of_the_sum_and_reports_the_mean(reduction, named, weights):
+    loss = tf.keras.losses.Huber(reduction=reduction)
+    keras_model = sequential(layers.Dense(2), shape=(5, 4), loss=loss)
+    keras_model.compile(tf.keras.optimizers.SGD(1.0), loss)
+    x, y = floats(3, 5, 4), floats(3, 5, 2)
+    model = load(keras_model, named, weight_name="w" if weights else "")
+    value, gradients = loss_and_gradients(model, x, y, *weights)
+    by_position = [np.tile(each[:, None], 5) for each in weights]
+    assert value == pytest.approx(tf.keras.losses.Huber()(y, keras_model(x), *by_position).numpy(), rel=1e-5)
+    keras_model.train_on_batch(x, y, *by_position)
+    for before, gradient, after in zip(model.trainable, gradients, keras_model.get_weights(), strict=True):
+        np.testing.assert_allclose(before - gradient, after, rtol=1e-5, atol=1e-5)
+
+
+def test_a_sum_is_refused_where_keras_takes_the_batch_for_one_example():
+    flat = sequential(layers.Dense(1), layers.Reshape(()), loss=tf.keras.losses.Huber(reduction="sum"))
+    assert "reduction='sum'" in refusal(flat).message
+
+
+@pytest.mark.parametrize(
+    ("units", "activation", "loss", "expected"),
+    [
+        (
+            3,
+            "sigmoid",
+            "categorical_crossentropy",
+            "ends in a sigmoid, but categorical_crossentropy is for a",
+        ),
+        (3, "sigmoid", SPARSE, "is for a softmax"),
+        (2, "softmax", "binary_crossentropy", "ends in a softmax, but binary_crossentropy is for a sigmoid"),
+        (1, "softmax", "binary_crossentropy", "a softmax over one unit"),
+        (1, "softmax", "mse", "a softmax over one unit"),
+    ],
+)
+def test_a_last_activation_that_does_not_fit_is_refused(units, activation, loss, expected):
+    assert expected in refusal(sequential(layers.Dense(units, activation), loss=loss)).message
 
 
 def test_a_missing_or_unfit_loss_points_at_the_spec():

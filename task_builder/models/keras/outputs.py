@@ -109,8 +109,15 @@ def _settings_by_output(names: Sequence[str], settings: ModelSettings) -> list[O
 def _output(
     traced: TracedOutput, compiled: Loss | None, settings: OutputSettings, weight_name: str, label_name: str
 ) -> tuple[Output, list[Diagnostic]]:
+    _refuse_constant_softmax(traced, settings)
     loss, warnings = choose_loss(compiled, settings, traced.last_op)
-    options, spec = dict(loss.options), traced.spec
+    options, spec, is_summed = dict(loss.options), traced.spec, loss.is_summed
+    if is_summed and loss.is_standard and (spec.shape.rank == 1 or loss.name == "circle"):
+        raise InputError.of(
+            f"the loss {loss.name} has reduction={options['reduction']!r}, which a task cannot apply as Keras "
+            f"does to an output of shape {spec.shape}",
+            "compile the model with the default reduction",
+        )
     reduction, ignore_class = options.pop("reduction", None), options.pop("ignore_class", None)
     if settings.label.ignore_class is not None:
         ignore_class = settings.label.ignore_class
@@ -146,6 +153,7 @@ def _output(
         ignore_class=ignore_class,
         class_weights=settings.label.class_weights,
         divides_by_weights=reduction == "mean_with_sample_weight",
+        is_summed=is_summed,
     )
     if problems := list(_weighing_problems(output, loss, shape, settings, weight_name)):
         raise InputError(*problems)
@@ -164,6 +172,15 @@ def _output(
             )
         )
     return output, warnings
+
+
+def _refuse_constant_softmax(traced: TracedOutput, settings: OutputSettings) -> None:
+    if traced.last_op == "Softmax" and traced.spec.shape[-1] == 1:
+        subject = f"the output {quoted(settings.name)}" if settings.name else "the model"
+        raise InputError.of(
+            f"{subject} ends in a softmax over one unit, which is always 1, so nothing would be learnt",
+            "use a sigmoid, or give the last layer one unit for each class",
+        )
 
 
 def _label(loss: Loss, output: tf.TensorSpec, settings: OutputSettings, name: str) -> Feature:

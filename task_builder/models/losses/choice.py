@@ -13,14 +13,8 @@ def choose_loss(
     """Returns the loss, and warnings. last_op is the op that gives the output."""
     loss, warnings = _named_loss(compiled, settings)
     options, field = dict(loss.options), settings.field("from_logits")
-    if options.get("reduction") == "sum":
-        warnings.append(
-            warning(
-                "the model was compiled to sum the loss over a batch, and a task averages it",
-                f"choose the client learning rate for the average, and name the loss in {settings.field('loss')}",
-            )
-        )
     if loss.from_logits is not None:
+        _refuse_other_activation(loss, settings, last_op)
         stated = options.get("from_logits") if settings.from_logits is None else settings.from_logits
         options["from_logits"] = _takes_logits(stated, settings, last_op, warnings)
     elif settings.from_logits:
@@ -45,10 +39,7 @@ def _named_loss(compiled: Loss | None, settings: OutputSettings) -> tuple[Loss, 
     if settings.loss not in LOSSES:
         raise InputError.of(f"{field} is {settings.loss!r}, which is not a known loss", way_out, field=field)
     if compiled is not None and compiled.is_standard and compiled.name == settings.loss:
-        options = {
-            key: value for key, value in compiled.options.items() if (key, str(value)) != ("reduction", "sum")
-        }
-        return dataclasses.replace(compiled, options=options), []
+        return compiled, []
     loss = Loss(settings.loss)
     if compiled is None or not (compiled.is_standard or compiled.function):
         return loss, []
@@ -62,11 +53,28 @@ def _named_loss(compiled: Loss | None, settings: OutputSettings) -> tuple[Loss, 
     return loss, [replaced]
 
 
+def _subject(settings: OutputSettings) -> str:
+    return f"the output {quoted(settings.name)}" if settings.name else "the model"
+
+
+def _refuse_other_activation(loss: Loss, settings: OutputSettings, last_op: str) -> None:
+    """On TensorFlow, Keras puts the loss's own activation in the model's place. Its other back ends do not."""
+    is_binary = loss.name.startswith("binary_")
+    fitting, other_loss = ("Sigmoid", "categorical") if is_binary else ("Softmax", "binary")
+    if last_op in PROBABILITY_OPS and last_op != fitting:
+        raise InputError.of(
+            f"{_subject(settings)} ends in a {last_op.lower()}, but {loss.name} is for a {fitting.lower()}, "
+            "and Keras's back ends compute different losses for that pair",
+            f"end it in a {fitting.lower()}, or use {other_loss}_crossentropy",
+            field=settings.field("loss"),
+        )
+
+
 def _takes_logits(
     stated: bool | None, settings: OutputSettings, last_op: str, warnings: list[Diagnostic]
 ) -> bool:
     field = settings.field("from_logits")
-    subject = f"the output {quoted(settings.name)}" if settings.name else "the model"
+    subject = _subject(settings)
     if stated and last_op in PROBABILITY_OPS:
         # Keras, too, then takes the logits from before the activation.
         source = (

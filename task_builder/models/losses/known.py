@@ -96,6 +96,13 @@ class Loss:
         has_option = self.is_standard and LOSSES[self.name].takes_probabilities
         return bool(self.options.get("from_logits")) if has_option else None
 
+    @property
+    def is_summed(self) -> bool:
+        """Whether Keras follows the gradient of a sum. It does so too for a loss that is not reduced at all."""
+        if self.function is not None:  # With "sum", the user's own loss gives that sum itself.
+            return getattr(self.function, "reduction", "") == "none"
+        return self.options.get("reduction", "") in ("sum", "none", None)
+
     def to_keras(self) -> Any:
         return getattr(tf.keras.losses, LOSSES[self.name].keras_class)(**self.options)
 
