@@ -54,6 +54,12 @@ def hashed_features():
 
 MODELS = {
     "activations": lambda: branches([4], *([layers.Dense(3, name)] for name in ACTIVATIONS)),
+    "grouped convolutions": lambda: branches(
+        [6, 4], *([layers.Dense(4), layers.Conv1D(8, 2, groups=groups)] for groups in (2, 4))
+    ),
+    "counted ids": lambda: branches(
+        [3], *([layers.CategoryEncoding(9, mode)] for mode in ("count", "multi_hot")), dtype="int64"
+    ),
     "no bias": lambda: branches(
         [4],
         [layers.Dense(3, "relu", use_bias=False)],

@@ -137,11 +137,29 @@ def test_products_keep_what_follows_them(op, rows, inner, columns, seed):
 @examples(15)
 @hypothesis.given(st.lists(st.integers(-3, 2) | st.slices(3), min_size=1, max_size=3), seeds)
 def test_slicing(indices, seed):
-    indices = [slice(i.start, i.stop) if isinstance(i, slice) else i for i in indices]
     hypothesis.assume(np.zeros((3, 3, 3))[tuple(indices)].size)
     check_gradients(
         "StridedSliceGrad", lambda x: x[(slice(None), *indices)], seed, *normal(seed, (2, 3, 3, 3))
     )
+
+
+@pytest.mark.parametrize(
+    "index",
+    [np.s_[..., 0], np.s_[:, None], np.s_[:, 1:, ..., None, -1], np.s_[..., ::-2], np.s_[:, :2, ::2]],
+    ids=str,
+)
+@pytest.mark.parametrize("shape", [(2, 3, 4), (2, 3, 3, 2, 3)])
+def test_slicing_with_an_ellipsis_new_axes_and_steps(index, shape):
+    check_gradients("StridedSliceGrad", lambda x: x[index], 0, *normal(0, shape))
+
+
+@pytest.mark.parametrize("is_binary", [False, True])
+def test_counting_ids(is_binary):
+    def counts(batch):
+        ids, weights = tf.cast(batch, tf.int32), tf.zeros([0])
+        return raw.DenseBincount(input=ids, size=4, weights=weights, binary_output=is_binary)
+
+    check("DenseBincount", counts, batch=np.float32([[0, 3, 3], [4, 1, 9]]))
 
 
 @pytest.mark.parametrize("op", ["IsFinite", "IsInf"])

@@ -5,6 +5,7 @@ It returns None to leave the op alone. The batch's size is unknown to it; other 
 The ops that a rule makes go through the rules in their turn.
 """
 
+import dataclasses
 from collections.abc import Sequence
 
 from task_builder.compiler.graph import bodies
@@ -21,6 +22,7 @@ RULES: dict[str, Rule] = {
     "ConcatOffset": shapes.concat_offset,
     "Conv2DBackpropFilter": convolution.filter_grad,
     "Conv2DBackpropInput": convolution.input_grad,
+    "DenseBincount": algebra.bincount,
     "DepthwiseConv2dNativeBackpropFilter": convolution.depthwise_filter_grad,
     "DepthwiseConv2dNativeBackpropInput": convolution.depthwise_input_grad,
     "EluGrad": elementwise.elu_grad,
@@ -54,10 +56,13 @@ RULES: dict[str, Rule] = {
 _PASS_THROUGH = ("Identity", "IdentityN", "Snapshot", "StopGradient", "PreventGradient")
 
 
-def prepare(graph: GraphDef, results: Sequence[str], *, rewrite: bool) -> tuple[GraphDef, tuple[str, ...]]:
+def prepare(
+    graph: GraphDef, results: Sequence[str], *, rewrite: bool, takes_a_batch: bool = False
+) -> tuple[GraphDef, tuple[str, ...]]:
     """Returns what the results need, with calls inlined and, if asked, the rules applied; and their names in it.
 
     Functions are named afresh, since TensorFlow's names count everything the process has traced.
+    With `takes_a_batch`, the unknown first dimension of any Placeholder is the batch.
     """
     library = library_of(graph)
     prepared = GraphDef(versions=graph.versions)
@@ -79,6 +84,10 @@ def prepare(graph: GraphDef, results: Sequence[str], *, rewrite: bool) -> tuple[
             prepared.library.function.append(function)
         return new_names[name]
 
-    main = finish(bodies.from_graph(graph.node, results, library))
+    main = bodies.from_graph(graph.node, results, library)
+    if takes_a_batch:
+        arguments = tuple(node for node in main.nodes.values() if node.op == "Placeholder")
+        main = fix_shapes(dataclasses.replace(main, arguments=arguments))
+    main = finish(main)
     prepared.node.extend(main.nodes.values())
     return prepared, main.results

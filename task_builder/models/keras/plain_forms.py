@@ -1,6 +1,7 @@
 """Has Keras layers compute the same values with simpler ops while they are traced.
 
 A device has no ops for the gradient of a loop or of a fused normalization, and keeps no random generator.
+Without oneDNN, TensorFlow has none for the gradient of a grouped convolution.
 """
 
 import contextlib
@@ -46,6 +47,8 @@ def _attributes(layer: Any, unroll: bool) -> Mapping[str, Any]:
         return {"fused": False}
     if isinstance(layer, tf.keras.layers.LayerNormalization):
         return internals.UNFUSED_NORMALIZATION
+    if _is_grouped_convolution(layer):
+        return {"groups": 1, "convolution_op": functools.partial(_convolve_groups, layer, layer.groups)}
     if isinstance(layer, _RESAMPLING):
         return {"call": functools.partial(_call_keeping_the_shape, layer.call)}
     if not isinstance(layer, tf.keras.layers.RNN) or layer.unroll:
@@ -55,6 +58,34 @@ def _attributes(layer: Any, unroll: bool) -> Mapping[str, Any]:
         return {**internals.UNFUSED_RECURRENCE, "call": call}
     # The user's own code may read its weights in any way, which a loop does not allow.
     return {**internals.UNFUSED_RECURRENCE, **_unrolled(layer, layer.call)}
+
+
+def _is_grouped_convolution(layer: Any) -> bool:
+    """A class with a convolution of its own is left as it is."""
+    own = getattr(type(layer), "convolution_op", None)
+    return own is tf.keras.layers.Conv2D.convolution_op and layer.groups > 1
+
+
+@tf.autograph.experimental.do_not_convert
+def _convolve_groups(layer: Any, groups: int, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    axis = -1 if layer.data_format == "channels_last" else -1 - layer.rank
+    is_plain = axis == -1 and inputs.shape.rank == layer.rank + 2 <= 4 and set(layer.dilation_rate) == {1}
+    if is_plain and kernel.shape[-2] == 1 and len(set(layer.strides)) == 1:
+        return _convolve_channels(layer, inputs, kernel)
+    pairs = zip(tf.split(inputs, groups, axis), tf.split(kernel, groups, -1), strict=True)
+    return tf.concat([type(layer).convolution_op(layer, *pair) for pair in pairs], axis)
+
+
+def _convolve_channels(layer: Any, inputs: tf.Tensor, kernel: tf.Tensor) -> tf.Tensor:
+    """A group for each channel is a depthwise convolution: one op in place of hundreds."""
+    images = inputs if layer.rank == 2 else tf.expand_dims(inputs, 1)
+    outputs = tf.nn.depthwise_conv2d(
+        images,
+        tf.reshape(kernel, [*(1, *layer.kernel_size)[-2:], inputs.shape[-1], -1]),
+        [1, layer.strides[0], layer.strides[0], 1],
+        "SAME" if layer.padding == "same" else "VALID",  # The layer has done any causal padding.
+    )
+    return outputs if layer.rank == 2 else tf.squeeze(outputs, 1)
 
 
 @tf.autograph.experimental.do_not_convert

@@ -1,4 +1,4 @@
-"""Rules for products and norms, which TFLite gets wrong, and for the fused ops that it lacks."""
+"""Rules for products and norms, which TFLite gets wrong, and for the counts and fused ops that it lacks."""
 
 import tensorflow as tf
 
@@ -41,6 +41,20 @@ def l2_loss(op: tf.Operation) -> Outputs:
         count = (count + missing) // _TERMS_PER_SUM
         terms = tf.reduce_sum(tf.reshape(terms, [_TERMS_PER_SUM, count]), axis=0)
     return [tf.reduce_sum(terms) / 2]
+
+
+def bincount(op: tf.Operation) -> Outputs:
+    """Counts the ids of each row. As in the op, one beyond the last bin is passed over, and a negative one fails."""
+    ids, size, weights = op.inputs
+    if ids.shape.rank != 2 or weights.shape.num_elements() != 0:
+        return None
+    ones = tf.cast(ids < size, op.outputs[0].dtype)
+    ids = tf.cast(tf.minimum(ids, size - 1), tf.int32)
+    ids += tf.gather([0], tf.minimum(ids, 0))
+    rows, size = tf.shape(ids)[0], op.outputs[0].shape[1] or tf.cast(size, tf.int32)
+    places = tf.reshape(ids + tf.expand_dims(tf.range(rows) * size, 1), [-1, 1])
+    counts = tf.reshape(tf.scatter_nd(places, tf.reshape(ones, [-1]), [rows * size]), [-1, size])
+    return [tf.minimum(counts, 1) if op.get_attr("binary_output") else counts]
 
 
 def softmax_cross_entropy(op: tf.Operation) -> Outputs:

@@ -2,9 +2,14 @@
 
 import itertools
 
+import numpy as np
 import tensorflow as tf
 
 from task_builder.compiler.graph.bodies import Outputs
+from task_builder.compiler.litert.rules.windows import scatter
+
+_WHOLE_AXIS = (slice(None, None, 1), slice(0, None, 1))
+_MOST_PADDED_AXES = 4
 
 
 def shape_n(op: tf.Operation) -> Outputs:
@@ -46,26 +51,49 @@ def reverse(op: tf.Operation) -> Outputs:
 
 
 def strided_slice_grad(op: tf.Operation) -> Outputs:
-    """Pads with zeros. Android has the op, which is left for slices with steps, new axes or an ellipsis."""
-    _, *bounds, gradient = op.inputs
-    shape = op.outputs[0].shape
-    begin, end, strides = map(tf.get_static_value, bounds)
-    if begin is None or end is None or strides is None or (strides != 1).any():
+    """Puts zeros around and between the values. Android has the op, which is left for a slice of the batch."""
+    gradient, shape = op.inputs[-1], op.outputs[0].shape
+    if not shape.rank or not shape[1:].is_fully_defined() or 0 in shape:
         return None
-    has_odd_axes = op.get_attr("ellipsis_mask") or op.get_attr("new_axis_mask")
-    if has_odd_axes or shape.rank not in range(1, 5) or not shape[1:].is_fully_defined() or 0 in shape:
+    slices = _slice_of_each_axis(op, shape.rank)
+    if slices is None or (shape[0] is None and slices[0] not in _WHOLE_AXIS):
         return None
-    kept, paddings = [], []
-    for axis, size in enumerate(shape):
-        start = None if axis >= len(begin) or op.get_attr("begin_mask") >> axis & 1 else begin[axis]
-        stop = None if axis >= len(end) or op.get_attr("end_mask") >> axis & 1 else end[axis]
-        if op.get_attr("shrink_axis_mask") >> axis & 1:
-            start, stop = begin[axis], begin[axis] + 1 or None
-        if size is None and (start or stop is not None):
-            return None
-        taken = range(size or 1)[start:stop]
-        if not taken:
-            return None
-        kept.append(len(taken) if size else -1)
-        paddings.append([taken.start, (size or 1) - taken.stop])
-    return [tf.pad(tf.reshape(gradient, kept), paddings)]
+    taken = [range(size or 1)[each] for size, each in zip(shape, slices, strict=True)]
+    if not all(taken):
+        return None
+    gradient = tf.reshape(
+        gradient, [len(each) if size else -1 for size, each in zip(shape, taken, strict=True)]
+    )
+    if shape.rank <= _MOST_PADDED_AXES and all(each.step == 1 for each in taken):
+        paddings = [[each.start, (size or 1) - each.stop] for size, each in zip(shape, taken, strict=True)]
+        return [tf.pad(gradient, paddings)]
+    for axis, (size, each) in enumerate(zip(shape, taken, strict=True)):
+        if size:
+            gradient = scatter(gradient, axis, np.arange(len(each)), np.array(each), size)
+    return [gradient]
+
+
+def _slice_of_each_axis(op: tf.Operation, rank: int) -> list[slice] | None:
+    """Spells out the ellipsis, and leaves out new axes. None unless the bounds are constants."""
+    begin, end, strides = map(tf.get_static_value, op.inputs[1:4])
+    if begin is None or end is None or strides is None:
+        return None
+
+    def has(mask: str, index: int) -> bool:
+        return bool(op.get_attr(f"{mask}_mask") >> index & 1)
+
+    slices: list[slice] = []
+    ellipsis = None
+    for index, (start, stop, step) in enumerate(zip(begin, end, strides, strict=True)):
+        if has("ellipsis", index):
+            ellipsis = len(slices)
+        elif has("new_axis", index):
+            continue
+        elif has("shrink_axis", index):
+            slices.append(slice(start, start + 1 or None, 1))
+        else:
+            slices.append(
+                slice(None if has("begin", index) else start, None if has("end", index) else stop, step)
+            )
+    place = len(slices) if ellipsis is None else ellipsis
+    return [*slices[:place], *[_WHOLE_AXIS[0]] * (rank - len(slices)), *slices[place:]]
