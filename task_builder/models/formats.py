@@ -40,6 +40,7 @@ class Format(enum.StrEnum):
     KERAS2_OBJECT = "keras2_object"
     KERAS2_CUSTOM_OBJECT = "keras2_custom_object"  # Has Python code of its own, so it cannot be built again.
     KERAS3_ARCHIVE = "keras3_archive"
+    KERAS3_H5 = "keras3_h5"
 
 
 _IN_FOLDER, _IN_ZIP, _IN_HDF5 = (f"privacy_record:IN_{name}" for name in ("FOLDER", "ZIP", "HDF5"))
@@ -77,6 +78,14 @@ FORMATS = {
     Format.KERAS2_OBJECT: Entry("Keras 2 model", _ARCHIVE | _H5 | _SAVED_MODEL, is_keras=True),
     Format.KERAS2_CUSTOM_OBJECT: Entry(
         "Keras 2 model with custom code", {FOLDER: Form("inference:write_saved_model", _IN_FOLDER)}
+    ),
+    Format.KERAS3_H5: Entry(
+        "Keras 3 .h5 file",
+        {".h5": Form("keras.keras3.h5:write_keras3_h5", _IN_HDF5)},
+        "sources:is_keras3_h5",
+        "loading:load_keras",
+        "loading:read_keras",
+        is_keras=True,
     ),
     Format.KERAS3_ARCHIVE: Entry(
         "Keras 3 .keras file",

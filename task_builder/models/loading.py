@@ -14,6 +14,7 @@ from task_builder.models.functional.tracing import from_functional, trace_functi
 from task_builder.models.keras.keras2.files import from_object, read_keras2
 from task_builder.models.keras.keras3.adapters import prepare_adapters
 from task_builder.models.keras.keras3.archive import read_keras3
+from task_builder.models.keras.keras3.h5 import read_keras3_h5
 from task_builder.models.keras.tracing import KerasSource, from_keras
 from task_builder.models.model import Model
 from task_builder.spec.task import ModelSettings
@@ -54,6 +55,8 @@ def _from_keras(source: KerasSource, settings: ModelSettings, unroll: bool) -> M
 
 
 def read_keras(path: pathlib.Path, file_format: Format) -> KerasSource:
+    if file_format is Format.KERAS3_H5:
+        return read_keras3_h5(path)
     return read_keras3(path) if file_format is Format.KERAS3_ARCHIVE else read_keras2(path, file_format)
 
 

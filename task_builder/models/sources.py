@@ -64,6 +64,10 @@ def is_keras2_h5(path: pathlib.Path) -> bool:
     return _is_hdf5(path) and (version := _hdf5_version(path)) is not None and not version.startswith("3")
 
 
+def is_keras3_h5(path: pathlib.Path) -> bool:
+    return _is_hdf5(path) and (_hdf5_version(path) or "").startswith("3")
+
+
 def is_keras2_archive(path: pathlib.Path) -> bool:
     return (_archive_version(path) or "").partition(".")[0] == "2"
 
@@ -128,12 +132,7 @@ def _other_folder(folder: pathlib.Path) -> tuple[str, str]:
 
 def _other_file(path: pathlib.Path) -> tuple[str, str]:
     if _is_hdf5(path):
-        if _hdf5_version(path) is None:
-            return "an HDF5 file with weights at most, and no layers", "use model.save(), not save_weights()"
-        return (
-            "an .h5 file from Keras 3, whose models are read from .keras files only",
-            'in Keras 3, run keras.models.load_model("model.h5").save("model.keras")',
-        )
+        return "an HDF5 file with weights at most, and no layers", "use model.save(), not save_weights()"
     if _members(path) is not None:
         return _other_archive(path)
     if not (start := _start(path)):

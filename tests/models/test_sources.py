@@ -4,7 +4,6 @@ import pickle
 import shutil
 import zipfile
 
-import h5py
 import hypothesis
 import numpy as np
 import pytest
@@ -25,8 +24,6 @@ def files(tmp_path_factory):
         keras_model.save(str(folder / name))
     keras_model.save_weights(str(folder / "weights.h5"))
     tf.saved_model.save(tf.Module(), str(folder / "serving"))
-    with h5py.File(folder / "keras3.h5", "w") as file:
-        file.attrs.update(model_config="{}", keras_version="3.16.0")
     np.savez(folder / "arrays.npz", np.zeros(1))
     (folder / "empty").mkdir()
     return folder
@@ -71,7 +68,6 @@ def test_a_foreign_file_is_named(expected, content, tmp_path):
         ("saved/saved_model.pb", "one file of a SavedModel"),
         ("serving", "a SavedModel for serving"),
         ("weights.h5", "no layers"),
-        ("keras3.h5", "an .h5 file from Keras 3"),
         ("arrays.npz", "a NumPy archive"),
     ],
 )

@@ -92,6 +92,36 @@ def augmentation(images: Any) -> Any:
     return layers.Flatten()(layers.RandomContrast(0, (0, 0.9))(x))
 
 
+def groups(ids: Any) -> Any:
+    x = layers.Conv1D(4, 2, groups=2, padding="causal")(layers.Embedding(5, 4)(ids))
+    images = layers.Reshape((2, 4, 2))(x)
+    return layers.Flatten()(layers.Conv2D(4, 2, groups=2, padding="same")(images))
+
+
+def encoding(ids: Any) -> Any:
+    modes = ("multi_hot", "count", "one_hot")
+    parts = [layers.CategoryEncoding(4, mode)(each) for mode in modes for each in (ids, ids[:, :1])]
+    return layers.Concatenate()([layers.Flatten()(part) for part in parts])
+
+
+def stepped_model(ids: Any) -> Any:
+    """Two sentences of two words. The inner model reads each with its mask."""
+    inner = keras.Sequential([layers.Dense(2, kernel_regularizer="l2"), layers.GRU(2)])
+    return layers.Flatten()(layers.TimeDistributed(inner)(_embedded(layers.Reshape((2, 2))(ids))))
+
+
+def unreduced(ids: Any) -> Any:
+    return layers.Embedding(5, 2)(ids)
+
+
+def old_format(ids: Any) -> Any:
+    """An .h5 file lists an inner model's trainable weights before its frozen ones."""
+    inner = keras.Sequential([layers.Dense(2, trainable=False), layers.Normalization(), layers.Dense(2)])
+    x = layers.TimeDistributed(inner)(layers.Embedding(5, 2)(ids))
+    x = layers.Add()([x, layers.MultiHeadAttention(1, 2)(x, x)]) + x
+    return layers.Bidirectional(layers.SimpleRNN(2))(x)
+
+
 # With the releases on each side of a change in what they compute.
 MODELS: dict[Callable[[Any], Any], str] = {
     transformer: "3.7 3.16",
@@ -104,6 +134,11 @@ MODELS: dict[Callable[[Any], Any], str] = {
     activity: "3.13 3.16",
     lora: "3.16",
     augmentation: "3.16",
+    groups: "3.16",
+    encoding: "3.16",
+    stepped_model: "3.16",
+    unreduced: "3.16",
+    old_format: "3.16",
 }
 
 
@@ -112,11 +147,14 @@ def write(body: Callable[[Any], Any], path: pathlib.Path) -> None:
     x, numbers = IMAGES if body is augmentation else IDS, np.random.default_rng(0)
     start = keras.Input(x.shape[1:], dtype=x.dtype.name)
     model = keras.Model(start, layers.Dense(3, name="head")(body(start)))
-    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    reduction = None if body is unreduced else "sum_over_batch_size"
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, reduction=reduction)
     model.compile(keras.optimizers.SGD(LEARNING_RATE), loss, run_eagerly=True, jit_compile=False)
     for weight in model.weights:
-        if "lora" not in weight.name:
+        if "lora" not in weight.name and weight.name not in ("mean", "variance", "count"):
             weight.assign(numbers.normal(0, 0.7, weight.shape).astype("float32"))
+    if body is old_format:
+        model.save(path.with_suffix(".h5"))
     write_step(
         model, {"x": x}, {"head": numbers.integers(0, 3, (len(x), *model.outputs[0].shape[1:-1]))}, path
     )

@@ -97,9 +97,7 @@ def test_lookup_layers_give_keras_3_values_and_are_exported_as_they_came(tmp_pat
 
 
 def test_the_fixtures_cover_every_table():
-    configs = b"".join(
-        members_of(FIXTURES / f"{name}.keras")["config.json"] for name in (*NAMES, "lookups")
-    ).decode()
+    configs = b"".join(members_of(path)["config.json"] for path in FIXTURES.parent.glob("*/*.keras")).decode()
     assert [name for name in (*LAYERS, *OPERATIONS) if f'"class_name": "{name}"' not in configs] == []
     assert {f"Activation:{name}" for name in ACTIVATIONS} <= set(VALUES["vectors/branches"])
 

@@ -19,6 +19,7 @@ from task_builder.models.formats import Format
 from task_builder.models.keras.keras2.precision import policy_warnings
 from task_builder.models.keras.keras3.adapters import adapted_layers
 from task_builder.models.keras.keras3.building import IDF_WEIGHTS, Builder
+from task_builder.models.keras.keras3.values import release_of
 from task_builder.models.keras.tracing import KerasSource, finalize_layers
 from task_builder.models.losses import known
 from task_builder.models.saving import Origin
@@ -31,8 +32,7 @@ _LAYOUT_FILE = "keras3/layout.json"
 def read_keras3(path: pathlib.Path) -> KerasSource:
     members = {name: containers.read_member(path, name) for name in _KEPT_MEMBERS}
     config = json.loads(members[containers.CONFIG_MEMBER])
-    version = json.loads(members[containers.METADATA_MEMBER])["keras_version"]
-    release = tuple(map(int, version.split(".")[:2]))
+    release = release_of(json.loads(members[containers.METADATA_MEMBER])["keras_version"])
     with containers.archived_weights(path) as weights_file, containers.open_hdf5(weights_file) as file:
         entries: dict[str, Any] = {}
         # On Windows, some releases wrote backslashes into the names.

@@ -1,6 +1,7 @@
 """Builds the Keras 2 twin of a Keras 3 model, and finds each of its weights in the weights file."""
 
 import collections
+import json
 import pathlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -82,7 +83,7 @@ class Builder:
         }
         self.assets: dict[str, bytes] = {}  # Those that the layers use, by their names in the archive.
         self._members: list[Any] = []
-        self._made: dict[tuple[str, str], Any] = {}
+        self._made: dict[str, Any] = {}
         self._homes: list[tuple[Any, str]] = []
 
     def build(self, item: Item) -> Twin:
@@ -101,6 +102,18 @@ class Builder:
         return {
             path: weight for layer, folder in self._homes for path, weight in self._weights_in(layer, folder)
         }
+
+    def weights_of(self, item: Item) -> list[tuple[tf.Variable, bool]]:
+        """Those of a built member of the model, in Keras 3's order, each with whether it is trainable."""
+        inner = _stepped_model(item) or item
+        if inner["class_name"] in _MODELS:
+            found = {id(w): (w, t) for each in inner["config"]["layers"] for w, t in self.weights_of(each)}
+            return list(found.values())
+        if item["class_name"] in ("InputLayer", *layers.LOOKUPS) or operations.is_operation(item):
+            return []
+        layer = self._made[_identity(item)]
+        trainable = set(map(id, layer.trainable_weights))
+        return [(weight, id(weight) in trainable) for _, weight in self._weights_in(layer, "")]
 
     def _weights_in(self, layer: Any, folder: str) -> Iterator[tuple[str, tf.Variable]]:
         parts = layers.LAYERS.get(type(layer).__name__, layers.LayerRule()).parts
@@ -127,15 +140,18 @@ class Builder:
         return _MODELS[item["class_name"]](item, members)
 
     def _member(self, item: Item, folder: str) -> Any:
-        key = item["class_name"], item["config"].get("name")
-        if key[0] == "InputLayer":
+        kind, key = item["class_name"], _identity(item)
+        if kind == "InputLayer":
             return wiring.read_input(item["config"])
         if folder not in self._folders and key in self._made:
             return self._made[key]  # Shared with another model, and stored only where it first appears.
         member: Any
-        if key[0] in _MODELS and values.is_from_keras(item):
+        if kind in _MODELS and values.is_from_keras(item):
             member = self._network(item, f"{folder}/")
-        elif key[0] in layers.LOOKUPS and values.is_from_keras(item):
+        elif inner := _stepped_model(item):
+            _refuse_activity_losses(item)
+            member = self._member(inner, f"{folder}/layer")
+        elif kind in layers.LOOKUPS and values.is_from_keras(item):
             member = layers.make_layer(item, self._release, **self._vocabulary(item, folder))
             self._members.append(member)
         else:
@@ -157,6 +173,26 @@ class Builder:
         )
 
 
+def _identity(item: Item) -> str:
+    """Is the same for each mention of a shared layer. Keras gives ids only to the later mentions."""
+    return re.sub(r', "shared_object_id": \d+', "", json.dumps([item["class_name"], item["config"]]))
+
+
+def _stepped_model(item: Item) -> Item | None:
+    """The model inside a TimeDistributed layer."""
+    if item["class_name"] != "TimeDistributed" or not values.is_from_keras(item):
+        return None
+    inner = item["config"]["layer"]
+    return inner if inner["class_name"] in _MODELS and values.is_from_keras(inner) else None
+
+
+def _refuse_activity_losses(item: Item) -> None:
+    """Keras 3 adds one for each step, and here all steps run as one batch."""
+    if re.search(r'"activity_regularizer": \{|"class_name": "ActivityRegularization"', json.dumps(item)):
+        found = "is a TimeDistributed model with an activity regularizer"
+        raise values.unsupported(item["config"]["name"], found)
+
+
 def vocabulary_options(
     kind: str, config: Mapping[str, Any], asset: bytes | None, idf_weights: np.ndarray | None
 ) -> dict[str, Any]:
@@ -170,7 +206,7 @@ def vocabulary_options(
     if vocabulary is not None:
         return {"vocabulary": list(vocabulary), "idf_weights": config.get("idf_weights")}
     if asset is None:
-        raise vocabulary_refusal(name, "is not in the file", "copy or save the model again")
+        raise vocabulary_refusal(name, "is not in the file", "save the model again, as a .keras file")
     tokens = vocabulary_lines(name, asset)
     if config.get("vocabulary_size") not in (None, len(tokens)):
         raise vocabulary_refusal(name, "has a token with a line break, so Keras 3 cannot read it back")

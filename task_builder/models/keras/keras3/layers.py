@@ -57,6 +57,30 @@ class RandomContrast(tf.keras.layers.Layer):
         return tf.clip_by_value((images - mean) * factor + mean, self.darkest, self.brightest)
 
 
+class CategoryEncoding(tf.keras.layers.Layer):
+    def __init__(self, release: values.Release, name: str, num_tokens: int, output_mode: str) -> None:
+        super().__init__(name=name)
+        self.num_tokens, self.output_mode = num_tokens, output_mode
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, ids: tf.Tensor, training: bool = False) -> tf.Tensor:
+        if ids.dtype != tf.int64:
+            ids = tf.cast(ids, tf.int32)
+        if self.output_mode == "one_hot":
+            has_spare_axis = ids.shape.rank > 1 and ids.shape[-1] == 1
+            return tf.one_hot(tf.squeeze(ids, -1) if has_spare_axis else ids, self.num_tokens)
+        if (
+            ids.shape.rank != 2
+        ):  # With one axis Keras counts over the batch, and with more its back ends differ.
+            raise ValueError(f"{self.output_mode} takes one vector of ids for each example, not {ids.shape}")
+        return tf.raw_ops.DenseBincount(
+            input=ids,
+            size=tf.constant(self.num_tokens, ids.dtype),
+            weights=tf.zeros([0]),
+            binary_output=self.output_mode == "multi_hot",
+        )
+
+
 def ordered(factor: Any) -> Any:
     """Keras 3 takes a range in either order, and a number with either sign."""
     return factor and (tuple(sorted(factor)) if isinstance(factor, Sequence) else abs(factor))
@@ -128,10 +152,8 @@ LAYERS: Mapping[str, LayerRule] = {
     "Dense": LayerRule("units use_bias"),
     "EinsumDense": LayerRule("equation output_shape bias_axes"),
     "Embedding": LayerRule("input_dim output_dim mask_zero"),
-    **_each(
-        "Conv1D Conv2D Conv3D Conv1DTranspose Conv2DTranspose",
-        LayerRule(f"filters {_WINDOW}", required={"groups": 1}),
-    ),
+    **_each("Conv1D Conv2D Conv3D", LayerRule(f"filters groups {_WINDOW}")),
+    **_each("Conv1DTranspose Conv2DTranspose", LayerRule(f"filters {_WINDOW}", required={"groups": 1})),
     **_each("DepthwiseConv1D DepthwiseConv2D", LayerRule(f"depth_multiplier {_WINDOW}")),
     **_each("SeparableConv1D SeparableConv2D", LayerRule(f"filters depth_multiplier {_WINDOW}")),
     **{
@@ -171,6 +193,7 @@ LAYERS: Mapping[str, LayerRule] = {
     "Hashing": LayerRule(
         "num_bins salt mask_value", required={"output_mode": "int", "sparse": False}, ignored="dtype"
     ),
+    "CategoryEncoding": LayerRule("num_tokens output_mode", required={"sparse": False}),
     "SimpleRNN": _recurrent(),
     "GRU": _recurrent("reset_after"),
     "LSTM": _recurrent(),
@@ -186,7 +209,10 @@ LAYERS: Mapping[str, LayerRule] = {
     ),
 }
 # Keras 2's layers of these names compute something else.
-_OUR_OWN = {each.__name__: each for each in (attention.MultiHeadAttention, RandomContrast, RandomFlip)}
+_OUR_OWN = {
+    each.__name__: each
+    for each in (attention.MultiHeadAttention, CategoryEncoding, RandomContrast, RandomFlip)
+}
 _ACTIVATION_LAYERS = ("ELU", "LeakyReLU", "ReLU", "Softmax")
 
 

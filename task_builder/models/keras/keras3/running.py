@@ -109,10 +109,13 @@ class Run:
                 for key, value in options.items()
                 if key != "training" and any(leaf is not None for leaf in tf.nest.flatten(value))
             }
-            if isinstance(call.member, Network):
+            if not isinstance(call.member, Network):
+                self._check_flag(call, meant)
+                outputs = self._layer(call, first, options)
+            elif call.kind == "TimeDistributed":
+                outputs = [self._each_step(call, first, options, meant)]
+            else:
                 return self._nested(call.member, first, options, meant)
-            self._check_flag(call, meant)
-            outputs = self._layer(call, first, options)
         for output in outputs:
             if output.mask is None and output.lost_at is None:
                 output.lost_at = _lost_at(call.name, read, output.tensor.shape)
@@ -127,6 +130,20 @@ class Run:
                 value.mask, value.lost_at = mask.tensor, None
         with tf.name_scope(layers.scope_name(network.name)):
             return tf.nest.flatten(self._network(network, inputs, meant))
+
+    def _each_step(self, call: Call, steps: Value, options: Mapping[str, Any], meant: _Flag) -> Value:
+        """Runs a model on the steps of all examples, as one batch."""
+
+        def as_batch(tensor: tf.Tensor) -> tf.Tensor:
+            return tf.reshape(tensor, [-1, *tensor.shape[2:]])
+
+        mask = options["mask"].tensor if "mask" in options else steps.mask
+        with tf.name_scope(layers.scope_name(call.name)):
+            batch = Value(as_batch(steps.tensor), None if mask is None else as_batch(mask))
+            (result,) = self._nested(call.member, batch, {}, meant)
+            output = tf.reshape(result.tensor, [-1, steps.tensor.shape[1], *result.tensor.shape[1:]])
+        passed = mask if self._release >= values.GIVEN_MASK_IS_PASSED_ON else steps.mask
+        return Value(output, passed if self._masked_outputs(call, passed) else None)
 
     def _layer(self, call: Call, first: Any, options: dict[str, Any]) -> list[Value]:
         if call.kind in layers.MERGES:

@@ -37,6 +37,10 @@ class TensorName:
     output: int
 
 
+def release_of(version: str) -> Release:
+    return tuple(map(int, version.split(".")[:2]))
+
+
 def _hard_sigmoid(x: tf.Tensor) -> tf.Tensor:
     return tf.clip_by_value(x / 6 + 0.5, 0.0, 1.0)  # Keras 2's has the slope 1/5.
 
