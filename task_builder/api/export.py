@@ -31,6 +31,7 @@ def export(bundle: Bundle | PathLike, checkpoint: PathLike, output: PathLike) ->
 
     Raises:
       InputError: The bundle is damaged, the checkpoint is not of its task, or `output` cannot be written.
+      TaskBuilderError: TFLite cannot convert the model, or does not give the model's predictions.
     """
     with explaining_full_disk(user_path(output)):
         return _export(load_bundle(bundle), file_path(checkpoint, "--checkpoint"), output)
@@ -156,6 +157,7 @@ def export_weights(
     toolchain.ensure_tff(lambda message: None)
     from task_builder.api.checkpoint_record import checkpoint_record
     from task_builder.bundle.contents import initial_weights
+    from task_builder.compiler.litert.export import checked_tflite
     from task_builder.local.runs.statistics import file_and_page
     from task_builder.models.export import export_model
     from task_builder.runtime.round import graphs
@@ -182,11 +184,13 @@ def export_weights(
         for destination, text in zip((output, *others), file_and_page(bundle, found, tasks), strict=True):
             _write_marked(bundle, destination, text)
         return warnings
+    is_tflite = output.path.suffix.lower() == ".tflite"
+    options = {"convert": checked_tflite} if is_tflite else {}
     with output.staged() as new:
-        export_model(bundle.path / layout.MODEL, trainable, non_trainable, new, tasks)
+        export_model(bundle.path / layout.MODEL, trainable, non_trainable, new, tasks, **options)
     for destination, text in zip(others, _preparation(bundle) if others else (), strict=True):
         _write_marked(bundle, destination, text)
-    if output.path.suffix.lower() == ".tflite":
+    if is_tflite:
         warnings += _needed_tensorflow_ops(output.path)
     return warnings
 

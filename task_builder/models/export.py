@@ -1,11 +1,13 @@
 """Writes trained weights as a model of the kind that the user brought, as .npz, or as a TFLite model."""
 
 import contextlib
+import dataclasses
 import os
 import pathlib
 import tempfile
 import zipfile
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,18 +33,25 @@ def write_npz(_: pathlib.Path, trainable: Arrays, non_trainable: Arrays, output:
 
 
 def write_tflite(
-    folder: pathlib.Path, trainable: Arrays, non_trainable: Arrays, output: pathlib.Path
+    folder: pathlib.Path,
+    trainable: Arrays,
+    non_trainable: Arrays,
+    output: pathlib.Path,
+    *,
+    convert: Callable[[inference.Predictor], bytes],
 ) -> None:
     """A loop would need TensorFlow's ops, so a Keras model that was traced with one is traced again."""
-    graph, file_format = saving.read_graph(folder / saving.INFERENCE_FILE), saving.read_description(folder)[0]
-    if inference.has_recurrent_loop(graph) and FORMATS[file_format].is_keras:
+    predictor = inference.read_predictor(folder, [*trainable, *non_trainable])
+    file_format, _ = saving.read_description(folder)
+    if inference.has_recurrent_loop(predictor.graph) and FORMATS[file_format].is_keras:
         extension, form = next(iter(FORMATS[file_format].forms.items()))
         with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
             named(form.write)(
                 folder, trainable, non_trainable, path := pathlib.Path(scratch, f"model{extension}")
             )
             graph = unrolled_inference(read_keras(path, sources.identify(path)).model)
-    inference.write_tflite(folder, graph, [*trainable, *non_trainable], output)
+        predictor = dataclasses.replace(predictor, graph=graph)
+    output.write_bytes(convert(predictor))
 
 
 def claim_output(
@@ -67,8 +76,12 @@ def export_model(
     non_trainable: Arrays,
     output: pathlib.Path,
     tasks: Sequence[TaskRecord] = (),
+    **options: Any,
 ) -> None:
-    """Writes straight to `output`. `tasks` are those that made the weights, for the model's privacy record."""
+    """Writes straight to `output`. `tasks` are those that made the weights, for the model's privacy record.
+
+    `options` go to the form's writer. That of a .tflite needs the compiler's `convert`, which is a layer above.
+    """
     extension, form = _form(model_folder, output)
     with _reading(model_folder):
         initial = saving.read_weights(model_folder / saving.WEIGHTS_FILE)
@@ -77,7 +90,8 @@ def export_model(
     output.parent.mkdir(parents=True, exist_ok=True)
     # TensorFlow reads characters such as [ in a path as a pattern, so it is given a plain link.
     with containers.aliased(output.parent, "export") as link:
-        named(form.write)(model_folder, trainable, non_trainable, made := link / f"exported{extension}")
+        made = link / f"exported{extension}"
+        named(form.write)(model_folder, trainable, non_trainable, made, **options)
         if tasks and form.record:
             privacy_record.attach_record(made, tasks, named(form.record))
         elif tasks:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from task_builder.compiler.litert.export import checked_tflite
 from task_builder.models.export import export_model
 from task_builder.models.saving import save_model
 from task_builder.support.diagnostics import InputError
@@ -21,9 +22,9 @@ def export(keras_model, tmp_path):
     model = load(keras_model)
     save_model(model, tmp_path / "bundle")
 
-    def run(name, trainable=None):
+    def run(name, trainable=None, **options):
         trainable = trainable or [2 * weight for weight in model.trainable]
-        export_model(tmp_path / "bundle", trainable, model.non_trainable, tmp_path / name)
+        export_model(tmp_path / "bundle", trainable, model.non_trainable, tmp_path / name, **options)
         return tmp_path / name
 
     return run
@@ -68,7 +69,7 @@ def test_npz(export, keras_model):
 
 
 def test_tflite(export, keras_model):
-    output = run_tflite(export("out.tflite"), {"x": X})
+    output = run_tflite(export("out.tflite", convert=checked_tflite), {"x": X})
     np.testing.assert_allclose(output, 2 * keras_model(X), rtol=1e-5)
 
 
@@ -76,7 +77,7 @@ def test_tflite_with_named_inputs(tmp_path):
     keras_model = named_model()
     model = load(keras_model, label_name="clicked")
     save_model(model, tmp_path)
-    export_model(tmp_path, model.trainable, [], tmp_path / "out.tflite")
+    export_model(tmp_path, model.trainable, [], tmp_path / "out.tflite", convert=checked_tflite)
     output = run_tflite(tmp_path / "out.tflite", NAMED_X)
     np.testing.assert_allclose(output, keras_model(NAMED_X), rtol=1e-5)
 

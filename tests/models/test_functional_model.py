@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from task_builder.compiler.litert.export import checked_tflite
 from task_builder.models.export import export_model
 from task_builder.models.functional.tracing import save_functional_model
 from task_builder.models.saving import save_model
@@ -102,6 +103,14 @@ def test_tff_loads_an_exported_model(tmp_path):
     exported = tff.learning.models.load_functional_model(str(tmp_path / "out"))
     x = collections.OrderedDict((name, tf.constant(value)) for name, value in X.items())
     output = exported.predict_on_batch(exported.initial_weights, x, training=False)
+    np.testing.assert_allclose(output, X["z-a"][:, :1] + X["b-a"] @ [[1], [2]], rtol=1e-6)
+
+
+def test_it_exports_to_tflite(tmp_path):
+    save_model(load(by_hand(), label_name="t"), tmp_path)
+    weights = [np.float32([[1], [0]])], [np.float32(1)]
+    export_model(tmp_path, *weights, tmp_path / "m.tflite", convert=checked_tflite)
+    (output,) = tf.lite.Interpreter(str(tmp_path / "m.tflite")).get_signature_runner()(**X).values()
     np.testing.assert_allclose(output, X["z-a"][:, :1] + X["b-a"] @ [[1], [2]], rtol=1e-6)
 
 

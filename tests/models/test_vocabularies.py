@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+from task_builder.compiler.litert.export import checked_tflite
 from task_builder.models.export import export_model
 from task_builder.models.saving import save_model
 from task_builder.models.screening import refuse_unsafe_model
@@ -72,7 +73,9 @@ def test_tflite_holds_the_vocabularies(tmp_path):
     original = with_every_kind(ngrams=None)
     model = load(original, label_name="y")
     save_model(model, tmp_path)
-    export_model(tmp_path, model.trainable, model.non_trainable, tmp_path / "m.tflite")
+    export_model(
+        tmp_path, model.trainable, model.non_trainable, tmp_path / "m.tflite", convert=checked_tflite
+    )
     run = tf.lite.Interpreter(str(tmp_path / "m.tflite")).get_signature_runner()
     (output,) = run(text=np.char.encode(TEXT.astype(str)), id=X["id"]).values()
     np.testing.assert_allclose(output, in_keras(original, X), rtol=1e-5, atol=1e-5)
@@ -82,7 +85,9 @@ def test_an_op_that_tflite_lacks_is_named(tmp_path):
     model = load(with_every_kind(given_only=True), label_name="y")
     save_model(model, tmp_path)
     with pytest.raises(TaskBuilderError, match="it has no op for StringNGrams\n"):
-        export_model(tmp_path, model.trainable, model.non_trainable, tmp_path / "m.tflite")
+        export_model(
+            tmp_path, model.trainable, model.non_trainable, tmp_path / "m.tflite", convert=checked_tflite
+        )
 
 
 def around(*members):
