@@ -67,5 +67,5 @@ def _load_object(source: Any, settings: ModelSettings, unroll: bool) -> Model:
         return from_functional(trace_functional_model(source), settings)
     raise InputError.of(
         f"the model is a {type(source).__module__}.{type(source).__qualname__}",
-        "pass a path, a tf.keras.Model or a tff.learning.models.FunctionalModel",
+        "pass a path, a tf.keras.Model, a torch.nn.Module or a tff.learning.models.FunctionalModel",
     )

@@ -9,13 +9,17 @@ import h5py
 from task_builder.compiler.graph.internals import SavedModel
 from task_builder.models import containers
 from task_builder.models.formats import FORMATS, Format, named
+from task_builder.models.torch.archive import HOW_TO_EXPORT
 from task_builder.support.diagnostics import InputError
 
 KERAS_METADATA = "keras_metadata.pb"
 _GRAPH = "saved_model.pb"
 
-_ACCEPTED = "give a .keras or .h5 file or a SavedModel folder from Keras's model.save(), or a saved TFF FunctionalModel"
-_PORT = "build the same model in Keras, copy the weights into it, and save it as a .keras file"
+_ACCEPTED = (
+    "give a .keras or .h5 file or a SavedModel folder from Keras's model.save(), a .pt2 file from PyTorch, "
+    "or a saved TFF FunctionalModel"
+)
+_PORT = f"load it into its module, and then, {HOW_TO_EXPORT}"
 # What starts a file, at which offset, what the file then is, and the way out.
 _FOREIGN_FILES = (
     (b"PK\x03\x04", 0, "a zip archive that is cut short or damaged", "copy or save the model again"),
@@ -127,6 +131,8 @@ def _other_folder(folder: pathlib.Path) -> tuple[str, str]:
         return _other_archive(folder)
     if not (names := _members(folder)):
         return "an empty folder", _ACCEPTED
+    if any(name.endswith((".safetensors", "pytorch_model.bin")) for name in names):
+        return "a folder with PyTorch's weights", _PORT
     return f"a folder with no saved_model.pb (it holds {', '.join(map(repr, names[:5]))})", _ACCEPTED
 
 

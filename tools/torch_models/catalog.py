@@ -131,7 +131,7 @@ def frozen_batch_norm() -> Made:
 
 
 def recurrent() -> Made:
-    def forward(own: Any, ids: torch.Tensor) -> torch.Tensor:
+    def run(own: Any, ids: torch.Tensor) -> torch.Tensor:
         steps, (last, _) = own.lstm(own.embedding(ids))
         return own.head(own.gru(steps.transpose(0, 1))[0][-1] + last[-1])
 
@@ -142,24 +142,22 @@ def recurrent() -> Made:
         "gru": nn.GRU(6, 3),
         "head": nn.Linear(3, 3),
     }
-    return Function(forward, **layers), lambda rows: {"x": tokens(rows)["input_ids"]}
+    return Function(run, **layers), lambda rows: {"x": tokens(rows)["input_ids"]}
 
 
 def tied_transformer() -> Made:
-    def forward(own: Any, ids: torch.Tensor) -> torch.Tensor:
+    def run(own: Any, ids: torch.Tensor) -> torch.Tensor:
         later = torch.ones(LENGTH, LENGTH, dtype=torch.bool).triu(1)
         return own.head(own.layer(own.embedding(ids), src_mask=later, src_key_padding_mask=ids == 0))
 
     layer = nn.TransformerEncoderLayer(8, 2, 12, dropout=0, batch_first=True)
-    model = Function(
-        forward, embedding=nn.Embedding(WORDS, 8), layer=layer, head=nn.Linear(8, WORDS, bias=False)
-    )
+    model = Function(run, embedding=nn.Embedding(WORDS, 8), layer=layer, head=nn.Linear(8, WORDS, bias=False))
     model.head.weight = model.embedding.weight
     return model, lambda rows: {"x": tokens(rows)["input_ids"]}
 
 
 def writes_in_place() -> Made:
-    def forward(own: Any, x: torch.Tensor) -> torch.Tensor:
+    def run(own: Any, x: torch.Tensor) -> torch.Tensor:
         hidden = own.first(x)
         with torch.no_grad():
             scale = hidden.abs().mean(1, keepdim=True)
@@ -167,15 +165,15 @@ def writes_in_place() -> Made:
         hidden[:, 2:4] += x[:, :2]
         return own.last(hidden / scale + hidden.detach())
 
-    return Function(forward, first=nn.Linear(5, 6), last=nn.Linear(6, 3)), numbers(5)
+    return Function(run, first=nn.Linear(5, 6), last=nn.Linear(6, 3)), numbers(5)
 
 
 def two_outputs() -> Made:
-    def forward(own: Any, x: torch.Tensor) -> dict[str, torch.Tensor]:
+    def run(own: Any, x: torch.Tensor) -> dict[str, torch.Tensor]:
         hidden = functional.elu(own.body(x))
         return {"kind": own.kind(hidden), "colour": own.colour(hidden)}
 
-    return Function(forward, body=nn.Linear(5, 6), kind=nn.Linear(6, 3), colour=nn.Linear(6, 4)), numbers(5)
+    return Function(run, body=nn.Linear(5, 6), kind=nn.Linear(6, 3), colour=nn.Linear(6, 4)), numbers(5)
 
 
 def dropout() -> Made:
@@ -194,6 +192,15 @@ class _Reversed(torch.autograd.Function):
 
 def custom_backward() -> Made:
     return Function(lambda own, x: _Reversed.apply(own.layer(x)), layer=nn.Linear(5, 3)), numbers(5)
+
+
+def reversal_that_returns_its_input() -> Made:
+    class Reversed(_Reversed):
+        @staticmethod
+        def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+            return x
+
+    return Function(lambda own, x: Reversed.apply(own.layer(x)), layer=nn.Linear(5, 3)), numbers(5)
 
 
 def training_batch_norm() -> Made:
@@ -230,4 +237,4 @@ PLAIN = (
     two_outputs,
     dropout,
 )
-REFUSED = (custom_backward, training_batch_norm, unknown_ops, all_frozen)
+REFUSED = (custom_backward, reversal_that_returns_its_input, training_batch_norm, unknown_ops, all_frozen)

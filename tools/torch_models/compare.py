@@ -9,6 +9,7 @@ import pathlib
 import shutil
 import tempfile
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -64,15 +65,18 @@ def built(model: pathlib.Path, folder: pathlib.Path) -> task_builder.Bundle:
     return task_builder.build(spec, options, model=model, output_dir=folder / "bundle")
 
 
+def two_clients_with(batch: Arrays, folder: pathlib.Path) -> pathlib.Path:
+    clients = np.repeat([0, 1], len(next(iter(batch.values()))))
+    twice: dict[str, Any] = {name: np.concatenate([each, each]) for name, each in batch.items()}
+    np.savez(path := folder / "data.npz", client=clients, **twice)
+    return path
+
+
 def stepped(model: pathlib.Path, batch: Arrays, folder: pathlib.Path) -> dict[str, dict[str, np.ndarray]]:
     """The state_dict after the step, by runtime. The exports stay in the folder."""
-    bundle, rows = built(model, folder), len(next(iter(batch.values())))
-    twice = {name: np.concatenate([each, each]) for name, each in batch.items()}
-    np.savez(data := folder / "data.npz", client=np.repeat([0, 1], rows), **twice)
+    bundle, data = built(model, folder), two_clients_with(batch, folder)
     for runtime in RUNTIMES:
-        options = task_builder.SimulationOptions(
-            rounds=1, run_dir=folder / runtime, device_runtime=runtime, client_column="client"
-        )
+        options = task_builder.SimulationOptions(run_dir=folder / runtime, device_runtime=runtime)
         task_builder.simulate(bundle, data, options)
         for form in ("safetensors", "pt2"):
             task_builder.export(bundle, max((folder / runtime).rglob("*.ckp")), folder / f"{runtime}.{form}")
@@ -92,10 +96,8 @@ def main() -> int:
             try:
                 after = stepped(arguments.folder / f"{name}.pt2", group(found, "data"), pathlib.Path(scratch))
             except InputError as refusal:
-                print(
-                    f"{name} is refused: {[each.message for each in refusal.diagnostics if each.severity is Severity.ERROR]}",
-                    flush=True,
-                )
+                errors = [each.message for each in refusal.diagnostics if each.severity is Severity.ERROR]
+                print(name, "is refused:", *errors, flush=True)
                 refused += 1
                 continue
             for form in ("safetensors", "pt2"):

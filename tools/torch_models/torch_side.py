@@ -57,7 +57,7 @@ def _archive(model: torch.nn.Module, inputs: catalog.Inputs) -> bytes:
         for name in source.namelist():
             data = source.read(name)
             if name.endswith(".json"):
-                data = re.sub(rb'File \\"[^"]*/(?=[^/"]*\\")', rb'File \\"', data)
+                data = re.sub(rb'File \\"([^"]*/site-packages/|[^"]*/(?=[^/"]*\\"))', rb'File \\"', data)
             archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED, 9)
     return small.getvalue()
 

@@ -7,7 +7,7 @@ from task_builder.compiler.graph import internals
 from task_builder.compiler.graph.internals import GraphDef, schema
 from task_builder.compiler.graph.nodes import node_name
 from task_builder.compiler.litert import blame, tflite
-from task_builder.compiler.litert.repairs import compact, protect_shared_buffers
+from task_builder.compiler.litert.repairs import compact, protect_shared_buffers, share_transposed_weights
 from task_builder.runtime.round.graphs import Graph, Port
 from task_builder.runtime.round.seeding import RANDOM_OPS, all_nodes
 from task_builder.support.diagnostics import Diagnostic, InputError, error
@@ -34,6 +34,7 @@ def convert_program(calls: Mapping[str, Graph]) -> bytes:
         raise InputError(*(_lacking(op.name, op.nodes) for op in missing))
     firsts = [0, *(_append(model, other) for other in others)]
     protect_shared_buffers(model)
+    share_transposed_weights(model)
     model.metadata = None  # It names the oldest runtime for the first call alone.
     compact(model, [port.name for port in next(iter(calls.values())).inputs])
     model.signatureDefs = [

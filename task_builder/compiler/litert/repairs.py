@@ -6,8 +6,11 @@ has no other reader. It overlooks the readers of a tensor in the middle of such 
 """
 
 import collections
+import hashlib
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from task_builder.compiler.graph import internals
 from task_builder.compiler.graph.internals import schema
@@ -15,6 +18,7 @@ from task_builder.compiler.litert import tflite
 
 _Builtin = schema.BuiltinOperator
 _SHARE_THEIR_INPUT = (_Builtin.RESHAPE, _Builtin.SQUEEZE, _Builtin.EXPAND_DIMS, _Builtin.BITCAST)
+_LEAST_SHARED_BYTES = 1 << 14
 
 
 def protect_shared_buffers(model: Any) -> None:
@@ -45,6 +49,46 @@ def _read_shape(model: Any, graph: Any, index: int) -> Any:
     operator.builtinOptionsType = schema.BuiltinOptions.ShapeOptions
     operator.builtinOptions = schema.ShapeOptionsT()
     operator.builtinOptions.outType = shape.type
+    return operator
+
+
+def share_transposed_weights(model: Any) -> None:
+    """A gradient passes through a frozen matrix by its transpose, of which the converter stores a copy."""
+    for graph in model.subgraphs:
+        operators, graph.operators = graph.operators or [], []
+        readers = collections.Counter(index for operator in operators for index in operator.inputs)
+        by_transpose: dict[tuple[int, bytes], int] = {}
+        for operator in operators:
+            if model.operatorCodes[operator.opcodeIndex].builtinCode == _Builtin.FULLY_CONNECTED:
+                tensor = graph.tensors[index := operator.inputs[1]]
+                data = model.buffers[tensor.buffer].data
+                if (
+                    data is not None
+                    and len(data) >= _LEAST_SHARED_BYTES
+                    and tensor.type == schema.TensorType.FLOAT32
+                ):
+                    matrix = np.frombuffer(data, np.float32).reshape(tensor.shape)
+                    if readers[index] == 1 and (source := by_transpose.get(_fingerprint(matrix))) is not None:
+                        tensor.buffer = 0
+                        graph.operators.append(_transpose(model, graph, source, index))
+                    else:
+                        by_transpose[_fingerprint(matrix.T)] = index
+            graph.operators.append(operator)
+
+
+def _fingerprint(matrix: np.ndarray) -> tuple[int, bytes]:
+    return len(matrix), hashlib.sha256(matrix.tobytes()).digest()
+
+
+def _transpose(model: Any, graph: Any, source: int, result: int) -> Any:
+    order, buffer = schema.TensorT(), schema.BufferT()
+    buffer.data = np.array([1, 0], "<i4").view(np.uint8)
+    order.type, order.shape, order.buffer = schema.TensorType.INT32, [2], len(model.buffers)
+    model.buffers.append(buffer)
+    graph.tensors.append(order)
+    operator = schema.OperatorT()
+    operator.opcodeIndex = tflite.code_index(model, _Builtin.TRANSPOSE)
+    operator.inputs, operator.outputs = [source, len(graph.tensors) - 1], [result]
     return operator
 
 

@@ -305,8 +305,7 @@ def _graph(graph: Mapping[str, Any], batch: set[str], depth: int) -> Graph:
             arguments=[(str(each["name"]), argument(each["arg"])) for each in given["inputs"]],
             results=[argument(each) for each in given["outputs"]],
             module=next((each[1] for each in reversed(modules) if each[1:]), ""),
-            # An autograd.Function leaves ordinary ops, and no other trace.
-            has_own_backward=bool(re.search(r"(?<!self)\.apply\(", notes.get("stack_trace", ""))),
+            has_own_backward=_is_in_autograd_function(given, modules),
         )
 
     return Graph(
@@ -315,6 +314,26 @@ def _graph(graph: Mapping[str, Any], batch: set[str], depth: int) -> Graph:
         nodes=[node(each) for each in graph["nodes"]],
         recorded={name: _recorded(meta, batch) for name, meta in graph["tensor_values"].items()},
     )
+
+
+def _is_in_autograd_function(node: Mapping[str, Any], modules: Sequence[Sequence[str]]) -> bool:
+    """Such a function leaves ordinary ops. A stack trace has only the frames that are named `forward`.
+
+    So it shows as a call of `apply`, as a `forward` that is no module's, or as the view of a tensor as itself that
+    stands for a result that is its input.
+    """
+    trace, arguments = node["metadata"].get("stack_trace", ""), [each["arg"] for each in node["inputs"]]
+    if re.search(r"(?<!self)\.apply\(", trace) or (
+        ".view_as." in node["target"] and arguments[0] == arguments[1]
+    ):
+        return True
+    frames = re.findall(r'File "([^"\n]*)", line \d+, in forward\n(.*)', trace)
+    # One that passes its arguments on, or calls another by name, has no module of its own either.
+    own = [
+        line for file, line in frames if not re.search(r"(^|[/\\])torch[/\\]", file) and "*args" not in line
+    ]
+    own_modules = [each for each in modules if not each[-1].startswith("torch.")]
+    return sum(".forward(" not in line for line in own) > len(own_modules)
 
 
 def _forget_paths(graph: dict[str, Any]) -> None:

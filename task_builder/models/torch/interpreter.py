@@ -103,14 +103,17 @@ def refuse_what_is_lost(graph: Graph) -> None:
         message = (
             f"{_place(min(own_backward, key=lambda node: len(node.module)))} calls a custom autograd.Function"
         )
-        help = "write it with ordinary ops, and detach(): a reversed gradient is 2 * x.detach() - x"
+        help = (
+            "write it with ordinary ops, and detach(): a reversed gradient is 2 * x.detach() - x. "
+            "If it calls none, make each thing with a `forward` a submodule, and call nothing else `apply`"
+        )
         found.append(error(f"{message}, whose backward a .pt2 file does not hold", help))
     if batch_norms:
         found.append(
             error(
                 f"BatchNorm is in training mode in {', '.join(batch_norms[:5])}: its running mean and variance are "
-                "statistics of a device's data that no gradient carries, so they would be neither trained nor protected",
-                "use GroupNorm or LayerNorm; or call eval() on those modules before the export, to freeze their statistics",
+                "statistics of a device's data, which would be neither trained nor protected",
+                "use GroupNorm or LayerNorm; or freeze their statistics with eval() before the export",
             )
         )
     if found:

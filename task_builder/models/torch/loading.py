@@ -113,7 +113,9 @@ def _weights(program: Program) -> tuple[list[Place], list[Place]]:
     places = dict.fromkeys(each.place for each in parameters if computed_as(each.place.dtype) == tf.float32)
     trained = {each.place for each in parameters if each.is_trained}
     if not trained & places.keys():
-        help = "call requires_grad_(True) on those to train before the export; load a peft adapter with is_trainable=True"
+        help = (
+            "call requires_grad_(True) on some before the export; load a peft adapter with is_trainable=True"
+        )
         raise InputError.of("the model has no trainable parameters", help)
     return [place for place in places if place in trained], [
         place for place in places if place not in trained
@@ -168,7 +170,7 @@ def _stated_losses(traced: Sequence[TracedOutput], settings: ModelSettings) -> C
     """As if the model had been compiled with the spec's."""
     stated = {each.name: each.loss for each in settings.outputs}
     if not (settings.loss or any(stated.values())):
-        help = 'add model { loss: "sparse_categorical_crossentropy" } for CrossEntropyLoss; docs/pytorch.md has the others'
+        help = 'add model { loss: "sparse_categorical_crossentropy" } for CrossEntropyLoss, or see docs/pytorch.md'
         raise InputError.of("a .pt2 file holds no loss, and the spec names none", help, field="model.loss")
     losses: list[Loss | None] = []
     for output in traced:
@@ -193,7 +195,7 @@ def _fitted_parts(program: Program) -> Iterator[str]:
 
 
 def _files(program: Program, trainable: Sequence[Place], frozen: Sequence[Place]) -> dict[str, bytes]:
-    """What export needs. No member of the archive is copied, so nothing comes along that a tensor's storage also held."""
+    """What export needs. No member of the archive is copied: a tensor's storage may hold other values too."""
     names = {each.place: name for name, each in program.stored.items()}
     others = [place for place in names if place not in {*trainable, *frozen}]
     order = [names[place] for place in (*trainable, *frozen, *others)]

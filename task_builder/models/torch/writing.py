@@ -1,4 +1,4 @@
-"""Gives trained weights back to PyTorch: as a state_dict in a .safetensors file, or in the program that they came from."""
+"""Gives trained weights back to PyTorch: as a .safetensors state_dict, or in the program that they came from."""
 
 import json
 import pathlib
@@ -39,7 +39,7 @@ def _contents(
 
 
 def write_safetensors(folder: pathlib.Path, trainable: Arrays, frozen: Arrays, output: pathlib.Path) -> None:
-    """Each name has its own copy, tied ones too. Parameters stay in float32, so that no small update is rounded away."""
+    """Each name has its own copy, tied ones too. Parameters stay in float32, so no small update is rounded away."""
     _, stored, values = _contents(folder, trainable, frozen)
     arrays = {name: values[each.place] for name, each in stored.items() if each.in_state_dict}
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}

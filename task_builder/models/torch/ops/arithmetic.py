@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from task_builder.models.torch.ops.table import (
     OPS,
+    Size,
     computed_as,
     fixed_size,
     floats,
@@ -30,6 +31,14 @@ def _of_floats(function: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[tf.Tenso
 
 def _of_two(function: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> Callable[[Any, Any], tf.Tensor]:
     return lambda x, other: function(*promoted(x, other))
+
+
+def _of_sizes(function: Callable[[Size, Size], Any]) -> Callable[..., Any]:
+    return lambda a, b: function(a, b)
+
+
+def _rounding(function: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[tf.Tensor], tf.Tensor]:
+    return lambda x: tf.stop_gradient(function(x)) if x.dtype.is_floating else x
 
 
 def _truth(x: Any) -> tf.Tensor:
@@ -77,10 +86,7 @@ OPS |= {
     "square": lambda x: x * x,
     "sign": lambda x: tf.stop_gradient(tf.sign(x)),
 }
-OPS |= {
-    name: (lambda x, f=getattr(tf.math, name): tf.stop_gradient(f(x)) if x.dtype.is_floating else x)
-    for name in ("floor", "ceil", "round")
-}
+OPS |= {name: _rounding(getattr(tf.math, name)) for name in ("floor", "ceil", "round")}
 OPS |= {
     name: _of_two(lambda x, other, compare=compare: compare(_whole(x), _whole(other)))  # type: ignore[misc]
     for name, compare in {
@@ -101,9 +107,8 @@ for _name, _function in {
 }.items():
     OPS |= dict.fromkeys((f"bitwise_{_name}", f"__{_name}__"), _logical(_function, of_bits=True))
     OPS[f"logical_{_name}"] = _logical(_function, of_bits=False)
-# On sizes.
 for _name in ("add", "sub", "mul", "floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge"):
-    OPS[f"_operator.{_name}"] = lambda a, b, function=getattr(operator, _name): function(a, b)
+    OPS[f"_operator.{_name}"] = _of_sizes(getattr(operator, _name))
 
 
 @op("add")

@@ -59,7 +59,7 @@ def _convolved(
     dilation: Ints,
     groups: int,
 ) -> tf.Tensor:
-    """The kernel is dilated with zeros, and groups are split: TensorFlow has no gradient for either on every processor."""
+    """The kernel is dilated with zeros, and groups are split: some processors have no gradient for either."""
     for axis, step in enumerate(dilation, 2):
         weight = _spread(weight, axis, step)
     kernel = tf.transpose(weight if len(widths) == 2 else tf.expand_dims(weight, 2), [2, 3, 1, 0])
