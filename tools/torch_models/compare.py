@@ -25,7 +25,7 @@ _SPEC = """
 population_name: "step"
 mode: TRAINING_ONLY
 label_name: "y"
-model { loss: "sparse_categorical_crossentropy" }
+model { loss: "sparse_categorical_crossentropy"  adapted_to_public_data: true }
 policies { model_release_policy { num_max_training_rounds: 1 } dataset_policy { batch_size: 64 } }
 federated_learning { learning_process { client_learning_rate: 0.1 runtime_config { report_goal: 2 } } }
 differential_privacy { noise_multiplier: 1e-14 clip_norm: 1e4 sampling: NONE }

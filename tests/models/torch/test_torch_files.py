@@ -172,7 +172,7 @@ def test_a_spec_from_init_learns_and_its_export_carries_the_privacy_record(form,
     run = task_builder.simulate(bundle, "rows.csv", task_builder.SimulationOptions(split=100, seed=0))
     assert run.metrics["eval/sparse_categorical_accuracy_exact"][-1][1] > 0.7
     task_builder.export(bundle, max(run.path.rglob("*.ckp")), output := tmp_path / f"trained.{form}")
-    assert [each.population_name for each in read_record(output)] == ["my_task"]
+    assert [(each.name, each.simulated) for each in read_record(output)] == [("my_task", True)]
     if form == "pt2":
         report = task_builder.check("spec.textproto", model=output)
         assert report.privacy.verdict == report.privacy.CONDITIONAL

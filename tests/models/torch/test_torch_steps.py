@@ -132,7 +132,7 @@ def test_a_chromium_tab_takes_pytorchs_step_in_a_rehearsal(tmp_path):
     status = run_isolated(command, tmp_path / "output.txt", 600, cwd=tmp_path, env=environment)
     assert status == 0, (tmp_path / "output.txt").read_text()[-4000:]
     outcome = json.loads((tmp_path / "outcome.json").read_text())
-    assert "1 of 1 rounds done" in outcome["page"], outcome
+    assert "Round 1: trained, sent" in outcome["page"]
     task_builder.export(
         bundle, max((tmp_path / "run").rglob("*.ckp")), after := tmp_path / "after.safetensors"
     )
