@@ -133,7 +133,7 @@ def _require_something_to_plan(spec: Spec) -> None:
             "mode is STATISTICS, which has no mechanism to choose", "`check` shows its noise", field="mode"
         )
     elif privacy.unit == spec_pb2.PrivacyUnit.RECORD:
-        message = "with unit: RECORD there is no separation or mechanism to choose"
+        message = "with unit: RECORD or PERSON there is no separation or mechanism to choose"
         found = error(message, "`check` shows the noise of a batch size and steps", field=f"{_PRIVACY}.unit")
     elif not privacy.population_size:
         message = f"{_PRIVACY}.population_size is unset, and the plan depends on it"

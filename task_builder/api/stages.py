@@ -101,7 +101,7 @@ def _report(
         TaskReport(
             metric_results=assembling.metric_results((metric.key for metric in metrics), rejected),
             model=None if compiled.task.tally else assembling.model_entry(compiled.model),
-            example_schema=assembling.schema_entries(compiled.model),
+            example_schema=assembling.schema_entries(compiled.task.schema_for(compiled.model.schema)),
             training_traffic=assembling.traffic_entry(training.traffic, targets_named(targets))
             if training
             else None,

@@ -21,8 +21,10 @@ from task_builder.compiler.verify.verifier import evaluation_claims, step_claims
 from task_builder.models.metrics.bounded import bounded_loss
 from task_builder.models.metrics.fitting import Metric
 from task_builder.models.model import Model
+from task_builder.privacy.plan import PrivacyPlan
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.runtime.round import graphs
+from task_builder.runtime.schema import ExampleSchema
 from task_builder.spec.metrics_noise import vector_bound
 from task_builder.spec.tally import Tally
 from task_builder.spec.task import Evaluation, Task, Training
@@ -108,34 +110,51 @@ class _SiteSteps:
         self._plan, self._model, self._bound = task.privacy, model, _vector_bound(metrics)
         trainer, self._evaluator = _meters(task, model, metrics)
         self._process = record_steps.compose_training(model, trainer, task.training)
-        self._first, self._parsing = serialize(self._process.initialize), parsing_graph(model.schema)
+        self._first, self._schema = serialize(self._process.initialize), _schema_at_sites(task, model)
 
-    def training(self, _: Training) -> Phase:
-        records = self._plan.request.records
-        assert records
-        sampled = Sampled(records.steps, (records.batch_size, records.records_per_site))
+    def training(self, training: Training) -> Phase:
+        sampled = _sampled(self._plan, training.cohort.report_goal, takes_all=False)
         return self._phase(self._process.next, sampled, training=True)
 
     def evaluation(self, evaluation: Evaluation) -> Phase:
         goal = evaluation.cohort.report_goal
         process = record_steps.compose_evaluation(
-            self._model, self._evaluator, goal, self._process.initialize
+            self._model, self._evaluator, self._plan, goal, self._process.initialize
         )
-        # Every record: with a limit on batches, adding one would push another out.
-        return self._phase(process.next, Sampled(1, (1, 1)), training=False)
+        # Everyone: with a limit on batches, adding one would push another out.
+        return self._phase(process.next, _sampled(self._plan, goal, takes_all=True), training=False)
 
     def _phase(self, computation: Any, sampled: Sampled, *, training: bool) -> Phase:
         next_ = serialize(computation)
-        lowered = lower(self._first, next_, self._model.schema, self._parsing, sampled)
+        lowered = lower(self._first, next_, self._schema, parsing_graph(self._schema), sampled)
         traffic = verify_steps(lowered, step_claims(self._plan, self._bound, training=training))
         return Phase({"initialize": self._first, "next": next_}, lowered.round, traffic)
+
+
+def _schema_at_sites(task: Task, model: Model) -> ExampleSchema:
+    schema = task.schema_for(model.schema)
+    if schema.person and schema.person.name in [feature.name for feature in model.schema.features]:
+        message = f"data.person_column is {schema.person.name!r}, which is also one of the model's features"
+        raise InputError.of(message, "give that column another name", field="data.person_column")
+    return schema
+
+
+def _sampled(plan: PrivacyPlan, report_goal: int, *, takes_all: bool) -> Sampled:
+    records = plan.request.records
+    assert records
+    steps, odds = (
+        (1, (1, 1)) if takes_all else (records.steps, (records.batch_size, records.records_per_site))
+    )
+    return Sampled(steps, odds, records.most_rows, dict(records.sizes), report_goal)
 
 
 def _statistics(task: Task, tally: Tally, training: Training, model: Model) -> Phase:
     process = compose_statistics(tally, model, training)
     first, next_ = serialize(process.initialize), serialize(process.next)
     if training.privacy and task.unit.within_a_site:
-        lowered = lower(first, next_, model.schema, parsing_graph(model.schema), Sampled(1, (1, 1)))
+        schema = _schema_at_sites(task, model)
+        sampled = _sampled(training.privacy, training.cohort.report_goal, takes_all=True)
+        lowered = lower(first, next_, schema, parsing_graph(schema), sampled)
         traffic = verify_steps(lowered, step_claims(training.privacy, tally.bound, training=True))
     else:
         lowered = lower(first, next_, model.schema, batching_graph(model, task.batch_size))

@@ -119,6 +119,16 @@ class Output:
                 loss = _with_gradient_of(total * rest, loss)
             return Scored(values, label, real, loss, count)
 
+    def weight_share(self, scored: Scored) -> tf.Tensor:
+        """The batch's mean class weight, over the largest that there is."""
+        if not self.class_weights:
+            return tf.constant(1.0)
+        shares = tf.gather(
+            np.array(self.class_weights, np.float32) / max(self.class_weights), self._classes(scored.label)
+        )
+        real = tf.ones_like(shares) if scored.real is None else scored.real
+        return mean_of(tf.reduce_sum(shares * real), tf.reduce_sum(real))
+
     def _by_position(self, values: tf.Tensor) -> tf.Tensor:
         """A mask may lack the positions' last axes."""
         size, count = values.shape[1:].num_elements(), math.prod(self.positions)

@@ -22,6 +22,7 @@ LEAST_NOISE = 1e-9
 MOST_NOISE = 1e9
 # The answer is short enough to be written into a spec, where it gives the same ε.
 _DIGITS = 6
+_GROUP_STRIDE, _MOST_GROUP_EPSILON = 1.05, 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +77,9 @@ class Accountant:
         if self.sampling is Sampling.POISSON and noise > NOISE_OFF:
             # Sampled training has no one μ, so evaluation takes its share of the budget's.
             mu = math.sqrt(share) / (_noise_for_one_release(request) or MOST_NOISE)
-        return MetricsNoise(training, math.sqrt(asked.participations) / mu if asked.evaluations else None)
+        return MetricsNoise(
+            training, math.sqrt(request.evaluations_joined) / mu if asked.evaluations else None
+        )
 
     def mu_without_sampling(self, noise: float, rounds: int | None = None) -> float:
         """Of all that is noised, as one Gaussian mechanism. Every evaluation counts, however few the rounds."""
@@ -87,8 +90,7 @@ class Accountant:
         return math.hypot(*parts)
 
     def _evaluation_mu(self, metrics: MetricsNoise) -> float:
-        asked = self.request.metrics
-        return math.sqrt(asked.participations) / metrics.evaluation if asked and metrics.evaluation else 0.0
+        return math.sqrt(self.request.evaluations_joined) / metrics.evaluation if metrics.evaluation else 0.0
 
     def covers_tails(self, epsilon: float) -> bool:
         """Whether the share kept back is at least (1 + e^ε) times the chance that any draw loses precision."""
@@ -101,6 +103,20 @@ class Accountant:
 
     def epsilon(self, noise: float, rounds: int | None = None) -> float:
         return self.epsilon_of(self.cost(noise, rounds))
+
+    def group_epsilon(self, noise: float, members: int) -> float:
+        """An upper bound for so many units together, at the same δ.
+
+        An (ε, δ) for one gives a group of k the pair (kε, k·e^((k−1)ε)·δ).
+        """
+        cost, bound = self.cost(noise), self.epsilon_of(Cost(members * self.mu_without_sampling(noise)))
+        guess = _GROUP_STRIDE * self.epsilon_of(cost)
+        while 0 < members * guess < min(bound, _MOST_GROUP_EPSILON):
+            found = cost.epsilon(self.request.delta / (members * math.exp((members - 1) * guess)))
+            if found <= guess:
+                return members * found
+            guess = _GROUP_STRIDE * found
+        return bound
 
     def total_epsilon(self, noise: float) -> float:
         return self.epsilon_of(self.request.earlier + self.cost(noise))

@@ -34,6 +34,11 @@ class Unit(enum.Enum):
 
     PARTICIPANT = "participant"  # A whole device or site.
     RECORD = "record"
+    PERSON = "person"  # With all their rows, at each of their sites.
+
+    @property
+    def plural(self) -> str:
+        return "people" if self is Unit.PERSON else f"{self.value}s"
 
     @property
     def within_a_site(self) -> bool:
@@ -93,11 +98,19 @@ class MetricsNoise:
 
 @dataclasses.dataclass(frozen=True)
 class RecordSteps:
-    """DP-SGD at each site. All three are public, and none comes from the data."""
+    """DP-SGD at each site. Sizes are in records or in people. All are public, and none comes from the data."""
 
-    records_per_site: int
-    batch_size: int  # Each step draws each record with probability batch_size / records_per_site.
+    records_per_site: int  # The largest, if the sites are listed.
+    batch_size: int  # Each step draws each of them with probability batch_size / records_per_site.
     steps: int  # In a round.
+    most_rows: int = 1  # Of one person, in a step.
+    sizes: tuple[tuple[str, int], ...] = ()  # Each listed site's.
+
+    @property
+    def mean_share(self) -> float:
+        """The sites' mean size, over the largest."""
+        sizes = [size for _, size in self.sizes] or [1]
+        return sum(sizes) / len(sizes) / max(sizes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -129,6 +142,7 @@ class PrivacyRequest:
     tuned_for_final_model: bool = False
     servers_sample: bool = False  # Whether every serving target does, when the spec states it.
     finds_statistics: bool = False  # The update is then a tally, and the clip norm its bound.
+    sites_per_person: int = 1
 
     @property
     def work(self) -> str:
@@ -170,7 +184,12 @@ class PrivacyRequest:
     @property
     def releases(self) -> int:
         """The most noised sums of updates or gradients that one unit's data can be in."""
-        return self.participations * self.steps_in_a_round
+        return self.participations * (self.records.steps * self.sites_per_person if self.records else 1)
+
+    @property
+    def evaluations_joined(self) -> int:
+        """The most noised sums of evaluation that one unit's data can be in."""
+        return self.metrics.participations * self.sites_per_person if self.metrics else 0
 
     @property
     def draws(self) -> int:

@@ -189,9 +189,9 @@ def _count_is_costly(plan: PrivacyPlan) -> Diagnostic:
 
 def _excused(request: PrivacyRequest) -> tuple[str, str]:
     if request.records:
-        fact = f"δ = {request.delta:g} is at least a record's chance of ever being drawn"
+        fact = f"δ = {request.delta:g} is at least a {request.unit.value}'s chance of ever being drawn"
         return (
-            f"{fact}, so the budget is met with no noise, which protects no record that is",
+            f"{fact}, so the budget is met with no noise, which protects no {request.unit.value} that is",
             "lower dp_delta",
         )
     return (

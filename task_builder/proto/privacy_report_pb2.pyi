@@ -129,14 +129,27 @@ class PrivacyReport(_message.Message):
         most_parameters: float
         def __init__(self, mean_update_stddev: _Optional[float] = ..., first_round_stddev: _Optional[float] = ..., largest_round_stddev: _Optional[float] = ..., largest_prefix_sum_stddev: _Optional[float] = ..., over_selection_scale: _Optional[float] = ..., explanation: _Optional[str] = ..., step_stddev: _Optional[float] = ..., model_stddev: _Optional[float] = ..., most_parameters: _Optional[float] = ...) -> None: ...
     class Records(_message.Message):
-        __slots__ = ("records_per_site", "batch_size", "steps_in_a_round")
+        __slots__ = ("records_per_site", "batch_size", "steps_in_a_round", "max_examples_per_person", "sites_per_person", "sites")
+        class Site(_message.Message):
+            __slots__ = ("name", "size")
+            NAME_FIELD_NUMBER: _ClassVar[int]
+            SIZE_FIELD_NUMBER: _ClassVar[int]
+            name: str
+            size: int
+            def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
         RECORDS_PER_SITE_FIELD_NUMBER: _ClassVar[int]
         BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
         STEPS_IN_A_ROUND_FIELD_NUMBER: _ClassVar[int]
+        MAX_EXAMPLES_PER_PERSON_FIELD_NUMBER: _ClassVar[int]
+        SITES_PER_PERSON_FIELD_NUMBER: _ClassVar[int]
+        SITES_FIELD_NUMBER: _ClassVar[int]
         records_per_site: int
         batch_size: int
         steps_in_a_round: int
-        def __init__(self, records_per_site: _Optional[int] = ..., batch_size: _Optional[int] = ..., steps_in_a_round: _Optional[int] = ...) -> None: ...
+        max_examples_per_person: int
+        sites_per_person: int
+        sites: _containers.RepeatedCompositeFieldContainer[PrivacyReport.Records.Site]
+        def __init__(self, records_per_site: _Optional[int] = ..., batch_size: _Optional[int] = ..., steps_in_a_round: _Optional[int] = ..., max_examples_per_person: _Optional[int] = ..., sites_per_person: _Optional[int] = ..., sites: _Optional[_Iterable[_Union[PrivacyReport.Records.Site, _Mapping]]] = ...) -> None: ...
     class Spend(_message.Message):
         __slots__ = ("rounds", "epsilon")
         ROUNDS_FIELD_NUMBER: _ClassVar[int]

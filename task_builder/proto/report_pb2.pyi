@@ -104,20 +104,22 @@ class TaskReport(_message.Message):
         loss: str
         def __init__(self, kind: _Optional[str] = ..., trainable_parameters: _Optional[int] = ..., non_trainable_parameters: _Optional[int] = ..., loss: _Optional[str] = ...) -> None: ...
     class Feature(_message.Message):
-        __slots__ = ("name", "stored_as", "dtype", "shape", "is_label", "is_weight")
+        __slots__ = ("name", "stored_as", "dtype", "shape", "is_label", "is_weight", "is_person")
         NAME_FIELD_NUMBER: _ClassVar[int]
         STORED_AS_FIELD_NUMBER: _ClassVar[int]
         DTYPE_FIELD_NUMBER: _ClassVar[int]
         SHAPE_FIELD_NUMBER: _ClassVar[int]
         IS_LABEL_FIELD_NUMBER: _ClassVar[int]
         IS_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+        IS_PERSON_FIELD_NUMBER: _ClassVar[int]
         name: str
         stored_as: str
         dtype: str
         shape: _containers.RepeatedScalarFieldContainer[int]
         is_label: bool
         is_weight: bool
-        def __init__(self, name: _Optional[str] = ..., stored_as: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., is_label: bool = ..., is_weight: bool = ...) -> None: ...
+        is_person: bool
+        def __init__(self, name: _Optional[str] = ..., stored_as: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., is_label: bool = ..., is_weight: bool = ..., is_person: bool = ...) -> None: ...
     class Column(_message.Message):
         __slots__ = ("name", "use")
         NAME_FIELD_NUMBER: _ClassVar[int]

@@ -97,7 +97,7 @@ class Output(_message.Message):
     def __init__(self, name: _Optional[str] = ..., loss: _Optional[str] = ..., from_logits: bool = ..., class_names: _Optional[_Iterable[str]] = ..., ignore_class: _Optional[int] = ..., class_weights: _Optional[_Iterable[float]] = ..., label_dtype: _Optional[str] = ..., label_shape: _Optional[_Iterable[int]] = ..., loss_weight: _Optional[float] = ..., label_column: _Optional[str] = ...) -> None: ...
 
 class Data(_message.Message):
-    __slots__ = ("label_column", "client_column", "input_columns", "ignore_columns", "fill_missing", "weight_column", "columns", "statistics", "statistics_task")
+    __slots__ = ("label_column", "client_column", "input_columns", "ignore_columns", "fill_missing", "weight_column", "columns", "statistics", "statistics_task", "person_column")
     LABEL_COLUMN_FIELD_NUMBER: _ClassVar[int]
     CLIENT_COLUMN_FIELD_NUMBER: _ClassVar[int]
     INPUT_COLUMNS_FIELD_NUMBER: _ClassVar[int]
@@ -107,6 +107,7 @@ class Data(_message.Message):
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     STATISTICS_FIELD_NUMBER: _ClassVar[int]
     STATISTICS_TASK_FIELD_NUMBER: _ClassVar[int]
+    PERSON_COLUMN_FIELD_NUMBER: _ClassVar[int]
     label_column: str
     client_column: str
     input_columns: _containers.RepeatedScalarFieldContainer[str]
@@ -116,7 +117,8 @@ class Data(_message.Message):
     columns: _containers.RepeatedCompositeFieldContainer[Column]
     statistics: str
     statistics_task: str
-    def __init__(self, label_column: _Optional[str] = ..., client_column: _Optional[str] = ..., input_columns: _Optional[_Iterable[str]] = ..., ignore_columns: _Optional[_Iterable[str]] = ..., fill_missing: _Optional[_Iterable[_Union[FillMissing, _Mapping]]] = ..., weight_column: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., statistics: _Optional[str] = ..., statistics_task: _Optional[str] = ...) -> None: ...
+    person_column: str
+    def __init__(self, label_column: _Optional[str] = ..., client_column: _Optional[str] = ..., input_columns: _Optional[_Iterable[str]] = ..., ignore_columns: _Optional[_Iterable[str]] = ..., fill_missing: _Optional[_Iterable[_Union[FillMissing, _Mapping]]] = ..., weight_column: _Optional[str] = ..., columns: _Optional[_Iterable[_Union[Column, _Mapping]]] = ..., statistics: _Optional[str] = ..., statistics_task: _Optional[str] = ..., person_column: _Optional[str] = ...) -> None: ...
 
 class Column(_message.Message):
     __slots__ = ("name", "min", "max", "mean", "deviation", "bins", "categories", "max_categories", "frequent_words", "sequence_length", "vocabulary", "alphabet", "longest_word", "max_prefixes")
@@ -375,7 +377,7 @@ class Evaluation(_message.Message):
     def __init__(self, source_training_population: _Optional[str] = ..., checkpoint_selector: _Optional[str] = ..., evaluation_traffic: _Optional[float] = ..., report_goal: _Optional[int] = ..., over_selection_rate: _Optional[float] = ..., example_selector_uri: _Optional[str] = ..., artifact_building: _Optional[_Union[ArtifactBuilding, _Mapping]] = ..., source_training_task_id: _Optional[int] = ..., max_participations: _Optional[int] = ...) -> None: ...
 
 class DifferentialPrivacy(_message.Message):
-    __slots__ = ("type", "noise_multiplier", "clip_norm", "init_clip_norm", "sampling", "population_size", "max_participations", "clipped_count_stddev", "release_only_noised_values", "blt_decays", "blt_scales", "metrics_share", "metrics_cap", "earlier_tasks", "unit", "records_per_site", "bands", "band_coefficients", "noise_tuned_for", "exact_metrics", "public_data_tasks", "max_examples_per_participant")
+    __slots__ = ("type", "noise_multiplier", "clip_norm", "init_clip_norm", "sampling", "population_size", "max_participations", "clipped_count_stddev", "release_only_noised_values", "blt_decays", "blt_scales", "metrics_share", "metrics_cap", "earlier_tasks", "unit", "records_per_site", "bands", "band_coefficients", "noise_tuned_for", "exact_metrics", "public_data_tasks", "max_examples_per_participant", "persons_per_site", "max_examples_per_person", "sites_per_person", "sites")
     TYPE_FIELD_NUMBER: _ClassVar[int]
     NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
     CLIP_NORM_FIELD_NUMBER: _ClassVar[int]
@@ -398,6 +400,10 @@ class DifferentialPrivacy(_message.Message):
     EXACT_METRICS_FIELD_NUMBER: _ClassVar[int]
     PUBLIC_DATA_TASKS_FIELD_NUMBER: _ClassVar[int]
     MAX_EXAMPLES_PER_PARTICIPANT_FIELD_NUMBER: _ClassVar[int]
+    PERSONS_PER_SITE_FIELD_NUMBER: _ClassVar[int]
+    MAX_EXAMPLES_PER_PERSON_FIELD_NUMBER: _ClassVar[int]
+    SITES_PER_PERSON_FIELD_NUMBER: _ClassVar[int]
+    SITES_FIELD_NUMBER: _ClassVar[int]
     type: DpAggregator.Enum
     noise_multiplier: float
     clip_norm: float
@@ -420,7 +426,19 @@ class DifferentialPrivacy(_message.Message):
     exact_metrics: bool
     public_data_tasks: _containers.RepeatedScalarFieldContainer[str]
     max_examples_per_participant: int
-    def __init__(self, type: _Optional[_Union[DpAggregator.Enum, str]] = ..., noise_multiplier: _Optional[float] = ..., clip_norm: _Optional[float] = ..., init_clip_norm: _Optional[float] = ..., sampling: _Optional[_Union[Sampling.Enum, str]] = ..., population_size: _Optional[int] = ..., max_participations: _Optional[int] = ..., clipped_count_stddev: _Optional[float] = ..., release_only_noised_values: bool = ..., blt_decays: _Optional[_Iterable[float]] = ..., blt_scales: _Optional[_Iterable[float]] = ..., metrics_share: _Optional[float] = ..., metrics_cap: _Optional[float] = ..., earlier_tasks: _Optional[_Iterable[str]] = ..., unit: _Optional[_Union[PrivacyUnit.Enum, str]] = ..., records_per_site: _Optional[int] = ..., bands: _Optional[int] = ..., band_coefficients: _Optional[_Iterable[float]] = ..., noise_tuned_for: _Optional[_Union[NoiseTuning.Enum, str]] = ..., exact_metrics: bool = ..., public_data_tasks: _Optional[_Iterable[str]] = ..., max_examples_per_participant: _Optional[int] = ...) -> None: ...
+    persons_per_site: int
+    max_examples_per_person: int
+    sites_per_person: int
+    sites: _containers.RepeatedCompositeFieldContainer[Site]
+    def __init__(self, type: _Optional[_Union[DpAggregator.Enum, str]] = ..., noise_multiplier: _Optional[float] = ..., clip_norm: _Optional[float] = ..., init_clip_norm: _Optional[float] = ..., sampling: _Optional[_Union[Sampling.Enum, str]] = ..., population_size: _Optional[int] = ..., max_participations: _Optional[int] = ..., clipped_count_stddev: _Optional[float] = ..., release_only_noised_values: bool = ..., blt_decays: _Optional[_Iterable[float]] = ..., blt_scales: _Optional[_Iterable[float]] = ..., metrics_share: _Optional[float] = ..., metrics_cap: _Optional[float] = ..., earlier_tasks: _Optional[_Iterable[str]] = ..., unit: _Optional[_Union[PrivacyUnit.Enum, str]] = ..., records_per_site: _Optional[int] = ..., bands: _Optional[int] = ..., band_coefficients: _Optional[_Iterable[float]] = ..., noise_tuned_for: _Optional[_Union[NoiseTuning.Enum, str]] = ..., exact_metrics: bool = ..., public_data_tasks: _Optional[_Iterable[str]] = ..., max_examples_per_participant: _Optional[int] = ..., persons_per_site: _Optional[int] = ..., max_examples_per_person: _Optional[int] = ..., sites_per_person: _Optional[int] = ..., sites: _Optional[_Iterable[_Union[Site, _Mapping]]] = ...) -> None: ...
+
+class Site(_message.Message):
+    __slots__ = ("name", "size")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    size: int
+    def __init__(self, name: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
 
 class NoiseTuning(_message.Message):
     __slots__ = ()
@@ -441,9 +459,11 @@ class PrivacyUnit(_message.Message):
         UNKNOWN: _ClassVar[PrivacyUnit.Enum]
         PARTICIPANT: _ClassVar[PrivacyUnit.Enum]
         RECORD: _ClassVar[PrivacyUnit.Enum]
+        PERSON: _ClassVar[PrivacyUnit.Enum]
     UNKNOWN: PrivacyUnit.Enum
     PARTICIPANT: PrivacyUnit.Enum
     RECORD: PrivacyUnit.Enum
+    PERSON: PrivacyUnit.Enum
     def __init__(self) -> None: ...
 
 class DpAggregator(_message.Message):

@@ -27,6 +27,7 @@ class DataSettings:
 
     label_column: str = ""
     client_column: str = ""
+    person_column: str = ""
     input_columns: tuple[str, ...] = ()
     ignore_columns: tuple[str, ...] = ()
     fill_missing: Mapping[str, str] = dataclasses.field(default_factory=dict)  # By column.

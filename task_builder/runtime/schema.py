@@ -24,6 +24,9 @@ class ExampleSchema:
     label: Feature | None  # A task that finds statistics has none.
     more_labels: tuple[Feature, ...] = ()  # For a model with several outputs.
     weight: Feature | None = None  # The example's, in the loss.
+    person: Feature | None = (
+        None  # Whose the example is, where that is the unit of privacy. No model takes it.
+    )
 
     @property
     def labels(self) -> tuple[Feature, ...]:
@@ -31,4 +34,4 @@ class ExampleSchema:
 
     @property
     def features(self) -> tuple[Feature, ...]:
-        return (*self.inputs, *self.labels, *filter(None, [self.weight]))
+        return (*self.inputs, *self.labels, *filter(None, [self.weight, self.person]))

@@ -34,15 +34,19 @@ def expected_errors(task: Task, choices: Sequence[MetricChoice]) -> list[Expecte
     if not (plan := task.privacy) or not (noise := plan.metrics):
         return []
     bound, records, goal = vector_bound(choices), plan.request.records, plan.request.report_goal
-    # With record-level privacy, each site adds noise in each step, so it grows as the root of their number.
+    # Within a site, each site adds noise in each step, so it grows as the root of their number.
     in_training = (
-        noise.training * bound / (records.batch_size * math.sqrt(records.steps * goal) if records else goal)
+        noise.training
+        * bound
+        / (records.batch_size * records.mean_share * math.sqrt(records.steps * goal) if records else goal)
     )
     in_evaluation = None
     if task.evaluation and noise.evaluation:
         goal = task.evaluation.cohort.report_goal
         in_evaluation = (
-            noise.evaluation * bound / (records.records_per_site * math.sqrt(goal) if records else goal)
+            noise.evaluation
+            * bound
+            / (records.records_per_site * records.mean_share * math.sqrt(goal) if records else goal)
         )
     gains = {"loss": math.sqrt(2)} | {choice.key: _gain(choice) for choice in choices}
     return [

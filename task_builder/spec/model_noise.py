@@ -25,7 +25,7 @@ def model_noise(training: Training) -> ModelNoise:
     reach = float(round_weights(request.server, request.rounds).sum()) * request.steps_in_a_round
     stddev = noise.final_model_stddev(plan) / request.report_goal
     if steps := request.records:  # Each site adds noise of its own, to each step.
-        stddev *= math.sqrt(request.report_goal * steps.steps) / steps.batch_size
+        stddev *= math.sqrt(request.report_goal * steps.steps) / (steps.batch_size * steps.mean_share)
         client = training.client_optimizer
         scale *= _gain(client) / (1 - client.parameters.get("momentum", client.parameters.get("beta_1", 0)))
     ratio = reach / stddev if stddev else math.inf

@@ -13,6 +13,7 @@ from task_builder.privacy.plan import MetricsNoise, PrivacyPlan, Unit
 from task_builder.privacy.server_steps import Schedule, ServerSteps
 from task_builder.runtime.data_settings import DataSettings
 from task_builder.runtime.round.graphs import EVALUATION, TRAINING
+from task_builder.runtime.schema import ExampleSchema, Feature
 from task_builder.spec.metrics import MetricChoice
 from task_builder.spec.tally import Tally
 from task_builder.support.diagnostics import quoted
@@ -175,6 +176,11 @@ class Task:
     def privacy(self) -> PrivacyPlan | None:
         """The guarantee of what is built."""
         return self.phases[0].privacy if self.phases else None
+
+    def schema_for(self, model: ExampleSchema) -> ExampleSchema:
+        """What the task's examples hold: the model's features, and whose each is."""
+        person = Feature(self.data.person_column, "string", ()) if self.unit is Unit.PERSON else None
+        return dataclasses.replace(model, person=person)
 
     @property
     def unit(self) -> Unit:

@@ -35,7 +35,7 @@ _NVFLARE = Target(
     title="NVFlare",
     server="the NVFlare server",
     unit="site",
-    protects=frozenset({Unit.PARTICIPANT, Unit.RECORD}),
+    protects=frozenset(Unit),
     enforces=frozenset(Condition) - {Condition.NO_REPLAY},
     remarks={
         Condition.NO_REPLAY: "The NVFlare server keeps a population within one total, if its ledger folder is kept."

@@ -36,3 +36,13 @@ def spec(*more):
 
 def build(folder, *more, model=None):
     return builds.build(folder / "bundle", spec(*more), model)
+
+
+def by_person(*more, sites=None):
+    """Every step takes each of eight people, with all their rows. `sites` are sizes by name."""
+    listed = " ".join(f'sites {{ name: "{name}" size: {size} }}' for name, size in (sites or {}).items())
+    sizes = f"records_per_site: 0 {listed or 'persons_per_site: 8'}"
+    privacy = (
+        f"differential_privacy {{ unit: PERSON sites_per_person: 1 max_examples_per_person: 1000 {sizes} }}"
+    )
+    return " ".join([privacy, 'data { person_column: "patient" }', *more])

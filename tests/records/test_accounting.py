@@ -104,7 +104,7 @@ def test_the_report_says_who_is_protected_from_whom():
         ('targets: ["odp", "edge", "tff"]', "cannot be built for tff, litert, odp, edge"),
         ("differential_privacy { exact_metrics: true }", "exact metrics would give records away"),
         (METRICS + "mode: EVAL_ONLY", "EVAL_ONLY, which protects whole participants"),
-        ("policies { data_availability_policy { min_example_count: 1 } }", "whether one record is there"),
+        ("policies { data_availability_policy { min_example_count: 1 } }", "would depend on its data"),
         (
             "policies { dataset_policy { max_training_batches_per_client: -1 } }",
             "must not depend on the data",

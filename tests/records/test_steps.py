@@ -193,8 +193,9 @@ def test_sampling_is_even_and_takes_all_at_a_chance_of_one():
 def _with(**changes):
     real = record_steps.noisy_sum
 
-    def noisy_sum(parts, bound, noise_multiplier, name):
+    def noisy_sum(parts, bound, noise_multiplier, name, beside):
         settings = {"parts": parts, "bound": bound, "noise_multiplier": noise_multiplier, "name": name}
+        settings["beside"] = beside
         return real(**settings | {key: change(settings[key]) for key, change in changes.items()})
 
     return record_steps, "noisy_sum", noisy_sum
@@ -204,22 +205,22 @@ def _rows_of_the_batch(parts):
     return [[factor + tf.reduce_mean(factor, 0) for factor in part] for part in parts]
 
 
-def _leaking(parts, bound, noise_multiplier, name, real=record_steps.noisy_sum):
-    return real(parts, bound, noise_multiplier, name) + tf.reduce_sum(parts[0][0])
+def _leaking(parts, bound, noise_multiplier, name, beside, real=record_steps.noisy_sum):
+    return real(parts, bound, noise_multiplier, name, beside) + tf.reduce_sum(parts[0][0])
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
         (
-            (record_gradients, "clip_scales", lambda norms, bound: tf.ones_like(norms)),
+            (record_gradients, "clip_scales", lambda norms, *_: tf.ones_like(norms)),
             "lets one record add a norm",
         ),
         (
             (
                 record_gradients,
                 "clip_scales",
-                lambda n, bound: 0.99 * bound / tf.maximum(tf.norm(n), bound) + 0 * n,
+                lambda n, bound, _: 0.99 * bound / tf.maximum(tf.norm(n), bound) + 0 * n,
             ),
             "each clipped alone",
         ),

@@ -22,18 +22,30 @@ policies {{
 federated_learning {{ learning_process {{ runtime_config {{ report_goal: 2 }} }} }}
 differential_privacy {{ unit: RECORD  records_per_site: {RECORDS}  clip_norm: 1 }}
 """
+_VISITS = 4
+_BY_PERSON = f"""
+data {{ person_column: "person" }}
+differential_privacy {{ unit: PERSON  persons_per_site: {RECORDS // _VISITS}  sites_per_person: 1 }}
+"""
 
 
 def private_steps(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     os.environ["TF_NUM_INTRAOP_THREADS"] = os.environ["TF_NUM_INTEROP_THREADS"] = "1"
     prefer_onednn()  # As a site does.
     for model in _NAMES:
-        yield _row(model, folder, repeats)
+        yield from _rows(model, folder, repeats)
 
 
-def _row(model: str, folder: pathlib.Path, repeats: int) -> Row:
+def _rows(model: str, folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     spec = text_format.Parse(_SPEC, task_builder.TaskConfig())
     bundle = task_builder.build(spec, model=folder / f"{model}.keras", output_dir=folder / f"private_{model}")
+    privacy = spec.differential_privacy
+    privacy.records_per_site, spec.policies.dataset_policy.batch_size = (
+        0,
+        spec.policies.dataset_policy.batch_size // _VISITS,
+    )
+    text_format.Merge(_BY_PERSON, spec)
+    people = task_builder.build(spec, model=folder / f"{model}.keras", output_dir=folder / f"people_{model}")
     from task_builder.bundle.contents import initial_weights, read_round
     from task_builder.runtime.data import encode_examples
     from task_builder.runtime.round.runner import Runner
@@ -42,7 +54,10 @@ def _row(model: str, folder: pathlib.Path, repeats: int) -> Row:
         with peer("opacus_steps", model, STEPS) as measure:
             return measure()
 
-    with Runner(read_round(bundle, "training")) as runner:
+    with (
+        Runner(read_round(bundle, "training")) as runner,
+        Runner(read_round(people, "training")) as by_person,
+    ):
         schema, random = runner.round.schema, np.random.default_rng(0)
         (image,), (label,) = schema.inputs, schema.labels
         arrays = {
@@ -55,6 +70,11 @@ def _row(model: str, folder: pathlib.Path, repeats: int) -> Row:
             """With the sampling, the parsing and the cryptographic noise."""
             return cpu_call(lambda: runner.client(broadcast, examples), STEPS)()
 
+        names = np.array([str(row // _VISITS) for row in range(RECORDS)], object)
+        visits = encode_examples(by_person.round.schema, arrays | {"person": names})
+        grouped = cpu_call(lambda: by_person.client(broadcast, visits), STEPS)
         ours()
-        step, baseline = in_turns([ours, opacus], repeats)
-    return at_most(f"A private step, {_NAMES[model]}, against Opacus's", step, baseline, 1)
+        grouped()
+        step, person, baseline = in_turns([ours, grouped, opacus], repeats)
+    yield at_most(f"A private step, {_NAMES[model]}, against Opacus's", step, baseline, 1)
+    yield at_most(f"The same rows by person, {_VISITS} for each, against by record", person, step, 1.5)

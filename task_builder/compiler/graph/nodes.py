@@ -23,6 +23,8 @@ class Mark(enum.StrEnum):
     DRAW = enum.auto()  # Standard normal draws.
     RELEASED = enum.auto()  # A vector of the mean update, as the server's optimizer takes it.
     ROWS = enum.auto()  # A part of each record's vector, before the clip.
+    BESIDE_ROWS = enum.auto()  # What else that clip takes for each record.
+    EXCESS = enum.auto()
     RECORD_SUM = enum.auto()
     NOISED_RECORD_SUM = enum.auto()
     LOOKED_UP = enum.auto()  # What a vocabulary gives, which a device's own code computes.

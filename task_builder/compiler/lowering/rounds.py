@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from task_builder.compiler.graph.nodes import Mark
@@ -44,6 +44,8 @@ _ROLES = {
 class RecordSum:
     total: Port
     rows: graphs.Rows
+    beside: tuple[Port, ...]
+    excess: tuple[Port, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +54,9 @@ class Sampled:
 
     steps: int
     odds: tuple[int, int]
+    most_rows: int
+    sizes: Mapping[str, int]
+    report_goal: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,10 +142,12 @@ def _lower(
         drawing_result=pool.cut(inputs, outputs) if draws else None,
         steps=steps,
         released=_released(pool, at_sites=bool(steps)),
-        gradient_rows=next(
-            (each.rows for each in record_sums if each.total.name == record_gradients.GRADIENT), ()
-        ),
     )
+    for each in record_sums:
+        if each.total.name == record_gradients.GRADIENT:
+            round_ = dataclasses.replace(
+                round_, gradient_rows=each.rows, beside_rows=each.beside, excess=each.excess
+            )
     return Lowered(round_, pool, broadcasts, sums, record_sums)
 
 
@@ -167,6 +174,9 @@ def _steps(
         count=sampled.steps,
         odds=sampled.odds,
         records_at_once=min(max(_MOST_ROW_VALUES // max(width, 1), 1), _MOST_RECORDS_AT_ONCE),
+        most_rows=sampled.most_rows,
+        sizes=sampled.sizes,
+        report_goal=sampled.report_goal,
     )
 
 
@@ -177,7 +187,12 @@ def _record_sums(pool: NodePool) -> list[RecordSum]:
         for (owner, index, _), row in Mark.ROWS.among(pool.nodes.values()):
             if owner == name:
                 parts[index].append(shaped_port(row, row.name))
-        found.append(RecordSum(shaped_port(node, name, Role.RECORD_SUM), tuple(map(tuple, parts.values()))))
+        marks = Mark.BESIDE_ROWS.among(pool.nodes.values())
+        beside = tuple(shaped_port(each, key) for (owner, key), each in marks if owner == name)
+        marks = Mark.EXCESS.among(pool.nodes.values())
+        excess = tuple(shaped_port(each, graphs.EXCESS) for label, each in marks if label == [name])
+        rows = tuple(map(tuple, parts.values()))
+        found.append(RecordSum(shaped_port(node, name, Role.RECORD_SUM), rows, beside, excess))
     return found
 
 

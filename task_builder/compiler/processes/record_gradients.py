@@ -1,25 +1,28 @@
-"""Each record's own gradient, and the sum of those once each is clipped.
+"""Each record's own gradient, and the sum of those once each record's, or each person's mean, is clipped.
 
 The model sees every record as a batch of one, so no layer or loss can carry one record into another's gradient.
 """
 
 import dataclasses
+import functools
 import itertools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from task_builder.compiler.graph.nodes import Mark
-from task_builder.runtime.round.graphs import CLIP_MARGIN
+from task_builder.runtime.round.graphs import CLIP_MARGIN, CLIP_SHARE, PERSON
 
 # The labels of a sum and of its rows. What is marked must not be an Identity, which the verifier looks through.
 GRADIENT, STATISTICS = "record_gradient", "record_statistics"
 
 # A row for each record. Two factors stand for the outer product of their rows, which is never written out.
 Factors = Sequence[tf.Tensor]
+# Rounding moves a sum of products of a person's rows by less than this share of their largest possible sum.
+_CANCELLING = 2.0**-30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,8 +115,13 @@ def _side_by_side(one: Callable[[Sequence[tf.Tensor]], Any], features: Sequence[
         logger.setLevel(level)
 
 
-def clipped_sum(parts: Sequence[Factors], bound: float, name: str) -> tf.Tensor:
+def clipped_sum(
+    parts: Sequence[Factors], bound: float, name: str, beside: Mapping[str, tf.Tensor]
+) -> tf.Tensor:
     """One float64 vector. A record's parts are clipped together, and count as zero unless all are finite.
+
+    With a PERSON `beside` each record, a person's records are averaged, and clipped as one. A CLIP_SHARE lowers a
+    record's limit.
 
     In float64 no float32 number's square overflows or vanishes, and adding up loses nothing that matters.
     """
@@ -127,10 +135,25 @@ def clipped_sum(parts: Sequence[Factors], bound: float, name: str) -> tf.Tensor:
     squares = [tf.reduce_prod([tf.reduce_sum(tf.square(f), 1) for f in factors], 0) for factors in rows]
     norms = tf.sqrt(tf.add_n(squares))[:, tf.newaxis]
     is_finite = tf.math.is_finite(norms)
-    scales = tf.where(is_finite, clip_scales(norms, bound), 0.0)
+    norms, rows = (
+        tf.where(is_finite, norms, 0.0),
+        [[tf.where(is_finite, f, 0.0) for f in each] for each in rows],
+    )
+    beside = {
+        key: Mark.BESIDE_ROWS.on(tf.ensure_shape(each, [None]), name, key) for key, each in beside.items()
+    }
+    shares = tf.ones_like(norms)
+    if CLIP_SHARE in beside:
+        given = tf.cast(beside[CLIP_SHARE], tf.float64)[:, tf.newaxis]
+        shares = tf.where(given > 0, tf.minimum(given, 1.0), 0.0)
+    if PERSON in beside:
+        owners, counts = _owners(beside[PERSON])
+        norms, shares = _norms_of_means(rows, norms, owners, counts), _means(shares, owners, counts)
+    scales = clip_scales(norms, shares * bound, name)
+    if PERSON in beside:
+        scales = tf.gather(scales / counts, owners)
     sums = []
-    for factors in rows:
-        *left, right = (tf.where(is_finite, factor, 0.0) for factor in factors)
+    for *left, right in rows:
         sums.append(
             tf.reshape(tf.matmul(left[0] * scales if left else scales, right, transpose_a=True), [-1])
         )
@@ -138,6 +161,29 @@ def clipped_sum(parts: Sequence[Factors], bound: float, name: str) -> tf.Tensor:
     return Mark.RECORD_SUM.on(tf.ensure_shape(tf.concat(sums, 0), [size]), name)
 
 
-def clip_scales(norms: tf.Tensor, bound: float) -> tf.Tensor:
-    limit = tf.constant(bound * (1 - CLIP_MARGIN), tf.float64)
-    return limit / tf.maximum(norms, limit)
+def clip_scales(norms: tf.Tensor, bounds: tf.Tensor, name: str) -> tf.Tensor:
+    excess = tf.ensure_shape(tf.math.divide_no_nan(norms, bounds * (1 - CLIP_MARGIN)), [None, 1])
+    return tf.sign(bounds) / tf.maximum(Mark.EXCESS.on(excess, name), 1.0)
+
+
+def _owners(people: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each record's person as a number, and a column with each person's count of records."""
+    _, owners, counts = tf.unique_with_counts(people)
+    return owners, tf.cast(counts, tf.float64)[:, tf.newaxis]
+
+
+def _means(rows: tf.Tensor, owners: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
+    return tf.math.unsorted_segment_sum(rows, owners, tf.shape(counts)[0]) / counts
+
+
+def _norms_of_means(
+    parts: Sequence[Factors], norms: tf.Tensor, owners: tf.Tensor, counts: tf.Tensor
+) -> tf.Tensor:
+    """Never too low, even where a person's huge gradients cancel. No outer product is written out."""
+    means = functools.partial(_means, owners=owners, counts=counts)
+    squares = [tf.reduce_sum(tf.square(means(each[0])), 1, keepdims=True) for each in parts if len(each) == 1]
+    # The inner product of a ⊗ b and c ⊗ d is (a · c)(b · d).
+    if products := [math.prod(tf.matmul(f, f, transpose_b=True) for f in each) for each in parts if each[1:]]:
+        own = tf.where(tf.equal(owners, owners[:, tf.newaxis]), tf.add_n(products), 0.0)
+        squares.append(tf.maximum(means(tf.reduce_sum(own, 1, keepdims=True)) / counts, 0.0))
+    return tf.sqrt(tf.add_n(squares) + _CANCELLING * tf.square(means(norms)))

@@ -1,13 +1,14 @@
-"""The processes of record-level privacy: each site runs DP-SGD, and the server averages what comes.
+"""The processes that protect a record or a person: each site runs DP-SGD, and the server averages what comes.
 
 A site's data is a sequence with one Poisson-sampled batch for each step. In evaluation it is one batch of all records.
+A batch holds the model's features and then, if the unit is a person, whose each record is.
 """
 
 import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -31,14 +32,22 @@ from task_builder.compiler.processes.record_gradients import (
     gradient_piece,
 )
 from task_builder.models.model import Model, Score
+from task_builder.privacy.plan import PrivacyPlan, Unit
+from task_builder.runtime.round.graphs import CLIP_SHARE, PERSON
 from task_builder.spec.task import Training
 
 templates = tff.learning.templates
 UPLOADED_STATISTICS = "noised_statistics"
 
 
-def batch_type(model: Model) -> tff.Type:
-    return tff.types.tensorflow_to_type(tuple(tf.nest.flatten(model.batch_spec)))
+def batch_type(model: Model, plan: PrivacyPlan) -> tff.Type:
+    person = [tf.TensorSpec([None], tf.string)] * (plan.request.unit is Unit.PERSON)
+    return tff.types.tensorflow_to_type((*tf.nest.flatten(model.batch_spec), *person))
+
+
+def features_and_people(model: Model, batch: Any) -> tuple[Sequence[tf.Tensor], dict[str, tf.Tensor]]:
+    tensors, count = list(batch), len(model.schema.features)
+    return tensors[:count], dict(zip([PERSON], tensors[count:], strict=False))
 
 
 def _score(model: Model, weights: ModelWeights, record: Sequence[tf.Tensor], *, training: bool) -> Score:
@@ -51,12 +60,23 @@ def _statistics(meter: NoisedMeter, score: Score) -> Piece:
     return Piece(tf.nest.flatten(meter.to_upload(meter.add_batch(meter.zeros(), score))))
 
 
+def _weight_share(model: Model, score: Score) -> Piece:
+    shares = [output.weight_share(each) for output, each in zip(model.outputs, score.outputs, strict=True)]
+    return Piece([tf.add_n(shares) / len(shares)])
+
+
 def _no_statistics(meter: NoisedMeter) -> tf.Tensor:
     return tf.zeros(tf.nest.flatten(meter.to_upload(meter.zeros()))[0].shape)
 
 
-def noisy_sum(parts: Sequence[Factors], bound: float, noise_multiplier: float, name: str) -> tf.Tensor:
-    total = clipped_sum(parts, bound, name)
+def noisy_sum(
+    parts: Sequence[Factors],
+    bound: float,
+    noise_multiplier: float,
+    name: str,
+    beside: Mapping[str, tf.Tensor],
+) -> tf.Tensor:
+    total = clipped_sum(parts, bound, name, beside)
     query = NoisySum(bound, noise_multiplier, tf.TensorSpec(total.shape))
     return Mark.NOISED_RECORD_SUM.on(query.get_noised_result(total, query.initial_global_state())[0], name)
 
@@ -77,6 +97,7 @@ def _private_step(model: Model, meter: Meter, training: Training) -> Callable[[A
     clip_norm, batch_size = plan.request.clip_norm, plan.request.records.batch_size
     optimizer = build_optimizer(training.client_optimizer)
     shapes = [weight.shape for weight in model.trainable]
+    has_class_weights = any(output.class_weights for output in model.outputs)
 
     def step(kept: Any, batch: Any) -> Any:
         trainable, received = list(kept["trainable"]), kept["received"]
@@ -89,13 +110,21 @@ def _private_step(model: Model, meter: Meter, training: Training) -> Callable[[A
                 score.loss, trainable, unconnected_gradients=tf.UnconnectedGradients.ZERO
             )
             measured = [_statistics(meter, score)] if isinstance(meter, NoisedMeter) else []
-            return [*map(gradient_piece, gradients, shapes), *measured]
+            # Clipped to one norm, a rare class's record would count no more than any other.
+            shares = [_weight_share(model, score)] if has_class_weights else []
+            return [*map(gradient_piece, gradients, shapes), *measured, *shares]
 
-        parts, after = by_record(pieces_of, batch), collections.OrderedDict(kept)
+        features, people = features_and_people(model, batch)
+        parts, after = by_record(pieces_of, features), collections.OrderedDict(kept)
+        beside = people | ({CLIP_SHARE: parts.pop()[0]} if has_class_weights else {})
         if isinstance(meter, NoisedMeter):
-            after["statistics"] += noisy_sum([parts.pop()], meter.bound, meter.noise_multiplier, STATISTICS)
-        # By the batch's public size: the number of records that were drawn is secret.
-        mean = noisy_sum(parts, clip_norm, plan.noise_multiplier, GRADIENT) / batch_size
+            after["statistics"] += noisy_sum(
+                [parts.pop()], meter.bound, meter.noise_multiplier, STATISTICS, people
+            )
+        # By the batch's public size: how many were drawn is secret.
+        mean = noisy_sum(parts, clip_norm, plan.noise_multiplier, GRADIENT, beside) / batch_size
+        if "share" in kept:
+            mean /= kept["share"]
         gradients = packing.unpack(collections.OrderedDict({packing.UPDATE: [mean]}), shapes)
         if strength := training.proximal_strength:
             gradients = [
@@ -111,6 +140,10 @@ def _private_step(model: Model, meter: Meter, training: Training) -> Callable[[A
 
 
 def _client_work(model: Model, meter: Meter, training: Training, weights_type: tff.Type) -> Any:
+    plan = training.privacy
+    assert plan is not None and plan.request.records is not None
+    batches, lists_sites = batch_type(model, plan), bool(plan.request.records.sizes)
+
     @tff.tensorflow.computation(weights_type)
     def begin(weights: ModelWeights) -> Any:
         specs = tuple(tf.TensorSpec(weight.shape) for weight in weights.trainable)
@@ -120,10 +153,12 @@ def _client_work(model: Model, meter: Meter, training: Training, weights_type: t
         )
         if isinstance(meter, NoisedMeter):
             kept["statistics"] = _no_statistics(meter)
+        if lists_sites:
+            kept["share"] = tf.constant(1.0)  # It is graphs.SITE_SHARE.
         return kept
 
     kept_type = begin.type_signature.result
-    step = tff.tensorflow.computation(_private_step(model, meter, training), kept_type, batch_type(model))
+    step = tff.tensorflow.computation(_private_step(model, meter, training), kept_type, batches)
 
     @tff.tensorflow.computation(kept_type)
     def finish(kept: Any) -> Any:
@@ -138,7 +173,7 @@ def _client_work(model: Model, meter: Meter, training: Training, weights_type: t
     @tff.federated_computation(
         initialize.type_signature.result,
         tff.FederatedType(weights_type, tff.CLIENTS),
-        tff.FederatedType(tff.SequenceType(batch_type(model)), tff.CLIENTS),
+        tff.FederatedType(tff.SequenceType(batches), tff.CLIENTS),
     )
     def work(state: tff.Value, weights: tff.Value, client_data: tff.Value) -> Any:
         kept = tff.sequence_reduce(client_data, tff.federated_map(begin, weights), step)
@@ -161,7 +196,7 @@ def compose_training(
 
 
 def compose_evaluation(
-    model: Model, meter: Meter, report_goal: int, initialize: tff.Computation
+    model: Model, meter: Meter, plan: PrivacyPlan, report_goal: int, initialize: tff.Computation
 ) -> tff.templates.IterativeProcess:
     """The process takes the state that `initialize` makes, and gives it back unchanged."""
     assert isinstance(meter, NoisedMeter)
@@ -171,17 +206,17 @@ def compose_evaluation(
     def begin(weights: ModelWeights) -> Any:
         return collections.OrderedDict(received=weights, statistics=_no_statistics(meter))
 
-    @tff.tensorflow.computation(begin.type_signature.result, batch_type(model))
+    @tff.tensorflow.computation(begin.type_signature.result, batch_type(model, plan))
     def step(kept: Any, batch: Any) -> Any:
-        weights = kept["received"]
+        weights, (features, people) = kept["received"], features_and_people(model, batch)
         parts = by_record(
-            lambda one: [_statistics(meter, _score(model, weights, one, training=False))], batch
+            lambda one: [_statistics(meter, _score(model, weights, one, training=False))], features
         )
-        noised = noisy_sum(parts, meter.bound, meter.noise_multiplier, STATISTICS)
+        noised = noisy_sum(parts, meter.bound, meter.noise_multiplier, STATISTICS, people)
         return collections.OrderedDict(kept, statistics=kept["statistics"] + noised)
 
     @tff.federated_computation(
-        state_type, tff.FederatedType(tff.SequenceType(batch_type(model)), tff.CLIENTS)
+        state_type, tff.FederatedType(tff.SequenceType(batch_type(model, plan)), tff.CLIENTS)
     )
     def evaluate(state: tff.Value, client_data: tff.Value) -> Any:
         start = tff.federated_map(begin, tff.federated_broadcast(state.global_model_weights))

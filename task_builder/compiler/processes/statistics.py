@@ -18,8 +18,9 @@ from task_builder.compiler.processes.aggregator import build_aggregator
 from task_builder.compiler.processes.composing import dataset_type, initial_weights_of
 from task_builder.compiler.processes.local import ModelWeights, fold_batches
 from task_builder.compiler.processes.record_gradients import GRADIENT
-from task_builder.compiler.processes.record_steps import batch_type, noisy_sum
+from task_builder.compiler.processes.record_steps import batch_type, features_and_people, noisy_sum
 from task_builder.models.model import Model
+from task_builder.privacy.plan import PrivacyPlan
 from task_builder.runtime.raw_columns import LETTERS, NUMBER
 from task_builder.spec.tally import RECOUNT_THRESHOLD, THRESHOLD, Part, Tally
 from task_builder.spec.task import Training
@@ -128,7 +129,7 @@ def _whole_participants(tally: Tally, model: Model, frontier_type: tff.Type) -> 
 
 
 def _single_records(
-    tally: Tally, model: Model, frontier_type: tff.Type, noise: float
+    tally: Tally, model: Model, frontier_type: tff.Type, plan: PrivacyPlan
 ) -> tuple[tff.Type, Any]:
     """A site's data is one batch of all its records."""
 
@@ -136,20 +137,21 @@ def _single_records(
     def begin(frontier: Frontier) -> Any:
         return collections.OrderedDict(frontier=frontier, tally=tf.zeros([tally.size]))
 
-    @tff.tensorflow.computation(begin.type_signature.result, batch_type(model))
+    @tff.tensorflow.computation(begin.type_signature.result, batch_type(model, plan))
     def step(kept: Any, batch: Any) -> Any:
         votes = map(_votes, _children(tally, batch[0], kept["frontier"], by_row=True))
         parts = [[rows] for rows in (*_row_sums(tally, batch[0]), *votes)]
-        return collections.OrderedDict(
-            kept, tally=kept["tally"] + noisy_sum(parts, tally.bound, noise, GRADIENT)
+        noised = noisy_sum(
+            parts, tally.bound, plan.noise_multiplier, GRADIENT, features_and_people(model, batch)[1]
         )
+        return collections.OrderedDict(kept, tally=kept["tally"] + noised)
 
     finish = tff.tensorflow.computation(lambda kept: packing.marked(packing.pack([kept["tally"]])))
 
     def work(frontier: tff.Value, data: tff.Value) -> tff.Value:
         return tff.federated_map(finish, tff.sequence_reduce(data, tff.federated_map(begin, frontier), step))
 
-    return tff.SequenceType(batch_type(model)), work
+    return tff.SequenceType(batch_type(model, plan)), work
 
 
 def _noised_at_the_server(training: Training, specs: Any, variance: float) -> tuple[Any, Any]:
@@ -205,7 +207,7 @@ def compose_statistics(tally: Tally, model: Model, training: Training) -> tff.te
         return collections.OrderedDict(depth=0.0, prefixes=tuple(empty))
 
     if plan and plan.request.records:
-        data_type, work = _single_records(tally, model, root.type_signature.result, plan.noise_multiplier)
+        data_type, work = _single_records(tally, model, root.type_signature.result, plan)
     else:
         data_type, work = _whole_participants(tally, model, root.type_signature.result)
     if plan and not plan.request.records:

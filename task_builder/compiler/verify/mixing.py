@@ -82,7 +82,7 @@ def refuse_mixing(model: Model) -> None:
 
 def _refusal(message: str, help: str) -> InputError:
     return InputError.of(
-        f"with unit: RECORD each record has a gradient of its own, but {message}", help, field=_UNIT
+        f"with unit: RECORD or PERSON each record has a gradient of its own, but {message}", help, field=_UNIT
     )
 
 

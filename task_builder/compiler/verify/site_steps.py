@@ -1,4 +1,4 @@
-"""Fails a round of record-level privacy unless each step at a site is the mechanism that was accounted for.
+"""Fails a round that protects a record or a person unless each step at a site is the mechanism that was accounted for.
 
 Lowering has shown that records enter nothing but the step's sums: it cannot cut the graphs otherwise.
 """
@@ -20,7 +20,7 @@ from task_builder.compiler.verify.traffic import Traffic
 from task_builder.compiler.verify.verifier import NoisySumClaim, audit_failure, verify, wrong_noise
 from task_builder.runtime.data import encode_examples
 from task_builder.runtime.round import graphs
-from task_builder.runtime.round.graphs import CLIP_MARGIN, Port, Role, with_role
+from task_builder.runtime.round.graphs import CLIP_MARGIN, CLIP_SHARE, PERSON, Port, Role, with_role
 from task_builder.runtime.round.noise import NoiseStream
 from task_builder.runtime.round.runner import MISFITS, Program, Values
 from task_builder.runtime.round.seeding import is_random
@@ -67,6 +67,8 @@ def _faults(lowered: Lowered, claims: Mapping[str, NoisySumClaim]) -> Iterator[s
             yield f"{name} {fault}"
         if fault := _clip_fault(pool, each, claim.bound):
             yield f"{name} {fault}"
+        if lowered.round.schema.person and not _knows_people(lowered, steps, each):
+            yield f"{name} is not clipped by the person that each example names"
     if is_random(GraphDef.FromString(steps.step.graph_def)):
         yield "a site's step draws numbers that our runtime could not feed it"
     if _rows_mix(lowered, steps):
@@ -96,15 +98,15 @@ def _noise_fault(pool: NodePool, total: Port, draw: Port, flow: dataflow.StepFlo
 def _clip_fault(pool: NodePool, summed: RecordSum, bound: float) -> str:
     """Feeds made-up rows in place of the records', and holds the sum to the same thing in NumPy."""
     try:
-        graph = pool.cut([port for part in summed.rows for port in part], [summed.total])
+        graph = pool.cut([*(port for part in summed.rows for port in part), *summed.beside], [summed.total])
     except ValueError:
         return "depends on more than its records' rows, so the server or the data could change its clip"
     random, limit = np.random.default_rng(0), bound * (1 - CLIP_MARGIN)
     with contextlib.closing(Program(graph)) as program:
 
-        def total(*records: Values) -> np.ndarray:
+        def total(*records: Values, **beside: np.ndarray) -> np.ndarray:
             stacked = {name: np.stack([record[name] for record in records]) for name in records[0]}
-            return program.run(stacked)[summed.total.name]
+            return program.run(stacked | each_alone(len(records)) | beside)[summed.total.name]
 
         within, over, huge = (_rows(summed.rows, norm, random) for norm in (bound / 2, 1.5 * bound, 1e33))
         for record in (over, huge):
@@ -112,11 +114,45 @@ def _clip_fault(pool: NodePool, summed: RecordSum, bound: float) -> str:
                 return f"lets one record add a norm of {norm:.6g}, and the clip norm is {bound:.6g}"
         broken = {name: row.copy() for name, row in within.items()}
         broken[min(broken)][0] = np.nan
-        vectors = (_written_out(summed.rows, record) for record in (within, over))
-        expected = sum(vector * min(1, limit / probes.l2_norm([vector])) for vector in vectors)
+
+        def clipped(vector: np.ndarray) -> np.ndarray:
+            return vector * min(1, limit / probes.l2_norm([vector]))
+
+        small, large = (_written_out(summed.rows, record) for record in (within, over))
+        expected = clipped(small) + clipped(large)
         if not probes.l2_norm([total(within, broken, over) - expected]) <= _ROUNDING * bound:
             return "is not the sum of its records, each clipped alone, with zero for one that is not finite"
+        for share in (5, -5, np.nan):
+            if not probes.l2_norm([total(over, **{CLIP_SHARE: np.full(1, share)})]) <= bound:
+                return "lets a record's weight raise its clip norm"
+        if PERSON in [port.name for port in summed.beside]:
+            people = {PERSON: np.array([b"a", b"b", b"a", b"a", b"b"], object)}
+            expected = clipped(large) + clipped((small + large) / 2)
+            if (
+                not probes.l2_norm([total(over, within, over, over, over, **people) - expected])
+                <= _ROUNDING * bound
+            ):
+                return "is not the sum of its people's means, each clipped as one"
+            firsts = [part[0].name for part in summed.rows]
+            opposite = huge | {name: -np.nextafter(huge[name], 0, dtype=huge[name].dtype) for name in firsts}
+            if not probes.l2_norm([total(huge, opposite, **{PERSON: np.array([b"a"] * 2, object)})]) <= bound:
+                return "lets a person whose records nearly cancel add more than the clip norm"
     return ""
+
+
+def each_alone(count: int) -> Values:
+    """What a clip may take beside the rows of so many records, if each is another person's and has the whole norm."""
+    return {PERSON: np.array([b"%d" % number for number in range(count)], object), CLIP_SHARE: np.ones(count)}
+
+
+def _knows_people(lowered: Lowered, steps: graphs.Steps, summed: RecordSum) -> bool:
+    schema, people = lowered.round.schema, np.array([b"a", b"b", b"a", b"c"], object)
+    assert schema.person
+    graph = lowered.pool.cut(steps.clip.inputs, [port for port in summed.beside if port.name == PERSON])
+    examples = encode_examples(schema, next(mixing.crossed_batches(schema)) | {schema.person.name: people})
+    with contextlib.closing(Program(graph)) as program:
+        found = program.run({graphs.EXAMPLES: np.array(examples, object)})
+    return np.array_equal(found.get(PERSON, ()), people)
 
 
 def _rows(parts: Sequence[Sequence[Port]], norm: float, random: np.random.Generator) -> Values:

@@ -204,7 +204,8 @@ def _untested(bundle: Bundle, plan: PrivacyPlan) -> Iterator[str]:
         yield "Nothing that the report lists as not covered is tested."
     if plan.request.records:
         yield (
-            "A canary stood in for one record's gradient in a site's step, as stored under rounds/. How gradients "
+            f"A canary stood in for one {plan.request.unit.value}'s gradient in a site's step, as stored under "
+            "rounds/. How gradients "
             "are computed, the site's ledger and the job's own copy of the graphs are not tested."
         )
     else:

@@ -12,6 +12,7 @@ import numpy as np
 from task_builder.compiler.graph.nodes import node_name
 from task_builder.compiler.graph.pool import pool_of
 from task_builder.compiler.processes.record_gradients import GRADIENT
+from task_builder.compiler.verify.site_steps import each_alone
 from task_builder.privacy.plan import PrivacyRequest
 from task_builder.runtime.round.graphs import MODEL_ROLES, Graph, Port, Role, Round, Steps, with_role
 from task_builder.runtime.round.noise import NoiseStream
@@ -21,6 +22,7 @@ from task_builder.support.diagnostics import TaskBuilderError
 
 # A canary's norm, in clip norms. A tree would zero it above 100.
 OVERSIZE = 10
+_MOST_ROWS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +124,7 @@ class Server:
 
 
 class Site:
-    """A site's private step: a canary stands in for a record's gradient, and a step for a round."""
+    """A site's private step: a canary stands in for a record's gradient or a person's few, and a step for a round."""
 
     name = ""
     is_sparse = True  # A dense layer's gradient enters the clip as an outer product.
@@ -135,7 +137,9 @@ class Site:
         self._starts = np.cumsum([0, *(math.prod(_widths(part)) for part in self._parts)])
         sums = [port for port in steps.step.inputs if port.name == GRADIENT]
         (self._tap,) = _taps(round_, steps.step, sums, steps.step.outputs)
-        self._clip = Program(_cut(steps.clip, [port for part in self._parts for port in part], [self._sum]))
+        inputs = [*(port for part in self._parts for port in part), *round_.beside_rows]
+        self._clip = Program(_cut(steps.clip, inputs, [self._sum]))
+        self._most_rows = min(steps.most_rows, _MOST_ROWS)
         self._step = Program(dataclasses.replace(steps.step, outputs=(*steps.step.outputs, self._tap)))
         self._zeros = {port.name: np.zeros(port.fixed_shape) for port in steps.clip.outputs}
         with Runner(round_) as runner, contextlib.closing(Program(steps.begin)) as begin:
@@ -164,7 +168,8 @@ class Site:
             ):
                 rows[port.name][record, column] = 1
             rows[part[0].name][record] *= sign * OVERSIZE * self._clip_norm
-        return rows
+        # Were a person's rows clipped one by one, the canary would count several times.
+        return {name: each.repeat(self._most_rows, 0) for name, each in (rows | each_alone(count)).items()}
 
     def release(self, total: np.ndarray, seed: Seed) -> np.ndarray:
         if self._steps_done % self._steps.count == 0:

@@ -102,7 +102,7 @@ class Rehearsal:
                 datasets.training.count, len(datasets.training.ids), simulated_clients.least_examples(rules)
             )
         if self.target != EDGE:
-            sites = simulated_clients.sites_for(datasets, rules)
+            sites = simulated_clients.sites_for(datasets, rules, self._schema.person)
             simulated_clients.require_enough(
                 rules, self._rounds, [site.phases for site in sites], as_devices=False
             )

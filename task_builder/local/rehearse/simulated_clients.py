@@ -9,10 +9,13 @@ from task_builder.local.rehearse.participants import Participants
 from task_builder.local.rehearse.server_folder import evaluated_rounds
 from task_builder.local.runs.datasets import Datasets
 from task_builder.runtime.data import Clients, write_records
+from task_builder.runtime.people import rows_by_person
 from task_builder.runtime.round.graphs import EVALUATION, TRAINING
 from task_builder.runtime.round.participation import Limits
+from task_builder.runtime.schema import Feature
 from task_builder.runtime.server.rules import EvaluationRules, Rules, TrainingRules
 from task_builder.runtime.site.ledger import BUDGET_SETTING
+from task_builder.spec.resolve.records import site_name
 from task_builder.support.diagnostics import InputError
 from task_builder.targets.nvflare.job import settings
 
@@ -57,8 +60,8 @@ def devices_for(datasets: Datasets, rules: Rules) -> list[Device]:
     ]
 
 
-def sites_for(datasets: Datasets, rules: Rules) -> list[Site]:
-    """The server may ask any site for either phase, so held-out data is dealt out to the sites in turn."""
+def sites_for(datasets: Datasets, rules: Rules, person: Feature | None = None) -> list[Site]:
+    """The server may ask any site for either phase, so held-out data is dealt out, unless it names the sites."""
     clients = datasets.training if rules.training else datasets.evaluation
     if (count := len(clients.ids)) > MOST_SITES:
         raise InputError.of(
@@ -66,11 +69,11 @@ def sites_for(datasets: Datasets, rules: Rules) -> list[Site]:
             "since each takes half a gigabyte of memory",
             f"deal the examples out anew with --split {MOST_SITES} or fewer; for devices, build the edge target",
         )
-    sites = []
+    sites, is_listed = [], bool(rules.records and rules.records.sizes)
     for index in range(count):
         examples = dict.fromkeys(rules.phases, clients.examples(index))
         if rules.training and datasets.held_out:
-            examples[EVALUATION] = _held_out_share(datasets, index, count)
+            examples[EVALUATION] = _held_out_share(datasets, index, count, person)
             if len(examples[EVALUATION]) < least_examples(rules):
                 message = (
                     f"--eval_data is too small to give each of the {count:,} sites examples to evaluate on"
@@ -79,15 +82,20 @@ def sites_for(datasets: Datasets, rules: Rules) -> list[Site]:
                     "give it a client for each site, or no client column, so that its examples are dealt out"
                 )
                 raise InputError.of(message, help)
-        sites.append(Site(f"site-{index + 1}", examples))
+        sites.append(Site(site_name(clients.ids[index]) if is_listed else f"site-{index + 1}", examples))
     return sites
 
 
-def _held_out_share(datasets: Datasets, place: int, sites: int) -> list[bytes]:
-    clients = datasets.evaluation
+def _held_out_share(datasets: Datasets, place: int, sites: int, person: Feature | None) -> list[bytes]:
+    clients, own = datasets.evaluation, datasets.training.ids[place]
     indices = range(len(clients.ids))
     if datasets.pooled:
-        return [example for index in indices for example in clients.examples(index)][place::sites]
+        examples = [example for index in indices for example in clients.examples(index)]
+        if person:
+            return [examples[row] for rows in rows_by_person(examples, person)[place::sites] for row in rows]
+        return examples[place::sites]
+    if sorted(clients.ids) == sorted(datasets.training.ids):
+        return clients.examples(clients.ids.index(own))
     return [example for index in indices[place::sites] for example in clients.examples(index)]
 
 

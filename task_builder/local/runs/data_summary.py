@@ -41,6 +41,7 @@ def summary(
         order = ", from left to right" if found.by_position and len(found.inputs) > 1 else ""
         roles = f" Label: {listed(found.label)}." if found.label else ""
         roles += f" Weight: {quoted(found.weight)}." if found.weight else ""
+        roles += f" Person: {quoted(found.person)}." if found.person else ""
         yield f"  Inputs{order}: {listed(found.inputs)}.{roles} Ignored: {ignored}."
     for what, by_column in (
         ("Missing values filled" if label else "Missing values", found.filled),

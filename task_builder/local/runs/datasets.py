@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle, read_config
 from task_builder.local.runs.data_summary import sampled_examples, summary
+from task_builder.local.runs.holding_out import people_in
 from task_builder.local.runs.input_scale import reads_unscaled, scale_warnings
 from task_builder.local.runs.options import SimulationOptions
 from task_builder.local.runs.run_folder import Listener
@@ -17,9 +18,11 @@ from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.runtime.data import Clients, DataError, Split, open_clients
 from task_builder.runtime.data.clients import Findings
 from task_builder.runtime.data.columns import why_sites_refuse
+from task_builder.runtime.data.errors import listed, quoted
 from task_builder.runtime.data_settings import folded
-from task_builder.runtime.schema import ExampleSchema
+from task_builder.runtime.schema import ExampleSchema, Feature
 from task_builder.spec.resolve.data import data_settings
+from task_builder.spec.resolve.records import site_name
 from task_builder.support.diagnostics import Diagnostic, printable, warning
 from task_builder.support.user_files import PathLike
 
@@ -83,6 +86,7 @@ def open_datasets(
     # A resumed run needs the same clients, so a run without a seed deals them as seed 0 does.
     split = Split(options.split, options.label_skew, options.seed or 0) if options.split else None
     with contextlib.closing(open_data(data, split=split)) as training:
+        _require_listed(training, config)
         lines = tuple(summary("Data", training, schema, settings, pooled=False))
         if for_sites and training.findings.by_position:
             training.findings.warn("sites", f"{data}: {why_sites_refuse(training.findings.inputs)}")
@@ -96,8 +100,43 @@ def open_datasets(
             by_name = functools.partial(open_data, settings=named)
             held_out, pooled = _open_held_out(options.eval_data, by_name, config, shares)
         with contextlib.closing(held_out):
+            if schema.person:
+                _refuse_shared_people(training, held_out, schema.person, by_site=not (pooled or split))
             lines += tuple(summary("Held-out data", held_out, schema, settings, pooled=pooled))
             yield Datasets(training, held_out, pooled, lines)
+
+
+def _require_listed(clients: Clients, config: TaskConfig) -> None:
+    """A task that lists its sites has no others."""
+    sites, names = (
+        [site.name for site in config.differential_privacy.sites],
+        list(map(site_name, clients.ids)),
+    )
+    for client, name in zip(clients.ids, names, strict=True) if sites else ():
+        if name not in sites or names.count(name) > 1:
+            found = "is none" if name not in sites else "and another client are the same one"
+            raise DataError(
+                f"the client {quoted(client)} {found} of the task's sites, {listed(sites)}; name each client "
+                "after its site, in the client column or as a file in a folder, and leave out --split"
+            )
+
+
+def _refuse_shared_people(training: Clients, held_out: Clients, person: Feature, *, by_site: bool) -> None:
+    """Two sites may give two people one id, so without sites on both sides it is only a warning."""
+    trained, judged = people_in(training, person), people_in(held_out, person)
+    way_out = (
+        "the model would be judged on people that it was trained on, so keep each person's rows on one side"
+    )
+    if not by_site:
+        if shared := set().union(*trained.values()) & set().union(*judged.values()):
+            found = f"{len(shared):,} ids in --eval_data are in --data too"
+            held_out.findings.warn("people", f"{found}; if they are the same people, {way_out}")
+        return
+    for site, people in judged.items():
+        if shared := people & trained.get(site, set()):
+            raise DataError(
+                f"{len(shared):,} people of {quoted(site)} are in both --data and --eval_data; {way_out}"
+            )
 
 
 def doubt_scale(clients: Clients, schema: ExampleSchema, bundle: Bundle) -> None:

@@ -8,7 +8,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from task_builder.bundle.contents import read_round
 from task_builder.bundle.reading import Bundle
 from task_builder.compiler.graph.internals import GraphDef
 from task_builder.compiler.graph.nodes import needed_nodes, node_name
+from task_builder.compiler.processes.record_gradients import STATISTICS
 from task_builder.local.runs.metric_names import CLIPPED_SHARE, EVAL, NON_FINITE, TRAIN, is_score, short_name
 from task_builder.local.simulate.devices import GraphDevice, LiteRtDevice
 from task_builder.models.vocabularies import UNKNOWN_TOKEN
@@ -28,11 +29,13 @@ from task_builder.runtime.round import graphs
 from task_builder.runtime.round.graphs import CLIP_MARGIN, Role, with_role
 from task_builder.runtime.round.runner import MISFITS, Program, Runner, Values
 from task_builder.runtime.round.seeding import Seed
+from task_builder.spec.resolve.records import site_name
 from task_builder.support.diagnostics import InputError, printable, quoted
 from task_builder.targets.odp.phone import DeviceRunner
 
 # Each metric is a quotient of sums. Scaling them up leaves it as it is, and puts the server's rounding out of sight.
 _MAGNIFIER = 2.0**30
+_VECTORS = (Role.BOUNDED_STATISTICS, Role.NOISED_STATISTICS)
 
 
 class Use(enum.IntEnum):
@@ -72,7 +75,9 @@ class RoundPlayer:
 
     def __init__(self, bundle: Bundle | graphs.Round, phase: str, device_runtime: str = "tensorflow") -> None:
         """A round that is in no bundle runs in TensorFlow."""
-        self.runner = Runner(read_round(bundle, phase) if isinstance(bundle, Bundle) else bundle)
+        self.runner = Runner(
+            _with_excess(read_round(bundle, phase) if isinstance(bundle, Bundle) else bundle)
+        )
         client = self.runner.round.client
         self._graph_device: GraphDevice | None = None
         self._run_client: Callable[[Values, Sequence[bytes], Seed], Values] = self.runner.client
@@ -89,11 +94,14 @@ class RoundPlayer:
             client.outputs, Role.UPDATE, Role.UNCLIPPED_COUNT, Role.DEVICE_COUNT, Role.BOUNDED_STATISTICS
         )
         self._server = Use.SERVER if phase == layout.TRAINING else Use.EVALUATION_SERVER
-        self._vector = next((port.name for port in with_role(client.outputs, Role.BOUNDED_STATISTICS)), None)
+        self._vector = next((port.name for port in with_role(client.outputs, *_VECTORS)), None)
         self._exact = ExactMetrics(self.runner.round.result) if self._vector else None
         # A tally is within its bound by construction, so there is no clipped share to tell.
         clips = with_role(client.inputs, Role.CLIP_NORM) if self.runner.round.schema.label else ()
         self._clip_norm = next((port.name for port in clips), None)
+        self._tells_clipped = bool(
+            self._clip_norm or (self.runner.round.excess and self.runner.round.schema.label)
+        )
         self._update = [port.name for port in with_role(client.outputs, Role.UPDATE)]
         self._threads = len(os.sched_getaffinity(0))
         self._pool = concurrent.futures.ThreadPoolExecutor(self._threads)
@@ -112,8 +120,14 @@ class RoundPlayer:
     @property
     def metric_names(self) -> list[str]:
         released = [short_name(port.name.removeprefix(graphs.METRIC)) for port in self.runner.round.metrics]
-        local = [*self._exact.names, self._prefix + NON_FINITE] if self._exact else []
-        return [f"{self._prefix}clients", *released, *local, *([CLIPPED_SHARE] if self._clip_norm else [])]
+        steps = self.runner.round.steps
+        local = [*self._exact.names, *[self._prefix + NON_FINITE] * (not steps)] if self._exact else []
+        by_site = [
+            name
+            for site in (steps.sizes if steps else ())
+            for name in self.runner.site_metric_names(site).values()
+        ]
+        return [f"{self._prefix}clients", *released, *local, *[CLIPPED_SHARE] * self._tells_clipped, *by_site]
 
     def play(
         self,
@@ -128,15 +142,19 @@ class RoundPlayer:
     ) -> tuple[Values, dict[str, float]]:
         """Returns the next state and the metrics. In the sums that get noise, a client counts `scale` times.
 
-        `on_norms` is told the norm of each update as it was sent, if updates are clipped.
+        `on_norms` is told the norm of each update as it was sent, if updates are clipped. Within a site it is told
+        each drawn record's or person's norm before the clip, over its limit.
         """
         broadcast = self.runner.broadcast(state)
         norms, silent = [], []
+        sites = {index: _AtSite(site_name(clients.ids[index])) for index in cohort if self.runner.round.steps}
 
         def work(index: int) -> Values:
-            examples = clients.examples(index)
+            examples, seed = clients.examples(index), seeds.of(Use.CLIENT, round_number, index)
             try:
-                upload = self._run_client(broadcast, examples, seeds.of(Use.CLIENT, round_number, index))
+                if sites:
+                    return sites[index].run(self.runner, broadcast, examples, seed)
+                upload = self._run_client(broadcast, examples, seed)
             except (*MISFITS, InputError, DeviceError) as failure:
                 raise _misfit(clients.ids[index], self._prefix, failure) from failure
             if self._clip_norm:
@@ -158,11 +176,14 @@ class RoundPlayer:
         sums = self.runner.add_up(uploads())
         for port in self._aggregator_sums:
             sums[port.name] *= scale
-        local = (
-            self._exact.of(state, sums) | {self._prefix + NON_FINITE: float(sum(silent))}
-            if self._exact
-            else {}
-        )
+        local: dict[str, float] = {}
+        if self._exact and self._vector and sites:
+            exact = sum((each.statistics for each in sites.values()), np.zeros_like(sums[self._vector]))
+            local = self._exact.of(state, {self._vector: exact})
+        elif self._exact:
+            local = self._exact.of(state, sums) | {self._prefix + NON_FINITE: float(sum(silent))}
+        for each in sites.values():
+            local |= each.metrics
         state, released = self.runner.finish(state, sums, seeds.of(self._server, round_number))
         metrics = {f"{self._prefix}clients": float(len(cohort))} | {
             short_name(n): v for n, v in released.items()
@@ -174,7 +195,37 @@ class RoundPlayer:
             clipped = np.array(norms) >= broadcast[self._clip_norm] * (1 - 2 * CLIP_MARGIN)
             metrics[CLIPPED_SHARE] = float(np.mean(clipped)) if norms else math.nan
             on_norms(norms)
+        elif self._tells_clipped:
+            norms = [norm for each in sites.values() for norm in each.excess]
+            metrics[CLIPPED_SHARE] = float(np.mean(np.array(norms) > 1)) if norms else math.nan
+            on_norms(norms)
         return state, metrics | local
+
+
+def _with_excess(round_: graphs.Round) -> graphs.Round:
+    if not (steps := round_.steps) or set(round_.excess) <= set(steps.clip.outputs):
+        return round_
+    clip = dataclasses.replace(steps.clip, outputs=(*steps.clip.outputs, *round_.excess))
+    return dataclasses.replace(round_, steps=dataclasses.replace(steps, clip=clip))
+
+
+@dataclasses.dataclass
+class _AtSite:
+    """One site's round, with what a real site would keep to itself."""
+
+    name: str
+    statistics: Any = 0.0  # Before their noise.
+    excess: list[float] = dataclasses.field(default_factory=list)
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    def run(self, runner: Runner, broadcast: Values, examples: Sequence[bytes], seed: Seed) -> Values:
+        upload = runner.client(broadcast, examples, seed, site=self.name, watch=self._watch)
+        self.metrics = runner.site_metrics(self.name, upload)
+        return runner.weighed(upload, self.name)
+
+    def _watch(self, found: Values) -> None:
+        self.statistics = self.statistics + found.get(STATISTICS, 0.0)
+        self.excess += np.ravel(found.get(graphs.EXCESS, ())).tolist()
 
 
 def _misfit(client: str, prefix: str, failure: Exception) -> InputError:
@@ -212,7 +263,7 @@ class ExactMetrics:
 
     def of(self, state: Values, sums: Values) -> dict[str, float]:
         draws = {port.name: np.zeros(port.fixed_shape) for port in with_role(self._inputs, Role.NOISE)}
-        totals = {p.name: sums[p.name] * _MAGNIFIER for p in with_role(self._inputs, Role.BOUNDED_STATISTICS)}
+        totals = {p.name: sums[p.name] * _MAGNIFIER for p in with_role(self._inputs, *_VECTORS)}
         found = self._program.run(state | draws | totals)
         has_data = all(total[0] > 0 for total in totals.values())
         return {name: float(value) if has_data else np.nan for name, value in found.items()}

@@ -98,7 +98,9 @@ class Tuner:
         except InputError as failure:
             raise InputError(*map(self.spec.locate, failure.diagnostics)) from failure
         goal = Goal.of(self.options.metric, (metric.choice for metric in metrics))
-        opened = open_datasets(data, model.schema, self.resolution.config, self.options.for_simulation())
+        opened = open_datasets(
+            data, task.schema_for(model.schema), self.resolution.config, self.options.for_simulation()
+        )
         datasets = stack.enter_context(opened)
         for line in datasets.summary:
             self.notify(line)

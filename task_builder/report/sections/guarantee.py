@@ -1,6 +1,7 @@
 """The privacy statement and the warnings, laid out."""
 
 from task_builder.privacy.figures import at_most, exactly
+from task_builder.privacy.plan import Unit
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskMode
@@ -50,7 +51,9 @@ def mechanism_line(report: TaskReport) -> str:
         f"{mechanism.type}{' (chosen by AUTO)' if mechanism.chosen_automatically else ''}, {bands}"
         f"{'tuned for the final model, ' * mechanism.tuned_for_final_model}"
         f"{'initial ' if mechanism.HasField('clipped_count_stddev') else ''}"
-        f"clip norm {exactly(mechanism.clip_norm)}{' for each record' if report.privacy.HasField('records') else ''}"
+        f"clip norm {exactly(mechanism.clip_norm)}"
+        + f" for each {unit_of(report).value}"
+        * unit_of(report).within_a_site
     )
 
 
@@ -81,7 +84,8 @@ def statement(report: TaskReport) -> Section:
             f"At most {most:,} of {counted(participation.rounds, 'round')}"
             + (f", at least {gap:,} apart." if gap > 1 else "."),
         ),
-        ("Steps at a site", _steps(privacy.records) if unit_of(report).within_a_site else ""),
+        ("Steps at a site", _steps(privacy.records, unit_of(report))),
+        ("Sites", ", ".join(f"{each.name} ({each.size:,})" for each in privacy.records.sites)),
         ("Accountant", privacy.accountant),
         ("ρ (zCDP)", at_most(privacy.rho) + unsampled),
         ("Sensitivity²", at_most(privacy.sensitivity_squared) + unsampled),
@@ -89,13 +93,14 @@ def statement(report: TaskReport) -> Section:
     return Section(title, [facts])
 
 
-def _steps(records: PrivacyReport.Records) -> str:
+def _steps(records: PrivacyReport.Records, unit: Unit) -> str:
+    if not unit.within_a_site:
+        return ""
+    drawn = f"draws {records.batch_size:,} in {records.records_per_site:,} {unit.plural} on average"
     if records.batch_size == records.records_per_site:
-        return f"{records.steps_in_a_round:,} in a round, each of which takes every record."
-    return (
-        f"{records.steps_in_a_round:,} in a round, each of which draws {records.batch_size:,} in "
-        f"{records.records_per_site:,} records on average."
-    )
+        drawn = f"takes every {unit.value}"
+    rows = f", with up to {counted(records.max_examples_per_person, 'row')} of each" * (unit is Unit.PERSON)
+    return f"{records.steps_in_a_round:,} in a round, each of which {drawn}{rows}."
 
 
 def all_tasks(report: TaskReport) -> Section:
@@ -133,7 +138,7 @@ def noised_metrics(report: TaskReport) -> Section:
         return Section(title, [])
     over = "participants"
     if unit_of(report).within_a_site:
-        over = "records; the figures for evaluation take each site to hold records_per_site for it"
+        over = f"{unit_of(report).plural}; the figures for evaluation take each site to hold its stated size for it"
     text = (
         f"{metrics.share * 100:g}% of the budget pays for noise on the metrics, which are means over {over}. "
         "Each standard error is for one round at the report goal, as a share of the metric's range. The loss, and "

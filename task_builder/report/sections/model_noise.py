@@ -54,7 +54,7 @@ def too_much_noise(report: TaskReport) -> Section:
         "Train fewer parameters: freeze layers, use LoRA, or choose a smaller model.",
     ]
     if unit_of(report).within_a_site:
-        ways[0] = "Raise batch_size, or add sites or records."
+        ways[0] = f"Raise batch_size, or add sites or {unit_of(report).plural}."
     elif report.task.report_goal < 100 or any(
         Unit.RECORD in each.protects for each in targets_named(report.task.targets)
     ):

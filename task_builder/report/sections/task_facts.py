@@ -124,7 +124,13 @@ def example_schema(report: TaskReport) -> Section:
     rows = [
         (
             each.name,
-            "label" if each.is_label else "weight" if each.is_weight else "input",
+            "label"
+            if each.is_label
+            else "weight"
+            if each.is_weight
+            else "person"
+            if each.is_person
+            else "input",
             each.stored_as,
             tensor_type(each.dtype, each.shape),
         )

@@ -61,7 +61,7 @@ def traffic(report: TaskReport) -> Section:
         "framing and compression. "
     )
     if unit_of(report).within_a_site:
-        text += "A site clips each record and adds the noise in each step, before it sends anything. "
+        text += f"A site clips each {unit_of(report).value} and adds the noise in each step, before it sends anything. "
         text += "The value devices is always 1."
     else:
         text += "Noise is added to a sum on the server."

@@ -11,6 +11,7 @@ from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.report.statement.columns import column_entries
 from task_builder.runtime.round.graphs import Role
+from task_builder.runtime.schema import ExampleSchema
 from task_builder.spec.task import Algorithm, Task, Training
 from task_builder.support.diagnostics import Diagnostic, Location, first_few
 from task_builder.targets.target import Target
@@ -174,13 +175,14 @@ def model_entry(model: "Model") -> TaskReport.ModelSummary:
     )
 
 
-def schema_entries(model: "Model") -> Iterable[TaskReport.Feature]:
-    for feature in model.schema.features:
+def schema_entries(schema: ExampleSchema) -> Iterable[TaskReport.Feature]:
+    for feature in schema.features:
         yield TaskReport.Feature(
             name=feature.name,
             stored_as=feature.stored_as,
             dtype=feature.dtype,
             shape=feature.shape,
-            is_label=feature in model.schema.labels,
-            is_weight=feature == model.schema.weight,
+            is_label=feature in schema.labels,
+            is_weight=feature == schema.weight,
+            is_person=feature == schema.person,
         )

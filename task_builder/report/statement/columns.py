@@ -66,7 +66,7 @@ def noise(tally: Tally, plan: PrivacyPlan) -> str:
             f"A bin or a category has a standard error of {_rounded(tally.count_error(plan))} rows."
         )
     if tally.trees:
-        needed, who = tally.holders_needed(plan), "records" if plan.request.records else "participants"
+        needed, who = tally.holders_needed(plan), plan.request.unit.plural
         has_words = any(part.column.splits for part in tally.trees)
         sentences.append(
             f"To be found nine times in ten, {'a word' if has_words else 'an unlisted category'} needs about "

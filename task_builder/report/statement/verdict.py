@@ -57,6 +57,8 @@ def has_total(report: TaskReport) -> bool:
 
 
 def unit_of(report: TaskReport) -> Unit:
+    if report.privacy.records.sites_per_person:
+        return Unit.PERSON
     return Unit.RECORD if report.privacy.HasField("records") else Unit.PARTICIPANT
 
 

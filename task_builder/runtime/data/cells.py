@@ -219,25 +219,27 @@ def _is_rounded(text: str) -> bool:
     return is_cut or abs(float(text.replace(",", "."))) >= 2**53
 
 
-def read_ids(cells: Cells, exact_bits: int = 53) -> list[str]:
-    """`exact_bits` is the precision of any floats among them."""
+def read_ids(cells: Cells, exact_bits: int = 53, *, may_be_missing: bool = False) -> list[str]:
+    """`exact_bits` is the precision of any floats among them. One that may be missing is then empty."""
 
     def client_id(cell: Any) -> str:
         if isinstance(cell, bytes):
             cell = cell.decode(errors="backslashreplace")
         if is_missing(cell, in_text=True):
+            if may_be_missing:
+                return ""
             raise DataError(MISSING)
         if (isinstance(cell, float) and 2**exact_bits <= abs(cell) < math.inf) or (
             isinstance(cell, str) and _is_rounded(cell)
         ):
             raise DataError(
-                "is a long number that a spreadsheet or pandas has rounded, which merges clients; "
+                "is a long number that a spreadsheet or pandas has rounded, which merges clients or people; "
                 "go back to the data's source, and keep the ids as text"
             )
         if isinstance(cell, float | decimal.Decimal) and math.isfinite(cell) and cell == int(cell):
             cell = int(cell)
         if not isinstance(cell, int | str):
-            raise DataError("is not text or a whole number, as a client's id must be")
+            raise DataError("is not text or a whole number, as an id must be")
         return str(cell).encode(errors="backslashreplace").decode()
 
     if (

@@ -47,6 +47,7 @@ class Findings:
     by_position: bool = False  # Nothing but their order says which input is which.
     label: Sequence[str] = ()
     weight: str = ""
+    person: str = ""
     client: str = ""
     ignored: dict[str, None] = dataclasses.field(default_factory=dict)  # An ordered set.
     filled: collections.Counter = dataclasses.field(default_factory=collections.Counter)  # By column.

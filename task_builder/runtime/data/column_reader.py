@@ -37,18 +37,24 @@ class ColumnReader:
     def name(self) -> str:
         return self.table.names[self.column]
 
-    def ids(self, chunk: Chunk) -> list[str]:
+    def people(self, chunk: Chunk) -> np.ndarray:
+        """In the shape [rows, 1]. A row with no person gets an empty name, and no step draws it."""
+        names = self.ids(chunk, may_be_missing=True)
+        if "" in names:
+            self._warn("no person", chunk, names.index(""), "the row has no person, so it is not used")
+        return np.array([name.encode() for name in names], object)[:, np.newaxis]
+
+    def ids(self, chunk: Chunk, *, may_be_missing: bool = False) -> list[str]:
         given = chunk.cells[self.column]
         if isinstance(given, np.ndarray) and given.size != len(given):
             raise DataError(
                 f"{self.table.path}: each row of {quoted(self.name)} has shape {given.shape[1:]}, "
-                "but must be one client's id"
+                "but must be one id"
             )
         is_float = isinstance(given, np.ndarray) and given.dtype.kind == "f"
         with self._located(chunk, ()):
-            return cells.read_ids(
-                self._text_cells(chunk, ()), np.finfo(given.dtype if is_float else float).nmant + 1
-            )
+            bits = np.finfo(given.dtype if is_float else float).nmant + 1
+            return cells.read_ids(self._text_cells(chunk, ()), bits, may_be_missing=may_be_missing)
 
     def texts(self, chunk: Chunk, shape: Shape) -> np.ndarray:
         with self._located(chunk, shape, usual_fill=""):

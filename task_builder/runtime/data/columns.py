@@ -114,7 +114,7 @@ def find_columns(header: Names, wanted: Wanted) -> Columns:
     }
     named = ((f, raw.get(f.name) or _named_columns(header, f, wanted)) for f in schema.features)
     found = {feature: columns for feature, columns in named if columns}
-    unused = filter(None, [settings.client_column, *settings.ignore_columns])
+    unused = filter(None, [settings.client_column, settings.person_column, *settings.ignore_columns])
     ignored = {client, *(i for name in unused for i in header.matches(name))}
     by_position = False
     # The inputs last, so that the columns left for x are known.
@@ -149,6 +149,8 @@ def _named_columns(header: Names, feature: Feature, wanted: Wanted) -> list[int]
     """The columns that the spec names for the feature, or else the one that has the feature's own name."""
     if feature == wanted.schema.weight:
         return [header.require(feature.name, "correct data.weight_column in the spec")]
+    if feature == wanted.schema.person:
+        return [header.require(feature.name, "correct data.person_column in the spec")]
     is_label, label = feature in wanted.schema.labels, wanted.settings.of_label(feature.name)
     field, stated = "data.input_columns", wanted.settings.input_columns
     if is_label:

@@ -66,8 +66,13 @@ class RowReader:
         self._client = columns.client if read_clients and not table.groups_clients else None
         inputs, label = self._columns_of(self._schema.inputs), self._columns_of(self._schema.labels)
         weight = self._columns_of(filter(None, [self._schema.weight]))
+        person = self._columns_of(filter(None, [self._schema.person]))
         fills = {i: value for name, value in settings.fill_missing.items() for i in header.matches(name)}
-        roles = {self._client: False} | dict.fromkeys(label + weight, False) | dict.fromkeys(inputs, True)
+        roles = (
+            {self._client: False}
+            | dict.fromkeys(label + weight + person, False)
+            | dict.fromkeys(inputs, True)
+        )
         self._readers = {
             i: ColumnReader(table, i, findings, fills.get(i), is_input)
             for i, is_input in roles.items()
@@ -83,6 +88,7 @@ class RowReader:
             [table.names[i] for i in dict.fromkeys(each)] for each in (inputs, label)
         )
         findings.weight = "".join(table.names[i] for i in weight)
+        findings.person = "".join(table.names[i] for i in person)
         findings.by_position |= columns.by_position
         findings.client = "" if self._client is None else table.names[self._client]
         findings.ignored |= dict.fromkeys(
@@ -148,6 +154,8 @@ class RowReader:
     def _values(self, chunk: Chunk, feature: Feature) -> np.ndarray:
         """The feature's values as they are stored, in the shape [examples, values]."""
         columns, size = self._features[feature], size_of(feature)
+        if feature == self._schema.person:
+            return self._readers[columns[0]].people(chunk)
         if raw := self._raw.get(feature.name):
             pairs = zip(columns, raw, strict=True)
             parts = [self._readers[i].raw(chunk, column, self._mark_for) for i, column in pairs]

@@ -50,7 +50,7 @@ def open_clients(
         batches = reader.records(each for i in range(len(folder.ids)) for each in folder.examples(i))
     else:
         batches = reader.tables(source)
-    clients = SpooledClients(batches, str(source.path), schema.label, split, reader.findings)
+    clients = SpooledClients(batches, str(source.path), schema, split, reader.findings)
     for kind, caution in () if split else data_warnings.about_ids(clients.ids):
         reader.findings.warn(kind, f"{source.path}: {caution}")
     _doubt_raw_columns(source.path, reader.findings)
@@ -166,6 +166,7 @@ class _Reader:
         )
         read_clients, left_out = self.wanted.needs_clients, source.left_out
         optional = [*wanted.settings.fill_missing, *(column.name for column in wanted.settings.columns)]
+        optional += [wanted.schema.person.name] if wanted.schema.person else []
         for table in open_table(source).parts(optional):
             try:
                 reader = RowReader(table, wanted, self.findings, read_clients=read_clients, left_out=left_out)

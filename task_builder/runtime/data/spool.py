@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from ..schema import Feature
+from ..schema import ExampleSchema, Feature
 from .clients import Findings
 from .errors import DataError
+from .records import values_of
 from .rows import Batch
 from .split import Split, classes_of, deal
 
@@ -36,7 +37,7 @@ class SpooledClients:
         self,
         batches: Iterable[Batch],
         place: str,
-        label: Feature | None,
+        schema: ExampleSchema,
         split: Split | None,
         findings: Findings,
     ) -> None:
@@ -54,7 +55,7 @@ class SpooledClients:
             try:
                 self._database.executescript(_TABLES)
                 if split:
-                    self._deal(split, self._pool(batches), label, place)
+                    self._deal(split, self._pool(batches), schema, place)
                 else:
                     for batch in batches:
                         self._fingerprint(rows := _rows(batch.clients or (), batch.examples))
@@ -141,20 +142,31 @@ class SpooledClients:
                 self._database.execute("DELETE FROM pooled WHERE rowid = ?", [row])
             yield marshal.loads(data)
 
-    def _deal(self, split: Split, sizes: Sequence[int], label: Feature | None, place: str) -> None:
-        if (total := sum(sizes)) < split.clients:
-            raise DataError(
-                f"{place} has {total} examples, too few for {split.clients} clients; ask for fewer"
-            )
+    def _people(self, batches: int, person: Feature) -> np.ndarray:
+        """Each example's person, as a number."""
+        numbers: dict[bytes, int] = {}
+        names = (name for batch in self._pooled(batches) for name in values_of(batch, person).ravel())
+        return np.fromiter((numbers.setdefault(name, len(numbers)) for name in names), np.uint32)
+
+    def _deal(self, split: Split, sizes: Sequence[int], schema: ExampleSchema, place: str) -> None:
+        """A person's rows stay together, and go by the class of the first."""
+        people = self._people(len(sizes), schema.person) if schema.person else None
+        firsts = None if people is None else np.unique(people, return_index=True)[1]
+        if (total := sum(sizes) if firsts is None else len(firsts)) < split.clients:
+            found = f"{total} {'people' if schema.person else 'examples'}"
+            raise DataError(f"{place} has {found}, too few for {split.clients} clients; ask for fewer")
         if split.label_skew is None:
             classes = np.zeros(total, np.int16)
-        elif label is None:
+        elif schema.label is None:
             raise DataError(f"{place}: label skew needs a label, and this task has none; split without it")
         else:
-            classes = classes_of((each for batch in self._pooled(len(sizes)) for each in batch), label, place)
+            every = (each for batch in self._pooled(len(sizes)) for each in batch)
+            classes = classes_of(every, schema.label, place)[slice(None) if firsts is None else firsts]
         owners, positions = np.empty((2, total), np.uint32)
         for client, members in enumerate(deal(split, classes)):
             owners[members], positions[members] = client, np.arange(len(members))
+        if people is not None:
+            owners, positions = owners[people], np.arange(len(people), dtype=np.uint32)
         names = [f"{client:0{len(str(split.clients - 1))}}" for client in range(split.clients)]
         start = 0
         for examples in self._pooled(len(sizes), delete=True):

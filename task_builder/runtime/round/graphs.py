@@ -5,7 +5,7 @@
 `result` also takes standard normal draws. A value has the same port name in every graph that makes or takes it, and
 in every checkpoint.
 
-With record-level privacy, `client` takes no examples. It starts from what a site keeps after its private steps:
+Where each site adds the noise, `client` takes no examples. It starts from what a site keeps after its private steps:
 
     broadcast ─begin→ kept;  for each step:  kept, drawn examples ─clip→ sums;  kept, sums, draws ─step→ kept
 """
@@ -15,7 +15,7 @@ import enum
 import json
 import pathlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ..schema import ExampleSchema
@@ -33,6 +33,15 @@ METRIC = "metric/"
 RAW_UPDATE = "raw_update/"
 NOISE = "noise/"
 LOCAL = "local/"
+
+# Of a site whose size is listed, over the largest size. It is among what the site keeps, and the runner sets it.
+SITE_SHARE = "local/share"
+# What a clip may take for each record beside its rows: whose it is, and the share of the clip norm that it may use.
+PERSON, CLIP_SHARE = "person", "clip_share"
+# Each record's or person's norm over its limit, before the clip. Only a simulation reads it.
+EXCESS = "excess"
+
+BY_SITE = "site/"  # Starts the name of one site's metric, and the site's name follows.
 
 # Three of the statistics.
 LOSS, NUM_EXAMPLES, NON_FINITE = (STATISTICS + n for n in ("loss", "num_examples", "non_finite_devices"))
@@ -138,8 +147,16 @@ class Steps:
     clip: Graph  # Its sums may be added up over several calls.
     step: Graph  # Gives only what changes.
     count: int
-    odds: tuple[int, int]  # A step draws each record with a chance of the first in the second.
-    records_at_once: int  # In a call of `clip`. It bounds the memory.
+    odds: tuple[int, int]  # A step draws each record or person with a chance of the first in the second.
+    records_at_once: int  # In a call of `clip`, unless one person has more. It bounds the memory.
+    most_rows: int = 1  # Of one person, in a step.
+    sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)  # By site, if the task lists them.
+    report_goal: int = 1  # The metrics' standard errors are for the noise of so many sites.
+
+    def share_of(self, site: str) -> float:
+        """What a site's update weighs. It is 1 where sites are not listed, or where they send sums."""
+        is_weighed = any(port.name == SITE_SHARE for port in self.begin.outputs)
+        return self.sizes[site] / max(self.sizes.values()) if is_weighed else 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,11 +171,19 @@ class Round:
     # `result` for a server that cannot feed it noise. None if `result` takes none: it adds no noise, or it is
     # from a bundle of format 1, and draws its own.
     drawing_result: Graph | None = None
-    steps: Steps | None = None  # With record-level privacy.
+    steps: Steps | None = None  # Where each site adds the noise.
     # For the canaries: the noised update as it enters the optimizer, in `result` or else in `steps.step`; and a
     # record's gradient as it enters `steps.clip`.
     released: tuple[Port, ...] = ()
     gradient_rows: Rows = ()
+    beside_rows: tuple[Port, ...] = ()  # PERSON and CLIP_SHARE, where that clip takes them.
+    excess: tuple[Port, ...] = ()  # EXCESS, in that clip.
+
+    @property
+    def estimates(self) -> Graph:
+        """The part of `result` that turns sites' noised statistics into metrics."""
+        inputs = with_role(self.result.inputs, Role.NOISED_STATISTICS)
+        return Graph(self.result.graph_def, inputs, with_role(self.result.outputs, Role.DEVICE_METRIC))
 
     def graph(self, name: str) -> Graph | None:
         return getattr(self.steps if name in _STEP_GRAPHS else self, name, None)
@@ -178,6 +203,7 @@ class Round:
 
 _GRAPHS = ("initialize", "prepare", "client", "result", "protect", "drawing_result")
 _STEP_GRAPHS = ("begin", "clip", "step")
+_TAPS = ("released", "beside_rows", "excess")
 
 
 def named_weights(trainable: Sequence[T], non_trainable: Sequence[T]) -> dict[str, T]:
@@ -191,7 +217,7 @@ def named_weights(trainable: Sequence[T], non_trainable: Sequence[T]) -> dict[st
 def save_round(round_: Round, folder: pathlib.Path) -> None:
     folder.mkdir(parents=True)
     index: dict[str, Any] = {"schema": dataclasses.asdict(round_.schema)}
-    index["released"] = [vars(port) for port in round_.released]
+    index |= {name: [vars(port) for port in getattr(round_, name)] for name in _TAPS}
     index["gradient_rows"] = [[vars(port) for port in part] for part in round_.gradient_rows]
     if round_.steps:
         index["steps"] = {
@@ -225,7 +251,7 @@ def load_round(folder: pathlib.Path) -> Round:
     steps = None
     if rules := index.get("steps"):
         begin, clip, step = map(graph, _STEP_GRAPHS)
-        steps = Steps(begin, clip, step, rules["count"], tuple(rules["odds"]), rules["records_at_once"])
+        steps = Steps(begin, clip, step, **rules | {"odds": tuple(rules["odds"])})
     return Round(
         schema=from_plain(ExampleSchema, index["schema"]),
         initialize=graph("initialize"),
@@ -235,6 +261,6 @@ def load_round(folder: pathlib.Path) -> Round:
         protect=graph("protect") if "protect" in index else None,
         drawing_result=graph("drawing_result") if "drawing_result" in index else None,
         steps=steps,
-        released=ports(index.get("released", ())),
         gradient_rows=tuple(map(ports, index.get("gradient_rows", ()))),
+        **{name: ports(index.get(name, ())) for name in _TAPS},
     )

@@ -44,8 +44,14 @@ class NoiseStream:
     def sample(self, count: int, odds: tuple[int, int]) -> np.ndarray:
         """The indices that are drawn, each independently and with a chance of at most the first in the second."""
         chosen, out_of = odds
-        words = np.frombuffer(self._cipher.update(bytes(8 * count)), "<u8")
-        return np.flatnonzero(words <= np.uint64((chosen << 64) // out_of - 1))
+        return np.flatnonzero(self._words(count) <= np.uint64((chosen << 64) // out_of - 1))
+
+    def some(self, rows: np.ndarray, most: int) -> np.ndarray:
+        """At most so many of them, drawn evenly."""
+        return rows if len(rows) <= most else rows[np.argsort(self._words(len(rows)))[:most]]
+
+    def _words(self, count: int) -> np.ndarray:
+        return np.frombuffer(self._cipher.update(bytes(8 * count)), "<u8")
 
     def draw(self, shape: tuple[int, ...]) -> np.ndarray:
         draws = np.empty(math.prod(shape))

@@ -1,18 +1,21 @@
 """Runs a round's graphs in TensorFlow sessions."""
 
+import math
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Self
 
 import numpy as np
 import tensorflow as tf
 
+from ..people import rows_by_person
 from . import graphs, seeding
 from .noise import NoiseStream
 from .seeding import Seed
 
 Values = dict[str, np.ndarray]  # By port name.
 OnMisfit = Callable[[Exception], None]
+Watch = Callable[[Values], None]
 
 # What an example that does not fit the model raises. Such a failure cancels any loop beside it, which may report first.
 MISFITS = (tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError, tf.errors.CancelledError)
@@ -55,6 +58,18 @@ class Program:
             self._sessions.popitem()[1].close()
 
 
+def _in_calls(units: Sequence[np.ndarray], most: int) -> Iterator[tuple[int, Sequence[np.ndarray]]]:
+    """Runs of whole units with at most so many rows, or of one unit, each after the place of its first."""
+    start = rows = 0
+    for index, unit in enumerate(units):
+        if rows and rows + len(unit) > most:
+            yield start, units[start:index]
+            start, rows = index, 0
+        rows += len(unit)
+    if rows:
+        yield start, units[start:]
+
+
 class Runner:
     """The steps of a round. It keeps no count of rounds: its callers enforce the budget."""
 
@@ -95,54 +110,90 @@ class Runner:
         examples: Sequence[bytes],
         seed: Seed = None,
         on_misfit: OnMisfit | None = None,
+        *,
+        site: str = "",
+        watch: Watch = lambda _: None,
     ) -> Values:
-        """With `on_misfit`, a record that a private step cannot compute counts as zero, and it is told why."""
-        records = np.array(examples, object)
-        if self.round.steps:
-            return self._run(
-                "client", self._take_steps(self.round.steps, broadcast, records, seed, on_misfit)
-            )
-        return self._run("client", {**broadcast, graphs.EXAMPLES: records}, seed)
+        """With `on_misfit`, a record or person that a private step cannot compute counts as zero, and it is told why.
 
-    def _take_steps(
+        `site` is needed if the task lists its sites. `watch` sees the clipped sums before their noise.
+        """
+        records = np.array(examples, object)
+        if not (steps := self.round.steps):
+            return self._run("client", {**broadcast, graphs.EXAMPLES: records}, seed)
+        kept = self._run("begin", broadcast) | {
+            graphs.SITE_SHARE: np.asarray(steps.share_of(site), np.float32)
+        }
+        stream, noise = NoiseStream(seed), graphs.with_role(steps.step.inputs, graphs.Role.NOISE)
+        people = rows_by_person(records, person) if (person := self.round.schema.person) else None
+        # DP-SGD. Every step is taken and noised, even one that drew nobody.
+        for number in range(steps.count):
+            sums = {p.name: np.zeros(p.fixed_shape) for p in steps.clip.outputs if p.name != graphs.EXCESS}
+            if people is None:
+                units = list(stream.sample(len(records), steps.odds)[:, np.newaxis])
+            else:
+                within = NoiseStream(None if seed is None else (*seed, number))
+                units = [
+                    within.some(people[i], steps.most_rows) for i in stream.sample(len(people), steps.odds)
+                ]
+            for start, some in _in_calls(units, steps.records_at_once):
+                own_seed = None if seed is None else (*seed, number, start)
+                for found in self._clipped(kept, records, some, own_seed, on_misfit):
+                    watch(found)
+                    for name in sums:
+                        sums[name] += found[name]
+            kept |= self._run("step", kept | sums | {p.name: stream.draw(p.fixed_shape) for p in noise})
+        return self._run("client", kept)
+
+    def _clipped(
         self,
-        steps: graphs.Steps,
-        broadcast: Values,
+        kept: Values,
         records: np.ndarray,
+        units: Sequence[np.ndarray],
         seed: Seed,
         on_misfit: OnMisfit | None,
-    ) -> Values:
-        """DP-SGD. Every step is taken and noised, even one that drew no record."""
-        kept, stream = self._run("begin", broadcast), NoiseStream(seed)
-        for number in range(steps.count):
-            drawn = records[stream.sample(len(records), steps.odds)]
-            sums = {port.name: np.zeros(port.fixed_shape) for port in steps.clip.outputs}
-            for start in range(0, len(drawn), steps.records_at_once):
-                own_seed = None if seed is None else (*seed, number, start)
-                self._add_clipped(
-                    sums, kept, drawn[start : start + steps.records_at_once], own_seed, on_misfit
-                )
-            noise = graphs.with_role(steps.step.inputs, graphs.Role.NOISE)
-            kept |= self._run(
-                "step", kept | sums | {port.name: stream.draw(port.fixed_shape) for port in noise}
-            )
-        return kept
-
-    def _add_clipped(
-        self, sums: Values, kept: Values, records: np.ndarray, seed: Seed, on_misfit: OnMisfit | None
-    ) -> None:
+    ) -> Iterator[Values]:
+        """Each of `units` is the rows of one record or person. They must be in one call, to be clipped as one."""
         try:
-            for name, value in self._run("clip", kept | {graphs.EXAMPLES: records}, seed).items():
-                sums[name] += value
+            yield self._run("clip", kept | {graphs.EXAMPLES: records[np.concatenate(units)]}, seed)
         except MISFITS as failure:
             # A failure would tell the server that this record is there, and was drawn.
             if on_misfit is None:
                 raise
-            if len(records) == 1:
+            if len(units) == 1:
                 on_misfit(failure)
             else:
-                for half in np.array_split(records, 2):
-                    self._add_clipped(sums, kept, half, seed, on_misfit)
+                middle = (len(units) + 1) // 2
+                for half in (units[:middle], units[middle:]):
+                    yield from self._clipped(kept, records, half, seed, on_misfit)
+
+    def weighed(self, uploads: Values, site: str) -> Values:
+        """The server divides the sum of updates by that of their counts, so this makes it a mean by public sizes."""
+        if not self.round.steps or (share := self.round.steps.share_of(site)) == 1:
+            return uploads
+        ports = graphs.with_role(self.round.client.outputs, graphs.Role.UPDATE, graphs.Role.DEVICE_COUNT)
+        return uploads | {port.name: uploads[port.name] * np.float32(share) for port in ports}
+
+    def site_metric_names(self, site: str) -> dict[str, str]:
+        """By their ports, such as site/north/eval/loss. Empty unless the task lists that site."""
+        ports = self.round.estimates.outputs if self.round.steps and site in self.round.steps.sizes else ()
+        ends = {
+            port.name: port.name.removeprefix(graphs.METRIC).removeprefix("client_work/") for port in ports
+        }
+        return {port: f"{graphs.BY_SITE}{site}/{end}" for port, end in ends.items()}
+
+    def site_metrics(self, site: str, uploads: Values) -> dict[str, float]:
+        """From one site's statistics alone. It has noised those, so they cost nothing more."""
+        names, ports = self.site_metric_names(site), self.round.estimates.inputs
+        if not (self.round.steps and names and all(port.name in uploads for port in ports)):
+            return {}
+        # Metrics are quotients. Scaled so, one site's noise is as large as their standard errors take it to be.
+        scale = math.sqrt(self.round.steps.report_goal)
+        found = self._run("estimates", {port.name: uploads[port.name] * scale for port in ports})
+        return {
+            name: float(found[port]) / (scale if port.endswith(f"/{graphs.PARTICIPANTS}") else 1)
+            for port, name in names.items()
+        }
 
     def protect(self, broadcast: Values, update: Sequence[np.ndarray]) -> Values:
         """Returns the aggregator's uploads for an update: old minus new trainable weights, or a gradient."""

@@ -110,7 +110,7 @@ class Population:
                 continue
             if task.terms.has_exact_metrics:
                 yield f"the exact metrics of task {task.identity}"
-            if task.inherited_rounds and task.terms.unit != "record":
+            if task.inherited_rounds and task.terms.unit == "participant":
                 yield f"the replacing of dropouts up to round {task.inherited_rounds} of task {task.identity}"
 
     def spent(self) -> float:

@@ -27,7 +27,7 @@ class Gathered:
     sums: Arrays
     invited: Sequence[str]  # Whether they answered or not.
     has_statistics: bool = True
-    own_metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)  # From sites' own code.
+    own_metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)  # Not from the sums.
 
 
 class Participants(Protocol):

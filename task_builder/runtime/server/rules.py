@@ -68,7 +68,7 @@ class EvaluationRules:
 
 @dataclasses.dataclass(frozen=True)
 class RecordRules:
-    """What a site's own ledger keeps, with record-level privacy."""
+    """What a site's own ledger keeps, where the unit of privacy is a record or a person."""
 
     key: str  # The task's Rules.key.
     epsilon: float
@@ -76,13 +76,18 @@ class RecordRules:
     rounds: int  # The most that one site runs.
     evaluations: int
     cost: Cost | None = None  # Of all those. None in a job of the second release.
+    unit: str = "record"
+    sizes: Mapping[str, int] = dataclasses.field(default_factory=dict)  # By site, if the task lists them.
+
+    def admits(self, site: str) -> bool:
+        return not self.sizes or site in self.sizes
 
 
 @dataclasses.dataclass(frozen=True)
 class Terms:
     """A task's guarantee, as its population's account needs it."""
 
-    unit: str  # Of privacy: "participant" or "record".
+    unit: str  # Of privacy: "participant", "record" or "person".
     total: float  # The population's, if this is its first task.
     delta: float
     ids: Sequence[str]  # In the privacy records of the task's builds.

@@ -99,16 +99,15 @@ class _Sites:
             ) from None
 
         answered = [site for site in results if site in cohort]
-        uploads = [results[site][0].uploads for site in answered]
+        uploads = [runner.weighed(results[site][0].uploads, site) for site in answered]
         uploads += [update.zeroed for update, _ in results.values()]
         # Noised metrics are accounted with the update, so they come from the same sites. Exact ones come from
         # all, or they would show the draw.
         counted = answered if self._rules.noised_metrics else results
         uploads += [results[site][1].statistics for site in counted]
-        measured = [each for _, each in results.values()]
-        return Gathered(
-            runner.add_up(uploads), cohort, self._has_statistics(asked, measured), _means(measured)
-        )
+        measured = {site: each for site, (_, each) in results.items()}
+        has_statistics = self._has_statistics(asked, measured)
+        return Gathered(runner.add_up(uploads), cohort, has_statistics, _own_metrics(runner, measured))
 
     def _evaluate(self, rules: EvaluationRules, runner: Runner, state: Arrays) -> Gathered:
         ledger, broadcast = self._ledger, runner.broadcast(state)
@@ -133,9 +132,9 @@ class _Sites:
             why = f"; the evaluation's max_participations keeps {resting} out" if resting else ""
             raise TooFewParticipants(f"{failure}{why}") from None
         cohort = free[: rules.report_goal]
-        measured = list(self._ask(request, cohort, read).values())
-        sums = runner.add_up(one.statistics for one in measured)
-        return Gathered(sums, cohort, self._has_statistics(cohort, measured), _means(measured))
+        measured = self._ask(request, cohort, read)
+        sums = runner.add_up(one.statistics for one in measured.values())
+        return Gathered(sums, cohort, self._has_statistics(cohort, measured), _own_metrics(runner, measured))
 
     def _ready(self, phase: str) -> list[str]:
         """The connected sites that can run the phase. The others would only spend the budget on noise."""
@@ -149,6 +148,8 @@ class _Sites:
         return [site for site in connected if not self._fault(site, phase)]
 
     def _fault(self, site: str, phase: str) -> str:
+        if self._rules.records and not self._rules.records.admits(site):
+            return f"{site} is not among the task's sites"
         if not (readiness := self._polls[site]):
             return f"{site} {_SILENT}"
         return (
@@ -177,12 +178,12 @@ class _Sites:
             raise TooFewParticipants(f"no site answered ({'; '.join(faults[:5])})")
         return results
 
-    def _has_statistics(self, asked: Sequence[str], measured: Sequence[Measurements]) -> bool:
+    def _has_statistics(self, asked: Sequence[str], measured: Mapping[str, Measurements]) -> bool:
         """Whether there are noised metrics must not show who answered."""
         is_expected = self._rules.noised_metrics and any(
             each and each.is_compiled for each in map(self._polls.get, asked)
         )
-        return is_expected or any(one.statistics for one in measured)
+        return is_expected or any(one.statistics for one in measured.values())
 
 
 def _extras(runner: Runner, broadcast: Arrays) -> Arrays:
@@ -192,9 +193,14 @@ def _extras(runner: Runner, broadcast: Arrays) -> Arrays:
     }
 
 
-def _means(measured: Sequence[Measurements]) -> dict[str, float]:
-    """Of the metrics of sites' own code."""
-    return {
-        f"sites/{name}": statistics.fmean(one.metrics[name] for one in measured if name in one.metrics)
-        for name in sorted({name for one in measured for name in one.metrics})
+def _own_metrics(runner: Runner, measured: Mapping[str, Measurements]) -> dict[str, float]:
+    """The means of the metrics of sites' own code, and each listed site's noised ones."""
+    found = {
+        f"sites/{name}": statistics.fmean(
+            one.metrics[name] for one in measured.values() if name in one.metrics
+        )
+        for name in sorted({name for one in measured.values() for name in one.metrics})
     }
+    for site, one in measured.items():
+        found |= runner.site_metrics(site, one.statistics)
+    return found

@@ -1,4 +1,4 @@
-"""A site's own account of what its records have paid for. With it, no server can ask for more than was accounted."""
+"""A site's own account of what its data has paid for. With it, no server can ask for more than was accounted."""
 
 import contextlib
 import dataclasses
@@ -121,6 +121,11 @@ class SiteLedger:
         if rules.key in tasks and rules.epsilon <= tasks[rules.key]["epsilon"] * SLACK:
             return False
         others = [task for key, task in tasks.items() if key != rules.key]
+        if units := {task.get("unit", "record") for task in others} - {rules.unit}:
+            raise JobError(
+                f"this task protects each {rules.unit}, and the site's ledger counts tasks that protect each "
+                f"{min(units)}; the two do not add up, so its operator must give it a ledger and a budget of its own"
+            )
         if not self.budget:
             if not others:
                 return True
@@ -145,6 +150,7 @@ def _spending(rules: RecordRules) -> dict[str, Any]:
     return {
         "epsilon": rules.epsilon,
         "delta": rules.delta,
+        "unit": rules.unit,
         "cost": rules.cost and dataclasses.asdict(rules.cost),
     }
 

@@ -14,6 +14,7 @@ def data_settings(config: spec_pb2.TaskConfig) -> DataSettings:
     return DataSettings(
         label_column=data.label_column,
         client_column=data.client_column,
+        person_column=data.person_column,
         input_columns=tuple(data.input_columns),
         ignore_columns=tuple(data.ignore_columns),
         fill_missing={fill.column: fill.value for fill in data.fill_missing},
@@ -47,7 +48,13 @@ def resolve_data(root: Section) -> DataSettings:
 
     label = {settings.label_column, *(each.name for each in settings.outputs.values())} - {""}
     weight = {data.message.weight_column} - {""}
+    person = {settings.person_column} - {""}
+    inputs = {*settings.input_columns, *(column.name for column in data.message.columns)}
     for name, others, role in (
+        ("person_column", person & label, "the label_column"),
+        ("person_column", person & weight, "the weight_column"),
+        ("person_column", person & inputs, "an input"),
+        ("person_column", person.intersection(settings.fill_missing), "in fill_missing"),
         ("client_column", {settings.client_column} & label, "the label_column"),
         ("input_columns", label.intersection(settings.input_columns), "the label_column"),
         ("ignore_columns", label.intersection(settings.ignore_columns), "the label_column"),

@@ -16,6 +16,7 @@ from task_builder.support.diagnostics import Diagnostic, error, quoted
 MAX_ROUNDS = 1_000_000
 MAX_BANDS = 1000
 MAX_ENTRIES = {
+    "sites": 1000,
     "metrics": 256,
     "targets": 16,
     "earlier_tasks": 64,
@@ -102,6 +103,10 @@ RANGES: Mapping[str, Range] = {
     "init_clip_norm": _CLIP_NORM,
     "population_size": Range(2, 10**12),
     "records_per_site": Range(1, _INT32_MAX),
+    "persons_per_site": Range(1, _INT32_MAX),
+    "size": Range(1, _INT32_MAX),
+    "max_examples_per_person": Range(1, 1000),
+    "sites_per_person": Range(1, 1000),
     "max_participations": _ROUNDS,
     "clipped_count_stddev": POSITIVE,
     "metrics_share": Range(1e-4, 0.9, "0.05 means 5% of the budget"),

@@ -8,7 +8,7 @@ from task_builder.proto import spec_pb2
 from task_builder.spec.metrics_noise import expected_errors
 from task_builder.spec.resolve.limits import POSITIVE, shown
 from task_builder.spec.resolve.options import ResolveOptions
-from task_builder.spec.resolve.records import resolve_steps, stated_unit
+from task_builder.spec.resolve.records import resolve_steps, size_in_words, stated_unit
 from task_builder.spec.resolve.section import Section
 from task_builder.spec.task import Cohort, Evaluation, Task, Training
 from task_builder.support.diagnostics import warning
@@ -54,7 +54,7 @@ def resolve_request(
         report_goal=cohort.report_goal,
         max_aggregation_size=cohort.max_aggregation_size,
         target_epsilon=resolve_epsilon(budget),
-        delta=resolve_record_delta(budget, records.records_per_site)
+        delta=resolve_record_delta(root, records.records_per_site)
         if records
         else resolve_delta(budget, privacy),
         noise_multiplier=privacy.message.noise_multiplier or None,
@@ -64,6 +64,7 @@ def resolve_request(
         exact_metrics=privacy.message.exact_metrics,
         unit=stated_unit(root),
         records=records,
+        sites_per_person=privacy.message.sites_per_person or 1,
         server=training.server_steps,
         servers_sample=options.serving.samples,
     )
@@ -176,10 +177,11 @@ def resolve_epsilon(budget: Section) -> float:
     return epsilon
 
 
-def resolve_record_delta(budget: Section, records: int) -> float:
+def resolve_record_delta(root: Section, records: int) -> float:
+    budget = root["policies.model_release_policy"]
     delta = budget.get("dp_delta", 1 / max(records, ASSUMED_POPULATION))
     if records and delta > 1 / records:  # Such a δ would allow publishing a record picked at random.
-        message = f"is {shown(delta)}, above 1/{records}, one over records_per_site"
+        message = f"is {shown(delta)}, above 1/{records}, one over {size_in_words(root)}"
         budget.error("dp_delta", message, "lower it, as in dp_delta: 1e-5")
     return delta
 

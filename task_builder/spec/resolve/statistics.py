@@ -1,13 +1,15 @@
 """Resolves `mode: STATISTICS`. Its rounds run as a training phase whose update is the tally."""
 
+import dataclasses
+
 from task_builder.privacy.mechanisms import Mechanism
-from task_builder.privacy.plan import ASSUMED_POPULATION, PrivacyPlan, PrivacyRequest, RecordSteps, Sampling
+from task_builder.privacy.plan import ASSUMED_POPULATION, PrivacyPlan, PrivacyRequest, Sampling
 from task_builder.privacy.server_steps import Schedule
 from task_builder.spec.metrics_noise import USELESS_ERROR
-from task_builder.spec.resolve import privacy, serving
+from task_builder.spec.resolve import privacy, records, serving
 from task_builder.spec.resolve.columns import parts_of
 from task_builder.spec.resolve.options import ResolveOptions
-from task_builder.spec.resolve.records import refuse_minimum_count, stated_unit
+from task_builder.spec.resolve.records import stated_unit
 from task_builder.spec.resolve.section import Section
 from task_builder.spec.tally import Tally
 from task_builder.spec.task import Algorithm, Optimizer, Training
@@ -20,7 +22,7 @@ _PROCESS = "federated_learning.learning_process"
 _REASON = "STATISTICS trains no model"
 _PRIVACY_FIELDS = (
     *("type", "noise_multiplier", "sampling", "population_size", "max_participations", MOST_ROWS),
-    *("earlier_tasks", "public_data_tasks", "unit", "records_per_site"),
+    *("earlier_tasks", "public_data_tasks", *records.FIELDS),
 )
 _NO_STEP = Optimizer("SGD", 1.0, {"momentum": 0.0})
 
@@ -76,7 +78,7 @@ def resolve_statistics(
 
 
 def check_statistics_are_readable(root: Section, tally: Tally, plan: PrivacyPlan) -> None:
-    """With `unit: RECORD`, nothing public says how many records there are."""
+    """Where each site adds the noise, nothing public need say how many records or people there are."""
     goal, lost = plan.request.report_goal, []
     if tally.most_rows and tally.count_error(plan) > USELESS_ERROR * goal * tally.most_rows:
         lost.append(
@@ -101,7 +103,7 @@ def _tally(root: Section, options: ResolveOptions) -> Tally:
             "columns", message, "lower max_prefixes, bins or sequence_length, or describe fewer columns"
         )
     if stated_unit(root).within_a_site:
-        settings.ignore([MOST_ROWS], "each record is protected alone")
+        settings.ignore([MOST_ROWS], f"each {stated_unit(root).value} is protected alone")
     elif not tally.summed and data.is_sound("columns"):
         settings.ignore([MOST_ROWS], "a participant's words count the same, however many rows it has")
     elif tally.summed and not options.skip_dp_aggregator:
@@ -121,16 +123,19 @@ def _request(root: Section, tally: Tally, training: Training) -> PrivacyRequest 
     if (kind := settings.choice("type", "FIXED_GAUSSIAN")) != "FIXED_GAUSSIAN":
         message = f"is {kind}, but STATISTICS gives each round independent noise"
         settings.error("type", message, "remove it, or use FIXED_GAUSSIAN")
+    records.ignore_other_units(root)
+    steps = None
     if unit.within_a_site:
         settings.ignore(["sampling"], "each site reads all of its records")
-        refuse_minimum_count(root)
-        if budget.message.dp_delta > 1 / ASSUMED_POPULATION:
-            settings.require(
-                "records_per_site", "give about how many records a site has", "so large a dp_delta"
-            )
-        delta = privacy.resolve_record_delta(budget, settings.message.records_per_site)
+        records.refuse_minimum_count(root)
+        steps = records.resolve_sizes(
+            root, "so large a dp_delta" * (budget.message.dp_delta > 1 / ASSUMED_POPULATION)
+        )
+        delta = privacy.resolve_record_delta(root, steps.records_per_site)
+        steps = dataclasses.replace(
+            steps, records_per_site=1, batch_size=1
+        )  # One step, which draws everyone.
     else:
-        settings.ignore(["records_per_site"], "a whole participant is protected")
         delta = privacy.resolve_delta(budget, settings)
     request = PrivacyRequest(
         mechanism=Mechanism.FIXED_GAUSSIAN,
@@ -149,7 +154,8 @@ def _request(root: Section, tally: Tally, training: Training) -> PrivacyRequest 
         clip_norm=tally.bound,
         clipped_count_stddev=None,
         unit=unit,
-        records=RecordSteps(1, 1, 1) if unit.within_a_site else None,  # One step, which draws every record.
+        records=steps,
+        sites_per_person=settings.message.sites_per_person or 1,
         finds_statistics=True,
     )
     return request if root.is_sound(settings.path, "policies", _PROCESS, "data.columns") else None

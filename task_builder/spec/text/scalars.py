@@ -19,7 +19,7 @@ _MISWRITTEN = (
     (
         r"[-+]?\d[\d.]*,\d.*",
         "has either a decimal comma or a thousands separator",
-        "write a decimal point and no separators, as in 0.5 or 1000",
+        "write a decimal point and no separators, as in 0.5 or 1000; in a list, put a space after each comma",
     ),
     (r"[-+]?\d+([\s_'’.]\d{3})+", "has thousands separators", "write the digits alone, as in 3000000"),
     (r"[\d.]+%", "is a percentage", "write a fraction of 1, as in 0.3 for 30%"),

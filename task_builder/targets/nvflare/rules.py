@@ -91,7 +91,10 @@ def record_rules(task: Task, key: str) -> RecordRules | None:
         return None
     evaluations = plan.request.metrics.participations if plan.request.metrics else 0
     cost = Accountant.for_plan(plan).cost(plan.noise_multiplier)
-    return RecordRules(key, plan.epsilon, plan.request.delta, plan.participations, evaluations, cost)
+    sizes = dict(plan.request.records.sizes) if plan.request.records else {}
+    return RecordRules(
+        key, plan.epsilon, plan.request.delta, plan.participations, evaluations, cost, task.unit.value, sizes
+    )
 
 
 def terms(plan: PrivacyPlan, tasks: Sequence[TaskRecord]) -> Terms:
@@ -152,8 +155,11 @@ def identity(
                 [request.target_epsilon, request.delta, request.participations, request.clipped_count_stddev],
                 request.sampling_probability if request.sampling is Sampling.POISSON else None,
             ]
-            if request.records:
-                meaning.append([request.unit.name, request.records.records_per_site])
+            if records := request.records:
+                meaning.append([request.unit.name, records.records_per_site])
+                meaning += [["sites", sorted(records.sizes)]] * bool(records.sizes)
+                if request.unit is Unit.PERSON:
+                    meaning.append([task.data.person_column, records.most_rows, request.sites_per_person])
         labels = {"": task.model.label} | {output.name: output.label for output in task.model.outputs}
         meaning += [
             [name, label.ignore_class, label.class_weights]

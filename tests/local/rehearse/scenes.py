@@ -43,6 +43,11 @@ def finish(process, status=0):
     return result
 
 
+def to_the_end(flags):
+    with rehearsing(flags) as process:
+        return json.loads(finish(process))
+
+
 def with_a_tab(flags):
     with rehearsing([*flags, "--browsers=1"]) as process, chromium() as browser:
         tab = browser.new_page(viewport={"width": 360, "height": 640})

@@ -17,7 +17,7 @@ from ....runtime.round.graphs import EVALUATION, TRAINING
 from ....runtime.round.runner import MISFITS, Runner
 from ....runtime.server.errors import JobError
 from ....runtime.server.replies import Arrays, trainable
-from ....runtime.server.rules import Rules
+from ....runtime.server.rules import RecordRules, Rules
 from ....runtime.site.ledger import SiteLedger
 from . import messages, settings
 
@@ -31,7 +31,7 @@ class CompiledSite:
         ledger: SiteLedger | None,
         warn: Callable[[str], None],
     ) -> None:
-        """A task that protects each record has a ledger. What `warn` is told may quote the data."""
+        """A task that protects each record or person has a ledger. What `warn` is told may quote the data."""
         self._assets, self._rules, self._ledger, self._warn = assets, rules, ledger, warn
         self._site = site
         self._runners = {phase: Runner(graphs.load_round(assets / phase)) for phase in rules.phases}
@@ -46,8 +46,15 @@ class CompiledSite:
                 f"or {settings.SITE_SCRIPT} to its own training script"
             )
         if self._ledger and self._rules.records:
+            self._require_listed(self._rules.records)
             self._ledger.require_room(self._rules.records)
             self._read(phase, data)
+
+    def _require_listed(self, records: RecordRules) -> None:
+        if not records.admits(self._site):
+            raise JobError(
+                f"{self._site} is not among the task's sites, which are {', '.join(records.sizes)}"
+            )
 
     def train(self, task: FLModel, data: pathlib.Path | None) -> FLModel:
         return self._result(TRAINING, task, *self._run(TRAINING, task, data))
@@ -102,6 +109,7 @@ class CompiledSite:
                 self._examples[data] = fitting
                 return uploads, len(fitting)
         assert self._ledger is not None
+        self._require_listed(records)
         request = self._request(phase, task.current_round, broadcast)
         uploads = self._ledger.answer(
             self._rules.name, records, phase, request, lambda: self._compute(runner, broadcast, examples)
@@ -153,7 +161,7 @@ class CompiledSite:
 
     def _compute(self, runner: Runner, broadcast: Arrays, examples: list[bytes]) -> Arrays:
         misfits: list[Exception] = []
-        uploads = runner.client(broadcast, examples, on_misfit=misfits.append)
+        uploads = runner.client(broadcast, examples, on_misfit=misfits.append, site=self._site)
         if misfits:
             self._warn(
                 f"{len(misfits)} times, the model could not take a record, which counted as zero: {misfits[0]}"

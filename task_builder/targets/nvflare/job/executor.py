@@ -151,7 +151,7 @@ def _open_site(
     if script := settings.path_setting(settings.SITE_SCRIPT, site=site, task=rules.name):
         if rules.records:
             raise JobError(
-                "this task protects each record, and a site's own script would neither clip them nor add "
+                f"this task protects each {rules.records.unit}, and a site's own script would neither clip nor add "
                 f"noise; unset {settings.SITE_SCRIPT}"
             )
         if DataSettings.load(assets).columns:
@@ -180,8 +180,8 @@ def _ledger(home: pathlib.Path, site: str, rules: RecordRules, *, simulated: boo
         missing.append(f"{settings.SITE_DIR} to a private folder that outlives jobs, for its ledger")
     if missing and not simulated:
         raise JobError(
-            f"this task would spend ε = {rules.epsilon:.6g} and δ = {rules.delta:.6g} of each record's privacy, and "
-            f"this site has not agreed to that; its operator must set {', and '.join(missing)}"
+            f"this task would spend ε = {rules.epsilon:.6g} and δ = {rules.delta:.6g} of each {rules.unit}'s privacy, "
+            f"and this site has not agreed to that; its operator must set {', and '.join(missing)}"
         )
     in_workspace = home / LEDGERS / site
     ledger = SiteLedger(folder or in_workspace, budget)
@@ -191,7 +191,9 @@ def _ledger(home: pathlib.Path, site: str, rules: RecordRules, *, simulated: boo
 
 def _require_consent(*, simulated: bool) -> None:
     """For a task that does not protect each record."""
-    found = "this task has no unit: RECORD, so the server would see this site's results without noise"
+    found = (
+        "this task has no unit: RECORD or PERSON, so the server would see this site's results without noise"
+    )
     consent = f"set {settings.SITE_TRUSTS_SERVER}=true"
     if _budget():
         raise JobError(
