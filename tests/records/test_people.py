@@ -302,7 +302,7 @@ def test_no_person_is_both_trained_on_and_held_out(one_step, tmp_path):
     assert set.union(*trained.values()).isdisjoint(set.union(*judged.values()))
     assert all(25 < len(judged[name]) == 200 - len(trained[name]) < 55 for name in THREE_SITES)
     options = task_builder.SimulationOptions(eval_data=table, run_dir=tmp_path / "run")
-    with pytest.raises(task_builder.InputError, match="200 people of .* are in both"):
+    with pytest.raises(task_builder.InputError, match=r"200 people of .* are in both"):
         task_builder.simulate(tasks.build(tmp_path, by_person(METRICS)), table, options)
 
 
