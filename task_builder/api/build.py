@@ -44,17 +44,28 @@ def build(
     """
     options, progress = options or Options(), progress or (lambda stage: None)
     if is_module(model) or example_inputs is not None:
-        with as_pt2(model, example_inputs) as path:
-            return build(spec, options, model=path, output_dir=output_dir, progress=progress)
-    is_path = isinstance(model, str | os.PathLike)
-    saved_model, in_memory = (model, None) if is_path else (None, model)
+        with as_pt2(model, example_inputs) as path:  # As a model at hand, so that the spec does not name it.
+            return _build(spec, options, None, path, output_dir, progress)
+    saved_model, in_memory = (model, None) if isinstance(model, str | os.PathLike) else (None, model)
+    return _build(spec, options, saved_model, in_memory, output_dir, progress)
+
+
+def _build(
+    spec: SpecSource,
+    options: Options,
+    saved_model: str | os.PathLike[str] | None,
+    in_memory: Any,
+    output_dir: str | os.PathLike[str] | None,
+    progress: Progress,
+) -> Bundle:
+    from_spec = saved_model is None and in_memory is None
     checked = run_front_end(spec, options, saved_model, in_memory)
     task = checked.resolution.task
     destination = user_path(output_dir or pathlib.Path("out", task.population_name))
     given = task.model.path if in_memory is None else in_memory
     with explaining_full_disk(destination), contextlib.ExitStack() as stack:
         with checked.warnings.told_with_errors():
-            source = None if task.tally else stack.enter_context(local_model(given, from_spec=model is None))
+            source = None if task.tally else stack.enter_context(local_model(given, from_spec=from_spec))
         if source is not given:  # Only now can its privacy record be read.
             checked = run_front_end(spec, options, saved_model, source)
         stack.enter_context(checked.warnings.told_with_errors())

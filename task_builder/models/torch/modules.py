@@ -13,6 +13,15 @@ def is_module(model: Any) -> bool:
     return any(kind.__module__ == "torch.nn.modules.module" for kind in type(model).__mro__)
 
 
+def _refuse_backward_hooks(module: Any) -> None:
+    for name, part in (*module.named_modules(), *module.named_parameters()):
+        if getattr(part, "_backward_hooks", None) or getattr(part, "_backward_pre_hooks", None):
+            raise InputError.of(
+                f"{repr(name) if name else 'the module'} has a backward hook, which an export does not hold",
+                "remove it, and change gradients in forward: x.detach() + scale * (x - x.detach())",
+            )
+
+
 @contextlib.contextmanager
 def as_pt2(module: Any, example_inputs: Any) -> Iterator[pathlib.Path]:
     """Yields a temporary file. `example_inputs` is a tensor, a tuple of arguments, or a dict of keyword arguments."""
@@ -25,6 +34,7 @@ def as_pt2(module: Any, example_inputs: Any) -> Iterator[pathlib.Path]:
         raise InputError.of(found, "pass model=module and example_inputs=(x,), where x is made-up rows")
     import torch
 
+    _refuse_backward_hooks(module)
     batch = torch.export.Dim("batch")
 
     def doubled(value: Any) -> Any:
