@@ -38,7 +38,7 @@ DTYPES: Mapping[int, Any] = {
     13: ml_dtypes.bfloat16,
 }
 _SCHEMA, _OLDEST_MINOR = 8, 14
-_MOST_NODES, _DEEPEST, _MOST_VALUES = 50_000, 8, 1 << 28
+_MOST_NODES, _DEEPEST, MOST_VALUES = 50_000, 8, 1 << 28
 _SYMBOL = re.compile(r"Symbol\('(\w+)'")
 _PLAIN = {"as_int": int, "as_float": float, "as_bool": bool, "as_string": str}
 
@@ -146,13 +146,18 @@ def read_program(path: pathlib.Path) -> Program:
         if not all(root + name in names for name in (MODEL, *CONFIGS.values())):
             message = "this .pt2 file is compiled, holds several models, or is from a PyTorch before 2.9"
             raise InputError.of(message, HOW_TO_EXPORT)
+        if any(
+            each.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+            for each in archive.infolist()
+        ):
+            raise ValueError("it is compressed in a way that PyTorch does not read")
         documents = {name: containers.read_json(path, root + name) for name in (MODEL, *CONFIGS.values())}
         _require_known_format(documents[MODEL], containers.read_member(path, f"{root}byteorder"))
         stored = stored_tensors(documents)
         places = dict.fromkeys(each.place for each in stored.values())
         weights.refuse_oversized(sum(4 * math.prod(place.shape) for place in places))
         _refuse_overlaps(stored)
-        files = {file: archive.read(root + file) for file in {place.file for place in places}}
+        files = {file: _read(archive, root + file) for file in {place.file for place in places}}
     values = {place: place.within(np.frombuffer(files[place.file], place.dtype)).copy() for place in places}
     module = documents[MODEL]["graph_module"]
     bound, inputs = _inputs(module["signature"])
@@ -164,6 +169,12 @@ def read_program(path: pathlib.Path) -> Program:
     _forget_paths(module["graph"])
     documents[MODEL]["guards_code"], module["metadata"] = [], {}
     return Program(graph, stored, values, bound, inputs, _output_names(module), documents)
+
+
+def _read(archive: zipfile.ZipFile, name: str) -> bytes:
+    """It unpacks no more than the size that the archive states, which has been checked."""
+    with archive.open(name) as member:
+        return member.read(archive.getinfo(name).file_size)
 
 
 def _require_known_format(model: Mapping[str, Any], byte_order: bytes) -> None:
@@ -260,9 +271,9 @@ def _recorded(meta: Mapping[str, Any], batch: set[str]) -> Recorded:
     for size in meta["sizes"]:
         known = size if "as_int" in size else size["as_expr"]["hint"]
         shape.append(int(known["as_int"]) if known and batch.isdisjoint(_symbols(size)) else None)
-    if not 0 <= math.prod(filter(None, shape)) <= _MOST_VALUES:
+    if not 0 <= math.prod(filter(None, shape)) <= MOST_VALUES:
         raise InputError.of(
-            f"a tensor has more than {_MOST_VALUES:,} values for one example", "use a smaller model"
+            f"a tensor has more than {MOST_VALUES:,} values for one example", "use a smaller model"
         )
     return Recorded(_dtype(meta["dtype"]), tuple(shape))
 

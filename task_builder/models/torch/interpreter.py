@@ -3,17 +3,19 @@
 import dataclasses
 import functools
 import inspect
+import math
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from task_builder.models.failures import summary_of
-from task_builder.models.torch.archive import Graph, Name, Node, Recorded
+from task_builder.models.torch.archive import MOST_VALUES, Graph, Name, Node, Recorded
 from task_builder.models.torch.ops import OPS
-from task_builder.models.torch.ops.shapes import MAY_SHARE_MEMORY, WRITE_BACK
-from task_builder.models.torch.ops.table import Unsupported, computed_as
+from task_builder.models.torch.ops.shapes import MAY_SHARE_MEMORY, REARRANGING, WRITE_BACK
+from task_builder.models.torch.ops.table import Unsupported, computed_as, refuse_too_many_ops, require
 from task_builder.support.diagnostics import InputError, error
 
 _WITHOUT_GRADIENT, _AUTOCAST = "wrap_with_set_grad_enabled", "wrap_with_autocast"
@@ -52,6 +54,8 @@ class Value:
             raise Unsupported(
                 "it reads a tensor that was changed in place through another view", _OUT_OF_PLACE
             )
+        if self.tensor is None:
+            raise Unsupported("it reads the indices of a pooling", "take the maximum with max(dim)")
         return self.tensor
 
     def write(self, tensor: tf.Tensor) -> None:
@@ -133,6 +137,7 @@ def run(graph: Graph, arguments: Sequence[Value | None], *, training: bool) -> l
         try:
             with tf.name_scope(re.sub(r"[^\w.]|^(?=_)", ".", node.module, flags=re.ASCII) or "forward"):
                 results = _results(node, values, graph, training)
+            refuse_too_many_ops()
             values |= {
                 name.text: each for name, each in zip(_names(node), results, strict=True) if name and each
             }
@@ -177,13 +182,20 @@ def _results(node: Node, values: dict[str, Value], graph: Graph, training: bool)
         raise Unsupported(
             "PyTorch 2.9 recorded a wrong shape for an LSTM's state", "export with a later PyTorch"
         )
-    returned = tf.nest.flatten(function(resolved(first), **given, **wanted))
+    x = resolved(first)
+    if node.op in REARRANGING and tf.is_tensor(x) and x.op.type == "Sigmoid":
+        # The sigmoid stays last, where a loss looks for it.
+        returned = [tf.sigmoid(function(x.op.inputs[0], **given, **wanted))]
+    else:
+        returned = tf.nest.flatten(function(x, **given, **wanted))
     tensors = [
         _as_recorded(each, seen, is_misrecorded) for each, seen in zip(returned, recorded, strict=True)
     ]
 
     source = values[first.text] if isinstance(first, Name) else None
     if source and is_in_place:
+        if node.op[:-1] in REARRANGING or node.op == "detach_":  # They change the tensor, and not its memory.
+            source.whole = None
         source.write(tensors[0])
         return [source]
     was = graph.recorded.get(first.text) if source else None
@@ -200,7 +212,7 @@ def _reads_misrecorded(node: Node, values: dict[str, Value], graph: Graph) -> bo
         each.text for each in tf.nest.flatten([each for _, each in node.arguments]) if isinstance(each, Name)
     ]
     return any(
-        not values[name].tensor.shape.is_compatible_with(graph.recorded[name].shape)
+        not values[name].read().shape.is_compatible_with(graph.recorded[name].shape)
         for name in names
         if name in graph.recorded
     )
@@ -208,9 +220,17 @@ def _reads_misrecorded(node: Node, values: dict[str, Value], graph: Graph) -> bo
 
 def _as_recorded(tensor: Any, recorded: Recorded | None, is_misrecorded: bool) -> Any:
     """A shape that differs from the one that PyTorch saw is a fault in the translation."""
-    if recorded is None:
+    if tf.is_tensor(tensor):
+        require(
+            math.prod(filter(None, tensor.shape)) <= MOST_VALUES,
+            f"more than {MOST_VALUES:,} values for one example",
+        )
+    if recorded is None or tensor is None:
         return tensor
     tensor = tf.cast(tensor, computed_as(recorded.dtype))
+    if recorded.dtype in (np.uint8, np.int8, np.int16):  # They overflow.
+        limits = np.iinfo(recorded.dtype)
+        tensor = (tensor - limits.min) % 2**limits.bits + limits.min
     if tensor.shape.is_compatible_with(recorded.shape):
         tensor.set_shape(recorded.shape)
     elif not is_misrecorded:

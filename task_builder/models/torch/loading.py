@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from task_builder.compiler.graph.nodes import node_name
+from task_builder.compiler.graph.pure_graph import PureGraph
 from task_builder.models import features, flattening, saving
 from task_builder.models.formats import Format
 from task_builder.models.keras.outputs import TracedOutput, describe_outputs
@@ -24,6 +26,19 @@ from task_builder.models.torch.ops.table import computed_as
 from task_builder.models.torch.writing import DESCRIPTION, OTHER_TENSORS
 from task_builder.spec.task import ModelSettings
 from task_builder.support.diagnostics import InputError
+
+_PASSING_ON = {
+    "Reshape",
+    "Squeeze",
+    "Transpose",
+    "SplitV",
+    "StridedSlice",
+    "GatherV2",
+    "Unpack",
+    "Pack",
+    "ConcatV2",
+}
+_PASSING_ON |= {"Maximum", "Minimum"}
 
 
 def load_pt2(path: pathlib.Path, _: Format, settings: ModelSettings, unroll: bool) -> Model:
@@ -52,7 +67,9 @@ def load_pt2(path: pathlib.Path, _: Format, settings: ModelSettings, unroll: boo
         last_op = op if (op := inference.op_of(index)) in PROBABILITY_OPS else "MatMul"
         traced.append(TracedOutput([names[index] if specs[1:] else ""], spec, last_op, None))
     label_name, name_warnings = features.label_name_for(x_spec, settings.label_name, len(traced))
-    outputs, warnings = describe_outputs(traced, _stated_losses(traced, settings), settings, label_name)
+    outputs, warnings = describe_outputs(
+        traced, _stated_losses(traced, inference, settings), settings, label_name
+    )
     schema = features.example_schema(x_spec, [each.label for each in outputs.values()], settings.weight_name)
 
     def forward(trainable: Weights, non_trainable: Weights, x: Any, training: bool) -> Prediction:
@@ -166,17 +183,38 @@ def _trace(
     )
 
 
-def _stated_losses(traced: Sequence[TracedOutput], settings: ModelSettings) -> CompiledLoss:
+def _source_of(graph: PureGraph, result: int) -> str:
+    """The type of the op that gives a result's values, before they are moved, picked or clamped."""
+    nodes = {node.name: node for node in graph.graph_def.node}
+    node = nodes[node_name(graph.graph_def.node[-1].input[result])]
+    while node.op in _PASSING_ON:
+        node = nodes[node_name(node.input[0])]
+    return node.op
+
+
+def _stated_losses(traced: Sequence[TracedOutput], graph: PureGraph, settings: ModelSettings) -> CompiledLoss:
     """As if the model had been compiled with the spec's."""
     stated = {each.name: each.loss for each in settings.outputs}
     if not (settings.loss or any(stated.values())):
         help = 'add model { loss: "sparse_categorical_crossentropy" } for CrossEntropyLoss, or see docs/pytorch.md'
         raise InputError.of("a .pt2 file holds no loss, and the spec names none", help, field="model.loss")
     losses: list[Loss | None] = []
-    for output in traced:
+    says_which = {each.name for each in settings.outputs if each.from_logits is not None}
+    for index, output in enumerate(traced):
         name = stated.get(output.names[0]) or settings.loss
         loss = Loss(name) if name and name in LOSSES else None
         if loss and loss.from_logits is not None:
+            is_stated = settings.from_logits is not None or output.names[0] in says_which
+            if (
+                (source := _source_of(graph, index)) in PROBABILITY_OPS
+                and source != output.last_op
+                and not is_stated
+            ):
+                raise InputError.of(
+                    f"the model moves, picks or clamps the result of its last {source.lower()}, "
+                    f"so {name} cannot reach the logits",
+                    "return the logits; or add model { from_logits: false }, which clips probabilities at 1e-7",
+                )
             loss = dataclasses.replace(loss, options={"from_logits": output.last_op not in PROBABILITY_OPS})
         losses.append(loss)
     return CompiledLoss(losses)
@@ -197,7 +235,8 @@ def _fitted_parts(program: Program) -> Iterator[str]:
 def _files(program: Program, trainable: Sequence[Place], frozen: Sequence[Place]) -> dict[str, bytes]:
     """What export needs. No member of the archive is copied: a tensor's storage may hold other values too."""
     names = {each.place: name for name, each in program.stored.items()}
-    others = [place for place in names if place not in {*trainable, *frozen}]
+    weights = {*trainable, *frozen}
+    others = [place for place in names if place not in weights]
     order = [names[place] for place in (*trainable, *frozen, *others)]
     arrays = [program.values[place] for place in others]
     saving.write_weights(

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from task_builder.models.torch.ops.table import (
+    LOWEST,
     OPS,
     Size,
     computed_as,
@@ -34,7 +35,16 @@ def _of_two(function: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> Callable[[
 
 
 def _of_sizes(function: Callable[[Size, Size], Any]) -> Callable[..., Any]:
-    return lambda a, b: function(a, b)
+    def translated(a: Size, b: Size) -> Any:
+        require(
+            all(
+                tf.is_tensor(each) or (isinstance(each, int | float) and abs(each) < 2**63) for each in (a, b)
+            ),
+            "an operand that is no size",
+        )
+        return function(a, b)
+
+    return translated
 
 
 def _rounding(function: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[tf.Tensor], tf.Tensor]:
@@ -48,6 +58,15 @@ def _truth(x: Any) -> tf.Tensor:
 
 def _whole(x: tf.Tensor) -> tf.Tensor:
     return tf.cast(x, tf.int64) if x.dtype == tf.bool else x
+
+
+def _sign(x: tf.Tensor) -> tf.Tensor:
+    """LiteRT has neither this op nor the next for int64."""
+    return tf.cast(x > 0, x.dtype) - tf.cast(x < 0, x.dtype)
+
+
+def _magnitude(x: tf.Tensor) -> tf.Tensor:
+    return tf.abs(x) if x.dtype.is_floating else tf.maximum(x, -x)
 
 
 def _logical(function: Callable[..., tf.Tensor], *, of_bits: bool) -> Callable[..., tf.Tensor]:
@@ -81,10 +100,10 @@ OPS |= {
     }.items()
 }
 OPS |= {
-    "neg": operator.neg,
-    "abs": tf.abs,
+    "neg": lambda x: -x,
+    "abs": _magnitude,
     "square": lambda x: x * x,
-    "sign": lambda x: tf.stop_gradient(tf.sign(x)),
+    "sign": _sign,
 }
 OPS |= {name: _rounding(getattr(tf.math, name)) for name in ("floor", "ceil", "round")}
 OPS |= {
@@ -140,12 +159,14 @@ def div(x: Any, other: Any, rounding_mode: str | None = None) -> tf.Tensor:
     x, other = promoted(x, other)
     if rounding_mode == "floor":
         return tf.stop_gradient(x // other)
-    return tf.stop_gradient(tf.sign(x) * tf.sign(other) * (tf.abs(x) // tf.abs(other)))
+    return tf.stop_gradient(_sign(x) * _sign(other) * (_magnitude(x) // _magnitude(other)))
 
 
 @op("pow")
 def power(x: Any, exponent: Any) -> tf.Tensor:
-    if not tf.is_tensor(exponent) and exponent in (1, 2, 3):
+    if not tf.is_tensor(exponent) and exponent == 0:
+        return tf.ones_like(x)
+    if not tf.is_tensor(exponent) and exponent in (1, 2, 3, 4):
         return functools.reduce(operator.mul, [x] * int(exponent))
     return tf.pow(*promoted(x, exponent))
 
@@ -162,6 +183,8 @@ def masked_fill(x: tf.Tensor, mask: tf.Tensor, value: Any) -> tf.Tensor:
 
 @op("clamp", "clip", "clamp_min", "clamp_max")
 def clamp(x: tf.Tensor, min: Any = None, max: Any = None) -> tf.Tensor:
+    if tf.is_tensor(min) and tf.is_tensor(max):  # Where they are equal, PyTorch gives `min` no gradient.
+        min = tf.where(tf.less(*promoted(min, max)), min, tf.stop_gradient(min))
     x = x if min is None else tf.maximum(*promoted(x, min))
     return x if max is None else tf.minimum(*promoted(x, max))
 
@@ -169,7 +192,7 @@ def clamp(x: tf.Tensor, min: Any = None, max: Any = None) -> tf.Tensor:
 def _shared_at_a_tie(
     choose: Callable[[tf.Tensor, tf.Tensor], tf.Tensor], x: tf.Tensor, other: tf.Tensor
 ) -> tf.Tensor:
-    x, other = promoted(x, other)
+    x, other = map(_whole, promoted(x, other))
     return choose(x, other) / 2 + choose(other, x) / 2 if x.dtype.is_floating else choose(x, other)
 
 
@@ -180,6 +203,7 @@ OPS["maximum"], OPS["minimum"] = (
 
 @op("hardtanh")
 def hardtanh(x: tf.Tensor, min_val: float = -1, max_val: float = 1) -> tf.Tensor:
+    x = floats(x)
     return tf.where(x <= min_val, float(min_val), tf.where(x >= max_val, float(max_val), x))
 
 
@@ -236,7 +260,7 @@ def log_softmax(x: tf.Tensor, dim: int, dtype: Any = None, half_to_float: bool =
 
 def _axes(x: tf.Tensor, dim: Dims) -> list[int]:
     listed = [dim] if isinstance(dim, int) else dim or range(x.shape.rank)
-    return [each % x.shape.rank for each in listed]
+    return [each % x.shape.rank for each in listed if x.shape.rank]
 
 
 def _summed(x: tf.Tensor, dtype: Any) -> tf.Tensor:
@@ -296,13 +320,14 @@ def norm(
 
 @op("cosine_similarity")
 def cosine_similarity(x1: tf.Tensor, x2: tf.Tensor, dim: int = 1, eps: float = 1e-8) -> tf.Tensor:
-    first, second = (each / tf.maximum(norm(each, 2, dim, keepdim=True), eps) for each in (x1, x2))
+    pair = (x1, x2) if x1.shape.as_list() == x2.shape.as_list() else (x1 + 0 * x2, x2 + 0 * x1)
+    first, second = (each / tf.maximum(norm(each, 2, dim, keepdim=True), eps) for each in pair)
     return total(first * second, dim)
 
 
 @op("logsumexp")
 def logsumexp(x: tf.Tensor, dim: Dims, keepdim: bool = False) -> tf.Tensor:
-    largest = tf.stop_gradient(tf.reduce_max(x, _axes(x, dim), keepdims=True))
+    largest = tf.stop_gradient(tf.maximum(tf.reduce_max(x, _axes(x, dim), keepdims=True), LOWEST))
     return total(largest + tf.math.log(total(tf.exp(x - largest), dim, keepdim=True)), dim, keepdim)
 
 
@@ -316,8 +341,10 @@ OPS |= {"amax": _reduction(tf.reduce_max, _whole), "amin": _reduction(tf.reduce_
 OPS |= {"any": _reduction(tf.reduce_any, _truth), "all": _reduction(tf.reduce_all, _truth)}
 
 
-def _place_of(largest: bool, x: tf.Tensor, dim: int, keepdim: bool = False) -> tf.Tensor:
+def _place_of(largest: bool, x: tf.Tensor, dim: int | None = None, keepdim: bool = False) -> tf.Tensor:
     """The first, at a tie."""
+    if dim is None:
+        return tf.reshape(_place_of(largest, tf.reshape(x, [-1]), 0), [1] * x.shape.rank * keepdim)
     # LiteRT has this op for no int64.
     found = (tf.argmax if largest else tf.argmin)(
         x if x.dtype.is_floating else tf.cast(x, tf.int32), dim % x.shape.rank

@@ -11,7 +11,9 @@ from task_builder.models.torch.archive import Recorded
 from task_builder.models.torch.ops import shapes
 from task_builder.models.torch.ops.table import (
     LOWEST,
+    MOST_PIECES,
     OPS,
+    count_table,
     fixed_size,
     moved,
     op,
@@ -73,6 +75,7 @@ def _convolved(
                 images, tf.reshape(kernel, [*kernel.shape[:2], groups, -1]), strides, "VALID"
             )
         else:
+            require(groups <= MOST_PIECES, "too many groups")
             pairs = zip(tf.split(images, groups, 3), tf.split(kernel, groups, 3), strict=True)
             found = tf.concat([tf.nn.conv2d(part, own, strides, "VALID") for part, own in pairs], 3)
         return found if bias is None else found + bias
@@ -137,6 +140,7 @@ def max_pool(
 ) -> tf.Tensor:
     require(set(dilation) == {1}, "a dilation")
     rank = x.shape.rank - 2
+    require(len(kernel_size) <= rank, "an input with no batch dimension")
     window, strides = _each(kernel_size, rank), _each(stride or kernel_size, rank)
     settings = zip(x.shape[2:], recorded.shape[2:], window, strides, _each(padding, rank), strict=True)
     widths = [
@@ -158,6 +162,7 @@ def _resampled(
     for number, axis in enumerate(range(-rank, 0)):
         size, out = fixed_size(x, axis), recorded.shape[axis] or 0
         require(max(size, out) <= _LONGEST_SIDE, f"a side longer than {_LONGEST_SIDE}")
+        count_table(size * out)
         matrix = weights(number, np.arange(size)[:, np.newaxis], out).astype(np.float32)
         x = moved(times_matrix(moved(x, axis, -1), matrix), -1, axis)
     return x
@@ -200,10 +205,8 @@ def _add_average_pools(rank: int) -> None:
             all(own % out == 0 for own, out in zip(x.shape[2:], output_size, strict=True)),
             "windows of unequal size",
         )
-        return [
-            max_pool(x, [own // out for own, out in zip(x.shape[2:], output_size, strict=True)], recorded),
-            None,
-        ]
+        window = [own // out for own, out in zip(x.shape[2:], output_size, strict=True)]
+        return [max_pool(x, window, recorded), None]
 
     OPS.update(
         {
@@ -219,7 +222,13 @@ def _in_adaptive_window(places: np.ndarray, out: int) -> np.ndarray:
     return (edges[:-1] // out <= places) & (places < -(-edges[1:] // out))
 
 
-def _add_resizing(name: str, rank: int, *, is_nearest: bool) -> None:
+def _cubic(distance: np.ndarray) -> np.ndarray:
+    """Keys's kernel, with a = −0.75."""
+    near, far = 1.25 * distance**3 - 2.25 * distance**2 + 1, -0.75 * (distance - 1) * (distance - 2) ** 2
+    return np.where(distance <= 1, near, far) * (distance < 2)
+
+
+def _add_resizing(name: str, rank: int) -> None:
     def resized(
         x: tf.Tensor,
         output_size: Any,
@@ -232,11 +241,19 @@ def _add_resizing(name: str, rank: int, *, is_nearest: bool) -> None:
                 len(places) - 1,
                 np.float32(1 / scale_factors[axis] if scale_factors else len(places) / out),
             )
+            if "linear" not in name and scale_factors and out in (len(places), 2 * len(places)):
+                # PyTorch's own kernels disagree on these.
+                require(scale_factors[axis] in (1, 2), "a scale_factor that is rounded down to 1 or 2")
             if out == len(places):
                 return np.eye(out)
-            if is_nearest:
+            if name == "nearest":
                 return places == np.minimum(np.floor(np.arange(out, dtype=np.float32) * step), last)
             sources = np.linspace(0, last, out) if align_corners else (np.arange(out) + 0.5) * step - 0.5
+            if name == "bicubic":
+                taps = (np.floor(sources) + shift for shift in (-1, 0, 1, 2))
+                return np.sum(
+                    [(places == tap.clip(0, last)) * _cubic(np.abs(sources - tap)) for tap in taps], 0
+                )
             return np.maximum(1 - np.abs(places - sources.clip(0, last)), 0)
 
         return _resampled(x, recorded, rank, weights)
@@ -246,5 +263,6 @@ def _add_resizing(name: str, rank: int, *, is_nearest: bool) -> None:
 
 for _rank, _linear in ((1, "linear"), (2, "bilinear")):
     _add_average_pools(_rank)
-    _add_resizing("nearest", _rank, is_nearest=True)
-    _add_resizing(_linear, _rank, is_nearest=False)
+    _add_resizing("nearest", _rank)
+    _add_resizing(_linear, _rank)
+_add_resizing("bicubic", 2)

@@ -13,6 +13,7 @@ from task_builder.models.torch.ops.table import (
     fixed_size,
     moved,
     op,
+    refuse_too_many_ops,
     require,
     reshaped,
     sizes_of,
@@ -26,7 +27,7 @@ Cell = Callable[[tf.Tensor, tf.Tensor, State], State]  # From the input's part a
 
 @op("linear")
 def linear(x: tf.Tensor, weight: tf.Tensor, bias: Weight = None) -> tf.Tensor:
-    product = times_matrix(x, weight, transposed=True)
+    product = matmul(x, weight) if weight.shape.rank == 1 else times_matrix(x, weight, transposed=True)
     return product if bias is None else product + bias
 
 
@@ -79,16 +80,16 @@ def einsum(equation: str, tensors: Sequence[tf.Tensor], path: Any = None) -> tf.
 
 def _contracted(x: tf.Tensor, own: str, other: tf.Tensor, term: str, needed: str) -> tuple[tf.Tensor, str]:
     shared = [letter for letter in own if letter in term]
+    require(
+        all((x.shape[own.index(a)] == 1) == (other.shape[term.index(a)] == 1) for a in shared),
+        "an index that is broadcast",
+    )
     kept, summed = ([letter for letter in shared if (letter in needed) == wanted] for wanted in (True, False))
     left, right = ([letter for letter in each if letter not in shared] for each in (own, term))
     sizes: dict[str, Any] = dict(zip(own + term, sizes_of(x) + sizes_of(other), strict=True))
 
     def grouped(tensor: tf.Tensor, letters: str, *groups: Sequence[str]) -> tf.Tensor:
         ordered = shapes.permute(tensor, [letters.index(letter) for group in groups for letter in group])
-        require(
-            all(tensor.shape[letters.index(a)] != 1 or sizes[a] == 1 for a in shared),
-            "an index that is broadcast",
-        )
         return reshaped(ordered, [math.prod(sizes[letter] for letter in group) for group in groups])
 
     batch = [kept] * bool(kept)
@@ -223,7 +224,9 @@ def attention(
         weights = tf.nn.softmax(scores)
     else:
         is_seen = tf.cast(attn_mask if attn_mask.dtype == tf.bool else attn_mask >= LOWEST, tf.float32)
-        bias = LOWEST * (1 - is_seen) if attn_mask.dtype == tf.bool else tf.maximum(attn_mask, LOWEST)
+        bias = LOWEST * (1 - is_seen)
+        if attn_mask.dtype != tf.bool:  # The lowest number must still win over −∞.
+            bias += is_seen * tf.maximum(attn_mask, LOWEST / 2)
         weights = tf.nn.softmax(scores + bias) * tf.reduce_max(is_seen, -1, keepdims=True)
     return tf.matmul(dropout(weights, dropout_p, True, in_training), value)
 
@@ -273,6 +276,7 @@ def _add_recurrent(name: str, cell: Cell) -> None:
                     steps.append((state := cell(own, linear(state[0], w_hh, b_hh), state))[0])
                 outputs.append(tf.stack(steps[::order], 1))
                 ends.append(state)
+                refuse_too_many_ops()
             x = shapes.cat(outputs, 2)
         return [x if batch_first else moved(x, 1, 0), *map(tf.stack, zip(*ends, strict=True))]
 

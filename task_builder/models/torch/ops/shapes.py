@@ -10,12 +10,13 @@ import tensorflow as tf
 
 from task_builder.models.torch.archive import Recorded
 from task_builder.models.torch.ops.table import (
+    MOST_PIECES,
     OPS,
     Size,
     Unsupported,
     computed_as,
+    count_table,
     fixed_size,
-    moved,
     op,
     promoted,
     require,
@@ -28,6 +29,8 @@ _CASTS = ("to", "type_as", "contiguous", "alias")
 _RESHAPES = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze")
 _SPLITS = ("split", "split_with_sizes", "chunk", "unbind")
 _TRANSPOSES = ("permute", "transpose", "swapaxes", "t", "mT", "numpy_T", "movedim")
+# They only move or pick values.
+REARRANGING = {*_RESHAPES, *_TRANSPOSES, "select", "slice", "narrow"}
 # Their result is a view of their first argument, or can be.
 MAY_SHARE_MEMORY = {
     *_CASTS,
@@ -41,7 +44,6 @@ MAY_SHARE_MEMORY = {
     "expand_as",
 }
 MAY_SHARE_MEMORY |= {"broadcast_to", "detach", "dropout", "feature_dropout"}
-_MOST_PIECES = 4096
 
 
 @op(*_CASTS, "clone", "lift_fresh_copy", "_to_copy")
@@ -77,7 +79,15 @@ OPS |= {
     "numpy_T": lambda x: permute(x, range(x.shape.rank)[::-1]),
     "swapaxes": lambda x, axis0, axis1: transpose(x, axis0, axis1),
 }
-OPS["movedim"] = moved
+
+
+@op("movedim")
+def move(x: tf.Tensor, source: Any, destination: Any) -> tf.Tensor:
+    rank = x.shape.rank
+    pairs = zip(tf.nest.flatten(destination), tf.nest.flatten(source), strict=True)
+    placed = {place % rank: dim % rank for place, dim in pairs}
+    rest = (dim for dim in range(rank) if dim not in placed.values())
+    return permute(x, [placed[place] if place in placed else next(rest) for place in range(rank)])
 
 
 def _filled(size: Sequence[Size], value: Any) -> tf.Tensor:
@@ -145,15 +155,14 @@ def cut(
     )
     if is_whole:
         return x
-    if (
-        x.shape[dim] is None
-        or tf.is_tensor(start)
-        or tf.is_tensor(end)
-        or not (taken := range(x.shape[dim])[start:end:step])
-    ):
-        return x[(slice(None),) * (dim % x.shape.rank) + (slice(start, end, step),)]
+    place = (slice(None),) * (dim % x.shape.rank) + (slice(start, end, step),)
+    if x.shape[dim] is None or tf.is_tensor(start) or tf.is_tensor(end):
+        return x[place]
+    if not (taken := range(x.shape[dim])[start:end:step]):
+        return tf.stop_gradient(x[place])
     if step != 1:
-        return index_select(x, dim, tf.constant(taken, tf.int64))
+        count_table(len(taken))
+        return index_select(x, dim, tf.constant(np.arange(taken.start, taken.stop, step)))
     # LiteRT has a slice's gradient only where the batch comes first, and a split's anywhere.
     sizes = [taken.start, len(taken), x.shape[dim] - taken.stop]
     return tf.split(x, list(filter(None, sizes)), dim % x.shape.rank)[taken.start > 0]
@@ -177,6 +186,7 @@ def _with_slice(
     places = range(fixed_size(x, dim))[start:end:step]
     if step == 1:
         return cat([cut(x, dim, 0, places.start), part, cut(x, dim, places.stop)], dim) if places else x
+    count_table(x.shape[dim])
     sources = np.arange(x.shape[dim])
     sources[places] = x.shape[dim] + np.arange(len(places))
     return index_select(tf.concat([x, part], dim), dim, tf.constant(sources))
@@ -195,8 +205,9 @@ def split(x: tf.Tensor, split_size: Any = None, dim: int = 0, split_sizes: Any =
     sizes = split_sizes or split_size
     if isinstance(sizes, int):
         whole, rest = divmod(fixed_size(x, dim), sizes)
-        require(whole <= _MOST_PIECES, "too many pieces")
+        require(whole <= MOST_PIECES, "too many pieces")
         sizes = [sizes] * whole + [rest] * (rest > 0)
+    require(len(sizes) <= MOST_PIECES + 1, "too many pieces")
     return tf.split(x, sizes, dim)
 
 
@@ -207,7 +218,7 @@ def chunk(x: tf.Tensor, chunks: int, dim: int = 0) -> list[tf.Tensor]:
 
 @op("unbind")
 def unbind(x: tf.Tensor, dim: int = 0) -> list[tf.Tensor]:
-    require(fixed_size(x, dim) <= _MOST_PIECES, f"more than {_MOST_PIECES} steps")
+    require(fixed_size(x, dim) <= MOST_PIECES, f"more than {MOST_PIECES} steps")
     return tf.unstack(x, axis=dim)
 
 
@@ -241,6 +252,7 @@ def roll(x: tf.Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> tf.Te
 @op("pad", "constant_pad_nd")
 def pad(x: tf.Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> tf.Tensor:
     for dim, before, after in zip(itertools.count(-1, -1), pad[::2], pad[1::2]):
+        require(mode in ("constant", "circular") or min(before, after) >= 0, "a negative width")
         x = cut(x, dim, max(-before, 0), after if after < 0 else None)
         widths = [[0, 0]] * x.shape.rank
         widths[dim] = [max(before, 0), max(after, 0)]
@@ -249,7 +261,8 @@ def pad(x: tf.Tensor, pad: Sequence[int], mode: str = "constant", value: Any = N
         if mode == "constant":
             x = tf.pad(x, widths, constant_values=tf.cast(value, x.dtype) if value else 0)
         else:
-            require(max(widths[dim]) <= _MOST_PIECES, "too much padding")
+            require(max(widths[dim]) <= MOST_PIECES, "too much padding")
+            count_table(fixed_size(x, dim) + sum(widths[dim]))
             way: Any = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}[mode]
             x = index_select(x, dim, tf.constant(np.pad(np.arange(fixed_size(x, dim)), widths[dim], way)))
     return x
@@ -276,8 +289,21 @@ def index(x: tf.Tensor, indices: Sequence[tf.Tensor | None]) -> tf.Tensor:
     return permute(found, [*range(rank, rank + first), *range(rank), *range(rank + first, found.shape.rank)])
 
 
+@op("index_put")
+def put(x: tf.Tensor, indices: Sequence[Any], values: tf.Tensor, accumulate: bool = False) -> tf.Tensor:
+    mask = indices[-1]
+    require(
+        mask.dtype == tf.bool
+        and all(each is None for each in indices[:-1])
+        and not (values.shape.rank or accumulate),
+        "another form than x[mask] = number",
+    )
+    after = x.shape.rank - mask.shape.rank - len(indices) + 1
+    return OPS["masked_fill"](x, reshaped(mask, sizes_of(mask) + [1] * after), values)
+
+
 def index_select(x: tf.Tensor, dim: int, index: tf.Tensor) -> tf.Tensor:
-    return OPS["index"](x, [None] * (dim % x.shape.rank) + [index])
+    return OPS["index"](x, [None] * (dim % x.shape.rank) + [index if index.shape.rank else index[tf.newaxis]])
 
 
 OPS["index_select"] = index_select

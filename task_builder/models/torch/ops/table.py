@@ -10,10 +10,14 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 import tensorflow as tf
 
+from task_builder.models.flattening import MAX_OPS
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 Size: TypeAlias = int | tf.Tensor  # A tensor where it depends on the batch.
 
 OPS: dict[str, Callable[..., Any]] = {}
+MOST_PIECES = 4096
+_MOST_TABLE_VALUES = 1 << 26
 LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -32,6 +36,21 @@ def op(*names: str) -> Callable[[Function], Function]:
 def require(condition: object, setting: str) -> None:
     if not condition:
         raise Unsupported(f"it has {setting}", "")
+
+
+def refuse_too_many_ops() -> None:
+    """While the graph grows, since one op of a file may stand for thousands."""
+    if tf.compat.v1.get_default_graph().version > MAX_OPS:
+        raise Unsupported(f"the model takes more than {MAX_OPS:,} of TensorFlow's ops", "use a smaller model")
+
+
+def count_table(size: int) -> None:
+    """Call it before making a constant that the file does not hold, so that a small file cannot fill the memory."""
+    sizes = tf.compat.v1.get_collection_ref("sizes_of_tables")
+    sizes[:] = [sum(sizes) + size]
+    if sizes[0] > _MOST_TABLE_VALUES:
+        reason = f"the model's pooling, resizing and slicing need tables of more than {_MOST_TABLE_VALUES:,} values"
+        raise Unsupported(reason, "use smaller inputs")
 
 
 def computed_as(dtype: Any) -> tf.DType:
