@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from tools.torch_models import op_cases
+
 Inputs = dict[str, torch.Tensor]
 Made = tuple[nn.Module, Callable[[int], Inputs]]
 WORDS, LENGTH = 23, 6
@@ -180,6 +182,48 @@ def dropout() -> Made:
     return nn.Sequential(nn.Linear(5, 64), nn.Dropout(0.25), nn.Linear(64, 3)), numbers(5)
 
 
+def _packed(cases: list[op_cases.Case]) -> Made:
+    """Each case has a parameter of its own, so that a wrong gradient names its case."""
+
+    def run(own: Any, x: torch.Tensor) -> torch.Tensor:
+        parts = [
+            case(x + own.cases[number]).float().reshape(x.shape[0], -1) for number, case in enumerate(cases)
+        ]
+        found = torch.cat(parts, 1)
+        return found @ ((torch.arange(found.shape[1] * 3).view(-1, 3) * 37 % 101 - 50) / 2000)
+
+    model = Function(run, cases=nn.ParameterList(torch.zeros(4, 6) for _ in cases))
+    return model, lambda rows: {"x": torch.randint(-6, 7, (rows, 4, 6)) / 2}
+
+
+def ops_on_values() -> Made:
+    return _packed(op_cases.VALUES)
+
+
+def ops_on_whole_numbers() -> Made:
+    return _packed(op_cases.WHOLE_NUMBERS)
+
+
+def ops_that_reduce() -> Made:
+    return _packed(op_cases.REDUCTIONS)
+
+
+def ops_on_shapes() -> Made:
+    return _packed(op_cases.SHAPES)
+
+
+def ops_on_images() -> Made:
+    return _packed(op_cases.IMAGES)
+
+
+def sigmoid_then_squeeze() -> Made:
+    return Function(lambda own, x: own.layer(x).sigmoid().squeeze(1), layer=nn.Linear(5, 1)), numbers(5)
+
+
+def softmax_then_slice() -> Made:
+    return Function(lambda own, x: own.layer(x).softmax(1)[:, 1:], layer=nn.Linear(5, 4)), numbers(5)
+
+
 class _Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
@@ -236,5 +280,19 @@ PLAIN = (
     writes_in_place,
     two_outputs,
     dropout,
+    ops_on_values,
+    ops_on_whole_numbers,
+    ops_that_reduce,
+    ops_on_shapes,
+    ops_on_images,
 )
-REFUSED = (custom_backward, reversal_that_returns_its_input, training_batch_norm, unknown_ops, all_frozen)
+REFUSED = (
+    custom_backward,
+    reversal_that_returns_its_input,
+    training_batch_norm,
+    unknown_ops,
+    all_frozen,
+    softmax_then_slice,
+)
+# For another loss than the one that torch_side.py steps with.
+WITHOUT_FIGURES = (*REFUSED, sigmoid_then_squeeze)

@@ -90,7 +90,7 @@ def _clipped_sum(
 def save(name: str, folder: pathlib.Path) -> None:
     model, batch = _made(name)
     (folder / f"{name}.pt2").write_bytes(_archive(model, batch(2)))
-    if name in [each.__name__ for each in catalog.REFUSED]:
+    if name in [each.__name__ for each in catalog.WITHOUT_FIGURES]:
         return
     # A task computes in float32, whatever the weights are stored as.
     model, inputs = (
@@ -136,7 +136,7 @@ def main(action: str, place: str, count: str = "0") -> None:
         print(json.dumps(dict(zip(names, map(functools.partial(load, folder=folder), names), strict=True))))
         return
     folder.mkdir(parents=True, exist_ok=True)
-    kinds = (*catalog.PLAIN, *catalog.FROM_TRANSFORMERS, *catalog.REFUSED)
+    kinds = (*catalog.PLAIN, *catalog.FROM_TRANSFORMERS, *catalog.WITHOUT_FIGURES)
     for name in [*(each.__name__ for each in kinds), *map(str, range(int(count)))]:
         save(name, folder)
 

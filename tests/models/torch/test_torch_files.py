@@ -1,6 +1,7 @@
 """What a .pt2 file may hold, what of it reaches a bundle, and the files that go back to PyTorch."""
 
 import contextlib
+import importlib
 import json
 import pathlib
 import pickle
@@ -56,6 +57,7 @@ def refusal(path, model_settings=SETTINGS):
         ("reversal_that_returns_its_input", "calls a custom autograd.Function"),
         ("training_batch_norm", "BatchNorm is in training mode in '1'"),
         ("unknown_ops", "lgamma in the module '1'; sort in the module '1'"),
+        ("softmax_then_slice", "moves, picks or clamps the result of its last softmax"),
         ("all_frozen", "no trainable parameters: call requires_grad_(True)"),
     ],
 )
@@ -92,6 +94,77 @@ def test_a_file_past_the_limits_is_refused(change, words, tmp_path):
     assert words in refusal(path)
     with pytest.raises(InputError):
         refuse_unsafe_model(path)
+
+
+def node(target, name, **arguments):
+    inputs = [{"name": key, "arg": each} for key, each in arguments.items()]
+    return {"target": target, "inputs": inputs, "outputs": [tensor(name)], "metadata": {}}
+
+
+def tensor(name):
+    return {"as_tensor": {"name": name}}
+
+
+def ones(name, *shape):
+    return node("torch.ops.aten.ones.default", name, size={"as_ints": shape})
+
+
+def sliced(step):
+    return node("torch.ops.aten.slice.Tensor", "b", self=tensor("a"), step={"as_int": step})
+
+
+@pytest.mark.parametrize(
+    ("nodes", "words"),
+    [
+        ([ones("a", 2**40), sliced(2)], "values for one example"),
+        ([ones("a", 2**28), sliced(2)], "need tables of more than"),
+        ([node("_operator.mul", "a", a={"as_string": "x"}, b={"as_int": 2**40})], "no size"),
+        (
+            [node("_operator.add", "a", a={"as_int": 1}, b={"as_int": 2})]
+            + [node("_operator.mul", "a", a=tensor("a"), b=tensor("a"))] * 60,
+            "no size",
+        ),
+        (
+            [
+                ones("a", 1, 2**20, 2),
+                ones("b", 2**20, 2, 1),
+                node(
+                    "torch.ops.aten.conv1d.default",
+                    "c",
+                    input=tensor("a"),
+                    weight=tensor("b"),
+                    groups={"as_int": 2**19},
+                ),
+            ],
+            "too many groups",
+        ),
+    ],
+)
+def test_a_few_ops_cannot_fill_the_memory(nodes, words, tmp_path):
+    (found := members("mlp"))[MODEL]["graph_module"]["graph"]["nodes"][:0] = nodes
+    assert words in refusal(written(found, tmp_path))
+
+
+def test_a_graph_is_stopped_while_it_grows(monkeypatch):
+    monkeypatch.setattr("task_builder.models.torch.ops.table.MAX_OPS", 100)
+    assert "the op lstm in the module 'lstm' cannot be translated: the model takes more than" in refusal(
+        FILES / "recurrent.pt2"
+    )
+
+
+def test_a_modules_temporary_file_is_not_named_in_its_bundle(tmp_path, monkeypatch):
+    path = written(members("mlp"), tmp_path)
+    monkeypatch.setattr(
+        importlib.import_module("task_builder.api.build"), "as_pt2", lambda *_: contextlib.nullcontext(path)
+    )
+    (spec := tmp_path / "spec.textproto").write_text(compare._SPEC)
+    options = task_builder.Options(skip_dp_check=True, targets=["tff"])
+    bundle = task_builder.build(
+        spec, options, model=object(), example_inputs=(), output_dir=tmp_path / "bundle"
+    )
+    assert not [
+        each for each in bundle.path.rglob("*") if each.is_file() and b"changed.pt2" in each.read_bytes()
+    ]
 
 
 def test_no_row_path_or_code_in_the_file_is_run_or_reaches_a_bundle(tmp_path):

@@ -88,6 +88,13 @@ def test_a_private_step_has_the_clipped_sum_of_opacus(name, tmp_path):
     assert task_builder.audit(bundle, seed=0).passed
 
 
+def test_a_sigmoid_is_seen_behind_a_squeeze():
+    model = load_model(
+        NEWER / "sigmoid_then_squeeze.pt2", ModelSettings(None, "binary_crossentropy", None, "y")
+    )
+    assert [(each.last_op, each.logits) for each in model.outputs] == [("Sigmoid", False)]
+
+
 def test_dropout_acts_in_training_alone_and_keeps_the_mean():
     model = load_model(NEWER / "dropout.pt2", SETTINGS)
     x, expected = figures("dropout", "data")["x"][:1].repeat(4000, 0), figures("dropout", "output")["y"][0]
@@ -103,7 +110,9 @@ def test_dropout_acts_in_training_alone_and_keeps_the_mean():
     assert (np.abs(dropped.mean(0) - expected) < 6 * dropped.std(0) / 4000**0.5).all()
 
 
-@pytest.mark.parametrize("name", ["cnn", "llama", "two_outputs"])
+@pytest.mark.parametrize(
+    "name", ["cnn", "llama", "two_outputs", *sorted(path.stem for path in NEWER.glob("ops_*.npz"))]
+)
 def test_a_tflite_export_gives_pytorchs_outputs(name, tmp_path):
     bundle, data = compare.built(NEWER / f"{name}.pt2", tmp_path), figures(name, "data")
     weights = read_weights(bundle.path / "model" / "weights.npz")
