@@ -96,7 +96,9 @@ def run_front_end(
     model = _local_model(draft.task.model.path if at_hand is None else at_hand)
     history, found = History(), FoundStatistics()
     if not spec.has_syntax_errors:
-        units = stated_unit(draft.root).nouns(targets_named(targets))
+        units = stated_unit(draft.root).nouns(
+            targets_named(targets), spec.config.differential_privacy.sites_per_person
+        )
         public = spec.config.differential_privacy.public_data_tasks
         found = read_found_statistics(draft.statistics_path, units)
         history = read_history(draft.earlier_paths, model, units, public, found)

@@ -8,7 +8,7 @@ import numpy as np
 
 from task_builder.compiler.graph.internals import unseeded_ops_allowed
 from task_builder.compiler.lowering.examples import batching_graph, parsing_graph
-from task_builder.compiler.lowering.rounds import Sampled, lower
+from task_builder.compiler.lowering.rounds import Lowered, Sampled, lower
 from task_builder.compiler.lowering.walker import serialize
 from task_builder.compiler.processes import composing, record_steps
 from task_builder.compiler.processes.measuring import Meter
@@ -31,6 +31,7 @@ from task_builder.spec.task import Evaluation, Task, Training
 from task_builder.support.diagnostics import Diagnostic, InputError
 
 _MOST_BAND_BYTES = 3 << 29  # Of all the bands together. A checkpoint's tensor must stay under 2 GiB.
+_MOST_PERSON_VALUES = 1 << 28
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,6 +128,7 @@ class _SiteSteps:
     def _phase(self, computation: Any, sampled: Sampled, *, training: bool) -> Phase:
         next_ = serialize(computation)
         lowered = lower(self._first, next_, self._schema, parsing_graph(self._schema), sampled)
+        _require_room_for_a_person(lowered, sampled.most_rows)
         traffic = verify_steps(lowered, step_claims(self._plan, self._bound, training=training))
         return Phase({"initialize": self._first, "next": next_}, lowered.round, traffic)
 
@@ -137,6 +139,17 @@ def _schema_at_sites(task: Task, model: Model) -> ExampleSchema:
         message = f"data.person_column is {schema.person.name!r}, which is also one of the model's features"
         raise InputError.of(message, "give that column another name", field="data.person_column")
     return schema
+
+
+def _require_room_for_a_person(lowered: Lowered, most_rows: int) -> None:
+    """A site that ran out of memory would show that a person with many rows was drawn."""
+    width = sum(port.shape[1] or 0 for each in lowered.record_sums for part in each.rows for port in part)
+    if most_rows > (fitting := max(_MOST_PERSON_VALUES // width, 1)):
+        raise InputError.of(
+            f"the gradients of one person's {most_rows:,} rows would take {most_rows * width / 2**27:.1f} GiB",
+            f"lower max_examples_per_person to {fitting:,}, or train fewer parameters",
+            field="differential_privacy.max_examples_per_person",
+        )
 
 
 def _sampled(plan: PrivacyPlan, report_goal: int, *, takes_all: bool) -> Sampled:

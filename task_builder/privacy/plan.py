@@ -47,11 +47,20 @@ class Unit(enum.Enum):
 
     @classmethod
     def named_in(cls, nouns: Collection[str]) -> "Unit":
-        return next((unit for unit in cls if unit.value in nouns), cls.PARTICIPANT)
+        return next(
+            (unit for unit in cls if unit.value in [noun.partition(" ")[0] for noun in nouns]),
+            cls.PARTICIPANT,
+        )
 
-    def nouns(self, targets: Iterable["Target"]) -> list[str]:
+    def at(self, sites: int) -> str:
+        """An ε for a person at one site is none for a person at several, so those are different units."""
+        return f"{self.value} at {sites} sites" if self is Unit.PERSON and sites > 1 else self.value
+
+    def nouns(self, targets: Iterable["Target"], sites_per_person: int = 1) -> list[str]:
         """What a privacy record calls it. A target without a server leaves a participant's kind to its user."""
-        return [self.value] if self.within_a_site else sorted({each.unit for each in targets if each.server})
+        if self.within_a_site:
+            return [self.at(sites_per_person)]
+        return sorted({each.unit for each in targets if each.server})
 
 
 class Condition(enum.Enum):

@@ -37,7 +37,9 @@ def task_record(
     record = TaskRecord(
         id=task_id,
         name=report.task.population_name,
-        units=(plan.request.unit if plan else Unit.PARTICIPANT).nouns(targets),
+        units=plan.request.unit.nouns(targets, plan.request.sites_per_person)
+        if plan
+        else Unit.PARTICIPANT.nouns(targets),
         targets=report.task.targets,
         only_evaluates=report.task.mode == TaskMode.EVAL_ONLY,
     )

@@ -19,6 +19,7 @@ from task_builder.compiler.processes import record_gradients, record_steps
 from task_builder.local.runs.holding_out import people_in, split_within_sites
 from task_builder.runtime.data import Split, encode_examples, open_clients, read_examples
 from task_builder.runtime.data.records import values_of
+from task_builder.runtime.people import rows_by_person
 from task_builder.runtime.round.runner import Runner
 from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.rules import RecordRules
@@ -116,7 +117,7 @@ def test_epsilon_is_that_of_dp_accounting(sites, metrics):
         loss = loss.compose(sampled(noised.evaluation_noise_multiplier, 1, noised.evaluations * sites))
     assert privacy.epsilon == pytest.approx(loss.get_epsilon_for_delta(1e-5), rel=1e-3)
     assert privacy.epsilon == pytest.approx(2, rel=1e-3)
-    assert "each person" in privacy.summary and list(privacy.tasks[-1].units) == ["person"]
+    assert "each person" in privacy.summary and privacy.tasks[-1].units[0].startswith("person")
 
 
 def test_a_record_tasks_report_bounds_a_person_with_three_rows():
@@ -149,6 +150,7 @@ def test_a_record_tasks_report_bounds_a_person_with_three_rows():
         ('differential_privacy { sites { name: "a b" size: 9 } }', "NVFlare takes for no site"),
         ('differential_privacy { sites { name: "a" size: 9 } sites { name: "a" size: 9 } }', "a second time"),
         ('data { input_columns: "patient" }', "which is also an input"),
+        ('data { fill_missing { column: "Patient" value: "0" } }', "which is also in fill_missing"),
     ],
 )
 def test_a_spec_that_would_not_protect_a_person_is_refused(more, message):
@@ -233,6 +235,53 @@ def test_a_step_that_clips_rows_and_not_people_fails_the_audit(fault, message, m
     monkeypatch.setattr(*fault)
     with pytest.raises(task_builder.TaskBuilderError, match=message):
         tasks.build(tmp_path, by_person())
+
+
+def test_a_clip_share_that_depends_on_other_people_fails_the_audit(monkeypatch, tmp_path):
+    def relative(parts, bound, noise, name, beside, real=record_steps.noisy_sum):
+        shares = beside["clip_share"]
+        return real(parts, bound, noise, name, beside | {"clip_share": shares / tf.reduce_sum(shares)})
+
+    monkeypatch.setattr(record_steps, "noisy_sum", relative)
+    with pytest.raises(task_builder.TaskBuilderError, match="depend on the other records"):
+        tasks.build(tmp_path, by_person("model { class_weights: [1, 30, 3] }"))
+
+
+def test_an_epsilon_for_one_site_is_not_added_to_one_for_several(one_step):
+    more = f"""differential_privacy {{ sites_per_person: 5  earlier_tasks: "{one_step.path}" }}"""
+    with pytest.raises(task_builder.InputError, match="protects a person, and this one a person at 5 sites"):
+        task_builder.check(tasks.spec(by_person(more)))
+
+
+def test_a_record_that_only_tensorflow_cannot_parse_is_nobodys(one_step, tmp_path):
+    person = (schema := read_round(one_step, "training").schema).person
+    examples = encode_examples(schema, rows(2, 1))
+    odd = tf.train.Example.FromString(examples[0])
+    odd.features.MergeFromString(b"\x10\x01")
+    found = rows_by_person([examples[0], odd.SerializeToString(), *examples[1:]], person)
+    assert [each.tolist() for each in found] == [[0, 2], [3]]
+    bundle, told = tasks.build(tmp_path, NOISE_OFF, ONE_STEP), []
+    runner = Runner(read_round(bundle, "training"))
+    broadcast = runner.broadcast(initial_weights(bundle))
+    with_it = runner.client(broadcast, [*examples, odd.SerializeToString()], on_misfit=told.append)
+    np.testing.assert_allclose(with_it[UPDATE], runner.client(broadcast, examples)[UPDATE], atol=1e-7)
+    assert len(told) == 1
+
+
+@pytest.mark.parametrize("missing", ["", " ", "NA", "NULL", "nan", "\\N"])
+def test_a_missing_id_as_programs_write_it_is_no_person(missing, one_step, tmp_path):
+    found, schema = rows(1, 2, 1), read_round(one_step, "training").schema
+    found["patient"][1:3] = missing
+    table, stated = write_table(tmp_path / "all.csv", {"a": found}), data_settings(tasks.spec(by_person()))
+    examples = read_examples(table, schema, settings=stated, at_site=True)
+    assert [each.tolist() for each in rows_by_person(examples, schema.person)] == [[0], [3]]
+
+
+def test_a_person_who_could_fill_the_memory_is_refused(tmp_path):
+    layers = [tf.keras.layers.Input([2], dtype="int64"), tf.keras.layers.Embedding(100_000, 3)]
+    model = tf.keras.Sequential([*layers, tf.keras.layers.GlobalAveragePooling1D()])
+    with pytest.raises(task_builder.InputError, match="lower max_examples_per_person to"):
+        tasks.build(tmp_path, by_person(), model=model)
 
 
 def test_sites_are_weighed_by_their_stated_sizes_and_have_metrics_of_their_own(uneven, tmp_path):

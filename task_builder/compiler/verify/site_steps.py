@@ -173,16 +173,23 @@ def _written_out(parts: Sequence[Sequence[Port]], record: Values) -> np.ndarray:
 
 def _rows_mix(lowered: Lowered, steps: graphs.Steps) -> bool:
     rows = [port for each in lowered.record_sums for part in each.rows for port in part]
+    rows += [port for each in lowered.record_sums for port in each.beside if port.name == CLIP_SHARE]
     graph, schema = lowered.pool.cut(steps.clip.inputs, rows), lowered.round.schema
     random = np.random.default_rng(0)
     kept = {
         p.name: random.uniform(0, 0.1, p.fixed_shape).astype(p.dtype)
         for p in with_role(graph.inputs, Role.LOCAL)
     }
-    batches = [np.array(encode_examples(schema, batch), object) for batch in mixing.crossed_batches(schema)]
+    made, other, *_ = mixing.crossed_batches(schema)
+    for label in (each for each in schema.labels if each.stored_as != "bytes_list"):
+        for batch, last in ((made, 0), (other, 1)):
+            batch[label.name] = labels = batch[label.name].copy()
+            labels[mixing.HALF :] = 0
+            labels.reshape(len(labels), -1)[mixing.HALF :, -1] = last
+    batches = [np.array(encode_examples(schema, batch), object) for batch in (made, other)]
     with contextlib.closing(Program(graph)) as program:
         try:
-            first, second = (program.run(kept | {graphs.EXAMPLES: batch}, _SEED) for batch in batches[:2])
+            first, second = (program.run(kept | {graphs.EXAMPLES: batch}, _SEED) for batch in batches)
         except MISFITS:  # The model checks its inputs, and these are not real ones.
             return False
     return any(mixing.differ(first[name][: mixing.HALF], second[name][: mixing.HALF]) for name in first)

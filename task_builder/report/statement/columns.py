@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from task_builder.privacy.plan import PrivacyPlan
+from task_builder.privacy.plan import PrivacyPlan, Unit
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.report.render.blocks import counted
 from task_builder.runtime.raw_columns import CATEGORY, NUMBER, Column
@@ -62,8 +62,9 @@ def _listed(column: Column) -> str:
 def noise(tally: Tally, plan: PrivacyPlan) -> str:
     sentences = []
     if tally.summed:
+        counted_in = "people" if plan.request.unit is Unit.PERSON else "rows"
         sentences.append(
-            f"A bin or a category has a standard error of {_rounded(tally.count_error(plan))} rows."
+            f"A bin or a category has a standard error of {_rounded(tally.count_error(plan))} {counted_in}."
         )
     if tally.trees:
         needed, who = tally.holders_needed(plan), plan.request.unit.plural

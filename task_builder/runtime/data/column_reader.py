@@ -14,7 +14,7 @@ from ..schema import Feature
 from . import cells, data_warnings
 from .clients import Findings
 from .errors import CellError, DataError, listed, quoted, spec_string
-from .numerals import NOT_A_NUMBER
+from .numerals import NOT_A_NUMBER, means_missing
 from .table import Cells, Chunk, Table
 from .text import STATE_ENCODING
 
@@ -39,7 +39,8 @@ class ColumnReader:
 
     def people(self, chunk: Chunk) -> np.ndarray:
         """In the shape [rows, 1]. A row with no person gets an empty name, and no step draws it."""
-        names = self.ids(chunk, may_be_missing=True)
+        names = [name.strip() for name in self.ids(chunk, may_be_missing=True)]
+        names = ["" if means_missing(name) or name == "\\N" else name for name in names]
         if "" in names:
             self._warn("no person", chunk, names.index(""), "the row has no person, so it is not used")
         return np.array([name.encode() for name in names], object)[:, np.newaxis]

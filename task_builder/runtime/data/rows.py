@@ -74,7 +74,7 @@ class RowReader:
             | dict.fromkeys(inputs, True)
         )
         self._readers = {
-            i: ColumnReader(table, i, findings, fills.get(i), is_input)
+            i: ColumnReader(table, i, findings, None if i in person else fills.get(i), is_input)
             for i, is_input in roles.items()
             if i is not None
         }

@@ -18,7 +18,13 @@ OnMisfit = Callable[[Exception], None]
 Watch = Callable[[Values], None]
 
 # What an example that does not fit the model raises. Such a failure cancels any loop beside it, which may report first.
-MISFITS = (tf.errors.InvalidArgumentError, tf.errors.OutOfRangeError, tf.errors.CancelledError)
+# TensorFlow cannot decode its own message if that quotes an example's bytes.
+MISFITS = (
+    tf.errors.InvalidArgumentError,
+    tf.errors.OutOfRangeError,
+    tf.errors.CancelledError,
+    UnicodeDecodeError,
+)
 
 
 def session_config() -> tf.compat.v1.ConfigProto:

@@ -87,7 +87,7 @@ class RecordRules:
 class Terms:
     """A task's guarantee, as its population's account needs it."""
 
-    unit: str  # Of privacy: "participant", "record" or "person".
+    unit: str  # Of privacy: "participant", "record", "person" or "person at N sites".
     total: float  # The population's, if this is its first task.
     delta: float
     ids: Sequence[str]  # In the privacy records of the task's builds.

@@ -54,7 +54,11 @@ def resolve_data(root: Section) -> DataSettings:
         ("person_column", person & label, "the label_column"),
         ("person_column", person & weight, "the weight_column"),
         ("person_column", person & inputs, "an input"),
-        ("person_column", person.intersection(settings.fill_missing), "in fill_missing"),
+        (
+            "person_column",
+            {name for name in settings.fill_missing if folded(name) in map(folded, person)},
+            "in fill_missing",
+        ),
         ("client_column", {settings.client_column} & label, "the label_column"),
         ("input_columns", label.intersection(settings.input_columns), "the label_column"),
         ("ignore_columns", label.intersection(settings.ignore_columns), "the label_column"),

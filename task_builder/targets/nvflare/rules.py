@@ -100,11 +100,12 @@ def record_rules(task: Task, key: str) -> RecordRules | None:
 def terms(plan: PrivacyPlan, tasks: Sequence[TaskRecord]) -> Terms:
     """`tasks` are those of the build's privacy record, its own last."""
     request = plan.request
-    counted = (
-        task for task in tasks[:-1] if not task.no_guarantee and Unit.named_in(task.units) is request.unit
-    )
+    same_unit = [task for task in tasks[:-1] if Unit.named_in(task.units) is request.unit]
+    if request.unit is Unit.PERSON:
+        same_unit = [task for task in same_unit if task.units == tasks[-1].units]
+    counted = (task for task in same_unit if not task.no_guarantee)
     return Terms(
-        unit=request.unit.value,
+        unit=request.unit.at(request.sites_per_person),
         total=request.total_target_epsilon or request.target_epsilon,
         delta=request.delta,
         ids=[tasks[-1].id],
