@@ -10,6 +10,11 @@ TYPE_CHECKING = False  # Importing typing would lengthen the moment before the c
 if TYPE_CHECKING:
     from typing import Any
 
+    from task_builder.api.approve import Approval as Approval
+    from task_builder.api.approve import ApproveOptions as ApproveOptions
+    from task_builder.api.approve import approve as approve
+    from task_builder.api.approve import list_approvals as list_approvals
+    from task_builder.api.approve import withdraw_approval as withdraw_approval
     from task_builder.api.audit import audit as audit
     from task_builder.api.build import build as build
     from task_builder.api.check import Options as Options
@@ -43,6 +48,8 @@ if TYPE_CHECKING:
     from task_builder.support.diagnostics import TaskBuilderError as TaskBuilderError
 
 _MODULES = {
+    "Approval": "api.approve",
+    "ApproveOptions": "api.approve",
     "Audit": "report.sections.canaries",
     "Bundle": "bundle.reading",
     "DeviceClient": "runtime.device.client",
@@ -62,11 +69,13 @@ _MODULES = {
     "Tuning": "local.tune.results",
     "Upload": "api.upload",
     "UploadOptions": "api.upload",
+    "approve": "api.approve",
     "audit": "api.audit",
     "build": "api.build",
     "check": "api.check",
     "export": "api.export",
     "join_task": "runtime.device.joining",
+    "list_approvals": "api.approve",
     "load_bundle": "bundle.reading",
     "plan": "api.plan",
     "rehearse": "api.rehearse",
@@ -74,6 +83,7 @@ _MODULES = {
     "status": "api.status",
     "tune": "api.tune",
     "upload": "api.upload",
+    "withdraw_approval": "api.approve",
 }
 
 __all__ = list(_MODULES)

@@ -190,6 +190,7 @@ def test_each_other_command_says_where_it_can_run(build_task, command):
         "upload(bundle, UploadOptions(build_artifact_only=True))",
         "rehearse(bundle, bundle)",
         "status(bundle, bundle)",
+        "approve(bundle, bundle)",
     ],
 )
 def test_so_does_each_function(python, bundle, call):

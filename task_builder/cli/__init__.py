@@ -21,6 +21,7 @@ COMMANDS = {
     "rehearse": "Run a bundle's edge or nvflare job on a real local NVFlare",
     "audit": "Measure ε on a bundle's own graphs, with canaries and no data",
     "export": "Turn a server checkpoint back into a model",
+    "approve": "At a site: check its data against a job, and allow exactly that job",
     "upload": "Submit a bundle's job to NVFlare, or create its tasks on an ODP server",
     "status": "Show a job's rounds, ε spent and metrics on NVFlare, and fetch its model",
     "serve": "Serve ODP's task builder HTTP API",

@@ -18,7 +18,17 @@ from task_builder.support.disk import explaining_full_disk
 
 _RUN_ANYWHERE = ("check", "plan", "inspect")
 # The service has a temporary folder of its own, and the other commands need none.
-_USE_TEMPORARY_FILES = ("build", "init", "simulate", "tune", "rehearse", "export", "upload", "status")
+_USE_TEMPORARY_FILES = (
+    "build",
+    "init",
+    "simulate",
+    "tune",
+    "rehearse",
+    "export",
+    "approve",
+    "upload",
+    "status",
+)
 
 
 def dispatch(arguments: Sequence[str], commands: Mapping[str, str]) -> int:

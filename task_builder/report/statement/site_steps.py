@@ -33,7 +33,7 @@ _SECRET_DRAWS = "Which {} a step drew, and how many, stays secret. No message or
 _SEVERAL_ROWS = 3
 _JOB = (
     "Each site runs this job as it was built. A job carries its own code, so a site that does not trust the server "
-    "must check the job against this bundle before it runs."
+    "must allow only this bundle's job, with `build_task approve`."
 )
 
 

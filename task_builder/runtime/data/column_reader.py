@@ -18,6 +18,7 @@ from .numerals import NOT_A_NUMBER, means_missing
 from .table import Cells, Chunk, Table
 from .text import STATE_ENCODING
 
+NO_PERSON = "the row has no person, so it is not used"
 _MOST_CLASSES_QUOTED = 20
 
 Shape = tuple[int, ...]  # Of one cell.
@@ -42,7 +43,7 @@ class ColumnReader:
         names = [name.strip() for name in self.ids(chunk, may_be_missing=True)]
         names = ["" if means_missing(name) or name == "\\N" else name for name in names]
         if "" in names:
-            self._warn("no person", chunk, names.index(""), "the row has no person, so it is not used")
+            self._warn("no person", chunk, names.index(""), NO_PERSON)
         return np.array([name.encode() for name in names], object)[:, np.newaxis]
 
     def ids(self, chunk: Chunk, *, may_be_missing: bool = False) -> list[str]:
@@ -135,6 +136,23 @@ class ColumnReader:
         if column.kind in (NUMBER, CATEGORY):
             found.filled += collections.Counter({name: int(table[:, -1].sum())})
         return table
+
+    def outside(self, chunk: Chunk, column: Column, decimal_mark: cells.DecimalMark) -> list[tuple[int, str]]:
+        """The cells that `raw` clamps or finds in no category, each after its position."""
+        values, low, high = self._cells(chunk, ()), column.minimum, column.maximum
+        if column.kind == NUMBER:
+            numbers = cells.read_raw_numbers(values, decimal_mark)
+            return [
+                (index, f"the value {numbers[index]:.15g} is outside {low:g} to {high:g}, and is clamped")
+                for index in np.flatnonzero((numbers < low) | (numbers > high)).tolist()
+            ]
+        if column.kind == CATEGORY and column.tokens:
+            texts = cells.read_canonical(values)
+            return [
+                (index, f"the value {quoted(texts[index])} is none of its categories, and counts as other")
+                for index in np.flatnonzero(column.of_texts(texts)[:, -2]).tolist()
+            ]
+        return []
 
     def _cells(self, chunk: Chunk, shape: Shape) -> Cells:
         given = chunk.cells[self.column]

@@ -19,12 +19,17 @@ class DataError(Exception):
 class LeftOut:
     """The rows that a site cannot use: how many, and why for the first few. It quotes the data."""
 
-    def __init__(self) -> None:
+    def __init__(self, cells: list[str] | None = None) -> None:
+        """`cells` is given every cell that cannot be used or is out of range, which takes longer."""
+        self.cells = cells
         self.count = 0
         self.reasons: list[str] = []
 
-    def add(self, reason: str, rows: int = 1) -> None:
+    def add(self, reason: str, rows: int = 1, cells: Sequence[str] = ()) -> None:
+        """`cells` are all of the row's faults, if they are known."""
         self.count += rows
+        if self.cells is not None:
+            self.cells += [each[:_LONGEST_REASON] for each in cells or [reason]]
         if len(self.reasons) < _MOST_REASONS:
             self.reasons.append(reason[:_LONGEST_REASON])
 

@@ -1,5 +1,6 @@
 """Turns a table's rows into examples, in the same way for every format."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +12,7 @@ from ..raw_columns import NUMBER
 from ..schema import Feature
 from . import cells, data_warnings
 from .clients import Findings
-from .column_reader import ColumnReader
+from .column_reader import NO_PERSON, ColumnReader
 from .columns import USUAL_WEIGHT_NAMES, Names, Wanted, find_columns, why_sites_refuse
 from .errors import DataError, LeftOut, listed, quoted, spec_string
 from .examples import chunk_rows, serialize, size_of, stored_type
@@ -122,16 +123,51 @@ class RowReader:
     def _usable(self, chunk: Chunk) -> Iterator[Batch]:
         """Halves a chunk that cannot be read, until each row that is at fault stands alone."""
         assert self._left_out is not None
+        lists_cells = self._left_out.cells is not None
         try:
-            yield self._batch(chunk)
+            batch = self._batch(chunk)
         except Exception as problem:  # Of any kind: a failure would tell the server that the row is there.
             if len(chunk.rows) > 1:
                 for half in chunk.halves():
                     yield from self._usable(half)
-            elif isinstance(problem, DataError):
-                self._left_out.add(str(problem))
-            else:
-                self._left_out.add(f"{self._table.path}: row {chunk.rows[0]} cannot be read ({problem!r})")
+                return
+            reason = str(problem)
+            if not isinstance(problem, DataError):
+                reason = f"{self._table.path}: row {chunk.rows[0]} cannot be read ({problem!r})"
+            faults = [reason, *self._faults(chunk)] if lists_cells else []
+            self._left_out.add(reason, cells=list(dict.fromkeys(faults)))
+        else:
+            yield batch
+        if self._left_out.cells is not None:
+            self._left_out.cells += self._out_of_range(chunk)
+
+    def _faults(self, row: Chunk) -> Iterator[str]:
+        """Reading a row stops at its first faulty cell, so each is read alone."""
+        for feature, columns in self._features.items():
+            for column in columns:
+                try:
+                    self._values(row, feature, only=column)
+                except DataError as problem:
+                    yield str(problem)
+                except Exception:  # The row is listed for it already.
+                    continue
+
+    def _out_of_range(self, chunk: Chunk) -> list[str]:
+        """The cells that can be read, but do not count as they stand."""
+        found: list[tuple[int, int, str]] = []
+        for feature, columns in self._features.items():
+            for i, raw in zip(columns, self._raw.get(feature.name, ()), strict=False):
+                with contextlib.suppress(Exception):  # A faulty cell, which is listed as one.
+                    outside = self._readers[i].outside(chunk, raw, self._mark_for)
+                    found += [(index, i, reason) for index, reason in outside]
+            if feature == self._schema.person:
+                with contextlib.suppress(Exception):
+                    names = enumerate(self._readers[columns[0]].ids(chunk, may_be_missing=True))
+                    found += [(index, columns[0], NO_PERSON) for index, name in names if not name]
+        table = self._table
+        return [
+            f"{table.path}: {table.place(chunk, index, i)}: {reason}" for index, i, reason in sorted(found)
+        ]
 
     def _batch(self, chunk: Chunk, *, is_first: bool = False) -> Batch:
         self._look_for_totals(chunk)
@@ -151,13 +187,13 @@ class RowReader:
             raise DataError(f"{self._table.path}: some examples have no client id; give each its client")
         return cells.read_ids([chunk.client]) * len(chunk.rows)
 
-    def _values(self, chunk: Chunk, feature: Feature) -> np.ndarray:
-        """The feature's values as they are stored, in the shape [examples, values]."""
+    def _values(self, chunk: Chunk, feature: Feature, only: int | None = None) -> np.ndarray:
+        """The feature's values as they are stored, in the shape [examples, values]; or `only` one column's."""
         columns, size = self._features[feature], size_of(feature)
         if feature == self._schema.person:
             return self._readers[columns[0]].people(chunk)
         if raw := self._raw.get(feature.name):
-            pairs = zip(columns, raw, strict=True)
+            pairs = [pair for pair in zip(columns, raw, strict=True) if only in (None, pair[0])]
             parts = [self._readers[i].raw(chunk, column, self._mark_for) for i, column in pairs]
             return np.hstack(parts).astype(stored_type(feature))
         shape = feature.shape if len(columns) == 1 else ()
@@ -177,7 +213,7 @@ class RowReader:
             reader.texts(chunk, shape)
             if feature.dtype == "string"
             else reader.numbers(chunk, shape, feature, classes, self._mark_for)
-            for reader in map(self._readers.__getitem__, columns)
+            for reader in map(self._readers.__getitem__, columns if only is None else [only])
         ]
         table = np.hstack([part.reshape(len(chunk.rows), -1) for part in parts])
         return (table == np.arange(size)).astype(table.dtype) if makes_one_hot else table

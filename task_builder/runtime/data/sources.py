@@ -65,22 +65,23 @@ def read_examples(
     encoding: str | None = None,
     warn: Callable[[str], None] = lambda message: None,
     at_site: bool = False,
+    left_out: LeftOut | None = None,
 ) -> list[bytes]:
     """Reads all of one file, whatever its clients. What `warn` is told may quote the data.
 
     With `at_site`, columns are taken only by name, and neither the encoding nor row names are guessed: a guess
     would let one row decide what the others hold. A row that cannot be used is left out, and only `warn` hears
-    of it. So there may be no examples.
+    of it, or else `left_out`. So there may be no examples.
     """
     source = Source(*locate(path), encoding)
     if at_site:
-        source = dataclasses.replace(source, encoding=encoding or "utf-8", left_out=LeftOut())
+        source = dataclasses.replace(source, encoding=encoding or "utf-8", left_out=left_out or LeftOut())
     reader = _Reader(Wanted(schema, settings, needs_clients=False, by_name=at_site), Findings())
     examples = [each for batch in reader.whole_file(source) for each in batch.examples]
     _doubt_raw_columns(source.path, reader.findings)
     for message in reader.findings.warnings.values():
         warn(message)
-    if source.left_out and (source.left_out.count or not examples):
+    if source.left_out and not left_out and (source.left_out.count or not examples):
         warn(source.left_out.summary(source.path, len(examples)))
     return examples
 

@@ -10,6 +10,7 @@ from typing import Any
 from ..accounting.cost import Cost
 from ..round.graphs import EVALUATION, TRAINING
 from ..round.participation import Groups, Limits, is_evaluated
+from .errors import JobError
 
 # What a job's folder of assets holds, beside a folder for each phase's round.
 WEIGHTS = "weights.npz"
@@ -81,6 +82,10 @@ class RecordRules:
 
     def admits(self, site: str) -> bool:
         return not self.sizes or site in self.sizes
+
+    def require_listed(self, site: str) -> None:
+        if not self.admits(site):
+            raise JobError(f"{site} is not among the task's sites, which are {', '.join(self.sizes)}")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -48,6 +48,15 @@ class Budget:
 
 
 @dataclasses.dataclass(frozen=True)
+class Spending:
+    """Each ε is at the budget's δ, with every task counted in full."""
+
+    budget: Budget
+    spent: float
+    with_task: float
+
+
+@dataclasses.dataclass(frozen=True)
 class SiteLedger:
     folder: pathlib.Path
     budget: Budget | None  # Only a simulated site has none. It serves the first task that it is given.
@@ -71,6 +80,14 @@ class SiteLedger:
     def require_room(self, rules: RecordRules) -> None:
         """Raises JobError if the task is new, and does not fit the budget."""
         self._admit(_read(self.folder / LEDGER), rules)
+
+    def spending_with(self, rules: RecordRules, earlier: pathlib.Path) -> Spending:
+        """Raises JobError as `require_room` would after `take_over`, and changes nothing."""
+        assert self.budget is not None
+        tasks = _read(earlier / LEDGER) | _read(self.folder / LEDGER)
+        after = tasks | {rules.key: _spending(rules)} if self._admit(tasks, rules) else tasks
+        spent, with_task = (_total(list(each.values()), self.budget, tight=True) for each in (tasks, after))
+        return Spending(self.budget, spent, with_task)
 
     def answer(
         self, name: str, rules: RecordRules, phase: str, request: str, compute: Callable[[], Arrays]
@@ -155,15 +172,15 @@ def _spending(rules: RecordRules) -> dict[str, Any]:
     }
 
 
-def _total(tasks: Sequence[dict[str, Any]], budget: Budget) -> float:
-    """An upper bound on ε at the budget's δ. It needs SciPy only if the plain sum does not fit."""
+def _total(tasks: Sequence[dict[str, Any]], budget: Budget, *, tight: bool = False) -> float:
+    """An upper bound on ε at the budget's δ. Unless `tight`, it needs SciPy only if the plain sum does not fit."""
     plain = sum(task["epsilon"] for task in tasks)
     if sum(task["delta"] for task in tasks) > budget.delta * SLACK:
         plain = math.inf
     # The second release recorded only an ε and a δ, which can only be added.
     earlier = [task for task in tasks if not task.get("cost")]
     delta = budget.delta - sum(task["delta"] for task in earlier)
-    if plain <= budget.epsilon * SLACK or delta <= 0:
+    if plain <= (0 if tight else budget.epsilon * SLACK) or delta <= 0:
         return plain
     cost = sum((Cost.from_json(task["cost"]) for task in tasks if task.get("cost")), Cost())
     with needing_scipy():

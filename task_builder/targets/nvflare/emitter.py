@@ -33,9 +33,14 @@ _REPORTER = {"id": "progress", "path": f"{_JOB}.reporter.ProgressReporter", "arg
 def emit(compiled: Compiled, folder: pathlib.Path) -> Emitted:
     rules = _write_job(compiled, folder)
     compiled.task.data.save(folder / "app" / ASSETS)
+    write_site_code(folder, rules)
+    return Emitted()
+
+
+def write_site_code(folder: pathlib.Path, rules: Rules) -> None:
+    """All of a job for sites but its assets."""
     _copy_code(folder, _SITE_MODULES, _EXPORTS)
     _write_configuration(folder, _configuration(rules))
-    return Emitted()
 
 
 def emit_edge(compiled: Compiled, folder: pathlib.Path) -> Emitted:

@@ -17,7 +17,7 @@ from ....runtime.round.graphs import EVALUATION, TRAINING
 from ....runtime.round.runner import MISFITS, Runner
 from ....runtime.server.errors import JobError
 from ....runtime.server.replies import Arrays, trainable
-from ....runtime.server.rules import RecordRules, Rules
+from ....runtime.server.rules import Rules
 from ....runtime.site.ledger import SiteLedger
 from . import messages, settings
 
@@ -46,15 +46,9 @@ class CompiledSite:
                 f"or {settings.SITE_SCRIPT} to its own training script"
             )
         if self._ledger and self._rules.records:
-            self._require_listed(self._rules.records)
+            self._rules.records.require_listed(self._site)
             self._ledger.require_room(self._rules.records)
             self._read(phase, data)
-
-    def _require_listed(self, records: RecordRules) -> None:
-        if not records.admits(self._site):
-            raise JobError(
-                f"{self._site} is not among the task's sites, which are {', '.join(records.sizes)}"
-            )
 
     def train(self, task: FLModel, data: pathlib.Path | None) -> FLModel:
         return self._result(TRAINING, task, *self._run(TRAINING, task, data))
@@ -109,7 +103,7 @@ class CompiledSite:
                 self._examples[data] = fitting
                 return uploads, len(fitting)
         assert self._ledger is not None
-        self._require_listed(records)
+        records.require_listed(self._site)
         request = self._request(phase, task.current_round, broadcast)
         uploads = self._ledger.answer(
             self._rules.name, records, phase, request, lambda: self._compute(runner, broadcast, examples)

@@ -108,9 +108,10 @@ class SiteExecutor(Executor):
         try:
             ledger = None
             if rules.records:
-                ledger = _ledger(home, name, rules.records, simulated=simulated)
+                ledger = site_ledger(home, name, rules.records, simulated=simulated)
+                ledger.take_over(home / LEDGERS / name)
             else:
-                _require_consent(simulated=simulated)
+                require_consent(simulated=simulated)
             site = self._site = self._site or run(lambda: _open_site(name, assets, rules, ledger, warn))
 
             def data(phase: str) -> pathlib.Path | None:
@@ -170,7 +171,7 @@ def _budget() -> Budget | None:
     return Budget.parse(os.environ.get(BUDGET_SETTING, ""))
 
 
-def _ledger(home: pathlib.Path, site: str, rules: RecordRules, *, simulated: bool) -> SiteLedger:
+def site_ledger(home: pathlib.Path, site: str, rules: RecordRules, *, simulated: bool) -> SiteLedger:
     """The folder is not named for the task, since the server chooses that name."""
     folder, budget = settings.path_setting(settings.SITE_DIR, site=site), _budget()
     missing = []
@@ -183,13 +184,10 @@ def _ledger(home: pathlib.Path, site: str, rules: RecordRules, *, simulated: boo
             f"this task would spend ε = {rules.epsilon:.6g} and δ = {rules.delta:.6g} of each {rules.unit}'s privacy, "
             f"and this site has not agreed to that; its operator must set {', and '.join(missing)}"
         )
-    in_workspace = home / LEDGERS / site
-    ledger = SiteLedger(folder or in_workspace, budget)
-    ledger.take_over(in_workspace)
-    return ledger
+    return SiteLedger(folder or home / LEDGERS / site, budget)
 
 
-def _require_consent(*, simulated: bool) -> None:
+def require_consent(*, simulated: bool) -> None:
     """For a task that does not protect each record."""
     found = (
         "this task has no unit: RECORD or PERSON, so the server would see this site's results without noise"

@@ -3,6 +3,7 @@
 import os
 import pathlib
 import re
+from collections.abc import Mapping
 
 from ....runtime.server.errors import JobError
 
@@ -40,11 +41,14 @@ def path_setting(variable: str, **placeholders: str) -> pathlib.Path | None:
     """None if it is unset. Each {name} in it is filled in; other braces are part of the path."""
     if not (text := os.environ.get(variable)):
         return None
-    filled = re.sub(r"\{(\w+)\}", lambda match: placeholders.get(match[1], match[0]), text)
-    path = pathlib.Path(os.path.expanduser(filled))
+    path = pathlib.Path(os.path.expanduser(filled(text, placeholders)))
     if not path.is_absolute():
         raise JobError(f"{variable} is {text!r}; give an absolute path, since NVFlare changes folder")
     return path
+
+
+def filled(text: str, placeholders: Mapping[str, str]) -> str:
+    return re.sub(r"\{(\w+)\}", lambda match: placeholders.get(match[1], match[0]), text)
 
 
 def is_true(variable: str) -> bool:
