@@ -84,7 +84,7 @@ def approve(
         )
     try:
         spending = _admit(job, kit)
-        paths, warnings = _data_paths(job, kit.site, data)
+        paths, warnings = _data_paths(job, kit, data)
     except JobError as refusal:
         raise InputError.of(printable(str(refusal))) from None
     encoding = os.environ.get(settings.SITE_ENCODING, "").strip() or None
@@ -150,11 +150,11 @@ def _admit(job: "SiteJob", kit: "SiteKit") -> Spending | None:
 
 
 def _data_paths(
-    job: "SiteJob", site: str, data: PathLike | None
+    job: "SiteJob", kit: "SiteKit", data: PathLike | None
 ) -> tuple[dict[pathlib.Path, list[str]], list[str]]:
     """Each file with the phases that read it, and warnings."""
     paths: dict[pathlib.Path, list[str]] = {}
-    warnings = []
+    warnings, site = [], kit.site
     for phase in job.rules.phases:
         names = {"site": site, "task": job.rules.name, "phase": phase}
         in_job = settings.path_setting(settings.SITE_DATA, **names)
@@ -164,6 +164,12 @@ def _data_paths(
         if in_job and os.path.realpath(in_job) != os.path.realpath(path):
             warnings.append(f"for {phase} the job will read {in_job}, as {settings.SITE_DATA} says")
         paths.setdefault(path, []).append(phase)
+    own = settings.path_setting(settings.SITE_DIR, site=site)
+    for path in filter(None, [*paths, own]):
+        if path.resolve().is_relative_to(kit.folder.resolve()):
+            warnings.append(
+                f"{path} is inside the site's kit, where the server's admins can read it; move it out"
+            )
     if os.environ.get(settings.SITE_SCRIPT):
         warnings.append(f"{settings.SITE_SCRIPT} is set, and this review is of a site that has no script")
     return paths, warnings

@@ -145,7 +145,9 @@ def test_a_bad_record_shows_in_no_reply_and_no_shared_log(private, tmp_path, cap
         file.write("\n1,2,3,4,5,77")
     with caplog.at_level(logging.INFO):
         assert answers(job)
-    assert "77" in (tmp_path / PRIVATE_LOG).read_text() and "warning" not in caplog.text.lower()
+    (log,) = tmp_path.rglob(PRIVATE_LOG)  # Not in the workspace, which the server's admins can read.
+    assert log.parent.parent.name == "ledgers" and "77" in log.read_text()
+    assert "warning" not in caplog.text.lower()
 
 
 @pytest.mark.parametrize("text", ["3", "3,1e-5", "nan 0.1", "inf 0.1", "-1 0.1", "1 1", "1 2 3"])

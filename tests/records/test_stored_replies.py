@@ -97,7 +97,7 @@ def test_an_empty_cell_and_a_site_with_no_usable_row_stop_nothing(bundle, tmp_pa
         file.write("\n1,2,,4,5,0")
     (tmp_path / "data/site-2.csv").write_text("x0,x1,x2,x3,x4,y\n1,2,3")
     assert len(job.run().checkpoints()) == 3 and not caplog.text
-    log = (tmp_path / PRIVATE_LOG).read_text()
+    log = next(tmp_path.rglob(PRIVATE_LOG)).read_text()
     assert "1 of 4 rows cannot be used" in log and "no row can be used" in log
     for site in SITES:
         assert charged(tmp_path / LEDGERS / site) == {"training": 3, "evaluation": 3}

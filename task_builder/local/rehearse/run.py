@@ -240,10 +240,13 @@ class Job:
             time.sleep(_POLL_SECONDS)
 
     def _failure(self, message: str) -> TaskBuilderError:
-        """A site's own errors are in its workspace, which is about to go."""
+        """A site's own errors are in a folder that is about to go."""
         logs = [self.cluster.log(SERVER)]
-        for name in self.participants.clients:
-            if (errors := self.cluster.workspace(name) / PRIVATE_LOG).exists():
+        for name, environment in self.participants.clients.items():
+            folder = self.cluster.workspace(name)
+            if self.ledger.rules.records:
+                folder = pathlib.Path(settings.filled(environment[settings.SITE_DIR], {"site": name}))
+            if (errors := folder / PRIVATE_LOG).exists():
                 logs.append(self.cluster.log(name).with_suffix(".errors.txt"))
                 shutil.copy(errors, logs[-1])
         help = f"see {' and '.join(map(str, logs[:2]))}. The same command goes on after the last round that was done"

@@ -162,7 +162,7 @@ class RowReader:
                     found += [(index, i, reason) for index, reason in outside]
             if feature == self._schema.person:
                 with contextlib.suppress(Exception):
-                    names = enumerate(self._readers[columns[0]].ids(chunk, may_be_missing=True))
+                    names = enumerate(self._readers[columns[0]].people(chunk).ravel())
                     found += [(index, columns[0], NO_PERSON) for index, name in names if not name]
         table = self._table
         return [

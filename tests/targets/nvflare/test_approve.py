@@ -134,21 +134,24 @@ def test_the_review_has_every_faulty_cell_and_each_doubtful_id(bundle, kit, tabl
     review = task_builder.approve(bundle, table, ApproveOptions(nvflare=kit, cells=tmp_path / "cells.txt"))
     (found,) = review.data
     places = [cell.partition(" (")[0] for cell in found.cells]
-    expected = [(3, 2), (4, 3), (9, 1), (10, 2), (10, 4), (10, 3), *((row, 2) for row in range(11, 41))]
+    expected = [(3, 2), (4, 3), (8, 1), (9, 1), (10, 2), (10, 4), (10, 3), *((row, 2) for row in range(11, 41))]
     assert places == [f"row {row}, column {column}" for row, column in expected]
     assert "130 is outside 0 to 100" in found.cells[0]
     assert (found.rows, found.rows_left_out, found.stated_size) == (8, 31, 8)
     people = found.people
-    assert (people.count, people.by_rows, people.above_most_rows) == (4, {1: 2, 2: 1, 3: 1}, 1)
-    assert (people.rows_without, people.similar_ids) == (1, (("a1", "A 1"),))
-    assert people.placeholder_ids == {"unknown": 2, "NA": 1}
-    assert "states a size of 8 for this site, and the file has 4" in review.summary
+    assert (people.count, people.by_rows, people.above_most_rows) == (3, {1: 1, 2: 1, 3: 1}, 1)
+    assert (people.rows_without, people.similar_ids) == (2, (("a1", "A 1"),))
+    assert people.placeholder_ids == {"unknown": 2}
+    assert "states a size of 8 for this site, and the file has 3" in review.summary
     assert "\x1b" not in review.summary
     assert [(each.times, each.update) for each in review.uploads] == [(3, 7 * builds.CLASSES)]
     assert (tmp_path / "cells.txt").stat().st_mode & 0o777 == 0o600
     assert (tmp_path / "cells.txt").read_text().count("\n") == 1 + len(expected)
     assert not review.approved
     assert not list(kit.rglob("*task_builder*"))
+    (kit / "rows.csv").write_text(table.read_text())
+    (exposed,) = task_builder.approve(bundle, kit / "rows.csv", ApproveOptions(nvflare=kit)).warnings
+    assert "rows.csv is inside the site's kit" in exposed
     for cells, message in ((table, "is no list of cells"), (kit / "cells.txt", "inside the site's kit")):
         with pytest.raises(InputError, match=message):
             approve(bundle, kit, cells=cells)

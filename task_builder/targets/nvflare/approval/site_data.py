@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from task_builder.runtime.data import DataError, read_examples
 from task_builder.runtime.data.clients import LabelTally
 from task_builder.runtime.data.errors import LeftOut, listed, quoted
-from task_builder.runtime.data.numerals import means_missing
 from task_builder.runtime.data.records import values_of
 from task_builder.runtime.data_settings import folded, locate
 from task_builder.runtime.round.graphs import TRAINING
@@ -119,11 +118,7 @@ def _people(examples: Sequence[bytes], person: Feature, most_rows: int) -> Peopl
         above_most_rows=sum(count > most_rows for count in rows.values()),
         rows_without=without,
         similar_ids=tuple(tuple(group) for group in by_form.values() if len(group) > 1),
-        placeholder_ids={
-            name: count
-            for name, count in rows.items()
-            if means_missing(name) or _PLACEHOLDER.fullmatch(folded(name))
-        },
+        placeholder_ids={name: count for name, count in rows.items() if _PLACEHOLDER.fullmatch(folded(name))},
     )
 
 

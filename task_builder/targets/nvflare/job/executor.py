@@ -32,9 +32,10 @@ from .settings import POLL, TRAIN
 from .workspace import assets_of
 
 # NVFlare streams a site's error log to the server, and a traceback or a data error may quote records.
-# So those go to this file, in the site's workspace but outside the job's folder.
+# So those go to this file, in the site's workspace but outside the job's folder. A server's admin can read the
+# workspace with NVFlare's shell commands, so where the server is not trusted the file is beside the site's ledger.
 PRIVATE_LOG = "task_builder_errors.txt"
-# Beside that file, with a folder for the site: the ledger of a simulated site, or one that an earlier release kept.
+# In the workspace, with a folder for the site: the ledger of a simulated site, or one that an earlier release kept.
 LEDGERS = "task_builder_ledgers"
 
 T = TypeVar("T")
@@ -109,6 +110,8 @@ class SiteExecutor(Executor):
             ledger = None
             if rules.records:
                 ledger = site_ledger(home, name, rules.records, simulated=simulated)
+                if os.environ.get(settings.SITE_DIR):
+                    log = ledger.folder / PRIVATE_LOG
                 ledger.take_over(home / LEDGERS / name)
             else:
                 require_consent(simulated=simulated)
@@ -209,6 +212,7 @@ def _details(failure: BaseException) -> str:
 
 
 def _note_privately(log: pathlib.Path, heading: str, details: str) -> None:
+    log.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor = os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
     with open(descriptor, "a", encoding="utf-8", errors="backslashreplace") as file:
         file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {heading}:\n{details}\n")
