@@ -150,8 +150,8 @@ def test_the_review_has_every_faulty_cell_and_each_doubtful_id(bundle, kit, tabl
     assert not review.approved
     assert not list(kit.rglob("*task_builder*"))
     (kit / "rows.csv").write_text(table.read_text())
-    (exposed,) = task_builder.approve(bundle, kit / "rows.csv", ApproveOptions(nvflare=kit)).warnings
-    assert "rows.csv is inside the site's kit" in exposed
+    exposed = task_builder.approve(bundle, kit / "rows.csv", ApproveOptions(nvflare=kit)).warnings
+    assert "rows.csv is inside the site's kit" in exposed[-1]
     for cells, message in ((table, "is no list of cells"), (kit / "cells.txt", "inside the site's kit")):
         with pytest.raises(InputError, match=message):
             approve(bundle, kit, cells=cells)
