@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from task_builder.local.runs.options import RehearsalOptions as RehearsalOptions
     from task_builder.local.runs.options import SimulationOptions as SimulationOptions
     from task_builder.local.runs.options import TuneOptions as TuneOptions
+    from task_builder.local.runs.recalibration import Recalibration as Recalibration
     from task_builder.local.runs.run_folder import Simulation as Simulation
     from task_builder.local.tune.results import Tuning as Tuning
     from task_builder.proto.report_pb2 import TaskReport as TaskReport
@@ -59,6 +60,7 @@ _MODULES = {
     "Options": "api.check",
     "Planning": "report.sections.planning",
     "RehearsalOptions": "local.runs.options",
+    "Recalibration": "local.runs.recalibration",
     "Simulation": "local.runs.run_folder",
     "SimulationOptions": "local.runs.options",
     "Status": "api.status",

@@ -13,7 +13,7 @@ from task_builder.privacy.figures import at_most, exactly
 from task_builder.report.render.blocks import Block, Facts, Notice, Section, Table, counted
 from task_builder.report.render.page import PageOutput, render_page
 from task_builder.report.render.terminal import render_sections
-from task_builder.report.sections.simulation import Curves, metric_charts
+from task_builder.report.sections.simulation import Curves, latest, metric_charts, site_metrics
 from task_builder.report.statement.restating import current_report, weaknesses
 from task_builder.runtime.round.graphs import EVALUATION, STANDARD_ERROR, TRAINING
 from task_builder.runtime.server.population import Population
@@ -103,7 +103,7 @@ def status(
         *(_spending(job, spent) if progress else [("ε spent", "Not known")]),
         *(_population(population) if population and population.terms else ()),
     )
-    blocks = [facts, *_latest(curves)]
+    blocks = [facts, *_latest(curves), *site_metrics(curves)]
     _write_page(page, opened, [*(Notice(each.message, each.help) for each in notes), *blocks], curves)
     if model:
         if not progress:
@@ -164,11 +164,7 @@ def _population(population: Population) -> list[tuple[str, str]]:
 
 
 def _latest(curves: Curves) -> list[Block]:
-    rows = []
-    for name in filter(is_score, curves):
-        number, value = curves[name][-1]
-        spread = dict(curves.get(name + STANDARD_ERROR, ())).get(number, math.nan)
-        rows.append([name, f"{number:,}", f"{value:.4g}" + (f" ± {spread:.2g}" if spread >= 0 else "")])
+    rows = [[name, f"{curves[name][-1][0]:,}", latest(curves, name)] for name in filter(is_score, curves)]
     return [Table(["Metric", "Round", "Latest"], rows, numeric=(1, 2), code=(0,))] if rows else []
 
 

@@ -8,7 +8,9 @@ from typing import Any
 
 from task_builder.cli.console import Console
 from task_builder.local.runs.metric_names import is_curve, is_released_curve
-from task_builder.local.runs.run_folder import Simulation
+from task_builder.local.runs.run_folder import BASELINES, Simulation
+from task_builder.report.render.terminal import render_sections
+from task_builder.report.sections import baselines
 from task_builder.runtime.round.graphs import STANDARD_ERROR
 from task_builder.support.diagnostics import Diagnostic
 
@@ -40,8 +42,12 @@ def show_run(heading: str, simulation: Simulation, console: Console) -> None:
         )
         lines.append(f"  {name:<{max(map(len, curves))}}  {' → '.join(ends)}")
     console.show("\n".join(lines))
+    if simulation.baselines:
+        console.show(f"\n{render_sections([baselines.summary(simulation.baselines)])}")
     console.show(f"\nRun: {simulation.path}\nCheckpoint: {simulation.checkpoint}")
     console.show(f"Report: {simulation.path / 'report.html'}")
+    if simulation.baselines:
+        console.show(f"Baselines: {simulation.path / BASELINES}")
     if simulation.statistics:
         console.show(f"Statistics: {simulation.statistics}, and {simulation.statistics.with_suffix('.html')}")
 

@@ -43,6 +43,9 @@ def add_flags(parser: Parser) -> None:
         metavar="SHARE",
     )
     flag("seed", "make the run repeatable; not private", type=int, metavar="N")
+    parser.switch(
+        "baselines", "also train without noise, on the pooled data and at each site alone, and compare"
+    )
     flag(
         "device_runtime",
         "litert runs the device program, and tflite ODP's flatbuffer (default: %(default)s)",

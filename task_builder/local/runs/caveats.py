@@ -18,7 +18,7 @@ from task_builder.report.render.page import render_page
 from task_builder.report.sections.simulation import SimulationRecord
 from task_builder.report.statement.restating import current_report, weaknesses
 from task_builder.runtime.files import write_private
-from task_builder.runtime.round.graphs import STANDARD_ERROR
+from task_builder.runtime.round.graphs import BY_SITE, STANDARD_ERROR
 from task_builder.support.diagnostics import Diagnostic, warning
 
 NO_CLAIM = "The report's ε is that of the real task. None is claimed for this run's checkpoints or metrics."
@@ -173,6 +173,8 @@ def write_page(
             name: errors for name in run.metrics if (errors := run.metrics.get(name + STANDARD_ERROR))
         },
         kind=kind,
+        by_site={name: curve for name, curve in run.metrics.items() if name.startswith(BY_SITE)},
+        baselines=run.baselines,
     )
     page = render_page(current_report(bundle), config, bundle.manifest.files, record)
     with run_folder.writing(run.path):

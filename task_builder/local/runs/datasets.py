@@ -36,6 +36,7 @@ class Datasets:
     evaluation: Clients  # The training clients, unless there is held-out data.
     pooled: bool = False  # The held-out data names no clients, so each evaluation reads all of it.
     summary: tuple[str, ...] = ()  # This and the warnings quote the data, so they go in no file.
+    is_split: bool = False  # The held-out data is a part of each training client's.
 
     @property
     def held_out(self) -> bool:

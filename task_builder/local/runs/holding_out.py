@@ -45,6 +45,19 @@ def split_within_sites(sites: Clients, person: Feature | None) -> tuple[Part, Pa
     return Part(sites, "training", training), Part(sites, "held out", held_out)
 
 
+def split_caveat(*, by_person: bool, within_a_site: bool) -> str:
+    held = "people, each with all their rows," if by_person else "records"
+    words = (
+        f"About {HELD_OUT_SHARE:.0%} of each site's {held} are held out, and every model trains on the rest."
+    )
+    if within_a_site:
+        words += (
+            " A private step still divides by the site's stated size, so it has that much less signal under the same "
+            "noise, and any noised evaluation has few to count. --eval_data leaves all of --data to train on."
+        )
+    return words
+
+
 def people_in(clients: Clients, person: Feature) -> dict[str, set[bytes]]:
     """By client."""
     return {

@@ -40,6 +40,7 @@ class SimulationOptions(_RunOptions):
     cohort: int | None = None
     dropouts: float | None = None
     device_runtime: str = "tensorflow"
+    baselines: bool = False
 
     def __post_init__(self) -> None:
         if problems := list(self._problems()):
@@ -68,6 +69,8 @@ class SimulationOptions(_RunOptions):
                 yield error("--label_skew needs --split", "add --split with the number of clients to make")
         if self.dropouts is not None and (refusal := why_no_dropouts(self.dropouts)):
             yield refusal
+        if self.baselines not in (True, False):
+            yield error(f"--baselines is {self.baselines!r}", "give True or False")
         if self.device_runtime not in DEVICE_RUNTIMES:
             yield error(f"--device_runtime is {self.device_runtime!r}", f"use {' or '.join(DEVICE_RUNTIMES)}")
         if self.encoding and (problem := why_no_encoding(self.encoding)):

@@ -12,13 +12,14 @@ from typing import Any
 from task_builder.bundle import layout
 from task_builder.bundle.reading import Bundle
 from task_builder.local.runs.options import SimulationOptions
+from task_builder.report.sections.baselines import Baselines
 from task_builder.runtime.files import locked
 from task_builder.runtime.stored import NewerFormatError, versioned
 from task_builder.support import user_files
 from task_builder.support.diagnostics import Diagnostic, InputError, printable
 
 FORMAT_VERSION = 1
-DESCRIPTION, METRICS = "run.json", "metrics.csv"
+DESCRIPTION, METRICS, BASELINES = "run.json", "metrics.csv", "baselines.json"
 COMMAND = "command"  # In the identity of a run that `simulate` did not make.
 
 Identity = Mapping[str, Any]  # All that decides a run's simulated, by the name that the user knows it by.
@@ -37,6 +38,7 @@ def identity_of(bundle: Bundle, options: SimulationOptions) -> Identity:
         **{f"--{flag}": getattr(options, flag) for flag in flags},
         # Without it, a run keeps the default folder that earlier releases gave it.
         **({} if options.dropouts is None else {"--dropouts": options.dropouts}),
+        **({"--baselines": True} if options.baselines else {}),
     }
 
 
@@ -106,7 +108,7 @@ def check_contents(folder: pathlib.Path, identity: Identity, may_change: str = "
         raise refusal(folder, f"the run in this folder was made by `build_task {maker}`")
     if differences := [
         _difference(name, earlier.get(name), value)
-        for name, value in {"--dropouts": None, **identity}.items()
+        for name, value in {"--dropouts": None, "--baselines": None, **identity}.items()
         if earlier.get(name) != value
     ]:
         raise refusal(
@@ -187,3 +189,4 @@ class Simulation:
     caveats: tuple[str, ...]  # How the run differs from the real task.
     warnings: tuple[Diagnostic, ...]
     statistics: pathlib.Path | None = None  # The statistics.json of a STATISTICS task.
+    baselines: Baselines | None = dataclasses.field(default=None, repr=False)  # If they were asked for.

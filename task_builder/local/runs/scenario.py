@@ -86,7 +86,11 @@ def scenario_of(bundle: Bundle, config: TaskConfig, options: SimulationOptions) 
         problems[
             f"--device_runtime={options.device_runtime} needs the phone's program, which this bundle lacks"
         ] = f"build it with {target} among --targets"
-    if options.eval_data is not None and not evaluates:
+    if options.baselines and (bundle.finds_statistics or not trains):
+        problems["--baselines needs a task that trains a model, which this bundle lacks"] = (
+            "leave the flag out"
+        )
+    if options.eval_data is not None and not (evaluates or options.baselines):
         problems["--eval_data needs an evaluation task, which this bundle lacks"] = (
             "build it with mode: TRAINING_AND_EVAL"
         )

@@ -156,7 +156,9 @@ class RoundPlayer:
                     return sites[index].run(self.runner, broadcast, examples, seed)
                 upload = self._run_client(broadcast, examples, seed)
             except (*MISFITS, InputError, DeviceError) as failure:
-                raise _misfit(clients.ids[index], self._prefix, failure) from failure
+                doing = "train on" if self._prefix == TRAIN else "be evaluated on"
+                what = f"the model cannot {doing} the examples of client {quoted(clients.ids[index])}"
+                raise misfit(what, failure) from failure
             if self._clip_norm:
                 norms.append(math.sqrt(sum(float(np.square(upload[name]).sum()) for name in self._update)))
             if self._vector:  # Every client here has examples, so it sends zeros only if it is not finite.
@@ -228,20 +230,17 @@ class _AtSite:
         self.excess += np.ravel(found.get(graphs.EXCESS, ())).tolist()
 
 
-def _misfit(client: str, prefix: str, failure: Exception) -> InputError:
+def misfit(what: str, failure: Exception) -> InputError:
     # A session wraps the kernel's own message in a Python traceback, and keeps the original as the context.
     text = str(failure if isinstance(failure, VocabularyError) else failure.__context__ or failure)
     lines = (_NOISE.sub("", line).strip() for line in text.split("\n"))
     cause = next(filter(None, lines), "")[:300]
-    doing = "train on" if prefix == TRAIN else "be evaluated on"
     help = "look for a label or an id out of range: n classes, or an Embedding of n rows, take 0 to n - 1"
     if strict := _STRICT_LOOKUP.search(text):
         cause = f"one has a token that the vocabulary of the layer {strict[1]!r} lacks"
     if strict or isinstance(failure, VocabularyError):
         help = "correct the data or the vocabulary; a layer with num_oov_indices=0 takes no unknown token"
-    return InputError.of(
-        f"the model cannot {doing} the examples of client {quoted(client)}: {printable(cause)}", help
-    )
+    return InputError.of(f"{what}: {printable(cause)}", help)
 
 
 class ExactMetrics:

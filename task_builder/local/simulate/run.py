@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import pathlib
 import time
 
@@ -13,18 +14,23 @@ from task_builder.bundle.reading import Bundle
 from task_builder.local.runs import caveats, run_folder, snapshots
 from task_builder.local.runs.caveats import write_page
 from task_builder.local.runs.datasets import Datasets, doubt_scale, open_datasets
+from task_builder.local.runs.holding_out import split_caveat, split_within_sites
 from task_builder.local.runs.options import SimulationOptions
 from task_builder.local.runs.run_folder import Simulation
 from task_builder.local.runs.scenario import EvaluationSchedule, Participation, Scenario
 from task_builder.local.runs.snapshots import MetricFiles, Snapshot, blank_table
 from task_builder.local.runs.statistics import with_statistics
 from task_builder.local.runs.stored_run import recorded
+from task_builder.local.simulate.baselines.comparing import Comparison
+from task_builder.local.simulate.baselines.noiseless import without_noise
 from task_builder.local.simulate.cohorts import Selector
 from task_builder.local.simulate.player import RoundPlayer, Seeds, Use
 from task_builder.proto.spec_pb2 import TaskConfig
+from task_builder.report.sections.baselines import Baselines
 from task_builder.report.statement.restating import current_report, weaknesses
 from task_builder.runtime.data import DataError
 from task_builder.runtime.files import write_private
+from task_builder.runtime.round import graphs
 from task_builder.runtime.round.participation import Attendance, is_evaluated
 from task_builder.runtime.round.runner import Values
 from task_builder.support.diagnostics import InputError
@@ -125,6 +131,20 @@ NOT_PRIVATE = "NOT_PRIVATE.txt"
 # Checkpoints are at least a second apart, and take at most a twentieth of the time.
 _LEAST_PAUSE_SECONDS = 1.0
 _PAUSE_PER_SAVE = 20
+_MOST_SITES = 50  # With more whole participants, each is taken for one person's device.
+_BASELINES_VERSION = 1
+
+
+def _for_baselines(datasets: Datasets, round_: graphs.Round) -> Datasets:
+    if not round_.steps and (clients := len(datasets.training.ids)) > _MOST_SITES:
+        raise InputError.of(
+            f"--baselines compares up to {_MOST_SITES} sites, and the data has {clients:,} clients",
+            "a device has too little to train alone; leave the flag out, or name the sites with --client_column",
+        )
+    if datasets.held_out:
+        return datasets
+    training, held_out = split_within_sites(datasets.training, round_.schema.person)
+    return dataclasses.replace(datasets, training=training, evaluation=held_out, is_split=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,10 +162,11 @@ class Run:
                 datasets = simulated.datasets
                 datasets.tell(self.listener)
                 simulated.require_enough_clients()
+                comparison = self._comparison(simulated)
                 identity = {**identity, **datasets.identity}
                 folder = run_folder.folder_for(self.bundle, identity, self.options.run_dir)
                 stack.enter_context(run_folder.claimed(folder, identity))
-                return self._play_in(folder, simulated, identity)
+                return self._play_in(folder, simulated, identity, comparison)
         except DataError as failure:
             raise InputError.of(str(failure)) from failure
 
@@ -168,13 +189,50 @@ class Run:
         opened = open_datasets(data, schema, self.config, self.options, shares, for_sites=for_sites)
         datasets = stack.enter_context(opened)
         doubt_scale(datasets.training, schema, self.bundle)
+        if self.options.baselines:
+            datasets = _for_baselines(datasets, players[0].runner.round)
         return SimulatedTask(self.scenario, datasets, Seeds(self.options.seed), trainer, evaluator).fitted()
 
+    def _comparison(self, simulated: SimulatedTask) -> Comparison | None:
+        if not (self.options.baselines and simulated.trainer):
+            return None
+        return Comparison(self.bundle, self.config, simulated.trainer.runner.round, simulated.datasets)
+
+    def _baselines(
+        self, folder: pathlib.Path, simulated: SimulatedTask, comparison: Comparison, end: Snapshot
+    ) -> Baselines:
+        self.listener.notify("Training the baselines.")
+        found = comparison.of(
+            end.state, self._state_without_noise(simulated, end.rounds_done), end.rounds_done
+        )
+        fields = {"format_version": _BASELINES_VERSION, **dataclasses.asdict(found)}
+        with run_folder.writing(folder):
+            write_private(folder / run_folder.BASELINES, f"{json.dumps(fields, indent=2)}\n".encode())
+        return found
+
+    def _state_without_noise(self, simulated: SimulatedTask, rounds: int) -> Values | None:
+        if not (simulated.trainer and (round_ := without_noise(simulated.trainer.runner.round))):
+            return None
+        with RoundPlayer(round_, layout.TRAINING) as trainer:
+            scenario = dataclasses.replace(simulated.scenario, rounds=rounds)
+            quiet = dataclasses.replace(simulated, scenario=scenario, trainer=trainer, evaluator=None)
+            snapshot = quiet.start(initial_weights(self.bundle))
+            while snapshot.rounds_done < rounds:
+                snapshot, _ = quiet.advance(snapshot)
+        return snapshot.state
+
     def _play_in(
-        self, folder: pathlib.Path, simulated: SimulatedTask, identity: run_folder.Identity
+        self,
+        folder: pathlib.Path,
+        simulated: SimulatedTask,
+        identity: run_folder.Identity,
+        comparison: Comparison | None,
     ) -> Simulation:
         rounds, seeded = self.scenario.rounds, self.options.seed is not None
         notes = tuple(caveats.caveats(simulated.scenario, self.options, simulated.datasets))
+        if simulated.trainer and simulated.datasets.is_split:
+            round_ = simulated.trainer.runner.round
+            notes += (split_caveat(by_person=bool(round_.schema.person), within_a_site=bool(round_.steps)),)
         settings = caveats.settings(self.scenario, self.options, simulated.datasets)
         record = recorded(current_report(self.bundle), self.config, settings)
         with run_folder.writing(folder):
@@ -196,6 +254,9 @@ class Run:
         checkpoint = snapshots.checkpoint_path(folder, end.rounds_done)
         warnings = (*weaknesses(self.bundle), *caveats.troubles(end.metrics))
         simulation = Simulation(folder, checkpoint, end.rounds_done, end.curves, notes, warnings)
+        if comparison:
+            baselines = self._baselines(folder, simulated, comparison, end)
+            simulation = dataclasses.replace(simulation, baselines=baselines)
         write_page(self.bundle, self.config, simulation, settings, seeded=seeded)
         simulation = with_statistics(self.bundle, simulation)
         return dataclasses.replace(simulation, warnings=(*simulated.datasets.warnings, *warnings))

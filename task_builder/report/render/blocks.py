@@ -46,6 +46,7 @@ class Table(Block):
     numeric: Sequence[int] = ()  # Columns of figures.
     code: Sequence[int] = ()  # Columns of identifiers.
     flagged: Sequence[int] = ()  # Rows that a reviewer should stop at.
+    starts: Sequence[int] = ()  # Rows that begin a group.
 
 
 @dataclasses.dataclass(frozen=True)

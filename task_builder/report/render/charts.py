@@ -55,6 +55,20 @@ class BarChart(Block):
     spans: tuple[tuple[float, float], ...] = ()  # For each bar: one standard error either side of its end.
 
 
+@dataclasses.dataclass(frozen=True)
+class IntervalRow:
+    label: str
+    at: float | None = None  # None for a heading.
+    span: tuple[float, float] | None = None
+    stressed: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class IntervalChart(Block):
+    x: Axis
+    rows: tuple[IntervalRow, ...]
+
+
 def axis(label: str, low: float, high: float, *, whole: bool = False) -> Axis:
     """Covers low to high in at most five steps of 1, 2 or 5 times a power of ten."""
     if high - low <= max(1e-5 * abs(high), 1 / _LARGEST):
@@ -168,3 +182,18 @@ def bar_chart(
 
     drawn = tuple((f"{name}: {text(value)}", length(value), own) for name, value, own in bars)
     return BarChart(x, drawn, tuple((length(low), length(high)) for low, high in ends))
+
+
+def interval_chart(
+    label: str, groups: Sequence[tuple[str, Sequence[tuple[str, float, float | None, float | None, bool]]]]
+) -> IntervalChart:
+    """Each group has a heading and rows: a label, a value, any ends of its interval, and whether to stress it."""
+    values = [each for _, rows in groups for row in rows for each in row[1:4] if each is not None]
+    x = axis(label, min(values), max(values))
+    lines: list[IntervalRow] = []
+    for heading, rows in groups:
+        lines.append(IntervalRow(heading))
+        for name, value, low, high, stressed in rows:
+            span = None if low is None or high is None else (x.position(low), x.position(high))
+            lines.append(IntervalRow(name, x.position(value), span, stressed))
+    return IntervalChart(x, tuple(lines))

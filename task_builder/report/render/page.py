@@ -17,7 +17,7 @@ from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.report.render import charts
 from task_builder.report.render.blocks import Section
-from task_builder.report.sections import canaries, guarantee, task_facts, traffic
+from task_builder.report.sections import baselines, canaries, guarantee, task_facts, traffic
 from task_builder.report.sections import simulation as run_section
 from task_builder.report.sections.model_noise import too_much_noise
 from task_builder.report.sections.simulation import SimulationRecord
@@ -38,6 +38,7 @@ def render_page(
         *([canaries.section(audit)] if audit else []),
         guarantee.warnings(report),
         too_much_noise(report),
+        *([baselines.section(simulation.baselines)] if simulation and simulation.baselines else []),
         *([run_section.simulation(simulation)] if simulation else []),
         *([progress] if progress else []),
         task_facts.task(report, config),

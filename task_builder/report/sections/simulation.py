@@ -1,11 +1,14 @@
 """A simulated run on the page: what it can claim, and its curves."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 
 from task_builder.report.render import charts
-from task_builder.report.render.blocks import Block, Facts, Notice, Paragraph, Section
+from task_builder.report.render.blocks import Block, Facts, Heading, Notice, Paragraph, Section, Table
+from task_builder.report.sections.baselines import Baselines
 from task_builder.report.statement.verdict import Tone, Verdict
+from task_builder.runtime.round.graphs import BY_SITE, STANDARD_ERROR
 
 Curves = Mapping[str, Sequence[tuple[int, float]]]
 
@@ -23,6 +26,8 @@ class SimulationRecord:
         seeded: Whether the noise came from a chosen seed. Such a run is not private.
         standard_errors: (round, value) pairs under the name of each noised curve.
         kind: What the page calls the run.
+        by_site: The listed sites' own curves and standard errors, under their names in metrics.csv.
+        baselines: What the run was compared with.
     """
 
     caveats: tuple[str, ...]
@@ -31,6 +36,8 @@ class SimulationRecord:
     seeded: bool
     standard_errors: Curves = dataclasses.field(default_factory=dict)
     kind: str = "simulation"
+    by_site: Curves = dataclasses.field(default_factory=dict)
+    baselines: Baselines | None = None
 
 
 EXACT = "_exact"
@@ -64,8 +71,45 @@ def simulation(record: SimulationRecord) -> Section:
             *map(Notice, record.caveats),
             *(plots or [Paragraph("The run recorded no curves.")]),
             Facts(list(record.settings.items())),
+            *site_metrics(record.by_site),
         ],
     )
+
+
+def site_metrics(curves: Curves) -> list[Block]:
+    """Each listed site's latest. Curves that are no site's are passed over."""
+    cells: dict[tuple[str, str], dict[str, str]] = {}
+    rounds: dict[tuple[str, str], int] = {}
+    for name, curve in curves.items():
+        parts = name.split("/", 3)
+        if len(parts) == 4 and name.startswith(BY_SITE) and curve and not name.endswith(STANDARD_ERROR):
+            _, site, phase, metric = parts
+            cells.setdefault((site, phase), {})[metric] = latest(curves, name)
+            rounds[site, phase] = max(rounds.get((site, phase), 0), curve[-1][0])
+    if not cells:
+        return []
+    metrics = list(dict.fromkeys(metric for row in cells.values() for metric in row))
+    rows = [
+        [site, _PHASES.get(phase, phase), f"{rounds[site, phase]:,}", *(row.get(m, "–") for m in metrics)]
+        for (site, phase), row in sorted(cells.items())
+    ]
+    firsts = [index for index, row in enumerate(rows) if not index or row[0] != rows[index - 1][0]]
+    header = ["Site", "Phase", "Round", *metrics]
+    return [
+        Heading("Noised metrics by site"),
+        Paragraph(
+            "Each site noises its own, so they cost no more privacy. After ± is one standard error of that noise, "
+            "which is largest at the smallest site."
+        ),
+        Table(header, rows, numeric=range(2, len(header)), starts=firsts),
+    ]
+
+
+def latest(curves: Curves, name: str) -> str:
+    """A curve's last value, with any standard error."""
+    number, value = curves[name][-1]
+    spread = dict(curves.get(name + STANDARD_ERROR, ())).get(number, math.nan)
+    return f"{value:.4g}" + (f" ± {spread:.2g}" if spread >= 0 else "")
 
 
 def metric_charts(curves: Curves, standard_errors: Curves) -> list[charts.LineChart]:
