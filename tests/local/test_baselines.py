@@ -11,15 +11,18 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import task_builder
-from task_builder.bundle.contents import read_round
+from task_builder.bundle.contents import initial_weights, read_round
+from task_builder.bundle.reading import read_config
 from task_builder.local.runs.holding_out import people_in, split_within_sites
 from task_builder.local.simulate.baselines import judging
+from task_builder.local.simulate.baselines.plain_model import PlainModel, Rows, features_of
 from task_builder.report.render.terminal import render_sections
 from task_builder.report.sections import baselines
 from task_builder.runtime.data import encode_examples, open_clients
 from task_builder.runtime.data.records import write_records
 from task_builder.spec.resolve.data import data_settings
 from tests import builds
+from tests.models.torch.test_torch_files import FILES
 from tests.records import tasks
 from tests.targets.nvflare.jobs import read_weights
 
@@ -275,6 +278,17 @@ def test_padding_is_not_judged_and_a_bad_row_is_named(tmp_path):
     write_records(tmp_path / "out/x.tfrecord", encode_examples(schema, {"x": x, "y": y + 7}))
     with pytest.raises(task_builder.InputError, match=r"cannot take some of the rows: .*label value"):
         compared(bundle, tmp_path / "in", tmp_path / "2", eval_data=tmp_path / "out")
+
+
+def test_a_pytorch_network_is_fitted_and_its_last_layer_found(tmp_path):
+    bundle, x = tasks.build(tmp_path, model=FILES / "mlp.pt2"), np.random.default_rng(0).normal(size=(150, 5))
+    table = write(tmp_path / "all.csv", np.resize(list("xyz"), 150), None, x, x[:, :3].argmax(1))
+    assert compared(bundle, table, tmp_path).baselines.overall.models["pooled"].score.value > 0.8
+    schema = read_round(bundle, "training").schema
+    rows = Rows(features_of(open_clients(table, schema).examples(0), schema), np.arange(50))
+    model = PlainModel(bundle, read_config(bundle), schema, rows)
+    last = sum(each.size for each in list(initial_weights(bundle).values())[-2:])
+    assert np.flatnonzero(model.is_last_layer).tolist() == list(range(model.start.size))[-last:]
 
 
 def test_a_shift_finds_a_known_bias_and_is_finite_without_cases():

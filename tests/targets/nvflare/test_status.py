@@ -73,6 +73,19 @@ def test_noised_metrics_come_with_their_errors_in_text_json_and_the_page(
     assert "Progress on the server" in page and 'class="band"' in page and "simulation" not in page
 
 
+def test_a_listed_sites_metrics_are_in_a_table_and_in_no_chart(ended, bundles, kit):
+    def add_line(job):
+        metrics = {"site/north/eval/loss": 0.25, "site/north/eval/loss_standard_error": 0.031}
+        with (job.home / "metrics.jsonl").open("a") as file:
+            print(json.dumps({"round": 3, "phase": "evaluation", "metrics": metrics}), file=file)
+
+    ended("private", before_end=add_line)
+    found = task_builder.status(bundles("private"), kit)
+    assert "north Evaluation 3 0.25 ± 0.031" in " ".join(found.summary.split())
+    page = found.report.read_text()
+    assert page.count("north") == 1 and "0.25 ± 0.031" in page
+
+
 @pytest.mark.parametrize("name", ["blt", "private"])
 def test_the_epsilon_of_each_round_is_the_one_that_the_build_planned(bundles, name):
     spends = [spent_after(bundles(name), "nvflare", rounds) for rounds in range(4)]

@@ -9,8 +9,9 @@ import scipy.special
 from task_builder.bundle.reading import Bundle
 from task_builder.local.runs.datasets import Datasets
 from task_builder.local.runs.recalibration import Recalibration
-from task_builder.local.simulate.baselines.fitting import MOST_STEPS, Fit, Fitter
+from task_builder.local.simulate.baselines.fitting import Fit, Fitter
 from task_builder.local.simulate.baselines.judging import Outcomes, judge
+from task_builder.local.simulate.baselines.lbfgs import MOST_STEPS
 from task_builder.local.simulate.baselines.plain_model import PlainModel, Rows, features_of, flat
 from task_builder.local.simulate.player import misfit
 from task_builder.proto.spec_pb2 import TaskConfig

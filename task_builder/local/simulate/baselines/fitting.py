@@ -4,13 +4,12 @@ import dataclasses
 import math
 
 import numpy as np
-import scipy.optimize
 
+from task_builder.local.simulate.baselines import lbfgs
 from task_builder.local.simulate.baselines.plain_model import PlainModel, Rows
 
 # Each is the factor of half the squared distance, beside the summed loss. The strongest is first.
 PENALTIES = tuple(4.0**power for power in range(4, -5, -1))
-MOST_STEPS = 500
 _ON_BIASES = 1e-4  # Keeps them finite at a site that has only one class.
 _FOLDS = 3
 _PATIENCE = 2
@@ -69,10 +68,6 @@ class Fitter:
             away = moving - centre
             return (loss + pulls @ away**2 / 2) / len(rows), (gradient[self.free] + pulls * away) / len(rows)
 
-        # The graph's float32 can tell no smaller gain.
-        options = {"maxiter": MOST_STEPS, "ftol": 1e-8, "gtol": 1e-5}
-        found = scipy.optimize.minimize(
-            objective, self.start[self.free], jac=True, method="L-BFGS-B", options=options
-        )
-        weights[self.free] = found.x
-        return Fit(weights, found.nit < MOST_STEPS and math.isfinite(found.fun))
+        found, converged = lbfgs.minimize(objective, self.start[self.free])
+        weights[self.free] = found
+        return Fit(weights, converged)
