@@ -51,7 +51,7 @@ def test_it_is_guaranteed_and_its_noise_does_not_swamp_it(spec, tmp_path):
     script = runpy.run_path(str(spec.with_name("make_inputs.py")))
     text = ["".join(f"Speaker {n}:\nA horse!\n\n" * 9 for n in range(9))] * (spec.parent.name == "keyboard")
     script.get("make_inputs", script.get("write_inputs"))(tmp_path, *text)
-    options = task_builder.Options(targets=["nvflare" if spec.parent.name == "hospitals" else "tff"])
+    options = task_builder.Options(targets=["nvflare" if spec.parent.name == "tumours" else "tff"])
     bundle = task_builder.build(spec, options, model=tmp_path / "model.keras", output_dir=tmp_path / "bundle")
     assert not too_much_noise(bundle.report).blocks
 

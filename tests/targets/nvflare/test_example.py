@@ -1,4 +1,4 @@
-"""plans/hospitals."""
+"""plans/tumours."""
 
 import pathlib
 import runpy
@@ -10,10 +10,10 @@ from nvflare.apis.dxo import from_shareable
 import task_builder
 from task_builder.spec.text.reading import read_spec
 from tests.targets.nvflare.jobs import Job, flat
-from tools.measure_hospitals import Hospitals
+from tools.measure_tumours import Hospitals
 
 pytestmark = pytest.mark.slow
-PLAN = pathlib.Path(__file__).parents[3] / "plans" / "hospitals"
+PLAN = pathlib.Path(__file__).parents[3] / "plans" / "tumours"
 
 
 def test_each_record_is_protected_at_epsilon_1_and_the_model_learns(tmp_path):

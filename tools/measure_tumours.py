@@ -27,7 +27,7 @@ _SAME_BUDGET = "mode: TRAINING_ONLY policies { model_release_policy { dp_target_
 class Hospitals:
     def __init__(self, folder: pathlib.Path) -> None:
         self._folder = folder
-        runpy.run_path(str(PLANS / "hospitals/make_inputs.py"))["write_inputs"](folder)
+        runpy.run_path(str(PLANS / "tumours/make_inputs.py"))["write_inputs"](folder)
         (folder / "clients").mkdir()
         for site in (folder / "data").iterdir():
             (folder / "clients" / f"{site.name}.csv").write_bytes((site / "training.csv").read_bytes())
@@ -36,7 +36,7 @@ class Hospitals:
         return pathlib.Path(tempfile.mkdtemp(dir=self._folder))
 
     def build(self, name: str, changes: str = "") -> task_builder.Bundle:
-        spec = text_format.Merge(changes, read_spec(PLANS / "hospitals" / f"{name}.textproto").config)
+        spec = text_format.Merge(changes, read_spec(PLANS / "tumours" / f"{name}.textproto").config)
         options = task_builder.Options(targets=["nvflare"], skip_dp_check="noise_multiplier" in changes)
         return task_builder.build(
             spec, options, model=self._folder / "model.keras", output_dir=self._scratch()
