@@ -4,14 +4,13 @@ Each candidate is a change to the spec that goes through the resolver, so the fi
 """
 
 import contextlib
-import dataclasses
 import fractions
-import functools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from task_builder.api.check import Checked, Options, SpecSource, load_spec, run_front_end
+from task_builder.api.plan_changes import changed_spec, differences, value_of
+from task_builder.api.plan_sites import plan_sites
 from task_builder.privacy.figures import at_most
 from task_builder.privacy.mechanisms import Mechanism
 from task_builder.privacy.plan import MOST_CHOSEN_BANDS, PrivacyPlan, PrivacyRequest, Sampling
@@ -20,13 +19,12 @@ from task_builder.proto import spec_pb2
 from task_builder.report.sections.planning import Choice, Planning, Variation
 from task_builder.runtime.round.participation import Limits
 from task_builder.spec.model_noise import model_noise
-from task_builder.spec.resolve.limits import RANGES, shown
+from task_builder.spec.resolve.limits import RANGES
 from task_builder.spec.resolve.options import ResolveOptions
 from task_builder.spec.resolve.privacy import ADAPTIVE, DEFAULT_INITIAL_CLIP
 from task_builder.spec.resolve.resolver import draft_task, resolve
 from task_builder.spec.resolve.serving import as_written, why_no_dropouts
-from task_builder.spec.text.editing import Changes, changed_config
-from task_builder.spec.text.schema import all_fields, is_repeated
+from task_builder.spec.text.editing import Changes
 from task_builder.spec.text.spec import Spec
 from task_builder.support.diagnostics import Diagnostic, InputError, Severity, error
 from task_builder.targets import targets_named
@@ -41,6 +39,7 @@ _TYPE, _SAMPLING, _BANDS = (f"{_PRIVACY}.{name}" for name in ("type", "sampling"
 _MULTIPLIER = f"{_PRIVACY}.noise_multiplier"
 # What follows from the spec's own mechanism, or would get in the way of another.
 _REMOVED = (*(name for each in Mechanism for name in each.fields), "init_clip_norm", "clipped_count_stddev")
+_WITHIN_A_SITE = (spec_pb2.PrivacyUnit.RECORD, spec_pb2.PrivacyUnit.PERSON)
 _TIE = 1.001  # Within this of the least noise, the simpler mechanism wins.
 
 
@@ -50,10 +49,10 @@ def plan(
     """Finds the mechanism and the separation that leave the least noise in the model. It writes nothing.
 
     It keeps max_participations, sampling: NONE and a given noise_multiplier, and shortens only a separation that
-    cannot be filled.
+    cannot be filled. Where a record or a person is protected, it finds the batch size and the steps instead.
 
     Args:
-      spec: A spec file's path or gs:// URL, or a TaskConfig. It must have `population_size`.
+      spec: A spec file's path or gs:// URL, or a TaskConfig. A task for devices must have `population_size`.
       options: The targets, which decide whether a server can sample.
       available: The share of the population that every round can count on.
       dropouts: The share of those invited that send nothing. The over-selection is set to make up for them.
@@ -72,14 +71,19 @@ def plan_spec(spec: Spec, options: Options, available: float, dropouts: float | 
             f"--available is {available:g}", "give a share above 0 and up to 1: 0.2 means 20% of devices"
         )
     _require_something_to_plan(spec)
+    if spec.config.differential_privacy.unit in _WITHIN_A_SITE:
+        if available != 1 or dropouts is not None:
+            message = "--available and --dropouts have no effect where each site adds its own noise"
+            raise InputError.of(message, "leave them out")
+        return plan_sites(spec, options)
     # The spec's own separation may be one that cannot be filled.
     probe = {**_cleared(spec.config), _TYPE: "FIXED_GAUSSIAN", _SAMPLING: "NONE", _SEPARATION: 1}
     probe |= dict.fromkeys((_MULTIPLIER, f"{_PRIVACY}.noise_tuned_for"))
-    checked = run_front_end(_changed(spec, probe), options, None)
+    checked = run_front_end(changed_spec(spec, probe), options, None)
     search = _Search(spec, checked, available, dropouts, options.targets)
 
     def warnings_of(choice: Choice) -> list[Diagnostic]:
-        return run_front_end(_changed(spec, choice.changes), options, None).warnings.found
+        return run_front_end(changed_spec(spec, choice.changes), options, None).warnings.found
 
     unsampled, notes = search.unsampled({}), list(search.why_not_sampled())
     sampled = [] if notes else search.sampled({})
@@ -100,9 +104,7 @@ def plan_spec(spec: Spec, options: Options, available: float, dropouts: float | 
         )
     bands = _ranked(sampled)[0].bands or 1 if sampled else 0
     request, best = search.request({}), choices[0]
-    changed = [
-        (path, _shown(_value(spec.config, path)), _shown(value)) for path, value in best.changes.items()
-    ]
+    changed = differences(spec.config, best.changes)
     if request.noise_multiplier and _SEPARATION in best.changes:
         changed.append(
             ("ε, with this noise_multiplier", at_most(search.own_epsilon()), at_most(best.epsilon))
@@ -132,10 +134,7 @@ def _require_something_to_plan(spec: Spec) -> None:
         found = error(
             "mode is STATISTICS, which has no mechanism to choose", "`check` shows its noise", field="mode"
         )
-    elif privacy.unit == spec_pb2.PrivacyUnit.RECORD:
-        message = "with unit: RECORD or PERSON there is no separation or mechanism to choose"
-        found = error(message, "`check` shows the noise of a batch size and steps", field=f"{_PRIVACY}.unit")
-    elif not privacy.population_size:
+    elif not (privacy.population_size or privacy.unit in _WITHIN_A_SITE):
         message = f"{_PRIVACY}.population_size is unset, and the plan depends on it"
         found = error(
             message, "set it to the number of devices or sites", field=f"{_PRIVACY}.population_size"
@@ -154,27 +153,6 @@ def _cleared(config: spec_pb2.TaskConfig) -> Changes:
 
 def _adapts(config: spec_pb2.TaskConfig) -> bool:
     return spec_pb2.DpAggregator.Enum.Name(config.differential_privacy.type) in ADAPTIVE
-
-
-def _changed(spec: Spec, changes: Changes) -> Spec:
-    return dataclasses.replace(spec, config=changed_config(spec.config, changes))
-
-
-def _value(config: spec_pb2.TaskConfig, path: str) -> Any:
-    """In the form of a change: None if it is unset, and an enum's name."""
-    field = all_fields()[path]
-    value: Any = functools.reduce(getattr, path.split("."), config)
-    if not value:
-        return None
-    if field.enum_type:
-        return field.enum_type.values_by_number[value].name
-    return list(value) if is_repeated(field) else value
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, list):
-        return ", ".join(value) if isinstance(value[0], str) else f"{len(value):,} values"
-    return "unset" if value is None else value if isinstance(value, str) else shown(value)
 
 
 def _ranked(choices: Sequence[Choice]) -> list[Choice]:
@@ -234,13 +212,13 @@ class _Search:
         )
         self._available = as_written(available)
         self._answering = None if dropouts is None else 1 - as_written(float(dropouts))
-        self._privacy, self._gap = spec.config.differential_privacy, _value(spec.config, _SEPARATION) or 1
+        self._privacy, self._gap = spec.config.differential_privacy, value_of(spec.config, _SEPARATION) or 1
         named = (targets if isinstance(targets, str) else ",".join(targets or ())).lower()
         self._targets = {"targets": [name for name in checked.targets if name in named]} if named else {}
 
     def request(self, varied: Changes) -> PrivacyRequest:
         changes = {**_cleared(self._spec.config), _TYPE: "BLT", **varied}
-        draft = draft_task(_changed(self._spec, changes), self._options)
+        draft = draft_task(changed_spec(self._spec, changes), self._options)
         if errors := [each for each in draft.root.findings.diagnostics if each.severity is Severity.ERROR]:
             raise InputError(*errors)
         assert draft.request is not None
@@ -252,13 +230,13 @@ class _Search:
             changes = {**_cleared(self._spec.config), **changes}
             if kind == "FIXED_GAUSSIAN":
                 changes[f"{_PRIVACY}.noise_tuned_for"] = None
-        training = resolve(_changed(self._spec, changes), self._options).task.training
+        training = resolve(changed_spec(self._spec, changes), self._options).task.training
         assert training and training.privacy
         found: PrivacyPlan = training.privacy
         changes = {**changes, **({_BANDS: found.strategy.bands or None} if kind else {}), **self._targets}
         return Choice(
             changes={
-                path: value for path, value in changes.items() if value != _value(self._spec.config, path)
+                path: value for path, value in changes.items() if value != value_of(self._spec.config, path)
             },
             mechanism=found.mechanism.name,
             is_sampled=found.sampling is Sampling.POISSON,
@@ -274,7 +252,7 @@ class _Search:
         if self._answering is None or not self._serving.over_selects:
             return {}
         goals = {_RUNTIME: goal}
-        if evaluation_goal := _value(self._spec.config, f"{_EVALUATION}.report_goal"):
+        if evaluation_goal := value_of(self._spec.config, f"{_EVALUATION}.report_goal"):
             goals[_EVALUATION] = evaluation_goal
         return {f"{path}.over_selection_rate": _rate(each, self._answering) for path, each in goals.items()}
 

@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator, Mapping
 
 from google.protobuf import text_encoding
 
-from task_builder.api.starter_data import DataLines, DataRequest, data_lines, try_reading
+from task_builder.api.starter_data import DataLines, DataRequest, data_block, data_lines, try_reading
 from task_builder.api.starter_model import starter_model
+from task_builder.api.starter_sites import TEMPLATE, SiteLines, Study
 from task_builder.models.keras.keras3 import adapters
 from task_builder.models.loading import load_model
 from task_builder.models.losses.known import LOGIT_OPS, LOSSES, PROBABILITY_OPS
@@ -108,14 +109,22 @@ def starter_spec(
     clients: int | None = None,
     warn: Callable[[Diagnostic], None] = lambda _: None,
     made: tuple[pathlib.Path, DataLines] | None = None,
+    study: Study | None = None,
+    outcome_share: float | None = None,
 ) -> str:
     """With `clients`, the task is sized for a rehearsal. Without `spec_folder`, the model's path is absolute.
 
     `warn` is told what the author must still state, and what reading `data` by the new spec finds. `made` is a
-    starter model that is not yet at `model_path`, and its lines.
+    starter model that is not yet at `model_path`, and its lines. With `study`, the task is for sites.
     """
     model, settings = _fitting_settings(made[0] if made else model_path, loss)
     table = made[1] if made else data_lines(model, data) if data else DataLines()
+    if study and study.person_column and "person_column:" not in table.block:  # There is no table to read.
+        block = data_block([f"person_column: {_quoted(study.person_column)}"])
+        table = dataclasses.replace(table, block=block)
+    sites = study and SiteLines.of(
+        study, data and dataclasses.replace(data, label_column=table.label_column), table
+    )
     path = model_path.parent.resolve() / model_path.name
     lines = [f"path: {_quoted(os.path.relpath(path, spec_folder.resolve()) if spec_folder else str(path))}"]
     for output in model.outputs:
@@ -132,6 +141,8 @@ def starter_spec(
         if output.name:
             block = ["outputs {", *(f"  {line}" for line in (f"name: {_quoted(output.name)}", *block)), "}"]
         lines += block
+    if share := outcome_share or table.outcome_share:
+        lines.append(f"outcome_share: {share:g}  # Of the examples, those in class 1. It is published.")
     if any(found.field == adapters.FIELD for found in model.warnings):
         lines.append("initialize_adapters: true  # A file holds no LoRA adapters, and zeros would not train.")
     if model.fitted_parts:
@@ -145,22 +156,30 @@ def starter_spec(
     label_name = (
         f"label_name: {_quoted(settings.label_name)}  # Set this to the label's name in your examples.\n"
     )
-    text = _TEMPLATE.substitute(
-        _REAL_SIZE if clients is None else _for_rehearsal(clients),
-        examples=_examples_comment(model),
-        population_name=_quoted(population_name),
-        targets=_targets(model),
-        label_name=label_name if isinstance(model.batch_spec[0], Mapping) and not settings.outputs else "",
-        model=textwrap.indent("\n".join(lines), "  "),
-        data=table.block,
-        client_rate=f"{table.learning_rate or 0.1:g}",
-        cap=f"\n  metrics_cap: {table.metrics_cap:g}  # A device's loss counts as at most this."
+    whose = "A row's" if sites else "A device's"
+    values = {
+        "examples": _examples_comment(model),
+        "population_name": _quoted(population_name),
+        "targets": _targets(model),
+        "label_name": label_name if isinstance(model.batch_spec[0], Mapping) and not settings.outputs else "",
+        "model": textwrap.indent("\n".join(lines), "  "),
+        "data": table.block,
+        "client_rate": f"{table.learning_rate or 0.1:g}",
+        "cap": f"\n  metrics_cap: {table.metrics_cap:g}  # {whose} loss counts as at most this."
         if table.metrics_cap
         else "",
-        metrics="" if table.metrics_cap else "\n".join(_metric_lines(model)),
-    )
+        "metrics": "" if table.metrics_cap else "\n".join(_metric_lines(model)),
+    }
+    if sites:
+        text = TEMPLATE.substitute(values | sites.values)
+    else:
+        text = _TEMPLATE.substitute(_REAL_SIZE if clients is None else _for_rehearsal(clients), **values)
     can_read = data and (data.is_public or not made)
-    for found in (*table.to_state, *(try_reading(model, data, text) if data and can_read else ())):
+    for found in (
+        *table.to_state,
+        *(sites.to_state() if sites else ()),
+        *(try_reading(model, data, text) if data and can_read else ()),
+    ):
         warn(found)
     return text
 

@@ -9,6 +9,7 @@ import os
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from task_builder.api.starter_cells import rows_of
 from task_builder.models.features import weight_feature
 from task_builder.models.model import Model
 from task_builder.models.scoring import Output
@@ -19,6 +20,7 @@ from task_builder.runtime.data.errors import spec_string
 from task_builder.runtime.data.numerals import is_number
 from task_builder.runtime.data.survey import Column, Survey, survey
 from task_builder.runtime.data_settings import folded
+from task_builder.runtime.raw_columns import canonical
 from task_builder.runtime.schema import Feature
 from task_builder.spec.resolve.data import data_settings
 from task_builder.spec.text.reading import parse_spec
@@ -29,6 +31,11 @@ CLIENT_NAMES = [
     f"{owner}{ending}"
     for owner in (USUAL_CLIENT_NAME, "user", "device", "site", "hospital", "patient", "subject", "writer")
     for ending in ("", "_id")
+]
+SITE_NAMES = [
+    f"{owner}{ending}"
+    for owner in (USUAL_CLIENT_NAME, "site", "hospital", "clinic", "centre", "center", "institution")
+    for ending in ("", "_id", "_name")
 ]
 OR_PUBLIC = "or, if the table may be published, run init again with --public_data"
 GUESS = "  # A guess: check it."
@@ -43,6 +50,10 @@ class DataRequest:
     is_public: bool = False
     ignore_columns: Sequence[str] = ()
     class_names: Sequence[str] = ()  # For a starter model.
+    is_for_sites: bool = False
+    person_column: str = ""
+    is_person_guessed: bool = False
+    outcome_share: float | None = None  # As the user states it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,13 +65,17 @@ class DataLines:
     # For a label that is a number, in place of the usual ones.
     learning_rate: float | None = None
     metrics_cap: float | None = None  # It fits only the loss, so the spec then asks for no other metric.
+    client_column: str | None = None  # Empty if each file is a client.
+    label_column: str = ""
+    columns: int = 0  # The raw ones of a starter model.
+    outcome_share: float | None = None
 
 
 def surveyed(
     request: DataRequest, features: Sequence[Feature], labels: Sequence[Feature] = ()
 ) -> Survey | None:
     """None for TFRecord files. `features` are the model's, if there is one."""
-    stated = [name for name in (request.label_column, request.client_column) if name]
+    stated = [name for name in (request.label_column, request.client_column, request.person_column) if name]
     try:
         table = survey(
             request.path, request.encoding, [*stated, *(each.name for each in labels), *LABEL_NAMES]
@@ -85,6 +100,40 @@ def stated_column(table: Survey, request: DataRequest, flag: str) -> int:
         raise InputError.of(f"{request.path}: {problem}") from None
 
 
+def usual_clients(table: Survey, request: DataRequest) -> Sequence[str]:
+    """Where each file is a client, a column of patients or users lies within the clients."""
+    if table.has_own_clients:
+        return [USUAL_CLIENT_NAME]
+    return SITE_NAMES if request.is_for_sites else CLIENT_NAMES
+
+
+def person_index(table: Survey, request: DataRequest) -> int | None:
+    return stated_column(table, request, "person_column") if request.person_column else None
+
+
+def person_lines(table: Survey, request: DataRequest) -> Iterator[str]:
+    if (index := person_index(table, request)) is not None:
+        name = spec_string(table.columns[index].name)
+        yield f"person_column: {name}{GUESS if request.is_person_guessed else ''}"
+
+
+def client_source(table: Survey, request: DataRequest, client: int | None) -> str | None:
+    """For DataLines.client_column."""
+    if client is not None:
+        return table.columns[client].name
+    return "" if os.path.isdir(request.path) else None
+
+
+def outcome_share(request: DataRequest, label: Column, classes: Sequence[str]) -> float | None:
+    """That of the second of two classes, if it is stated or may be taken from the table."""
+    if request.outcome_share or not (request.is_public and request.is_for_sites and len(classes) == 2):
+        return request.outcome_share
+    labels = [canonical(text) for _, text in rows_of(request.path, request.encoding, [label.name]) if text]
+    share = labels.count(canonical(classes[1])) / max(len(labels), 1)
+    # Two digits of the rarer class's.
+    return round(share, 1 - math.floor(math.log10(min(share, 1 - share)))) if 0 < share < 1 else None
+
+
 def data_block(lines: Iterable[str]) -> str:
     body = textwrap.indent("\n".join(lines), "  ")
     return f"\n# How a table becomes examples.\ndata {{\n{body}\n}}\n"
@@ -97,12 +146,20 @@ def data_lines(model: Model, request: DataRequest) -> DataLines:
     lines = [
         *guess.label_lines(),
         *guess.client_lines(),
+        *person_lines(table, request),
         *guess.weight_lines(),
         *guess.input_lines(),
         *guess.fill_lines(),
     ]
     classes = {output.name: list(guess.class_lines(output)) for output in model.outputs}
-    return DataLines(classes, data_block(lines), tuple(guess.to_state()))
+    return DataLines(
+        classes,
+        data_block(lines),
+        tuple(guess.to_state()),
+        client_column=client_source(table, request, guess.client),
+        label_column=table.columns[guess.label or 0].name,
+        outcome_share=guess.outcome_share(),
+    )
 
 
 def _has_header(table: Survey, stated: Sequence[str], known: Sequence[str]) -> bool:
@@ -133,6 +190,8 @@ def try_reading(model: Model, request: DataRequest, spec: str) -> list[Diagnosti
     settings, schema = data_settings(config), model.schema
     if config.data.weight_column:
         schema = dataclasses.replace(schema, weight=weight_feature(config.data.weight_column))
+    if settings.person_column:
+        schema = dataclasses.replace(schema, person=Feature(settings.person_column, "string", ()))
     split = None if settings.client_column else Split(1)
     try:
         clients = open_clients(
@@ -153,20 +212,19 @@ class _Guess:
             for feature in model.schema.inputs
             for column in self._columns_named_for(feature.name, math.prod(feature.shape))
         }
-        # Where each file is a client, a column of patients or users lies within the clients.
-        usual = [USUAL_CLIENT_NAME] if table.has_own_clients else CLIENT_NAMES
-        self._client = (
+        usual, self._person = usual_clients(table, request), person_index(table, request)
+        self.client = (
             stated_column(table, request, "client_column") if request.client_column else self._first_of(usual)
         )
         ids = [i for name in CLIENT_NAMES if name.endswith("_id") for i in header.matches(name)]
         self._weight = self._first_of(USUAL_WEIGHT_NAMES) if model.outputs[0].loss_name else None
         ids += [i for name in request.ignore_columns for i in header.matches(name)]
-        taken = {self._client, self._weight, *self._named, *header.indices, *ids}
+        taken = {self.client, self._person, self._weight, *self._named, *header.indices, *ids}
         self._free = [
             i for i, column in enumerate(self._columns) if i not in taken and not column.counts_rows
         ]
         if not model.outputs[0].name:
-            self._label = (
+            self.label = (
                 stated_column(table, request, "label_column")
                 if request.label_column
                 else self._likely_label()
@@ -175,7 +233,7 @@ class _Guess:
             message = "--label_column does not say which of the model's outputs it is for"
             raise InputError.of(message, "leave it out, and set label_column in each of the spec's outputs")
         else:
-            self._label = None  # Each label has the column of its output's name.
+            self.label = None  # Each label has the column of its output's name.
         self._free = sorted(set(self._free).difference(self._label_columns))
         self._inputs = sorted(self._named)
         if not self._named and len(model.schema.inputs) == 1:
@@ -183,14 +241,14 @@ class _Guess:
             self._inputs = lists or [i for i in self._free if self._suits_the_input(self._columns[i])]
 
     def label_lines(self) -> Iterator[str]:
-        if self._label is not None:
+        if self.label is not None:
             usual = [i for name in self._usual_labels for i in self._table.header.matches(name)]
-            is_certain = self._request.label_column or set(usual) == {self._label}
-            yield f"label_column: {self._name(self._label)}{'' if is_certain else GUESS}"
+            is_certain = self._request.label_column or set(usual) == {self.label}
+            yield f"label_column: {self._name(self.label)}{'' if is_certain else GUESS}"
 
     def client_lines(self) -> Iterator[str]:
-        if self._client is not None:
-            yield f"client_column: {self._name(self._client)}{'' if self._request.client_column else GUESS}"
+        if self.client is not None:
+            yield f"client_column: {self._name(self.client)}{'' if self._request.client_column else GUESS}"
         elif not self._table.has_own_clients:
             # It decides whose privacy is protected, so a column that merely could be it stays a comment.
             likely = [i for i in self._free if i not in self._inputs]
@@ -210,7 +268,7 @@ class _Guess:
                 yield from listing("input_columns", map(self._name, self._inputs))
             else:
                 yield f"# The model takes {size} values, and {count} columns are left. List them in input_columns."
-        used = {self._client, self._weight, *self._label_columns, *self._inputs}
+        used = {self.client, self._person, self._weight, *self._label_columns, *self._inputs}
         ignored = [i for i, column in enumerate(self._columns) if i not in used and column.name.strip()]
         if ignored:
             yield from listing("ignore_columns", dict.fromkeys(map(self._name, ignored)))
@@ -240,6 +298,13 @@ class _Guess:
             yield "# In the order of the model's outputs. They are from your data, and are published with the task."
             yield from listing("class_names", map(spec_string, names))
 
+    def outcome_share(self) -> float | None:
+        output = self._model.outputs[0]
+        if self.label is None or not _is_classifier(output) or output.class_count != 2:
+            return self._request.outcome_share
+        label = self._columns[self.label]
+        return outcome_share(self._request, label, self._class_names(output) or _distinct(label))
+
     def to_state(self) -> Iterator[Diagnostic]:
         if self._request.is_public:
             return
@@ -262,7 +327,7 @@ class _Guess:
     def _column_of_classes(self, output: Output) -> int | None:
         if not _is_classifier(output):
             return None
-        return self._first_of([output.name]) if output.name else self._label
+        return self._first_of([output.name]) if output.name else self.label
 
     def _class_names(self, output: Output) -> list[str]:
         """Empty if the labels need none."""
@@ -289,8 +354,8 @@ class _Guess:
 
     @property
     def _label_columns(self) -> list[int]:
-        if self._label is not None:
-            return [self._label]
+        if self.label is not None:
+            return [self.label]
         labels = self._model.schema.labels
         return [i for label in labels for i in self._columns_named_for(label.name, math.prod(label.shape))]
 

@@ -13,18 +13,22 @@ from collections.abc import Iterator, Sequence
 import tensorflow as tf
 
 from task_builder.api.starter_data import (
-    CLIENT_NAMES,
     GUESS,
     LABEL_NAMES,
     OR_PUBLIC,
     DataLines,
     DataRequest,
+    client_source,
     data_block,
     listing,
+    outcome_share,
+    person_index,
+    person_lines,
     stated_column,
     surveyed,
+    usual_clients,
 )
-from task_builder.runtime.data.columns import USUAL_CLIENT_NAME, USUAL_WEIGHT_NAMES
+from task_builder.runtime.data.columns import USUAL_WEIGHT_NAMES
 from task_builder.runtime.data.errors import spec_string
 from task_builder.runtime.data.survey import Column, Survey
 from task_builder.runtime.raw_columns import canonical
@@ -71,16 +75,24 @@ def starter_model(request: DataRequest, loss: str | None) -> Starter:
     width = sum(2 if _is_number(column) else 2 + _places(column, request) for column in inputs)
     # A label of any size then trains as one of size 1 does.
     scale = _short(label.deviation) if loss == _SQUARED and request.is_public else 1.0
+    if request.outcome_share and loss != _BINARY:
+        message = f"--outcome_share is for a label of two classes, but the loss is {loss}"
+        raise InputError.of(message, "leave it out, or name another label with --label_column")
+    share = outcome_share(request, label, request.class_names or _values(label)) if loss == _BINARY else None
     lines = DataLines(
         by_output={"": list(_class_lines(label, request)) if loss != _SQUARED else []},
         block=data_block([*roles.lines(), *_column_lines(inputs, request)]),
         to_state=[*roles.notes(), *_to_state(label, inputs, loss, request)],
         learning_rate=_short(0.02 / scale**2) if loss == _SQUARED else None,
         metrics_cap=_short(2 * scale**2) if loss == _SQUARED and request.is_public else None,
+        client_column=client_source(table, request, roles.client),
+        label_column=label.name,
+        columns=len(inputs),
+        outcome_share=share,
     )
     return Starter(
         _linear_model(
-            width, _outputs(label, loss, request), label, loss, scale if request.is_public else None
+            width, _outputs(label, loss, request), label, loss, scale if request.is_public else None, share
         ),
         lines,
     )
@@ -95,9 +107,14 @@ def _outputs(label: Column, loss: str, request: DataRequest) -> int:
     )
 
 
-def _linear_model(width: int, units: int, label: Column, loss: str, scale: float | None) -> tf.keras.Model:
+def _linear_model(
+    width: int, units: int, label: Column, loss: str, scale: float | None, share: float | None
+) -> tf.keras.Model:
     activation = {_BINARY: "sigmoid", _CLASSES: "softmax"}.get(loss)
-    layers = [tf.keras.Input([width]), tf.keras.layers.Dense(units, activation, kernel_initializer="zeros")]
+    # From even odds, the clipped steps would be spent on learning that the outcome is rare.
+    bias = tf.keras.initializers.Constant(math.log(share / (1 - share))) if share else "zeros"
+    dense = tf.keras.layers.Dense(units, activation, kernel_initializer="zeros", bias_initializer=bias)
+    layers = [tf.keras.Input([width]), dense]
     if loss == _SQUARED and scale:
         layers.append(tf.keras.layers.Rescaling(scale, _short(label.mean, label.deviation)))
     model = tf.keras.Sequential(layers, "starter")
@@ -110,13 +127,15 @@ class _Roles:
 
     def __init__(self, table: Survey, request: DataRequest, loss: str | None) -> None:
         self._table, self._request = table, request
-        usual = [USUAL_CLIENT_NAME] if table.has_own_clients else CLIENT_NAMES
-        self._client = (
+        usual = usual_clients(table, request)
+        self.client = (
             stated_column(table, request, "client_column") if request.client_column else self._first(usual)
         )
         self._weight = self._first(USUAL_WEIGHT_NAMES)
         self._ignored = {i for name in request.ignore_columns for i in table.header.matches(name)}
-        free = [i for i in range(len(table.columns)) if i not in {self._client, self._weight, *self._ignored}]
+        self._ignored.discard(person := person_index(table, request))
+        taken = {self.client, person, self._weight, *self._ignored}
+        free = [i for i in range(len(table.columns)) if i not in taken]
         self.label = self._choose_label(free, loss)
         self._left_out = {i: why for i in free if i != self.label and (why := self._why_no_input(i))}
         self.inputs = [i for i in free if i != self.label and i not in self._left_out]
@@ -179,11 +198,12 @@ class _Roles:
 
     def lines(self) -> Iterator[str]:
         yield f"label_column: {self._name(self.label)}{'' if self._request.label_column else GUESS}"
-        if self._client is not None:
-            yield f"client_column: {self._name(self._client)}{'' if self._request.client_column else GUESS}"
+        if self.client is not None:
+            yield f"client_column: {self._name(self.client)}{'' if self._request.client_column else GUESS}"
         elif not self._table.has_own_clients:
             yield "# Name the column that says whose example a row is, or simulate with --split."
             yield '# client_column: "NAME"'
+        yield from person_lines(self._table, self._request)
         if self._weight is not None:
             yield f"weight_column: {self._name(self._weight)}{GUESS}"
         for index in sorted({*self._ignored, *self._left_out}):
@@ -320,6 +340,11 @@ def _to_state(
         "the loss, each column's kind and which columns are left out were guessed from private rows, and are published",
         "check that each is what you would have chosen without the data",
     )
+    if loss == _BINARY and request.is_for_sites and not request.outcome_share:
+        help = "if it is rare, run init again with --outcome_share: a public figure, or a STATISTICS task's"
+        yield warning(
+            f"the model starts at even odds for {name}, from which a rare outcome is learnt badly", help
+        )
     if loss == _SQUARED:
         help = "if it is far larger, divide it by a public figure in the data"
         yield warning(f"the model learns best if the label {name} is about 1 in size", help)

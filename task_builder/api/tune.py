@@ -33,11 +33,13 @@ def tune(
 ) -> Tuning:
     """Searches the clip norm and both learning rates in simulation, or resumes such a search.
 
+    Where a record or a person is protected, it searches the batch size and the steps, and keeps the server's rate.
+
     Tuning on private data spends privacy that no report's ε covers.
 
     Args:
       spec: A spec file's path or gs:// URL, or a TaskConfig.
-      data: As for `simulate`. Without `eval_data`, a fifth of its clients are held out.
+      data: As for `simulate`. Without `eval_data`, a fifth of its clients, or of each site, are held out.
       options: The number of trials, the storage and so on.
       model: A path or gs:// URL, used in place of the spec's model.path.
       notify: Told what was read and each caveat, and that a search is being resumed.

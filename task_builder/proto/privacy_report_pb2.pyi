@@ -32,19 +32,22 @@ class PrivacyReport(_message.Message):
         unbounded: bool
         def __init__(self, field: _Optional[str] = ..., target: _Optional[str] = ..., description: _Optional[str] = ..., unbounded: bool = ...) -> None: ...
     class Metrics(_message.Message):
-        __slots__ = ("share", "cap", "bound", "training_noise_multiplier", "evaluation_noise_multiplier", "evaluations", "max_evaluations_joined", "standard_errors")
+        __slots__ = ("share", "outcome_share", "cap", "bound", "training_noise_multiplier", "evaluation_noise_multiplier", "evaluations", "max_evaluations_joined", "standard_errors")
         class Error(_message.Message):
-            __slots__ = ("metric", "training", "evaluation", "useless")
+            __slots__ = ("metric", "training", "evaluation", "useless", "least_outcome_share")
             METRIC_FIELD_NUMBER: _ClassVar[int]
             TRAINING_FIELD_NUMBER: _ClassVar[int]
             EVALUATION_FIELD_NUMBER: _ClassVar[int]
             USELESS_FIELD_NUMBER: _ClassVar[int]
+            LEAST_OUTCOME_SHARE_FIELD_NUMBER: _ClassVar[int]
             metric: str
             training: float
             evaluation: float
             useless: bool
-            def __init__(self, metric: _Optional[str] = ..., training: _Optional[float] = ..., evaluation: _Optional[float] = ..., useless: bool = ...) -> None: ...
+            least_outcome_share: float
+            def __init__(self, metric: _Optional[str] = ..., training: _Optional[float] = ..., evaluation: _Optional[float] = ..., useless: bool = ..., least_outcome_share: _Optional[float] = ...) -> None: ...
         SHARE_FIELD_NUMBER: _ClassVar[int]
+        OUTCOME_SHARE_FIELD_NUMBER: _ClassVar[int]
         CAP_FIELD_NUMBER: _ClassVar[int]
         BOUND_FIELD_NUMBER: _ClassVar[int]
         TRAINING_NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +56,7 @@ class PrivacyReport(_message.Message):
         MAX_EVALUATIONS_JOINED_FIELD_NUMBER: _ClassVar[int]
         STANDARD_ERRORS_FIELD_NUMBER: _ClassVar[int]
         share: float
+        outcome_share: float
         cap: float
         bound: float
         training_noise_multiplier: float
@@ -60,7 +64,7 @@ class PrivacyReport(_message.Message):
         evaluations: int
         max_evaluations_joined: int
         standard_errors: _containers.RepeatedCompositeFieldContainer[PrivacyReport.Metrics.Error]
-        def __init__(self, share: _Optional[float] = ..., cap: _Optional[float] = ..., bound: _Optional[float] = ..., training_noise_multiplier: _Optional[float] = ..., evaluation_noise_multiplier: _Optional[float] = ..., evaluations: _Optional[int] = ..., max_evaluations_joined: _Optional[int] = ..., standard_errors: _Optional[_Iterable[_Union[PrivacyReport.Metrics.Error, _Mapping]]] = ...) -> None: ...
+        def __init__(self, share: _Optional[float] = ..., outcome_share: _Optional[float] = ..., cap: _Optional[float] = ..., bound: _Optional[float] = ..., training_noise_multiplier: _Optional[float] = ..., evaluation_noise_multiplier: _Optional[float] = ..., evaluations: _Optional[int] = ..., max_evaluations_joined: _Optional[int] = ..., standard_errors: _Optional[_Iterable[_Union[PrivacyReport.Metrics.Error, _Mapping]]] = ...) -> None: ...
     class Mechanism(_message.Message):
         __slots__ = ("type", "description", "chosen_automatically", "clip_norm", "update_noise_multiplier", "clipped_count_stddev", "tree_rounds", "blt_decays", "blt_scales", "band_coefficients", "band_bytes", "tuned_for_final_model")
         TYPE_FIELD_NUMBER: _ClassVar[int]

@@ -47,7 +47,7 @@ class TaskMode(_message.Message):
     def __init__(self) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("path", "loss", "from_logits", "class_names", "ignore_class", "class_weights", "label_dtype", "label_shape", "outputs", "initialize_adapters", "adapted_to_public_data")
+    __slots__ = ("path", "loss", "from_logits", "class_names", "ignore_class", "class_weights", "label_dtype", "label_shape", "outputs", "initialize_adapters", "adapted_to_public_data", "outcome_share")
     PATH_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     FROM_LOGITS_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +59,7 @@ class Model(_message.Message):
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     INITIALIZE_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     ADAPTED_TO_PUBLIC_DATA_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_SHARE_FIELD_NUMBER: _ClassVar[int]
     path: str
     loss: str
     from_logits: bool
@@ -70,7 +71,8 @@ class Model(_message.Message):
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     initialize_adapters: bool
     adapted_to_public_data: bool
-    def __init__(self, path: _Optional[str] = ..., loss: _Optional[str] = ..., from_logits: bool = ..., class_names: _Optional[_Iterable[str]] = ..., ignore_class: _Optional[int] = ..., class_weights: _Optional[_Iterable[float]] = ..., label_dtype: _Optional[str] = ..., label_shape: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., initialize_adapters: bool = ..., adapted_to_public_data: bool = ...) -> None: ...
+    outcome_share: float
+    def __init__(self, path: _Optional[str] = ..., loss: _Optional[str] = ..., from_logits: bool = ..., class_names: _Optional[_Iterable[str]] = ..., ignore_class: _Optional[int] = ..., class_weights: _Optional[_Iterable[float]] = ..., label_dtype: _Optional[str] = ..., label_shape: _Optional[_Iterable[int]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., initialize_adapters: bool = ..., adapted_to_public_data: bool = ..., outcome_share: _Optional[float] = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("name", "loss", "from_logits", "class_names", "ignore_class", "class_weights", "label_dtype", "label_shape", "loss_weight", "label_column")

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from task_builder.spec.metrics import DEFAULT_NUM_THRESHOLDS, Form, MetricChoice
+from task_builder.spec.metrics import DEFAULT_NUM_THRESHOLDS, LOSS, Form, MetricChoice
 from task_builder.spec.task import Task
 
 # With a standard error above this share of a metric's range, two readings hardly tell good from bad.
@@ -18,6 +18,8 @@ class ExpectedError:
     metric: str
     training: float | None
     evaluation: float | None
+    # Where the spec states no outcome's share and the error depends on it: the least that leaves this readable.
+    least_outcome_share: float | None = None
 
     @property
     def is_useless(self) -> bool:
@@ -48,15 +50,28 @@ def expected_errors(task: Task, choices: Sequence[MetricChoice]) -> list[Expecte
             * bound
             / (records.records_per_site * records.mean_share * math.sqrt(goal) if records else goal)
         )
-    gains = {"loss": math.sqrt(2)} | {choice.key: _gain(choice) for choice in choices}
-    return [
-        ExpectedError(key, gain * in_training or None, in_evaluation and gain * in_evaluation)
-        for key, gain in gains.items()
-    ]
+    stated, errors = task.model.outcome_share, []
+    for choice in (MetricChoice(LOSS, LOSS), *choices):
+        gain = _gain(choice, min(stated, 1 - stated) if stated else 0.5)
+        error = ExpectedError(choice.key, gain * in_training or None, in_evaluation and gain * in_evaluation)
+        if not (stated or error.is_useless or choice.form is Form.AVERAGE):
+            least = min(filter(None, (in_training, in_evaluation)), default=0)
+            error = dataclasses.replace(error, least_outcome_share=_least_share(choice, least))
+        errors.append(error)
+    return list({error.metric: error for error in errors}.values())
 
 
-def _gain(choice: MetricChoice) -> float:
-    """The metric's standard error over one statistic's, when half of the examples are positive.
+def _least_share(choice: MetricChoice, error: float) -> float:
+    """At which one statistic's `error` leaves the metric readable. The gain falls all the way to a half."""
+    low, high = 0.0, 0.5
+    for _ in range(30):
+        middle = (low + high) / 2
+        low, high = (middle, high) if _gain(choice, middle) * error > USELESS_ERROR else (low, middle)
+    return high
+
+
+def _gain(choice: MetricChoice, share: float) -> float:
+    """The metric's standard error over one statistic's, when the rarer class has this share of the examples.
 
     A quotient of two noised sums has up to √2 times the error of one. An area is taken at ½, where each of the
     2·thresholds bins moves it by its distance from the middle rank, whose variance is 1/12. The area under
@@ -66,7 +81,7 @@ def _gain(choice: MetricChoice) -> float:
         case Form.AVERAGE:
             return math.sqrt(2)
         case Form.RATIO:
-            return 2 * math.sqrt(2)
-    return (4 if choice.name == "auc-pr" else 2) * math.sqrt(
-        2 * (choice.num_thresholds or DEFAULT_NUM_THRESHOLDS) / 12
-    )
+            return math.sqrt(2) / share
+    # Each class's histogram is divided by that class's share.
+    of_one_class = math.sqrt((choice.num_thresholds or DEFAULT_NUM_THRESHOLDS) / 12)
+    return (2 if choice.name == "auc-pr" else 1) * of_one_class * math.hypot(1 / share, 1 / (1 - share))

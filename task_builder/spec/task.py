@@ -135,6 +135,7 @@ class ModelSettings:
     weight_name: str = ""  # The feature that holds each example's weight.
     initialize_adapters: bool = False
     adapted_to_public_data: bool = False
+    outcome_share: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -226,7 +226,7 @@ def test_a_variation_that_cannot_be_filled_says_why(capfd):
         ({"population": 0}, "--report=spec.textproto", "must end in .html"),  # Before any planning.
         ({}, "--targets=phone", "phone"),
         ({"population": 0}, "--available=1", "population_size is unset"),
-        ({"privacy": "unit: RECORD"}, "--available=1", "no separation or mechanism to choose"),
+        ({"privacy": "unit: RECORD"}, "--available=0.5", "no effect where each site adds its own noise"),
         ({"privacy": "clip: 1"}, "--available=1", "clip_norm"),
     ],
 )

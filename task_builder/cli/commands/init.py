@@ -15,6 +15,7 @@ from task_builder.support.diagnostics import Diagnostic, InputError, has_errors,
 from task_builder.support.user_files import Destination, folder_of, user_path
 
 _MOST_CLIENTS = 10_000
+_SITES_EPSILON = 2.0
 
 
 def add_flags(parser: Parser) -> None:
@@ -40,6 +41,17 @@ def add_flags(parser: Parser) -> None:
         "public_data", "the table may be published, so copy its classes, categories and ranges into the spec"
     )
     parser.flag("clients", "size the task for a rehearsal with N clients", type=int, metavar="N")
+    parser.flag("sites", "write a task for N sites, such as hospitals", type=int, metavar="N")
+    parser.flag(
+        "person_column", "with --sites, whose each row is, in place of a guess", default="", metavar="NAME"
+    )
+    parser.flag("epsilon", f"with --sites, the budget (default: {_SITES_EPSILON:g})", type=float, metavar="N")
+    parser.flag(
+        "outcome_share",
+        "a public figure for the share of rows in class 1, such as 0.03",
+        type=float,
+        metavar="SHARE",
+    )
 
 
 def run(flags: argparse.Namespace, console: Console) -> None:
@@ -53,6 +65,7 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     if flags.clients is not None and not 2 <= flags.clients <= _MOST_CLIENTS:
         help = f"give a number from 2 to {_MOST_CLIENTS:,}, or leave it out for a task of real size"
         raise InputError.of(f"--clients is {flags.clients}", help)
+    _check_site_flags(flags)
     if flags.data is None:
         if flags.saved_model is None:
             raise InputError.of("init needs a model or a table", "give --saved_model, --data or both")
@@ -82,14 +95,24 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     console.progress("Reading the table" if new_model else "Loading the model")
     from task_builder.api.starter import made_model, starter_spec
     from task_builder.api.starter_data import DataRequest
+    from task_builder.api.starter_sites import Study, with_people
 
     listed = (
         [name for name in each.split(",") if name.strip()]
         for each in (flags.ignore_columns, flags.class_names)
     )
     data = flags.data and DataRequest(
-        flags.data, flags.label_column, flags.client_column, flags.encoding, flags.public_data, *listed
+        flags.data,
+        flags.label_column,
+        flags.client_column,
+        flags.encoding,
+        flags.public_data,
+        *listed,
+        outcome_share=flags.outcome_share,
     )
+    study = flags.sites and Study(flags.sites, flags.epsilon or _SITES_EPSILON, flags.person_column)
+    if data and study:
+        data = with_people(data, study)
     warnings: list[Diagnostic] = []
     with made_model(data, flags.loss) if new_model else contextlib.nullcontext() as made:
         text = starter_spec(
@@ -101,6 +124,8 @@ def run(flags: argparse.Namespace, console: Console) -> None:
             clients=flags.clients,
             warn=warnings.append,
             made=made,
+            study=study,
+            outcome_share=flags.outcome_share,
         )
         _refuse_bad_flags(text, output.path.parent, is_public=flags.public_data)
         if new_model and made:
@@ -111,6 +136,25 @@ def run(flags: argparse.Namespace, console: Console) -> None:
         console.tell(str(warning))
     written = f"{output.path} and {new_model.path}. Edit the spec" if new_model else f"{output.path}. Edit it"
     console.tell(f"Wrote {written}, then run: build_task --config {shlex.quote(str(output.path))}")
+
+
+def _check_site_flags(flags: argparse.Namespace) -> None:
+    from task_builder.spec.resolve.limits import RANGES
+
+    if flags.outcome_share is not None and flags.outcome_share not in (shares := RANGES["outcome_share"]):
+        raise InputError.of(
+            f"--outcome_share is {flags.outcome_share:g}", f"give a share {shares}: {shares.note}"
+        )
+    if flags.sites is None:
+        if flags.person_column or flags.epsilon is not None:
+            name = "person_column" if flags.person_column else "epsilon"
+            raise InputError.of(f"--{name} needs --sites", "add --sites with the number of sites")
+    elif flags.clients is not None:
+        raise InputError.of("--sites and --clients each size the task", "leave one of them out")
+    elif not 1 <= flags.sites <= _MOST_CLIENTS:
+        raise InputError.of(f"--sites is {flags.sites}", f"give a number from 1 to {_MOST_CLIENTS:,}")
+    elif flags.epsilon is not None and flags.epsilon not in RANGES["dp_target_epsilon"]:
+        raise InputError.of(f"--epsilon is {flags.epsilon:g}", "give a number above 0, such as 2")
 
 
 def _refuse_bad_flags(text: str, folder: pathlib.Path, *, is_public: bool) -> None:

@@ -52,11 +52,12 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     planning = plan_spec(spec, task_builder.Options(targets=flags.targets), flags.available, flags.dropouts)
     changes = dict(planning.choices[0].changes)
     page = page or PageOutput.claim(f"runs/{planning.name}-plan.html", "plan", "--report")
-    outline, sections = "A plan for the mechanism and the separation", plan_sections.sections(planning)
+    chosen = "batch size and the steps" if planning.choices[0].steps else "mechanism and the separation"
+    outline, sections = f"A plan for the {chosen}", plan_sections.sections(planning)
     drawn = render_plain_page(planning.name, outline, plan_sections.opening(planning), sections)
     page.write(drawn)
     if output:
-        output.write(changes, "The mechanism and the separation are from build_task plan.")
+        output.write(changes, f"The {chosen} are from build_task plan.")
     for found in planning.warnings:
         console.tell(str(found))
     if flags.format == "json":

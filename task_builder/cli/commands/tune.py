@@ -11,13 +11,13 @@ from task_builder.cli.commands.simulate import add_reading_flags
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser, from_flags
 from task_builder.local.runs.options import DEFAULT_COHORT, TuneOptions
-from task_builder.local.tune.results import Trial, Tuning
+from task_builder.local.tune.results import AUTO, Trial, Tuning
 from task_builder.runtime.round.kernels import set_tensorflow_defaults
 
 
 def add_flags(parser: Parser) -> None:
     add_spec_flags(parser)
-    add_reading_flags(parser, held_out="a fifth of the clients")
+    add_reading_flags(parser, held_out="a fifth of the clients, or of each site")
     flag = parser.flag
     flag(
         "trials",
@@ -29,8 +29,8 @@ def add_flags(parser: Parser) -> None:
     flag("minutes", "start no trial after this long", type=float, metavar="N")
     flag(
         "metric",
-        "the held-out score to improve (default: %(default)s)",
-        default=TuneOptions.metric,
+        "the held-out score to improve (default: auc-roc for a rare outcome, or else loss)",
+        default=AUTO,
         metavar="NAME",
     )
     flag("rounds", "the round that a trial stops after (default: the task's last)", type=int, metavar="N")
@@ -81,7 +81,8 @@ def run(flags: argparse.Namespace, console: Console) -> None:
 def _line(trial: Trial, tuning: Tuning, most: int) -> str:
     goal, value = tuning.goal, tuning.goal.value(trial)
     settings = "  ".join(
-        f"{name.replace('_learning', '')} {each:<8g}" for name, each in trial.settings.items()
+        f"{name.replace('_learning', '').replace('max_training_batches_per_client', 'steps')} {each:<8g}"
+        for name, each in trial.settings.items()
     )
     result = f"{trial.outcome}" + ("" if value is None else f", {goal.metric} {value:.4g}")
     return f"[{len(tuning.trials)}/{most}] trial {trial.number:<3} {settings}  {result}" + (

@@ -12,6 +12,7 @@ import numpy as np
 
 from task_builder.compiler.phases import compile_phases
 from task_builder.local.runs.datasets import Datasets
+from task_builder.local.runs.holding_out import split_within_sites
 from task_builder.local.runs.metric_names import CLIPPED_SHARE, EVAL, NON_FINITE, is_score
 from task_builder.local.runs.scenario import Scenario
 from task_builder.local.runs.snapshots import Snapshot
@@ -19,6 +20,7 @@ from task_builder.local.simulate.player import RoundPlayer, Seeds
 from task_builder.local.simulate.run import SimulatedTask
 from task_builder.models.metrics.fitting import Metric
 from task_builder.models.model import Model
+from task_builder.privacy.plan import Unit
 from task_builder.runtime.data import Clients
 from task_builder.runtime.round import graphs
 from task_builder.spec.metrics import LOSS
@@ -49,19 +51,30 @@ class _Some:
         """The whole is closed by whoever opened it."""
 
 
-def _with_held_out(datasets: Datasets) -> Datasets:
+def _with_held_out(datasets: Datasets, task: Task, model: Model) -> Datasets:
     """Every trial, on every machine, is judged by the same clients. None of them trains."""
     clients = datasets.evaluation
     order = np.random.default_rng(0).permutation(len(clients.ids)).tolist()
     if datasets.held_out:
         judges = clients if datasets.pooled else _Some(clients, order[:_MOST_JUDGES])
         return dataclasses.replace(datasets, evaluation=judges)
+    count = min(round(_HELD_OUT_SHARE * len(order)), _MOST_JUDGES)
+    if task.unit.within_a_site and not _can_spare_sites(task, len(order), count):
+        kept, left_out = split_within_sites(clients, task.schema_for(model.schema).person)
+        return dataclasses.replace(datasets, training=kept, evaluation=left_out)
     if len(order) < _FEWEST_TO_HOLD_OUT_FROM:
         message = f"the data has {len(order):,} client{'s' * (len(order) > 1)}, too few to hold some out"
         raise InputError.of(message, "give held-out examples with --eval_data")
-    count = min(round(_HELD_OUT_SHARE * len(order)), _MOST_JUDGES)
     training, judges = _Some(clients, order[count:]), _Some(clients, order[:count])
     return dataclasses.replace(datasets, training=training, evaluation=judges)
+
+
+def _can_spare_sites(task: Task, sites: int, count: int) -> bool:
+    """A person may be at several sites, and listed sites are not alike, so neither is held out site by site."""
+    assert task.privacy and task.privacy.request.records
+    request = task.privacy.request
+    are_alike = task.unit is Unit.RECORD and not task.privacy.request.records.sizes
+    return are_alike and sites >= max(_FEWEST_TO_HOLD_OUT_FROM, request.report_goal + count)
 
 
 def portable_digest(datasets: Datasets) -> str:
@@ -97,6 +110,7 @@ class Bench:
     @classmethod
     def of(
         cls,
+        task: Task,
         model: Model,
         metrics: Sequence[Metric],
         judge: RoundPlayer,
@@ -104,12 +118,12 @@ class Bench:
         data: Datasets,
         seed: int,
     ) -> "Bench":
-        divided = _with_held_out(data)
+        divided = _with_held_out(data, task, model)
         simulated = SimulatedTask(scenario, divided, Seeds(seed), None, None).fitted()
         try:
             simulated.require_enough_clients()
         except InputError as failure:
-            if data.held_out:
+            if data.held_out or len(divided.training.ids) == len(data.training.ids):
                 raise
             (found,) = failure.diagnostics
             message = f"{found.message}, once {len(divided.evaluation.ids):,} are held out"

@@ -42,7 +42,7 @@ def render(tuning: Tuning, name: str, settings: Mapping[str, str]) -> str:
         Section("Every trial, with the complete ones ranked", [_table(tuning)]),
     ]
     notice = Verdict(Tone.CAUTION, "Tuning is not private", SPENDS_PRIVACY)
-    return render_plain_page(name, "A search for the learning rates and the clip norm", notice, sections)
+    return render_plain_page(name, "A search for the settings of training", notice, sections)
 
 
 def _label(metric: str) -> str:

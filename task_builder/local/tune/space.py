@@ -90,9 +90,12 @@ class Space:
 
     def at_the_edge(self, settings: Values) -> list[str]:
         """The settings that a search from these ones could take further."""
+        return [SERVER_RATE if name == STEP else name for name in self._edges(settings)]
+
+    def _edges(self, settings: Values) -> list[str]:
         point = self.point(settings)
         return [
-            SERVER_RATE if name == STEP else name
+            name
             for name, (low, high) in self.ranges.items()
             if name != RELATIVE_CLIP and not low * _NEAR_THE_EDGE < point[name] < high / _NEAR_THE_EDGE
         ]

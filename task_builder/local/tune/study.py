@@ -12,6 +12,7 @@ import tenacity
 from optuna.trial import TrialState
 
 from task_builder.local.tune.results import Goal, Outcome, Trial
+from task_builder.local.tune.site_space import SiteSpace
 from task_builder.local.tune.space import CLIENT_RATE, Space, Values
 from task_builder.spec.task import Task
 from task_builder.support.diagnostics import InputError, printable
@@ -83,9 +84,14 @@ def _unusable(failure: BaseException) -> InputError:
     return InputError.of(f"cannot use the study's storage: {reason}", help)
 
 
-def measured_space(study: optuna.Study, task: Task, update_norm: Callable[[Task], float]) -> Space:
+def measured_space(
+    study: optuna.Study, task: Task, update_norm: Callable[[Task], float], *, keeps_noise: bool
+) -> Space:
     """The study keeps the norms, so that a point means the same to every process."""
+    # A study of sites that has norms is from before batches and steps were searched, and goes on as it began.
     if _NORMS not in study.user_attrs:
+        if task.unit.within_a_site:
+            return SiteSpace(task, keeps_noise=keeps_noise)
         space = Space(task)
         pairs = ((each.get(CLIENT_RATE, 1), update_norm(space.task_with(each))) for each in space.probes)
         study.set_user_attr(

@@ -13,21 +13,26 @@ import sqlalchemy
 from task_builder.bundle import layout
 from task_builder.local.runs import caveats, run_folder
 from task_builder.local.runs.datasets import open_datasets
+from task_builder.local.runs.holding_out import Part
 from task_builder.local.runs.options import TuneOptions
 from task_builder.local.runs.scenario import Scenario
 from task_builder.local.tune import page
 from task_builder.local.tune.bench import Bench, open_judge, portable_digest
-from task_builder.local.tune.results import Goal, Trial, Tuning
+from task_builder.local.tune.results import AUTO, Goal, Trial, Tuning
 from task_builder.local.tune.space import Space, Values
 from task_builder.local.tune.study import Checks, Search, measured_space, open_study
 from task_builder.models.data_fit import check_data_fit
 from task_builder.models.keras.adapted import require_public
 from task_builder.models.loading import load_model
 from task_builder.models.metrics.fitting import fit_metrics
+from task_builder.models.model import Model
+from task_builder.privacy.plan import Unit
 from task_builder.report.render.blocks import counted
 from task_builder.runtime.data import DataError
 from task_builder.runtime.files import locked, write_private
+from task_builder.spec.metrics import LOSS, MetricChoice
 from task_builder.spec.resolve.resolver import Resolution
+from task_builder.spec.task import Task
 from task_builder.spec.text.editing import changed_config, edited
 from task_builder.spec.text.reading import MAX_BYTES
 from task_builder.spec.text.spec import Spec, format_spec
@@ -36,6 +41,9 @@ from task_builder.support.diagnostics import Diagnostic, InputError, warning
 from task_builder.support.user_files import Destination, PathLike, names_beside
 
 STUDY = "study.db"
+_RARE = 0.2
+# The risks of a rare outcome lie close together, and the usual thresholds would tie them.
+_AREA = MetricChoice("auc-roc", "auc-roc", num_thresholds=2000)
 _AGAIN = "run tune again on the spec that it wrote"
 
 
@@ -57,7 +65,7 @@ class Tuner:
         try:
             with contextlib.ExitStack() as stack:
                 bench, goal = self._open_bench(model, data, stack)
-                shared = self._identity(bench, model_hash)
+                shared = self._identity(bench, goal, model_hash)
                 name = f"{task.population_name}-tune-{run_folder.digest(shared)[:8]}"
                 identity = {**shared, **bench.simulated.datasets.identity}
                 folder = pathlib.Path(
@@ -75,9 +83,9 @@ class Tuner:
                 study = stack.enter_context(open_study(url, name, goal, self.scenario.rounds))
                 for note in notes:
                     self.notify(note)
-                search = Search(
-                    study, measured_space(study, task, bench.update_norm), goal, int(options.seed)
-                )
+                keeps_noise = bool(self.spec.config.differential_privacy.noise_multiplier)
+                space = measured_space(study, task, bench.update_norm, keeps_noise=keeps_noise)
+                search = Search(study, space, goal, int(options.seed))
                 tuning = self._run(search, bench, Tuning(folder, folder / layout.SPEC, name, goal, (), notes))
         except DataError as failure:
             raise InputError.of(str(failure)) from failure
@@ -97,7 +105,13 @@ class Tuner:
             found = [*model.warnings, *check_data_fit(model, task.data)]
         except InputError as failure:
             raise InputError(*map(self.spec.locate, failure.diagnostics)) from failure
-        goal = Goal.of(self.options.metric, (metric.choice for metric in metrics))
+        wanted, judged = self.options.metric, list(metrics)
+        if _may_be_rare(task, model):
+            judged = [each for each in metrics if each.choice.key != _AREA.key] + [
+                *fit_metrics([_AREA], model)[0]
+            ]
+            wanted = _AREA.key if wanted == AUTO else wanted
+        goal = Goal.of(LOSS if wanted == AUTO else wanted, (metric.choice for metric in judged))
         opened = open_datasets(
             data, task.schema_for(model.schema), self.resolution.config, self.options.for_simulation()
         )
@@ -106,10 +120,10 @@ class Tuner:
             self.notify(line)
         for caution in (*map(self.spec.locate, found), *datasets.warnings):
             self.warn(caution)
-        judge = stack.enter_context(open_judge(task, model, metrics))
-        return Bench.of(model, metrics, judge, self.scenario, datasets, int(self.options.seed)), goal
+        judge = stack.enter_context(open_judge(task, model, judged))
+        return Bench.of(task, model, metrics, judge, self.scenario, datasets, int(self.options.seed)), goal
 
-    def _identity(self, bench: Bench, model_hash: str) -> run_folder.Identity:
+    def _identity(self, bench: Bench, goal: Goal, model_hash: str) -> run_folder.Identity:
         """All that makes trials comparable. It is the same on every machine that has the same inputs."""
         training = self.resolution.task.built_training
         assert self.scenario.participation and training and training.privacy
@@ -124,7 +138,7 @@ class Tuner:
             "model": model_hash,
             "noise": f"{training.privacy.noise_multiplier:.3g}",  # Earlier tasks can change it.
             "data": portable_digest(bench.simulated.datasets),
-            "--metric": self.options.metric,
+            "--metric": goal.metric,
             "--rounds": self.scenario.rounds,
             "--cohort": self.scenario.participation.cohort,
             "--seed": run_folder.digest(flags.seed),
@@ -134,6 +148,11 @@ class Tuner:
         scenario, rounds = bench.simulated.scenario, self.resolution.task.rounds
         assert scenario.participation
         notes = [*caveats.stand_in(scenario), *caveats.scaled_limits(scenario.participation, scenario.rounds)]
+        if isinstance(bench.simulated.datasets.training, Part):
+            notes.append(
+                f"A fifth of each site's {self.resolution.task.unit.plural} are held out. The noise is still that "
+                "of the stated sizes, so a trial has a little less to learn from than the task will."
+            )
         if scenario.rounds < rounds:
             notes.append(
                 f"A trial stops after round {scenario.rounds:,} of {rounds:,}, which favours settings that start "
@@ -211,6 +230,16 @@ class Tuner:
             "Noise": "the real task's, with the same draws in every trial",
             "Study": tuning.study,
         }
+
+
+def _may_be_rare(task: Task, model: Model) -> bool:
+    """Clipping lowers every risk of a rare outcome, and the loss would tell more of that than of their order."""
+    if len(model.outputs) > 1 or not (model.outputs[0].loss_name or "").startswith("binary_"):
+        return False
+    if share := task.model.outcome_share:
+        return min(share, 1 - share) < _RARE
+    steps = task.privacy.request.records if task.privacy else None
+    return task.unit is Unit.PERSON or bool(steps and steps.sizes)
 
 
 def _note(space: Space, best: Trial) -> str:

@@ -145,12 +145,16 @@ def noised_metrics(report: TaskReport) -> Section:
         f"any other metric with no bound, is capped at {exactly(metrics.cap)}."
     )
     errors = metrics.standard_errors
+    if metrics.HasField("outcome_share"):
+        text += f" The outcome's share is taken to be {metrics.outcome_share * 100:g}%, as the spec states."
+    elif any(each.HasField("least_outcome_share") for each in errors):
+        text += " The spec states no model.outcome_share, so these figures take half of the examples to be positive."
     rows = [
         (
             each.metric,
             _percent(each.training) if each.training else "n/a",
             _percent(each.evaluation) if each.HasField("evaluation") else "n/a",
-            "no, the noise makes it useless" if each.useless else "yes",
+            "no, the noise makes it useless" if each.useless else _condition(each) or "yes",
         )
         for each in errors
     ]
@@ -161,12 +165,19 @@ def noised_metrics(report: TaskReport) -> Section:
     return Section(title, [Paragraph(text), table])
 
 
+def _condition(error: PrivacyReport.Metrics.Error) -> str:
+    if not error.HasField("least_outcome_share"):
+        return ""
+    return f"only if the outcome's share is over {_percent(error.least_outcome_share)}"
+
+
 def metrics_noise_line(report: TaskReport) -> str:
     """Each metric's standard error, in the phase where it is least."""
     metrics = report.privacy.metrics
     errors = [
         f"{each.metric} {_percent(min(filter(None, (each.training, each.evaluation)), default=0))}"
         + (" (the noise makes it useless)" if each.useless else "")
+        + (f" (if half are positive; readable {_condition(each)})" if _condition(each) else "")
         for each in metrics.standard_errors
     ]
     return (

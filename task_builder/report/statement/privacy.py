@@ -116,6 +116,7 @@ def _metrics(task: Task, plan: PrivacyPlan, choices: Sequence[MetricChoice]) -> 
         return None
     return PrivacyReport.Metrics(
         share=asked.share,
+        outcome_share=task.model.outcome_share,
         cap=asked.cap,
         bound=vector_bound(choices),
         training_noise_multiplier=plan.metrics.training,

@@ -59,6 +59,7 @@ _ROUNDS = Range(1, MAX_ROUNDS)
 RANGES: Mapping[str, Range] = {
     "ignore_class": Range(-(2**24), 2**24),  # A float32 label holds these exactly.
     "class_weights": _NOT_NEGATIVE,
+    "outcome_share": Range(1e-6, 0.999999, "0.03 means 3% of the examples"),
     "loss_weight": _NOT_NEGATIVE,
     "label_shape": Range(1, 1_000_000),
     **dict.fromkeys(("min", "max", "mean"), Range(-POSITIVE.high, POSITIVE.high)),

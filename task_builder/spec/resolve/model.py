@@ -41,6 +41,7 @@ def resolve_model(root: Section, options: ResolveOptions) -> ModelSettings:
         root.message.data.weight_column,
         model.message.initialize_adapters,
         model.message.adapted_to_public_data,
+        model.message.outcome_share or None,
     )
 
 

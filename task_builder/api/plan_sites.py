@@ -1,0 +1,102 @@
+"""Plans the private steps of a task that protects each record or person: their batch size, number and clip norm."""
+
+import math
+from collections.abc import Iterator
+
+from task_builder.api.check import Checked, Options, run_front_end
+from task_builder.api.plan_changes import changed_spec, differences, value_of
+from task_builder.report.sections.planning import Choice, Planning, Variation
+from task_builder.spec.model_noise import model_noise
+from task_builder.spec.site_steps import ENOUGH_STEPS, first_clip_norm
+from task_builder.spec.text.editing import Changes
+from task_builder.spec.text.spec import Spec
+from task_builder.support.diagnostics import InputError, Severity, error
+
+_BATCH, _STEPS = (
+    f"policies.dataset_policy.{name}" for name in ("batch_size", "max_training_batches_per_client")
+)
+_CLIP, _RATE = "differential_privacy.clip_norm", "federated_learning.learning_process.client_learning_rate"
+_BUDGET = "policies.model_release_policy"
+_DRAWN_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+# Drawing everyone has the least noise, and the most work. Within this of it, the smallest batch wins.
+_TIE = 1.05
+
+
+def plan_sites(spec: Spec, options: Options) -> Planning:
+    if spec.config.differential_privacy.noise_multiplier:
+        field = "differential_privacy.noise_multiplier"
+        message = f"{field} is set, and another batch size or more steps would change its ε"
+        raise InputError(spec.locate(error(message, "remove it, and the noise is calibrated", field=field)))
+
+    def checked(changes: Changes) -> Checked:
+        return run_front_end(changed_spec(spec, changes), options, None)
+
+    def choice(changes: Changes) -> Choice:
+        training = checked(changes).resolution.task.training
+        assert training and training.privacy
+        plan = training.privacy
+        return Choice(
+            changes={path: value for path, value in changes.items() if value != value_of(spec.config, path)},
+            mechanism=plan.mechanism.name,
+            is_sampled=True,
+            separation=plan.gap,
+            bands=0,
+            noise_multiplier=plan.noise_multiplier,
+            noise=model_noise(training),
+            epsilon=plan.epsilon,
+            steps=plan.request.records,
+        )
+
+    def variation(label: str, changes: Changes) -> Variation:
+        try:
+            return Variation(label, choice(changes))
+        except InputError as failure:
+            return Variation(
+                label, None, next(d.message for d in failure.diagnostics if d.severity is Severity.ERROR)
+            )
+
+    common = _steps_and_clip(spec)
+    # No batch may be larger than a site, whose size only the resolver knows. A batch of 1 fits any.
+    probe = checked({**common, _BATCH: 1})
+    training = probe.resolution.task.training
+    assert training and training.privacy and training.privacy.request.records
+    request, size = training.privacy.request, training.privacy.request.records.records_per_site
+    if (
+        0 < (own := value_of(spec.config, _STEPS) or 0) < common[_STEPS]
+    ):  # A round then goes as far as before.
+        common[_RATE] = float(f"{training.client_optimizer.learning_rate * own / common[_STEPS]:.3g}")
+    batches = sorted({math.ceil(share * size) for share in _DRAWN_SHARES})
+    choices = [choice({**common, _BATCH: batch}) for batch in batches]
+    least = min(each.noise.stddev for each in choices)
+    choices.sort(key=lambda each: max(each.noise.stddev, least * _TIE))
+    best = choices[0].changes
+    return Planning(
+        name=probe.resolution.task.population_name,
+        targets=probe.targets,
+        request=request,
+        available=1.0,
+        choices=choices,
+        variations=[
+            variation(f"ε = {epsilon:g}", {**best, f"{_BUDGET}.dp_target_epsilon": epsilon})
+            for epsilon in (request.target_epsilon / 2, request.target_epsilon * 2)
+        ],
+        notes=list(_notes(best)),
+        warnings=checked(best).warnings.found,
+        changed=differences(spec.config, best),
+    )
+
+
+def _steps_and_clip(spec: Spec) -> dict[str, float]:
+    rounds = max(spec.config.policies.model_release_policy.num_max_training_rounds, 1)
+    return {
+        _STEPS: max(value_of(spec.config, _STEPS) or 0, math.ceil(ENOUGH_STEPS / rounds)),
+        _CLIP: value_of(spec.config, _CLIP) or float(f"{first_clip_norm(len(spec.config.data.columns)):.2g}"),
+    }
+
+
+def _notes(changes: Changes) -> Iterator[str]:
+    yield "A larger batch has less noise and takes longer. The plan has the smallest within 5% of the least noise."
+    if _RATE in changes:
+        yield f"The plan has at least {ENOUGH_STEPS} steps in all, and shorter ones, so that a round goes as far."
+    origin = "a first guess" if _CLIP in changes else "the spec's"
+    yield f"The clip norm is {origin}. The best one depends on the data: `build_task tune` finds it."
