@@ -36,9 +36,14 @@ class Study:
     def _scratch(self) -> pathlib.Path:
         return pathlib.Path(tempfile.mkdtemp(dir=self._folder))
 
-    def tuned(self, trials: int) -> pathlib.Path:
+    def tuned(self, trials: int, metric: str = "auto") -> pathlib.Path:
         output = self._folder / "tuned.textproto"
-        flags = (f"--trials={trials}", f"--output={output}", f"--run_dir={self._scratch()}")
+        flags = (
+            f"--trials={trials}",
+            f"--metric={metric}",
+            f"--output={output}",
+            f"--run_dir={self._scratch()}",
+        )
         _run("tune", f"--config={self.spec}", f"--data={self.table}", *flags)
         return output
 
@@ -85,6 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", type=int, default=3)
     parser.add_argument("--trials", type=int, default=task_builder.TuneOptions.trials)
+    parser.add_argument("--metric", default="auto")
     flags = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     print_header("Table", "Pooled", "After `init`", "After `tune`")
@@ -92,7 +98,7 @@ def main() -> None:
     for seed in range(flags.tables):
         with tempfile.TemporaryDirectory() as scratch:
             study = Study(pathlib.Path(scratch), seed)
-            specs = (study.spec, study.tuned(flags.trials))
+            specs = (study.spec, study.tuned(flags.trials, flags.metric))
             found.append([study.pooled(), *(study.scores(spec, range(1, RUNS + 1)) for spec in specs)])
         print_row(str(seed), *(f"{area:.3f}, {risk:.1%}" for area, risk in found[-1]))
     print_row("Mean", *(f"{area:.3f}, {risk:.1%}" for area, risk in np.mean(found, axis=0)))

@@ -120,8 +120,8 @@ def starter_spec(
     model, settings = _fitting_settings(made[0] if made else model_path, loss)
     table = made[1] if made else data_lines(model, data) if data else DataLines()
     if study and study.person_column and "person_column:" not in table.block:  # There is no table to read.
-        block = data_block([f"person_column: {_quoted(study.person_column)}"])
-        table = dataclasses.replace(table, block=block)
+        person = data_block([f"person_column: {_quoted(study.person_column)}"])
+        table = dataclasses.replace(table, block=person)
     sites = study and SiteLines.of(
         study, data and dataclasses.replace(data, label_column=table.label_column), table
     )

@@ -167,7 +167,7 @@ class SiteLines:
                 f"sites {{ name: {spec_string(name)}  size: {size} }}" for name, size in self.sizes.items()
             )
         else:
-            yield f"# Set this to a public figure. If the sites differ, list each in its place:"
+            yield "# Set this to a public figure. If the sites differ, list each in its place:"
             yield '# sites { name: "NAME"  size: NUMBER }'
             yield f"{SIZE_FIELDS[self.unit]}: {_ASSUMED_SIZE}"
 

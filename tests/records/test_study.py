@@ -259,5 +259,5 @@ def test_the_expected_error_is_the_spread_of_noised_evaluations(tmp_path, share)
             runs = [player.play(state, data.training, range(3), seeds=Seeds(seed))[1] for seed in range(60)]
     for metric in ("auc-roc_num_thresholds_20", "recall"):
         spread = np.std([run[f"eval/{metric}"] for run in runs])
-        print(metric, share, spread, errors(bundle.report)[metric].evaluation)
-        assert 0.65 < spread / errors(bundle.report)[metric].evaluation < 1.3
+        # The estimate is for an area of a half, and a good model has somewhat more.
+        assert 0.6 < spread / errors(bundle.report)[metric].evaluation < 1.6

@@ -97,7 +97,7 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     from task_builder.api.starter_data import DataRequest
     from task_builder.api.starter_sites import Study, with_people
 
-    listed = (
+    ignored, classes = (
         [name for name in each.split(",") if name.strip()]
         for each in (flags.ignore_columns, flags.class_names)
     )
@@ -107,7 +107,8 @@ def run(flags: argparse.Namespace, console: Console) -> None:
         flags.client_column,
         flags.encoding,
         flags.public_data,
-        *listed,
+        ignored,
+        classes,
         outcome_share=flags.outcome_share,
     )
     study = flags.sites and Study(flags.sites, flags.epsilon or _SITES_EPSILON, flags.person_column)
