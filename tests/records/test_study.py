@@ -192,10 +192,18 @@ def test_a_study_of_records_from_an_earlier_release_keeps_its_settings():
 
 def test_init_and_tune_come_near_the_pooled_model(tmp_path, capfd):
     study = Study(tmp_path, 0)
-    tuned = study.tuned(3)
+    tuned = study.tuned(2)
     said = capfd.readouterr().err
-    assert "A fifth of each site's people are held out" in said and "complete, auc-roc" in said
+    assert "A fifth of each site's people are held out" in said and "complete, loss" in said
     assert study.scores(tuned, [1, 2])[0] > study.pooled()[0] - 0.03
+
+
+def test_a_model_that_starts_at_even_odds_is_judged_by_its_area(tmp_path):
+    runpy.run_path(str(PLAN / "make_inputs.py"))["write_table"](tmp_path / "visits.csv")
+    layers = [tf.keras.Input([28]), tf.keras.layers.Dense(1, "sigmoid", kernel_initializer="zeros")]
+    tf.keras.Sequential(layers).save("model.keras")
+    options = task_builder.TuneOptions(trials=1, rounds=1, metric="auto")
+    assert task_builder.tune(SPEC, "visits.csv", options, model="model.keras").goal.metric == "auc-roc"
 
 
 def test_the_plan_describes_its_table_and_builds_without_a_warning(tmp_path):

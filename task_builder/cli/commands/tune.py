@@ -29,7 +29,7 @@ def add_flags(parser: Parser) -> None:
     flag("minutes", "start no trial after this long", type=float, metavar="N")
     flag(
         "metric",
-        "the held-out score to improve (default: auc-roc for a rare outcome, or else loss)",
+        "the held-out score to improve (default: loss, or auc-roc where a rare outcome needs it)",
         default=AUTO,
         metavar="NAME",
     )

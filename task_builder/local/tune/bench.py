@@ -143,6 +143,11 @@ class Bench:
             )
         return statistics.median(norms or [0])
 
+    def initial_loss(self) -> float:
+        """On the held-out data."""
+        weights = graphs.named_weights(self.model.trainable, self.model.non_trainable)
+        return self._measure(self.judge.runner.initialize(weights, None))[LOSS]
+
     def run(self, task: Task) -> Generator[tuple[int, dict[str, float]], None, None]:
         """Yields each round's number, with the held-out metrics if a check is due: NaN after a divergence."""
         rounds, checks = self.simulated.scenario.rounds, self._checks()

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from task_builder.spec.metrics import LOSS, MetricChoice
 from task_builder.support.diagnostics import Diagnostic, InputError, choice_help, quoted
 
-AUTO = "auto"  # As --metric: the area under the ROC curve for an outcome that may be rare, or else the loss.
+AUTO = "auto"  # As --metric: the loss, or the area under the ROC curve where the loss would mislead.
 _MAXIMIZED = ("accuracy", "auc-roc", "auc-pr", "precision", "recall")
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 import os
 import pathlib
 import time
@@ -121,7 +122,10 @@ class Tuner:
         for caution in (*map(self.spec.locate, found), *datasets.warnings):
             self.warn(caution)
         judge = stack.enter_context(open_judge(task, model, judged))
-        return Bench.of(task, model, metrics, judge, self.scenario, datasets, int(self.options.seed)), goal
+        bench = Bench.of(task, model, metrics, judge, self.scenario, datasets, int(self.options.seed))
+        if self.options.metric == AUTO and goal.metric != LOSS and _starts_at_the_rate(task, bench):
+            goal = Goal.of(LOSS, ())
+        return bench, goal
 
     def _identity(self, bench: Bench, goal: Goal, model_hash: str) -> run_folder.Identity:
         """All that makes trials comparable. It is the same on every machine that has the same inputs."""
@@ -233,13 +237,21 @@ class Tuner:
 
 
 def _may_be_rare(task: Task, model: Model) -> bool:
-    """Clipping lowers every risk of a rare outcome, and the loss would tell more of that than of their order."""
+    """From even odds, a rare outcome's loss tells mostly how far the bias has come, and little of the risks' order."""
     if len(model.outputs) > 1 or not (model.outputs[0].loss_name or "").startswith("binary_"):
         return False
     if share := task.model.outcome_share:
         return min(share, 1 - share) < _RARE
     steps = task.privacy.request.records if task.privacy else None
     return task.unit is Unit.PERSON or bool(steps and steps.sizes)
+
+
+def _starts_at_the_rate(task: Task, bench: Bench) -> bool:
+    """The loss then tells of the risks' order and of their size, while the area would let a small clip shrink them."""
+    if not (share := task.model.outcome_share) or task.model.label.class_weights:
+        return False
+    at_the_rate = -share * math.log(share) - (1 - share) * math.log(1 - share)
+    return bench.initial_loss() < (at_the_rate + math.log(2)) / 2  # Nearer to that than to even odds.
 
 
 def _note(space: Space, best: Trial) -> str:
