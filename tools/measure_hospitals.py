@@ -1,12 +1,12 @@
 """Prints the table of docs/hospitals.md: what `init` and `tune` reach on plans/hospitals, beside pooled training."""
 
 import argparse
-import contextlib
 import csv
-import io
 import os
 import pathlib
 import runpy
+import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 
@@ -15,7 +15,6 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import task_builder
-from task_builder import cli
 from task_builder.runtime.raw_columns import NUMBER, prepared
 from task_builder.spec.resolve.data import data_settings
 from task_builder.spec.text.reading import read_spec
@@ -81,9 +80,8 @@ class Study:
 
 
 def _run(*arguments: str) -> None:
-    with contextlib.redirect_stdout(io.StringIO()):
-        if status := cli.run(arguments):
-            raise SystemExit(status)
+    command = pathlib.Path(sys.executable).with_name("build_task")
+    subprocess.run([command, *arguments], stdout=subprocess.DEVNULL, check=True)
 
 
 def main() -> None:
