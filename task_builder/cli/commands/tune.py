@@ -11,7 +11,7 @@ from task_builder.cli.commands.simulate import add_reading_flags
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser, from_flags
 from task_builder.local.runs.options import DEFAULT_COHORT, TuneOptions
-from task_builder.local.tune.results import AUTO, Trial, Tuning
+from task_builder.local.tune.results import Trial, Tuning
 from task_builder.runtime.round.kernels import set_tensorflow_defaults
 
 
@@ -30,7 +30,7 @@ def add_flags(parser: Parser) -> None:
     flag(
         "metric",
         "the held-out score to improve (default: loss, or auc-roc where a rare outcome needs it)",
-        default=AUTO,
+        default=TuneOptions.metric,
         metavar="NAME",
     )
     flag("rounds", "the round that a trial stops after (default: the task's last)", type=int, metavar="N")

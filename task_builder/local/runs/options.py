@@ -101,7 +101,7 @@ class TuneOptions(_RunOptions):
 
     trials: int = 40
     minutes: float | None = None
-    metric: str = "loss"
+    metric: str = "auto"
     cohort: int | None = None
     seed: int = 0
     targets: Sequence[str] | None = None

@@ -134,7 +134,16 @@ def test_the_review_has_every_faulty_cell_and_each_doubtful_id(bundle, kit, tabl
     review = task_builder.approve(bundle, table, ApproveOptions(nvflare=kit, cells=tmp_path / "cells.txt"))
     (found,) = review.data
     places = [cell.partition(" (")[0] for cell in found.cells]
-    expected = [(3, 2), (4, 3), (8, 1), (9, 1), (10, 2), (10, 4), (10, 3), *((row, 2) for row in range(11, 41))]
+    expected = [
+        (3, 2),
+        (4, 3),
+        (8, 1),
+        (9, 1),
+        (10, 2),
+        (10, 4),
+        (10, 3),
+        *((row, 2) for row in range(11, 41)),
+    ]
     assert places == [f"row {row}, column {column}" for row, column in expected]
     assert "130 is outside 0 to 100" in found.cells[0]
     assert (found.rows, found.rows_left_out, found.stated_size) == (8, 31, 8)
