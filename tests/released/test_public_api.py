@@ -25,6 +25,8 @@ DOCUMENTED_IMPORTS = {
 }
 # Unset targets now mean the spec's, or else tff and edge.
 CHANGED_DEFAULTS = {("Options", "targets"), ("TuneOptions", "targets")}
+# "auto" is the loss, unless the spec has a field that no earlier release had.
+CHANGED_DEFAULTS |= {("TuneOptions", "metric")}
 PACKAGE = pathlib.Path(task_builder.__file__).parent
 
 

@@ -59,10 +59,15 @@ def same_noise(graph):
 
 
 def no_clipping(graph):
-    """A clip's scale is limit / max(norm, limit)."""
+    """A clip's scale is limit / max(norm, limit); at a site it is sign(limit) / max(norm / limit, 1)."""
     nodes = {node.name: node for node in graph.node}
     pairs = [(node, nodes[node_name(node.input[1])]) for node in graph.node if node.op == "RealDiv"]
-    clips = [below for scale, below in pairs if below.op == "Maximum" and below.input[1] == scale.input[0]]
+    clips = [
+        below
+        for scale, below in pairs
+        if below.op == "Maximum"
+        and (below.input[1] == scale.input[0] or nodes[node_name(scale.input[0])].op == "Sign")
+    ]
     for node in clips:
         node.input[0] = node.input[1]
     return bool(clips)

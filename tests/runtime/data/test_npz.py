@@ -42,7 +42,7 @@ def test_arrays_longer_than_a_chunk(tmp_path, order):
         ({"client": None}, "no array 'client'"),
         ({"client": np.array(CLIENT, object)}, "Python objects"),
         ({"client": [1, np.nan, 2]}, "client[1]: the value nan is missing"),
-        ({"client": X}, "one client's id"),
+        ({"client": X}, "must be one id"),
     ],
 )
 def test_refusals(tmp_path, change, message):

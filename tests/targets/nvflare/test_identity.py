@@ -27,6 +27,20 @@ RECORD = {
     "policies.dataset_policy.batch_size": 4,
     "policies.dataset_policy.max_training_batches_per_client": 2,
 }
+PERSON = RECORD | {
+    f"{DP}.unit": "PERSON",
+    f"{DP}.records_per_site": 0,
+    f"{DP}.persons_per_site": 100,
+    f"{DP}.sites_per_person": 1,
+    "data.person_column": '"patient"',
+}
+LISTED = RECORD | {
+    f"{DP}.records_per_site": 0,
+    f"{PROCESS}.runtime_config.report_goal": 1,
+    "federated_learning.evaluation.report_goal": 1,
+    f"{DP}.sites.name": '"north"',
+    f"{DP}.sites.size": 100,
+}
 SAMPLED = {f"{DP}.sampling": "POISSON", f"{DP}.population_size": 1000}
 ADAPTIVE = {f"{DP}.type": "ADAPTIVE_GAUSSIAN", f"{DP}.init_clip_norm": 1, f"{DP}.clipped_count_stddev": 90}
 BLT, BANDED = {f"{DP}.type": "BLT"}, {f"{DP}.type": "BANDED", f"{DP}.sampling": "NONE"}
@@ -74,6 +88,12 @@ DECISIVE = {
     f"{DP}.metrics_share": (0.2, {}),
     f"{DP}.unit": ("RECORD", RECORD | {f"{DP}.unit": "PARTICIPANT"}),
     f"{DP}.records_per_site": (200, RECORD),
+    f"{DP}.persons_per_site": (200, PERSON),
+    f"{DP}.sites_per_person": (2, PERSON),
+    f"{DP}.max_examples_per_person": (2, PERSON),
+    "data.person_column": ('"other"', PERSON),
+    f"{DP}.sites.name": ('"south"', LISTED),
+    f"{DP}.sites.size": (200, LISTED),
     "model.ignore_class": (0, {}),
     "model.class_weights": ("[1, 2]", {}),
     "model.outputs.ignore_class": (0, {"model.outputs.name": '"a"'}),
@@ -118,7 +138,7 @@ HARMLESS = {
         (DP, "metrics_cap exact_metrics release_only_noised_values"),
     ],
     "It acts through the noise multiplier, or only on the report": [
-        ("", f"{RELEASE}.dp_total_epsilon model.adapted_to_public_data targets"),
+        ("", f"{RELEASE}.dp_total_epsilon model.adapted_to_public_data model.outcome_share targets"),
         (DP, "earlier_tasks public_data_tasks"),
     ],
     "It acts through the columns, which the identity has": [("data", "statistics statistics_task")],
@@ -144,6 +164,9 @@ def key_of(settings):
         if blocks[-1:] == ["outputs"]:
             config.model.ClearField("loss")
             block = config.model.outputs[0] if config.model.outputs else config.model.outputs.add()
+        elif blocks[-1:] == ["sites"]:
+            sites = config.differential_privacy.sites
+            block = sites[0] if sites else sites.add()
         else:
             block = functools.reduce(getattr, blocks, config)
         block.ClearField(name)
