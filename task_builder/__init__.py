@@ -19,16 +19,24 @@ if TYPE_CHECKING:
     from task_builder.api.build import build as build
     from task_builder.api.check import Options as Options
     from task_builder.api.check import check as check
+    from task_builder.api.deploy import Deployment as Deployment
+    from task_builder.api.deploy import DeployOptions as DeployOptions
+    from task_builder.api.deploy import deploy as deploy
     from task_builder.api.export import export as export
     from task_builder.api.plan import plan as plan
     from task_builder.api.rehearse import rehearse as rehearse
     from task_builder.api.simulate import simulate as simulate
+    from task_builder.api.status import ServerStatus as ServerStatus
     from task_builder.api.status import Status as Status
+    from task_builder.api.status import server_status as server_status
     from task_builder.api.status import status as status
     from task_builder.api.tune import tune as tune
     from task_builder.api.upload import Upload as Upload
     from task_builder.api.upload import UploadOptions as UploadOptions
     from task_builder.api.upload import upload as upload
+    from task_builder.api.watch import Stopped as Stopped
+    from task_builder.api.watch import stop as stop
+    from task_builder.api.watch import watch as watch
     from task_builder.bundle.reading import Bundle as Bundle
     from task_builder.bundle.reading import load_bundle as load_bundle
     from task_builder.local.runs.options import RehearsalOptions as RehearsalOptions
@@ -53,17 +61,21 @@ _MODULES = {
     "ApproveOptions": "api.approve",
     "Audit": "report.sections.canaries",
     "Bundle": "bundle.reading",
+    "DeployOptions": "api.deploy",
+    "Deployment": "api.deploy",
     "DeviceClient": "runtime.device.client",
     "DeviceError": "runtime.device.manifest",
     "Diagnostic": "support.diagnostics",
     "InputError": "support.diagnostics",
     "Options": "api.check",
     "Planning": "report.sections.planning",
-    "RehearsalOptions": "local.runs.options",
     "Recalibration": "local.runs.recalibration",
+    "RehearsalOptions": "local.runs.options",
+    "ServerStatus": "api.status",
     "Simulation": "local.runs.run_folder",
     "SimulationOptions": "local.runs.options",
     "Status": "api.status",
+    "Stopped": "api.watch",
     "TaskBuilderError": "support.diagnostics",
     "TaskConfig": "proto.spec_pb2",
     "TaskReport": "proto.report_pb2",
@@ -75,16 +87,20 @@ _MODULES = {
     "audit": "api.audit",
     "build": "api.build",
     "check": "api.check",
+    "deploy": "api.deploy",
     "export": "api.export",
     "join_task": "runtime.device.joining",
     "list_approvals": "api.approve",
     "load_bundle": "bundle.reading",
     "plan": "api.plan",
     "rehearse": "api.rehearse",
+    "server_status": "api.status",
     "simulate": "api.simulate",
     "status": "api.status",
+    "stop": "api.watch",
     "tune": "api.tune",
     "upload": "api.upload",
+    "watch": "api.watch",
     "withdraw_approval": "api.approve",
 }
 

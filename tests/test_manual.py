@@ -7,10 +7,11 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
 from task_builder.support.toolchain.browser import browser_files
-from tests import tutorial
+from tests import builds, tutorial
 from tests.namespace import run_isolated
 
 pytestmark = pytest.mark.slow
@@ -24,6 +25,19 @@ def test_the_tutorial_runs(tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "XDG_STATE_HOME": str(tmp_path / "state")}
     status = run_isolated(command, log, 900, cwd=tmp_path, env=environment)
     assert status == 0, log.read_text()[-4000:]
+
+
+def test_a_device_trains_through_nginx_after_the_four_commands_until_the_task_is_stopped(tmp_path):
+    more = """population_name: "my_task" mode: TRAINING_ONLY
+        policies { model_release_policy { num_max_training_rounds: 9 } }"""
+    privacy = "noise_multiplier: 3 metrics_share: 0.1 max_participations: 2"
+    spec = builds.make_spec(process="runtime_config { report_goal: 1 }", privacy=privacy, more=more)
+    builds.build(tmp_path / "out/my_task", spec, targets=["edge"])
+    x, y = builds.make_clients()[1]
+    np.savez(tmp_path / "examples.npz", x=x, y=y)
+    command, log = [sys.executable, "-m", "tests.deploying"], tmp_path / "output.txt"
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "XDG_STATE_HOME": str(tmp_path / "state")}
+    assert run_isolated(command, log, 600, cwd=tmp_path, env=environment) == 0, log.read_text()[-4000:]
 
 
 def test_the_readmes_route_is_the_tutorials_rehearsal():

@@ -1,16 +1,17 @@
 """Follows docs/tutorial.md in the working directory. test_manual.py runs this in its own network."""
 
 import contextlib
+import os
 import pathlib
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+import time
 
 import numpy as np
 
-from task_builder.local.rehearse.cluster import local_cluster
-from task_builder.targets.nvflare.job import settings
 from tests.local.rehearse.scenes import with_a_tab
 
 ROOT = pathlib.Path(__file__).parents[1]
@@ -33,16 +34,31 @@ def run(program, *arguments):
     return said
 
 
+@contextlib.contextmanager
+def in_background(words, sign, text=""):
+    """Returns once the file `sign` has the text."""
+    program = shutil.which(words[0], path=f"{pathlib.Path(sys.executable).parent}:{os.environ['PATH']}")
+    with subprocess.Popen([program, *words[1:]]) as process:
+        try:
+            deadline = time.monotonic() + 300
+            while not (sign.exists() and text in sign.read_text()):
+                assert process.poll() is None and time.monotonic() < deadline
+                time.sleep(0.2)
+            yield
+        finally:
+            process.terminate()
+
+
 def main():
     said, folder = {}, pathlib.Path.cwd()
     with contextlib.ExitStack() as stack:
         for kind, code in blocks(PAGE):
             for words in commands(code) if kind == "sh" else [["python", "-c", code]]:
-                if words[1] == "upload":
-                    server = {settings.SERVER_DIR: str(folder / "ledgers")}
-                    leaves = {"leaf-1": {settings.EDGE_KEY: settings.NO_KEY}}
-                    cluster = stack.enter_context(local_cluster(folder / "cluster", server, leaves))
-                    (folder / "admin_kit").symlink_to(cluster.admin_kit)
+                if words[-1] == "--run":
+                    stack.enter_context(
+                        in_background(words, folder / "servers/root/state/watch.log", "watching")
+                    )
+                    continue
                 said[words[1]] = with_a_tab(words[2:]) if words[1] == "rehearse" else run(*words)
 
     assert re.match(r"The least noise: BLT, at a separation of 154", said["plan"])

@@ -64,7 +64,7 @@ def approve(
     *,
     agree: Callable[[Approval], bool] = lambda review: False,
 ) -> Approval:
-    """Allows the job if `agree` says so of its review. The site's settings are read from the environment."""
+    """Allows the job if `agree` says so of its review. The site's settings are read as its jobs read them."""
     options = options or ApproveOptions()
     kit = _kit(options.nvflare)
     from task_builder.targets.nvflare.approval.site_data import review_data
@@ -83,11 +83,11 @@ def approve(
             "--allow_other_code",
         )
     try:
-        spending = _admit(job, kit)
-        paths, warnings = _data_paths(job, kit, data)
+        own = settings.Settings.load(kit.folder)
+        spending = _admit(job, kit, own)
+        paths, warnings = _data_paths(job, kit, own, data)
     except JobError as refusal:
         raise InputError.of(printable(str(refusal))) from None
-    encoding = os.environ.get(settings.SITE_ENCODING, "").strip() or None
     records = job.rules.records
     review = Approval(
         site=kit.site,
@@ -99,7 +99,9 @@ def approve(
         spending=spending,
         uploads=job.uploads,
         other_code=job.other_code,
-        data=tuple(review_data(job, kit.site, path, phases, encoding) for path, phases in paths.items()),
+        data=tuple(
+            review_data(job, kit.site, path, phases, own.site_encoding) for path, phases in paths.items()
+        ),
         warnings=tuple(warnings),
     )
     if cells:
@@ -134,15 +136,15 @@ def _kit(path: PathLike) -> "SiteKit":
     return read_site_kit(path)
 
 
-def _admit(job: "SiteJob", kit: "SiteKit") -> Spending | None:
+def _admit(job: "SiteJob", kit: "SiteKit", own: settings.Settings) -> Spending | None:
     """The job's own checks, made ahead of time."""
     from task_builder.targets.nvflare.job import executor
 
     if not (records := job.rules.records):
-        executor.require_consent(simulated=False)
+        executor.require_consent(own, simulated=False)
         return None
     records.require_listed(kit.site)
-    ledger = executor.site_ledger(kit.folder, kit.site, records, simulated=False)
+    ledger = executor.site_ledger(own, kit.folder, kit.site, records, simulated=False)
     spending = ledger.spending_with(records, earlier=kit.folder / executor.LEDGERS / kit.site)
     if reason := job.why_understated():
         raise InputError.of(reason, "its files were changed after the build; ask for another")
@@ -150,27 +152,26 @@ def _admit(job: "SiteJob", kit: "SiteKit") -> Spending | None:
 
 
 def _data_paths(
-    job: "SiteJob", kit: "SiteKit", data: PathLike | None
+    job: "SiteJob", kit: "SiteKit", own: settings.Settings, data: PathLike | None
 ) -> tuple[dict[pathlib.Path, list[str]], list[str]]:
     """Each file with the phases that read it, and warnings."""
     paths: dict[pathlib.Path, list[str]] = {}
     warnings, site = [], kit.site
     for phase in job.rules.phases:
         names = {"site": site, "task": job.rules.name, "phase": phase}
-        in_job = settings.path_setting(settings.SITE_DATA, **names)
+        in_job = settings.filled_path(own.site_data, **names)
         path = in_job if data is None else user_path(settings.filled(os.fspath(data), names))
         if path is None:
             raise InputError.of("there is no file to check", f"give --data, or set {settings.SITE_DATA}")
         if in_job and os.path.realpath(in_job) != os.path.realpath(path):
             warnings.append(f"for {phase} the job will read {in_job}, as {settings.SITE_DATA} says")
         paths.setdefault(path, []).append(phase)
-    own = settings.path_setting(settings.SITE_DIR, site=site)
-    for path in filter(None, [*paths, own]):
+    for path in filter(None, [*paths, settings.filled_path(own.site_dir, site=site)]):
         if path.resolve().is_relative_to(kit.folder.resolve()):
             warnings.append(
                 f"{path} is inside the site's kit, where the server's admins can read it; move it out"
             )
-    if os.environ.get(settings.SITE_SCRIPT):
+    if own.site_script:
         warnings.append(f"{settings.SITE_SCRIPT} is set, and this review is of a site that has no script")
     return paths, warnings
 

@@ -196,8 +196,8 @@ def _job_outcome(submission: Submission, submitted: Submitted) -> str:
     if earlier := submitted.follows:
         lines.append(f"Job {earlier.id} {earlier.description}. This one goes on from the server's ledger.")
     lines.append(
-        "`build_task status` shows its progress. If it ends before its last round, run this command again: "
-        "the new job goes on from the server's ledger, and repeats no round."
+        "`build_task status` shows its progress. If it ends before its last round, `watch` submits it again, "
+        "as this command would: the new job goes on from the server's ledger, and repeats no round."
     )
     return "\n".join(map(printable, lines))
 

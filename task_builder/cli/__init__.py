@@ -22,8 +22,11 @@ COMMANDS = {
     "audit": "Measure ε on a bundle's own graphs, with canaries and no data",
     "export": "Turn a server checkpoint back into a model",
     "approve": "At a site: check its data against a job, and allow exactly that job",
+    "deploy": "Write a whole deployment: kits, settings, load balancer and services",
     "upload": "Submit a bundle's job to NVFlare, or create its tasks on an ODP server",
-    "status": "Show a job's rounds, ε spent and metrics on NVFlare, and fetch its model",
+    "status": "Show a task's rounds, leaves, ε spent and metrics, or list a server's tasks",
+    "watch": "Keep a server's uploaded tasks running, by submitting their jobs again",
+    "stop": "End an uploaded task for good",
     "serve": "Serve ODP's task builder HTTP API",
     "setup": "Fetch TensorFlow Federated ahead of time",
 }

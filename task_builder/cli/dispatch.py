@@ -28,6 +28,9 @@ _USE_TEMPORARY_FILES = (
     "approve",
     "upload",
     "status",
+    "deploy",
+    "watch",
+    "stop",
 )
 
 

@@ -66,5 +66,9 @@ def from_flags(record: type[T], flags: argparse.Namespace) -> T:
     return record(**{name: getattr(flags, name) for name in cast(Any, record).__dataclass_fields__})
 
 
+def comma_separated(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
 def _suggestion(word: str, choices: Sequence[str]) -> str:
     return "".join(f"; did you mean {match}?" for match in difflib.get_close_matches(word, choices, 1))

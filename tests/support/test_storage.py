@@ -205,6 +205,25 @@ def test_a_model_is_a_file_or_a_folder(storage):
     assert not path.exists()
 
 
+def test_a_folder_whose_listing_has_no_checksums_is_read_and_still_checked(storage, monkeypatch):
+    """As under a customer-managed key."""
+    find_below = gcs.Gcs.find_below
+
+    def without_checksums(*arguments):
+        return [setattr(blob, "crc32c", None) or blob for blob in find_below(*arguments)]
+
+    monkeypatch.setattr(gcs.Gcs, "find_below", without_checksums)
+    storage.put("m/saved_model.pb", b"payload")
+    with fetching.fetched_model("gs://tasks/m/") as path:
+        assert (path / "saved_model.pb").read_bytes() == b"payload"
+    storage.fault = lambda method, path: "damaged reply"
+    with (
+        pytest.raises(TaskBuilderError, match="checksum does not match"),
+        fetching.fetched_model("gs://tasks/m/"),
+    ):
+        pass
+
+
 @pytest.mark.parametrize(
     ("sizes", "complaint"),
     [

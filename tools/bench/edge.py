@@ -1,23 +1,25 @@
-"""The rows that load an edge job on a real NVFlare, with a root and two leaves. They run isolated."""
+"""The rows that load a deployment: nginx with TLS, a root and two leaves. They run isolated."""
 
 import asyncio
 import contextlib
 import json
+import os
 import pathlib
 import time
+import urllib.parse
 from collections.abc import AsyncIterator, Iterator
 
 import psutil
 
 import task_builder
-from task_builder.local.rehearse.cluster import LOOPBACK, has_ended
 from task_builder.runtime.edge.gateway import GatewaySettings
 from tools import swarm
 from tools.bench.timing import Row
 
-DEVICES, COHORT, ROUNDS = 5000, 200, 10
+DEVICES, COHORT, ROUNDS = 50_000, 200, 10
 _SPEC = """
 population_name: "{name}"
+mode: TRAINING_ONLY
 policies {{
   min_separation_policy {{ minimum_separation: 10 }}
   model_release_policy {{ num_max_training_rounds: {rounds} }}
@@ -26,69 +28,69 @@ federated_learning {{ learning_process {{ runtime_config {{ report_goal: {goal} 
 differential_privacy {{ type: BLT clip_norm: 1 }}
 """
 _SERVED = 2 * GatewaySettings.polls_a_second  # By one leaf, in a second.
-_FLOOD_CONNECTIONS, _FLOODED_ROUNDS = 40, 3
+_FLOOD_CONNECTIONS, _FLOODED_ROUNDS = 40, 5
 
 
 def edge(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
-    def deployed(model: str, rounds: int, goal: int) -> contextlib.AbstractContextManager[swarm.Deployment]:
+    def built(model: str, rounds: int, goal: int) -> pathlib.Path:
         (spec := folder / "edge.textproto").write_text(_SPEC.format(name=model, rounds=rounds, goal=goal))
         options, place = task_builder.Options(targets=["edge"]), folder / f"edge_{model}"
-        bundle = task_builder.build(
-            spec, options, model=folder / f"{model}.keras", output_dir=place / "bundle"
-        )
-        return swarm.deployed(bundle.path, place, {})
+        return task_builder.build(spec, options, model=folder / f"{model}.keras", output_dir=place).path
 
-    with deployed("cnn", 1000, COHORT) as deployment:
-        yield from asyncio.run(_many_devices(deployment))
-    with deployed("5M", 1, 10) as deployment:
-        yield asyncio.run(_large_model(deployment))
+    os.environ["XDG_STATE_HOME"] = str(folder)
+    large, small = built("5M", 1, 10), built("cnn", 1000, COHORT)
+    with swarm.deployed(folder / "deployment") as running:
+        yield asyncio.run(_large_model(running, running.upload(large)))
+        yield from asyncio.run(_many_devices(running, running.upload(small)))
 
 
-def _job_processes() -> list[psutil.Process]:
-    """The leaves' first."""
-    found = psutil.Process().children(recursive=True)
-    return [
-        p for kind in ("worker_process", "runner_process") for p in found if kind in " ".join(p.cmdline()[:3])
-    ]
+def _at_leaves(running: swarm.Running) -> list[psutil.Process]:
+    """Each gateway, and each job's process."""
+    jobs = (job for leaf in swarm.LEAVES for job in running.processes(leaf, "nvflare")[1:])
+    return [*(running.processes(leaf, "gateway")[0] for leaf in swarm.LEAVES), *jobs]
 
 
-def _resident_mib() -> list[float]:
-    return [process.memory_info().rss / 2**20 for process in _job_processes()]
+def _resident_mib(running: swarm.Running) -> list[float]:
+    found = []
+    for process in (*_at_leaves(running), *running.processes("root", "nvflare")[1:]):
+        with contextlib.suppress(psutil.Error):  # Its job has ended.
+            found.append(process.memory_info().rss / 2**20)
+    return found
 
 
-def _has_begun(deployment: swarm.Deployment) -> bool:
-    return all("serving devices" in deployment.cluster.log(leaf).read_text() for leaf in swarm.LEAVES)
+async def _begun(running: swarm.Running, task: swarm.Task) -> None:
+    logs = [running.deployment.folder / leaf / "state/gateway.log" for leaf in swarm.LEAVES]
+    await swarm.until(lambda: all(f"{task.rules.name} is served" in log.read_text() for log in logs), 300)
 
 
-async def _many_devices(deployment: swarm.Deployment) -> list[Row]:
-    deployment.cluster.submit(deployment.job)
-    await deployment.until(lambda: _has_begun(deployment), 300)
-    devices = swarm.Swarm(deployment, phases=())
+async def _many_devices(running: swarm.Running, task: swarm.Task) -> list[Row]:
+    await _begun(running, task)
+    devices = swarm.Swarm(running, task, phases=())
 
     def leaves_cpu() -> float:
-        return sum(sum(process.cpu_times()[:2]) for process in _job_processes()[: len(swarm.LEAVES)])
+        return sum(sum(process.cpu_times()[:2]) for process in _at_leaves(running))
 
     async def seconds_for(rounds: int) -> float:
-        began, last = time.monotonic(), deployment.rounds_done() + rounds
-        await deployment.until(lambda: deployment.rounds_done() >= last, 600)
+        began, last = time.monotonic(), task.rounds_done() + rounds
+        await swarm.until(lambda: task.rounds_done() >= last, 600)
         return time.monotonic() - began
 
     async with devices.of(DEVICES):
-        await asyncio.sleep(20)
+        await swarm.until(lambda: devices.polls >= 2 * DEVICES, 600)  # Each has joined, and has its turn.
         cpu, polls = leaves_cpu(), devices.polls
-        await asyncio.sleep(20)
+        await asyncio.sleep(10)
         poll = (leaves_cpu() - cpu) / (devices.polls - polls)
         devices.phases = ("training",)
         seconds = await seconds_for(2)
-        early = _resident_mib()
+        early = _resident_mib(running)
         seconds += await seconds_for(ROUNDS - 2)
-        late = _resident_mib()
-        async with _flood(deployment) as sent:
+        late, each_round = _resident_mib(running), seconds / ROUNDS
+        async with _flood(running, task) as answered:
             flooded = await seconds_for(_FLOODED_ROUNDS)
-        peak = max(_resident_mib())
+        peak = max(_resident_mib(running))
 
-    growth, load = sum(late) / sum(early) - 1, sent[0] / flooded / len(swarm.LEAVES) / _SERVED
-    usual = f"{seconds / ROUNDS:.2g} s a round"
+    growth, load = sum(late) / sum(early) - 1, answered[0] / flooded / len(swarm.LEAVES) / _SERVED
+    usual, slowdown = f"{each_round:.2g} s a round", flooded / _FLOODED_ROUNDS / each_round
     return [
         Row(
             "A leaf's CPU time for an idle poll",
@@ -109,67 +111,62 @@ async def _many_devices(deployment: swarm.Deployment) -> list[Row]:
             max(late),
         ),
         Row(
-            "The same under a flood of polls",
+            f"The same under a flood of {load:.1f}× the polls that a leaf serves",
             f"{flooded / _FLOODED_ROUNDS:.2g} s a round",
             usual,
-            f"{load:.1f}× what a leaf serves",
-            "rounds go on at 5×",
-            load >= 4.9,
+            f"{slowdown:.1f}×",
+            "≤ 3× at 5×",
+            load >= 4.8 and slowdown <= 3,
             peak,
         ),
     ]
 
 
 @contextlib.asynccontextmanager
-async def _flood(deployment: swarm.Deployment) -> AsyncIterator[list[int]]:
-    """Signed polls that ignore every retry time, at five times the rate that is served. Gives their count."""
-    sent, body = [0], json.dumps({"job_name": deployment.population})
-    head = f"POST /job HTTP/1.1\r\nHost: leaf\r\nAuthorization: Bearer {deployment.token('flood')}\r\n"
+async def _flood(running: swarm.Running, task: swarm.Task) -> AsyncIterator[list[int]]:
+    """Signed polls that ignore every retry time, at five times the rate that is served. Gives the count of answers.
+
+    They go straight to the gateways, so that those shed them, and not nginx.
+    """
+    answered, body = [0], json.dumps({"job_name": task.rules.name})
+    head = f"POST /job HTTP/1.1\r\nHost: leaf\r\nAuthorization: Bearer {running.sign_in.token('flood')}\r\n"
     request = f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode()
 
-    async def discard(reader: asyncio.StreamReader) -> None:
-        while await reader.read(1 << 16):
-            pass
+    async def count(reader: asyncio.StreamReader) -> None:
+        while data := await reader.read(1 << 16):
+            answered[0] += data.count(b"HTTP/1.1 ")
 
-    async def pester(port: int) -> None:
+    async def pester(url: str) -> None:
         """It does not wait for answers, or a slow leaf would slow the flood."""
-        reader, writer = await asyncio.open_connection(LOOPBACK, port)
+        place = urllib.parse.urlsplit(url)
+        reader, writer = await asyncio.open_connection(place.hostname, place.port)
         with contextlib.closing(writer):
-            tasks.append(group.create_task(discard(reader)))
+            tasks.append(group.create_task(count(reader)))
             due = time.monotonic()
             while True:
                 writer.write(request)
                 await writer.drain()
-                sent[0] += 1
                 due += _FLOOD_CONNECTIONS / (5 * _SERVED)
                 await asyncio.sleep(due - time.monotonic())
 
     async with asyncio.TaskGroup() as group:
-        tasks = [group.create_task(pester(port)) for port in deployment.ports * _FLOOD_CONNECTIONS]
-        yield sent
-        for task in tasks:
-            task.cancel()
+        tasks = [group.create_task(pester(url)) for url in running.deployment.leaf_urls * _FLOOD_CONNECTIONS]
+        yield answered
+        for each in tasks:
+            each.cancel()
 
 
-async def _large_model(deployment: swarm.Deployment) -> Row:
-    job = deployment.cluster.submit(deployment.job)
-    await deployment.until(lambda: _has_begun(deployment), 300)
+async def _large_model(running: swarm.Running, task: swarm.Task) -> Row:
+    await _begun(running, task)
     began, peaks = time.monotonic(), [0.0]
 
     def is_done() -> bool:
-        peaks.extend(_resident_mib())
-        return deployment.rounds_done() > 0
+        peaks.extend(_resident_mib(running))
+        return task.rounds_done() > 0
 
-    async with swarm.Swarm(deployment).of(13):
-        await deployment.until(is_done, 600)
+    async with swarm.Swarm(running, task).of(13):
+        await swarm.until(is_done, 600)
     seconds = time.monotonic() - began
-    await deployment.until(lambda: has_ended(deployment.cluster.status(job)), 120)
-    return Row(
-        "An edge round of 10 devices with a 20 MB model",
-        f"{seconds:.2g} s",
-        "",
-        "",
-        "it finishes",
-        True,
-        max(peaks),
-    )
+    await swarm.until(lambda: not running.processes("root", "nvflare")[1:], 120)
+    name = "An edge round of 10 devices with a 20 MB model"
+    return Row(name, f"{seconds:.2g} s", "", "", "it finishes", True, max(peaks))

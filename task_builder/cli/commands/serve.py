@@ -3,7 +3,7 @@
 import argparse
 
 from task_builder.cli.console import Console
-from task_builder.cli.flags import Parser, from_flags
+from task_builder.cli.flags import Parser, comma_separated, from_flags
 from task_builder.targets.odp.service.jobs import Settings
 
 _NUMBERS = {
@@ -21,17 +21,13 @@ def add_flags(parser: Parser) -> None:
     parser.flag("task_management_server", "where build-task-group creates tasks", metavar="URL")
     for name, use in _PREFIXES.items():
         help = f"the folders and gs:// prefixes that {use}, with commas between (default: none)"
-        parser.flag(name, help, action="extend", type=_listed, default=[], metavar="PLACES")
+        parser.flag(name, help, action="extend", type=comma_separated, default=[], metavar="PLACES")
     help = "any but a loopback address needs a token in TASK_BUILDER_SERVE_TOKEN (default: %(default)s)"
     parser.flag("host", help, default=Settings.host)
     for name, meaning in _NUMBERS.items():
         parser.flag(
             name, f"{meaning} (default: %(default)s)", type=int, default=getattr(Settings, name), metavar="N"
         )
-
-
-def _listed(text: str) -> list[str]:
-    return [part.strip() for part in text.split(",") if part.strip()]
 
 
 def run(flags: argparse.Namespace, console: Console) -> None:

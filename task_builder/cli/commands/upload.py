@@ -33,10 +33,14 @@ def add_flags(parser: Parser) -> None:
     add_format_flag(parser)
 
 
-def add_nvflare_flags(parser: Parser, *, required: bool) -> None:
+def add_kit_flag(parser: Parser, *, required: bool) -> None:
     parser.flag(
         "nvflare", "an admin's startup kit for the NVFlare server", required=required, metavar="ADMIN_KIT"
     )
+
+
+def add_nvflare_flags(parser: Parser, *, required: bool) -> None:
+    add_kit_flag(parser, required=required)
     parser.flag("target", "edge or nvflare: which job, if the bundle has both")
 
 

@@ -1,8 +1,6 @@
 """A real NVFlare on this machine: a server and its clients, each a process of its own."""
 
 import contextlib
-import json
-import logging
 import os
 import pathlib
 import re
@@ -12,67 +10,27 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
 from nvflare.fuel.flare_api.flare_api import Session, new_secure_session
-from nvflare.lighter.constants import CtxKey
-from nvflare.lighter.impl.cert import CertBuilder
-from nvflare.lighter.impl.signature import SignatureBuilder
-from nvflare.lighter.impl.static_file import StaticFileBuilder
-from nvflare.lighter.impl.workspace import WorkspaceBuilder
-from nvflare.lighter.provision import prepare_project
-from nvflare.lighter.provisioner import Provisioner
 
-from task_builder.local.rehearse import watchdog
-from task_builder.support.diagnostics import InputError, TaskBuilderError, printable
+from task_builder.support.diagnostics import TaskBuilderError
+from task_builder.targets.nvflare.deployment import watchdog
+from task_builder.targets.nvflare.deployment.kits import (
+    nvflare_command,
+    place_stores,
+    provision,
+    require_plain_path,
+)
+from task_builder.targets.nvflare.deployment.topology import LOCALHOST, LOOPBACK
 
-SERVER = "localhost"  # NVFlare binds a server of this name to loopback, and any other to every interface.
+SERVER = LOCALHOST
 ADMIN = "admin@rehearsal.invalid"
-ORGANIZATION = "rehearsal"
 Environment = Mapping[str, str]
 
-LOOPBACK = "127.0.0.1"
 COMPLETED = "FINISHED:COMPLETED"
 _START_SECONDS = 300
 _POLL_SECONDS = 0.2
-
-
-def provision(folder: pathlib.Path, clients: Iterable[str], port: int) -> pathlib.Path:
-    """Returns the folder that has a kit for each participant, under its name."""
-    participants: list[dict[str, Any]] = [
-        {"name": SERVER, "type": "server", "fed_learn_port": port},
-        {"name": ADMIN, "type": "admin", "role": "project_admin"},
-        *({"name": name, "type": "client"} for name in clients),
-    ]
-    project = {
-        "api_version": 3,
-        "name": "kits",
-        "participants": [{**participant, "org": ORGANIZATION} for participant in participants],
-    }
-    builders = [
-        WorkspaceBuilder(),
-        # With the default, http, a client drops any message over 4 MiB, such as a job with a large model.
-        StaticFileBuilder(config_folder="config", scheme="tcp"),
-        CertBuilder(),
-        SignatureBuilder(),
-    ]
-    provisioner = Provisioner(str(folder), builders)
-    outcome = provisioner.provision(prepare_project(project), logger=logging.getLogger(__name__))
-    if outcome.get(CtxKey.BUILD_ERROR):
-        raise TaskBuilderError.of(f"NVFlare could not write its startup kits to {folder}")
-    kits = pathlib.Path(outcome[CtxKey.CURRENT_PROD_DIR])
-    _move_stores(kits / SERVER / "local", folder)
-    return kits
-
-
-def _move_stores(settings: pathlib.Path, folder: pathlib.Path) -> None:
-    """By default, every server on a machine keeps its jobs in the same temporary folder."""
-    resources = json.loads((settings / "resources.json.default").read_bytes())
-    resources["snapshot_persistor"]["args"]["storage"]["args"]["root_dir"] = str(folder / "snapshots")
-    components = {component["id"]: component for component in resources["components"]}
-    components["job_manager"]["args"]["uri_root"] = str(folder / "jobs")
-    (settings / "resources.json").write_text(json.dumps(resources, indent=2), encoding="utf-8")
 
 
 def free_ports(count: int) -> list[int]:
@@ -116,11 +74,11 @@ class Cluster:
         logs: pathlib.Path,
     ) -> None:
         folder, self._logs = folder.absolute(), logs
-        _require_plain_path(str(folder), "set TMPDIR to another folder")
-        _require_plain_path(sys.executable, "install task_builder in an environment with another path")
+        require_plain_path(str(folder), "set TMPDIR to another folder")
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds private keys.
         logs.mkdir(mode=0o700, exist_ok=True)
-        self._kits = provision(folder, clients, *free_ports(1))
+        self._kits = provision(folder, SERVER, free_ports(1)[0], clients, [ADMIN])
+        place_stores(self.workspace(SERVER), folder)
         self._environments = {SERVER: server, **clients}
         self._watchdogs: dict[str, subprocess.Popen[bytes]] = {}
         self._session: Session | None = None
@@ -177,14 +135,7 @@ class Cluster:
                 raise TaskBuilderError.of(f"NVFlare's {who} has stopped", f"see {self.log(name)}")
 
     def _launch(self, name: str) -> None:
-        """Runs what the kit's start.sh would. That script takes `python3` from the path, and restarts it."""
-        kind = "server" if name == SERVER else "client"
-        settings = ["secure_train=true", f"org={ORGANIZATION}", "config_folder=config"]
-        if name != SERVER:
-            settings += [f"uid={name}", "heart_beat_interval=2"]  # A heartbeat finds a restarted server.
-        module = f"nvflare.private.fed.app.{kind}.{kind}_train"
-        command = [sys.executable, "-u", "-m", module, "-m", str(self.workspace(name))]
-        command += ["-s", f"fed_{kind}.json", "--set", *settings]
+        command = nvflare_command(self.workspace(name))
         with self.log(name).open("ab") as log:
             self._watchdogs[name] = subprocess.Popen(
                 [sys.executable, "-P", watchdog.__file__, *command],
@@ -211,13 +162,7 @@ class Cluster:
             time.sleep(_POLL_SECONDS)
 
     def _starts_logged(self, name: str) -> int:
-        """The server lists a killed client as connected for ten minutes, so only the logs tell who is up."""
+        """The server lists a killed client as connected for a minute, so only the logs tell who is up."""
         self.log(name).touch()
         sign = b"Server started" if name == SERVER else b"Successfully registered client"
         return self.log(name).read_bytes().count(sign)
-
-
-def _require_plain_path(path: str, help: str) -> None:
-    """NVFlare joins a job's command with spaces and splits it again, and fills in braces in its settings."""
-    if found := re.search(r"""[\s'"\\{}]""", path):
-        raise InputError.of(f"NVFlare cannot run from {printable(path)}, which has {found[0]!r} in it", help)

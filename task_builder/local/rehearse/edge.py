@@ -7,12 +7,7 @@ import itertools
 import os
 import pathlib
 import socket
-import time
 from collections.abc import Callable, Iterator, Sequence
-
-import jwt
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from task_builder.local.rehearse.cluster import LOOPBACK, Environment, free_ports
 from task_builder.local.rehearse.device_page import DevicePage, SimulatedDevice
@@ -26,28 +21,13 @@ from task_builder.runtime.device.manifest import DeviceError
 from task_builder.runtime.schema import ExampleSchema
 from task_builder.runtime.server.rules import Rules
 from task_builder.support.diagnostics import Diagnostic, InputError, printable, quoted, warning
+from task_builder.targets.nvflare.deployment.credentials import SignIn
 from task_builder.targets.nvflare.job import settings
 
-_TOKEN_SECONDS = 30 * 24 * 3600  # No rehearsal takes longer, and the key ends with it.
 _LEAVES = 2
 _MOST_WARNINGS = 5
 _POLLS_A_SECOND = 100  # For each leaf. The devices share the machine with it.
 _DEVICE_SECONDS, _INVITING_SECONDS, _EVALUATION_SECONDS, _LEAST_SAMPLED_SECONDS = 30, 2, 120, 10
-
-
-class SignIn:
-    def __init__(self, audience: str) -> None:
-        self._audience, self._key = audience, ec.generate_private_key(ec.SECP256R1())
-
-    @property
-    def public_key(self) -> bytes:
-        return self._key.public_key().public_bytes(
-            serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
-        )
-
-    def token(self, subject: str) -> str:
-        claims = {"sub": subject, "aud": self._audience, "exp": int(time.time()) + _TOKEN_SECONDS}
-        return jwt.encode(claims, self._key, "ES256")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,6 +92,8 @@ def as_devices(
         )
         stack.callback(fleet.stop)
         leaf = {
+            settings.EDGE_DIR: "",  # Each job runs its own gateway.
+            settings.EDGE_CERTIFICATE: "",
             settings.EDGE_HOST: LOOPBACK,
             settings.EDGE_KEY: str(key),
             settings.EDGE_AUDIENCE: rules.name,

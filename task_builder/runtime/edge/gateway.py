@@ -1,41 +1,45 @@
-"""A leaf's HTTP server. It speaks the three routes of NVFlare's edge protocol, and serves files by their hashes."""
+"""A leaf's public HTTP server, for all the tasks on its machine.
+
+It speaks the three routes of NVFlare's edge protocol, and serves files by their hashes. It verifies tokens and sheds
+load, and leaves all that a guarantee rests on to the jobs, so one release of it serves any build.
+"""
 
 import asyncio
-import base64
 import collections
-import concurrent.futures
 import contextlib
 import dataclasses
 import ipaddress
-import json
 import logging
+import math
+import os
+import pathlib
 import random
 import socket
-import threading
+import ssl
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
+import aiohttp
 from aiohttp import web
 
-from ..server.errors import BadReply, JobError
-from .nodes import Leaf
-from .tokens import Unauthorized, Verifier, checked_identity
+from ..server.errors import JobError
+from .announcements import BLOBS, Announcement, read_announcements, socket_address
+from .serving import BACKLOG, SMALL_BODY, Handler, Refusal, answer, parsed, refusals, serving
+from .tokens import Identity, Unauthorized, UnknownKey, Verifier, checked_identity
 
 SOON = 1.0  # The shortest wait, in seconds.
 _LONGEST_WAIT = 600.0
-_HEADROOM = 2  # Invited devices ask again soon, outside their turns.
+_HEADROOM = 2  # Devices that join, or have just answered, ask outside their turns.
 _SPREAD_SECONDS = 10
 _DEVICE_HEADER = "X-Flare-Device-ID"
-_SMALL_BODY = 4096
-_SMALL_BODY_SECONDS, _TRANSFER_SECONDS, _IDLE_CONNECTION_SECONDS = 10, 600, 15
+_SMALL_BODY_SECONDS, _TRANSFER_SECONDS, _JOB_SECONDS = 10, 600, 30
+_SECONDS_BETWEEN_LOOKS = 0.25
 _BYTES_IN_FLIGHT = 128 << 20  # Of results, which are held whole.
 _MOST_AT_ONCE = 512  # Of polls, of results and of downloads, each.
 _CHUNK = 1 << 16
 
 _log = logging.getLogger(__name__)
-
-_Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 class Pacer:
@@ -66,33 +70,14 @@ class Pacer:
 
 @dataclasses.dataclass(frozen=True)
 class GatewaySettings:
-    job_name: str
-    job_id: str
+    folder: pathlib.Path  # Of the jobs' announcements.
     host: str = "127.0.0.1"
     port: int = 8340
     verifier: Verifier | None = None  # Without one, a device names itself.
+    audience: str | None = None  # Without one, a token is for the populations that it names.
     origins: tuple[str, ...] = ()
     polls_a_second: int = 200
-
-
-class _Busy(Exception):
-    pass
-
-
-class _Refusal(Exception):
-    def __init__(self, http_status: int, message: str) -> None:
-        super().__init__(message)
-        self.http_status = http_status
-
-
-def _answer(status: str, http_status: int = 200, **fields: Any) -> web.Response:
-    return web.json_response(
-        {"status": status, **fields}, status=http_status, headers={"Cache-Control": "no-store"}
-    )
-
-
-def _retry(seconds: float) -> web.Response:
-    return _answer("RETRY", retry_wait=round(seconds, 2))
+    tls: ssl.SSLContext | None = None
 
 
 def listening_socket(settings: GatewaySettings) -> socket.socket:
@@ -106,78 +91,154 @@ def listening_socket(settings: GatewaySettings) -> socket.socket:
         _log.warning(
             "the leaf has no key, so it believes the name that a device gives. Put nothing in front of it"
         )
-    return socket.create_server(address[:2], family=family, backlog=1024)
+    return socket.create_server(address[:2], family=family, backlog=BACKLOG)
 
 
 @contextlib.contextmanager
-def open_gateway(leaf: Leaf, settings: GatewaySettings, listening: socket.socket) -> Iterator[None]:
-    """Serves on a thread of its own."""
-    loop = asyncio.new_event_loop()
-    with listening, contextlib.closing(loop), concurrent.futures.ThreadPoolExecutor(1) as screening:
-        runner = web.AppRunner(
-            _Gateway(leaf, settings, screening).application(),
-            access_log=None,  # A log of who fetched and sent what would show a secret sample.
-            keepalive_timeout=_IDLE_CONNECTION_SECONDS,
-            shutdown_timeout=1,
-            auto_decompress=False,
+def open_gateway(settings: GatewaySettings, listening: socket.socket) -> Iterator["Gateway"]:
+    gateway = Gateway(settings)
+    with serving(gateway.application(), listening, settings.tls):
+        yield gateway
+
+
+class _Busy(Exception):
+    pass
+
+
+class _Away(Exception):
+    """This leaf cannot take a result now, and another may."""
+
+
+class Task:
+    """One population's newest task, and the way to its job."""
+
+    def __init__(self, folder: pathlib.Path, announcement: Announcement) -> None:
+        self.folder, self.announcement, self.is_served = folder, announcement, False
+        self._stack = contextlib.ExitStack()
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.UnixConnector(self._stack.enter_context(socket_address(folder)), limit=0),
+            timeout=aiohttp.ClientTimeout(_JOB_SECONDS),
         )
-        thread = threading.Thread(target=loop.run_forever, name="gateway", daemon=True)
-        thread.start()
 
-        async def start() -> None:
-            await runner.setup()
-            await web.SockSite(runner, listening, backlog=1024).start()
-
+    async def ask(self, route: str, device: str = "", body: bytes | bytearray = b"") -> dict[str, Any]:
+        """What leaf_server.py answers. The status is AWAY if the job or its root is."""
         try:
-            asyncio.run_coroutine_threadsafe(start(), loop).result()
-            yield
-        finally:
-            asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
-            loop.call_soon_threadsafe(loop.stop)
-            thread.join()
+            async with self._session.post(
+                f"http://job/{route}", params={"device": device}, data=body
+            ) as reply:
+                fields = await reply.json()
+        except (
+            aiohttp.ClientError,
+            OSError,
+            RuntimeError,
+        ):  # The last if a newer job has closed the session.
+            return {"status": "AWAY"}
+        if fields["status"] == "ERROR":
+            raise Refusal(reply.status, fields["message"])
+        return fields if reply.ok else {"status": "AWAY"}
+
+    async def check(self) -> None:
+        try:
+            async with asyncio.timeout(_SMALL_BODY_SECONDS):
+                is_served = not self.announcement.is_done and (await self.ask("state"))["status"] == "OK"
+        except TimeoutError:
+            is_served = False
+        if is_served != self.is_served:
+            news = (
+                "is served" if is_served else "is done" if self.announcement.is_done else "waits for its job"
+            )
+            _log.info(f"the task of {self.announcement.population} {news}")
+        self.is_served = is_served
+
+    async def close(self) -> None:
+        await self._session.close()
+        self._stack.close()
 
 
-class _Gateway:
-    def __init__(self, leaf: Leaf, settings: GatewaySettings, screening: concurrent.futures.Executor) -> None:
-        self._leaf, self._settings, self._screening = leaf, settings, screening
-        self._pacer = Pacer(settings.polls_a_second)
+class Gateway:
+    def __init__(self, settings: GatewaySettings) -> None:
+        self.settings, self._pacer = settings, Pacer(settings.polls_a_second)
+        self.tasks: list[Task] = []
+        self.counts = dict.fromkeys(("admitted", "shed", "unauthorized"), 0)  # Of polls.
         self._under_way: collections.Counter[str] = collections.Counter()
+        self._faults: list[str] = []
 
     def application(self) -> web.Application:
-        application = web.Application(middlewares=[self._refusals])
+        application = web.Application(middlewares=[refusals, self._retries])
         application.on_response_prepare.append(self._allow_origin)
+        application.cleanup_ctx.append(self._keeping_up)
         application.add_routes(
             [
                 web.post("/job", self._job),
                 web.post("/task", self._task),
                 web.post("/result", self._result),
-                web.get("/blobs/{digest}", self._blob, allow_head=False),
+                web.get(f"/{BLOBS}/{{digest:[0-9a-f]{{64}}}}", self._blob, allow_head=False),
                 web.get("/healthz", self._health),
                 web.options("/{path:.*}", self._preflight),
+                web.route("*", "/{path:.*}", self._nothing),
             ]
         )
         return application
 
+    async def _keeping_up(self, application: web.Application) -> AsyncIterator[None]:
+        async def follow_jobs() -> None:
+            while True:
+                await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+                await self._look()
+
+        async def follow_keys() -> None:
+            while verifier := self.settings.verifier:
+                await asyncio.to_thread(verifier.refresh)
+                await asyncio.sleep(1)
+
+        await self._look()  # Before the first request.
+        loops = [asyncio.create_task(follow_jobs()), asyncio.create_task(follow_keys())]
+        yield
+        for loop in loops:
+            loop.cancel()
+        for task in self.tasks:
+            await task.close()
+
+    async def _look(self) -> None:
+        known, tasks = {task.folder: task for task in self.tasks}, []
+        announced, faults = read_announcements(self.settings.folder)
+        for folder, announcement in announced.items():
+            with contextlib.suppress(OSError):  # A newer job has removed the folder.
+                tasks.append(task := known.pop(folder, None) or Task(folder, announcement))
+                task.announcement = announcement
+        for fault in set(faults) - set(self._faults):
+            _log.error(fault)
+        await asyncio.gather(*(task.check() for task in tasks))
+        self.tasks, self._faults = tasks, faults
+        for task in known.values():
+            await task.close()
+
+    def _count(self, outcome: str) -> None:
+        """A device that was drawn polls at other times, so the counts stand still beside a sampled task."""
+        if not any(task.announcement.is_sampled and not task.announcement.is_done for task in self.tasks):
+            self.counts[outcome] += 1
+
     @web.middleware
-    async def _refusals(self, request: web.Request, handler: _Handler) -> web.StreamResponse:
+    async def _retries(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             return await handler(request)
         except _Busy:
-            wait = self._pacer.when_shed()
-            response = _answer("RETRY", 503 if request.method == "GET" else 200, retry_wait=round(wait, 2))
-            response.headers["Retry-After"] = str(round(wait))
-            return response
+            return _retry(self._pacer.when_shed(), 503 if request.method == "GET" else 200)
+        except _Away:  # At this status a load balancer may try another leaf.
+            return _retry(SOON, 503)
+        except UnknownKey as fault:
+            return _retry(self._pacer.when_shed(), 401, message=str(fault))
         except Unauthorized as fault:
-            return _answer("ERROR", 401, message=str(fault))
-        except _Refusal as fault:
-            return _answer("ERROR", fault.http_status, message=str(fault))
-        except JobError as fault:  # The key file is being replaced, or is broken.
-            _log.error(str(fault))
-            return _retry(self._pacer.when_shed())
+            return answer("ERROR", 401, message=str(fault))
 
     async def _allow_origin(self, request: web.Request, response: web.StreamResponse) -> None:
+        """A file is for any origin, since a cache that ignores Vary would keep one origin's header for all."""
+        response.headers["Access-Control-Expose-Headers"] = "Retry-After"
+        if request.method == "GET":
+            response.headers["Access-Control-Allow-Origin"] = "*"
+            return
         response.headers["Vary"] = "Origin"
-        if (origin := request.headers.get("Origin")) in self._settings.origins:
+        if (origin := request.headers.get("Origin")) in self.settings.origins:
             response.headers["Access-Control-Allow-Origin"] = origin
 
     async def _preflight(self, request: web.Request) -> web.Response:
@@ -185,8 +246,15 @@ class _Gateway:
         headers = {f"Access-Control-Allow-{name}": value for name, value in allowed.items()}
         return web.Response(status=204, headers=headers | {"Access-Control-Max-Age": "7200"})
 
+    async def _nothing(self, request: web.Request) -> web.Response:
+        raise Refusal(404, "there is no such route; give the gateway's address, with no path")
+
     async def _health(self, request: web.Request) -> web.Response:
-        return _answer("OK")
+        """A gateway that has no task left to serve is healthy, so that devices hear so from it."""
+        served = [task.is_served for task in self.tasks if not task.announcement.is_done]
+        if served and not any(served):
+            return answer("ERROR", 503, message="no job here is in touch with its root")
+        return answer("OK")
 
     @contextlib.contextmanager
     def _one_of(self, kind: str, most: int = _MOST_AT_ONCE) -> Iterator[None]:
@@ -200,102 +268,132 @@ class _Gateway:
             if not self._under_way[kind]:
                 del self._under_way[kind]
 
-    def _device(self, request: web.Request) -> str:
+    async def _identity(self, request: web.Request) -> Identity:
         """With a key, nothing but the token names the device."""
-        if not (verifier := self._settings.verifier):
-            return checked_identity(request.headers.get(_DEVICE_HEADER))
+        if not (verifier := self.settings.verifier):
+            return Identity(checked_identity(request.headers.get(_DEVICE_HEADER)))
         scheme, _, token = request.headers.get("Authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             raise Unauthorized("the request has no token; send it as Authorization: Bearer")
-        return verifier.identity(token.strip())
+        try:
+            identity = verifier.identity(token.strip())
+        except UnknownKey:
+            with self._one_of("reading keys", 1):
+                await asyncio.to_thread(verifier.refresh, for_unknown_key=True)
+            identity = verifier.identity(token.strip())
+        if self.settings.audience:
+            self._require_audience(identity, self.settings.audience)
+        return identity
 
-    async def _poll(self, request: web.Request) -> tuple[str, dict[str, Any]]:
+    def _require_audience(self, identity: Identity, population: str) -> None:
+        if not identity.is_for(audience := self.settings.audience or population):
+            raise Unauthorized(f"the token is not valid: its audience is not {audience!r}")
+
+    async def _poll(self, request: web.Request, field: str, key: str) -> tuple[str, bytearray, Task | None]:
+        """Gives the device, the body, and the task whose announcement has the body's `field` as its `key`."""
         if not self._pacer.admits():
+            self._count("shed")
             raise _Busy
-        device = self._device(request)
+        try:
+            identity = await self._identity(request)
+        except Unauthorized:
+            self._count("unauthorized")
+            raise
+        self._count("admitted")
         with self._one_of("poll"):
-            return device, _parsed(await _body(request, _SMALL_BODY, _SMALL_BODY_SECONDS))
+            body = await _body(request, SMALL_BODY, _SMALL_BODY_SECONDS)
+        wanted = parsed(body).get(field)
+        task = next((task for task in self.tasks if getattr(task.announcement, key) == wanted), None)
+        if task:
+            self._require_audience(identity, task.announcement.population)
+        return identity.device, body, task
 
     async def _job(self, request: web.Request) -> web.Response:
-        _, fields = await self._poll(request)
-        if fields.get("job_name") != self._settings.job_name:
-            return _answer("NO_JOB", retry_wait=self._pacer.next_turn())
-        programs = {
-            phase: {kind: f"blobs/{digest}" for kind, digest in files.items()}
-            for phase, files in self._leaf.programs.items()
-        }
-        return _answer(
-            "OK", job_id=self._settings.job_id, job_name=self._settings.job_name, job_data=programs
-        )
+        *_, task = await self._poll(request, "job_name", "population")
+        if not task:
+            return answer("NO_JOB", retry_wait=round(self._pacer.next_turn(), 2))
+        if (found := task.announcement).is_done:
+            return answer("DONE")
+        return answer("OK", job_id=found.job_id, job_name=found.population, job_data=found.programs)
 
     async def _task(self, request: web.Request) -> web.Response:
-        device, fields = await self._poll(request)
-        if fields.get("job_id") != self._settings.job_id:
-            return _answer("NO_JOB", retry_wait=SOON)
-        if self._leaf.notice.is_done:
-            return _answer("DONE")
-        if work := self._leaf.work_for(device):
-            data = {"round": work.round, "broadcast": f"blobs/{work.broadcast}"}
-            return _answer(
-                "OK",
-                job_id=self._settings.job_id,
-                task_id=work.ticket,
-                task_name=work.phase,
-                task_data=data,
-                cookie={},
-            )
-        if not isinstance(phases := fields.get("phases", list(self._leaf.phases)), list):
-            raise _Refusal(400, "phases must be a list")
-        return _retry(SOON if self._leaf.offer(device, phases) else self._pacer.next_turn())
+        device, body, task = await self._poll(request, "job_id", "job_id")
+        if not task:
+            return answer("NO_JOB", retry_wait=SOON)
+        if task.announcement.is_done:
+            return answer("DONE")
+        if not task.is_served:
+            return _retry(self._pacer.next_turn())
+        with self._one_of("poll"):
+            found = await task.ask("task", device, body)
+        if found["status"] == "OK":
+            return answer(**found)
+        # The job may have invited the device without our hearing of it.
+        return _retry(SOON if found["status"] == "AWAY" else self._pacer.next_turn())
 
     async def _result(self, request: web.Request) -> web.Response:
-        """Only an invited device's body is read."""
-        device, counted = self._device(request), False
-        if work := self._leaf.work_for(device):
-            # Base64 takes 16/3 bytes for a float. The rest is room for encoders that escape its slashes.
-            limit = 6 * self._leaf.phases[work.phase].manifest.upload.size + _SMALL_BODY
+        """Only an invited device's body is read. It names its task by its ticket alone."""
+        identity = await self._identity(request)
+        tasks = [
+            task
+            for task in self.tasks
+            if identity.is_for(self.settings.audience or task.announcement.population)
+        ]
+        if self.tasks and not tasks:
+            self._require_audience(identity, self.tasks[0].announcement.population)
+        running, device = [task for task in tasks if not task.announcement.is_done], identity.device
+        served = [task for task in running if task.is_served]
+        with self._one_of("invitation"):
+            found = await asyncio.gather(*(task.ask("invited", device) for task in served))
+        limits = {
+            task: each["limit"] for task, each in zip(served, found, strict=True) if each["status"] == "OK"
+        }
+        if limits:
+            limit = max(limits.values())
             most = min(max(_BYTES_IN_FLIGHT // limit, 2), _MOST_AT_ONCE)
-            with self._one_of("result", most), self._one_of(f"result of {device}", 1):
+            with self._one_of("result", most), self._one_of(f"result of {device}", len(served)):
                 body = await _body(request, limit, _TRANSFER_SECONDS)
-                counted = await asyncio.wrap_future(self._screening.submit(self._accept, device, body))
-        if counted:
-            return _answer("OK")
-        return _answer("NO_TASK", message="this result is late, repeated or not invited, and does not count")
-
-    def _accept(self, device: str, body: bytearray) -> bool:
-        fields = _parsed(body)
-        try:
-            return self._leaf.accept(
-                device, fields["task_id"], base64.b64decode(fields["result"]["upload"], validate=True)
-            )
-        except (KeyError, TypeError, ValueError):
-            raise _Refusal(400, "a result needs task_id, and result.upload in base64") from None
-        except BadReply as fault:
-            raise _Refusal(400, str(fault)) from None
+                for task in limits:
+                    found.append(await task.ask("result", device, body))
+                    if found[-1]["status"] == "OK":
+                        return answer("OK")
+        if not tasks or served != running or any(each["status"] == "AWAY" for each in found):
+            raise _Away
+        return answer("NO_TASK", message="this result is late, repeated or not invited, and does not count")
 
     async def _blob(self, request: web.Request) -> web.StreamResponse:
         """It needs no token, so that a cache can serve it. Only a device with a token learns a hash."""
-        if not (data := self._leaf.blob(request.match_info["digest"])):
-            raise _Refusal(404, "there is no such file; if it was a broadcast, its round has closed")
-        with self._one_of("download"):
-            headers = {
-                "Cache-Control": "public, max-age=31536000, immutable",
-                "Content-Type": "application/octet-stream",
-            }
-            response = web.StreamResponse(headers=headers)
-            response.content_length = len(data)
+        for task in self.tasks:
             try:
-                await response.prepare(request)
-                async with asyncio.timeout(_TRANSFER_SECONDS):
-                    for start in range(0, len(data), _CHUNK):
-                        await response.write(memoryview(data)[start : start + _CHUNK])
-            except (TimeoutError, ConnectionError):
-                response.force_close()
-            return response
+                file = (task.folder / BLOBS / request.match_info["digest"]).open("rb")
+            except FileNotFoundError:
+                continue
+            with file, self._one_of("download"):
+                headers = {
+                    "Cache-Control": "public, max-age=31536000, immutable",
+                    "Content-Type": "application/octet-stream",
+                }
+                response = web.StreamResponse(headers=headers)
+                response.content_length = os.fstat(file.fileno()).st_size
+                try:
+                    await response.prepare(request)
+                    async with asyncio.timeout(_TRANSFER_SECONDS):
+                        while chunk := file.read(_CHUNK):
+                            await response.write(chunk)
+                except (TimeoutError, ConnectionError):
+                    response.force_close()
+                return response
+        raise Refusal(404, "there is no such file; if it was a broadcast, its round has closed")
+
+
+def _retry(seconds: float, http_status: int = 200, **fields: str) -> web.Response:
+    response = answer("RETRY", http_status, retry_wait=round(seconds, 2), **fields)
+    response.headers["Retry-After"] = str(math.ceil(seconds))
+    return response
 
 
 async def _body(request: web.Request, limit: int, seconds: float) -> bytearray:
-    too_large = _Refusal(413, f"the request's body is over the limit of {limit:,} bytes")
+    too_large = Refusal(413, f"the request's body is over the limit of {limit:,} bytes")
     if (request.content_length or 0) > limit:
         raise too_large
     body = bytearray()
@@ -306,15 +404,5 @@ async def _body(request: web.Request, limit: int, seconds: float) -> bytearray:
                 if len(body) > limit:
                     raise too_large
     except (TimeoutError, ConnectionError):
-        raise _Refusal(408, "the request's body did not arrive") from None
+        raise Refusal(408, "the request's body did not arrive") from None
     return body
-
-
-def _parsed(body: bytearray) -> dict[str, Any]:
-    try:
-        fields = json.loads(body)
-    except (ValueError, RecursionError):
-        fields = None
-    if not isinstance(fields, dict):
-        raise _Refusal(400, "the request's body is not a JSON object")
-    return fields

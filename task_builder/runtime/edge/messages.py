@@ -12,10 +12,13 @@ from ..round.participation import Groups
 @dataclasses.dataclass(frozen=True)
 class Report:
     attempt: str = ""  # The one whose broadcast the node has, and that the rest belongs to.
-    # Devices that ask to join, and their leaves. The empty name stands for any that were not drawn.
-    offers: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    offers: Sequence[str] = ()  # Devices that ask to join. The empty name stands for any that were not drawn.
+    # Devices whose uploads have arrived, and the leaf that holds each. One leaf is then told to add it.
+    claims: Mapping[str, str] = dataclasses.field(default_factory=dict)
     tickets: Sequence[str] = ()  # Of the uploads that are in `total`.
     total: bytes = b""  # In the layout and the encoding of an upload.
+    # For each leaf: a number that grows with its reports, whether its gateway runs, and when its certificate ends.
+    leaves: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +28,7 @@ class Notice:
     round: int = 0
     is_done: bool = False  # The whole task.
     wanted: int = 0  # How many more devices the root would invite now.
-    # The leaf and the ticket of each device that the attempt has invited, whether it has answered or not.
+    # Each invited device's ticket, which is good at any leaf; and the leaf whose claim came first, or "".
     invitations: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     # With Poisson sampling: the attempt's secret, and a device's chance as the first in the second.
     draw_key: bytes = b""
@@ -34,6 +37,9 @@ class Notice:
     group_key: str = ""
     broadcast: bytes = b""  # Left out for a node that has it.
     encoding: str = Encoding.FLOAT32.name
+    heard: Mapping[str, float] = dataclasses.field(
+        default_factory=dict
+    )  # Each leaf's newest report at the root.
 
     @property
     def codec(self) -> Codec:

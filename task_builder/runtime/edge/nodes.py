@@ -1,20 +1,22 @@
 """The servers below the root. Any thread may call them."""
 
 import dataclasses
-import hashlib
+import math
 import pathlib
 import threading
 import time
 from collections.abc import Collection, Sequence
+from concurrent.futures import Future
 
 import numpy as np
 
 from ..device.manifest import MANIFEST, PROGRAM
+from ..server.rules import Rules
+from .announcements import Announcer
 from .messages import Notice, Report
 from .programs import Phase
 
-# How long a device that was offered to the root is told to ask again soon, in case it is invited.
-_OFFER_SECONDS = 4.0
+SILENCE_SECONDS = 10  # After which a parent, a leaf or a gateway counts as away.
 _MOST_OFFERS = 2000  # In one report.
 _OFFERS_FOR_A_PLACE = 4  # Some of those who offer are within their separation.
 
@@ -25,10 +27,12 @@ class Relay:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self.notice = Notice()
+        self._leaves: dict[str, Sequence[float]] = {}
         self._start_report()
 
     def _start_report(self) -> None:
-        self._offers: dict[str, str] = {}
+        self._offers: dict[str, None] = {}  # In the order in which they came.
+        self._claims: dict[str, str] = {}
         self._tickets: list[str] = []
         self._total: np.ndarray | None = None
 
@@ -40,8 +44,10 @@ class Relay:
 
     def exchange(self, report: Report) -> Notice:
         with self._lock:
+            self._leaves |= report.leaves
             if report.attempt == self.notice.attempt:
-                self._offers |= report.offers
+                self._offers |= dict.fromkeys(report.offers)
+                self._claims = {**report.claims, **self._claims}
                 if report.tickets:
                     self._add(report.tickets, self.notice.codec.from_bytes(report.total))
             return self.notice.as_answer_to(report)
@@ -49,7 +55,10 @@ class Relay:
     def take_report(self) -> Report:
         with self._lock:
             total = b"" if self._total is None else self.notice.codec.to_bytes(self._total)
-            report = Report(self.notice.attempt, self._offers, self._tickets, total)
+            report = Report(
+                self.notice.attempt, list(self._offers), self._claims, self._tickets, total, self._leaves
+            )
+            self._leaves = {}
             self._start_report()
             return report
 
@@ -76,80 +85,104 @@ class Work:
 
 
 class Leaf(Relay):
-    """Serves devices, by the identities that its gateway has verified."""
+    """Serves devices, by the identities that its gateway has verified.
 
-    def __init__(self, name: str, assets: pathlib.Path) -> None:
+    A device may come to any leaf with each request. So a leaf keeps nothing of a device between two requests, and
+    adds an upload to its sum only once the root has said that no other leaf will.
+    """
+
+    def __init__(
+        self, name: str, assets: pathlib.Path, gateway_dir: pathlib.Path, certificate_ends: float = 0.0
+    ) -> None:
         super().__init__()
-        self._name, self.phases = name, Phase.load_all(assets)
-        self._files: dict[str, bytes] = {}  # By hash.
-        self.programs = {
-            phase: {
-                "manifest": self._keep(each.folder / MANIFEST),
-                "program": self._keep(each.folder / PROGRAM),
-            }
+        self._name, self._certificate_ends, self.phases = name, certificate_ends, Phase.load_all(assets)
+        programs = {
+            phase: {"manifest": each.folder / MANIFEST, "program": each.folder / PROGRAM}
             for phase, each in self.phases.items()
         }
-        self._start_attempt()
+        self.announcer = Announcer(gateway_dir, Rules.load(assets), programs)
+        self._reports = 0
+        self._waiting: list[tuple[int, Future[None]]] = []  # For the root to hear the report of that number.
+        self._held: dict[str, tuple[np.ndarray, Future[bool]]] = {}  # Uploads that are claimed, by device.
+        self._root_heard = self._gateway_heard = -math.inf
+        self._broadcast_hash = ""
 
-    def _keep(self, path: pathlib.Path) -> str:
-        data = path.read_bytes()
-        self._files[digest := hashlib.sha256(data).hexdigest()] = data
-        return digest
+    @property
+    def is_serving(self) -> bool:
+        return time.monotonic() < self._root_heard + SILENCE_SECONDS
+
+    def hear_gateway(self) -> None:
+        self._gateway_heard = time.monotonic()
+
+    def take_report(self) -> Report:
+        with self._lock:
+            self._reports += 1
+            has_gateway = time.monotonic() < self._gateway_heard + SILENCE_SECONDS
+            self._leaves = {self._name: (self._reports, has_gateway, self._certificate_ends)}
+            self._claims = dict.fromkeys(
+                self._held, self._name
+            )  # Again and again, since a report can be lost.
+            return super().take_report()
+
+    def hear(self, notice: Notice) -> None:
+        with self._lock:
+            before = self.notice.heard.get(self._name, 0)
+            super().hear(notice)
+            if notice.is_done:
+                self.announcer.announce_end()
+            for device, (upload, outcome) in list(self._held.items()):
+                ticket, leaf = notice.invitations[device]
+                if leaf:
+                    del self._held[device]
+                    if leaf == self._name:
+                        self._add([ticket], upload)
+                    outcome.set_result(leaf == self._name)
+            if (heard := notice.heard.get(self._name, 0)) > before:  # A relay answers even without its root.
+                self._root_heard = time.monotonic()
+            while self._waiting and self._waiting[0][0] <= heard:
+                self._waiting.pop(0)[1].set_result(None)
 
     def _start_attempt(self) -> None:
         super()._start_attempt()
-        self._broadcast_hash = hashlib.sha256(self.notice.broadcast).hexdigest()
-        self._offered: dict[str, float] = {}  # When, oldest first.
-        self._used: set[str] = set()  # Tickets.
+        for _, outcome in self._held.values():
+            outcome.set_result(False)
+        self._held = {}
+        if self.notice.attempt:
+            self._broadcast_hash = self.announcer.announce_round(self.notice.broadcast)
 
-    def blob(self, digest: str) -> bytes | None:
+    def next_answer(self) -> Future[None]:
+        """Is done once the notice answers all that the leaf knows now."""
         with self._lock:
-            return self.notice.broadcast if digest == self._broadcast_hash else self._files.get(digest)
+            self._waiting.append((self._reports + 1, answered := Future[None]()))
+            return answered
 
     def work_for(self, device: str) -> Work | None:
         with self._lock:
             notice = self.notice
-            leaf, ticket = notice.invitations.get(device, ("", ""))
-            if leaf != self._name or ticket in self._used:
+            ticket, leaf = notice.invitations.get(device, ("", ""))
+            if not ticket or leaf:
                 return None
             return Work(ticket, notice.phase, notice.round, self._broadcast_hash)
 
     def offer(self, device: str, phases: Collection[str]) -> bool:
-        """Whether the device may soon be invited, so that it is worth its while to ask again."""
+        """Whether the next answer may invite the device."""
         with self._lock:
-            notice, now = self.notice, time.monotonic()
-            if device in notice.invitations:  # Or a device that has answered would take up another's room.
-                return False
-            if (since := self._offered.get(device)) is not None:
-                if now < since + _OFFER_SECONDS:
-                    return True
-                del self._offered[device]
-                return False
+            notice = self.notice
             has_room = len(self._offers) < min(_OFFERS_FOR_A_PLACE * notice.wanted, _MOST_OFFERS)
-            if not (has_room and notice.phase in phases):
+            if device in notice.invitations or not (has_room and notice.phase in phases):
                 return False
-            if not notice.draws(device):
-                # The root starts a sampled round's clock at the first offer, which must not depend on the draw.
-                self._offers.setdefault("", self._name)
-                return False
-            while (
-                self._offered
-                and self._offered[oldest := next(iter(self._offered))] < now - 4 * _OFFER_SECONDS
-            ):
-                del self._offered[oldest]
-            self._offers[device], self._offered[device] = self._name, now
-            return True
+            # The root starts a sampled round's clock at the first offer, which must not depend on the draw.
+            self._offers[device if (is_drawn := notice.draws(device)) else ""] = None
+            return is_drawn
 
-    def accept(self, device: str, ticket: str, upload: bytes) -> bool:
-        """Whether the upload was added to the sum. Raises BadReply if it has the wrong size."""
+    def accept(self, device: str, ticket: str, upload: bytes) -> Future[bool]:
+        """Whether the upload is added to the sum. Raises BadReply if it has the wrong size."""
         with self._lock:
-            notice, work = self.notice, self.work_for(device)
-        if not work or work.ticket != ticket:
-            return False
-        screened = self.phases[work.phase].screened(upload, notice.broadcast)
-        with self._lock:
-            if self.work_for(device) != work:  # It came twice at once, or the round has closed.
-                return False
-            self._used.add(ticket)
-            self._add([ticket], screened)
-            return True
+            notice, work, outcome = self.notice, self.work_for(device), Future[bool]()
+        if work and work.ticket == ticket:
+            screened = self.phases[work.phase].screened(upload, notice.broadcast)
+            with self._lock:
+                if self.work_for(device) == work:  # Unless the round has closed meanwhile.
+                    return self._held.setdefault(device, (screened, outcome))[1]
+        outcome.set_result(False)
+        return outcome

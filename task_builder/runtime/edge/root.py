@@ -7,18 +7,20 @@ import pathlib
 import secrets
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
 from ..round.graphs import TRAINING, Role
 from ..round.runner import Runner
-from ..server.errors import JobError, TooFewParticipants
+from ..server.activity import Activity
+from ..server.errors import MADE_WAY, JobError, TaskOver, TooFewParticipants
 from ..server.ledger import Ledger
 from ..server.replies import Arrays
 from ..server.rounds import Gathered, run_rounds
 from ..server.rules import EvaluationRules, Rules, TrainingRules
 from .messages import Notice, Report
+from .nodes import SILENCE_SECONDS
 from .programs import Phase
 
 _TICK_SECONDS = 0.1
@@ -54,7 +56,9 @@ class _Attempt:
         # A sample has no goal and no cap: one device's chance must not depend on the others.
         self.goal = math.inf if notice.odds else rules.report_goal
         self._room = max(rules.max_aggregation_size, self.goal)
-        self.invited: dict[str, tuple[str, str]] = {}  # Each device's leaf and ticket.
+        self.invited: dict[
+            str, tuple[str, str]
+        ] = {}  # Each device's ticket, and the leaf that has its upload.
         self._unused: set[str] = set()  # Tickets.
         self.total = np.zeros(size, notice.codec.added_as)
         self._inviting_ends = self._deadline = math.inf
@@ -62,6 +66,9 @@ class _Attempt:
     def exchange(self, report: Report, now: float) -> Notice:
         if report.attempt == self.notice.attempt:
             self._count(report)
+            for device, leaf in report.claims.items():
+                ticket, first = self.invited[device]
+                self.invited[device] = ticket, first or leaf
             self._invite(report.offers, now)
         return dataclasses.replace(self.notice, wanted=self._wanted(now), invitations=dict(self.invited))
 
@@ -69,6 +76,24 @@ class _Attempt:
         if self.notice.odds:
             return now >= self._inviting_ends
         return not self._wanted(now) and (not self._unused or now >= self._deadline)
+
+    @property
+    def will_close(self) -> bool:
+        """Whether it has a deadline yet."""
+        return self._inviting_ends < math.inf
+
+    def waits_for(self, now: float) -> str:
+        """It says nothing of a draw, or of how many have answered."""
+        name = f"round {self.notice.round:,}" if self.notice.phase == TRAINING else "the evaluation"
+        if self.notice.odds and not self.will_close:
+            return f"a first device to poll for {name}"
+        if self.notice.odds:
+            return f"the end of {name}, in {max(self._inviting_ends - now, 0):.0f} s"
+        if not self.will_close:
+            return f"devices: {name} needs {self.goal:,}, and {len(self.invited):,} could be invited"
+        if self._wanted(now):
+            return f"more devices to invite to {name}, for at most {self._inviting_ends - now:.0f} s"
+        return f"the results of {name}, for at most {max(self._deadline - now, 0):.0f} s"
 
     def decoded_total(self) -> np.ndarray:
         return self.notice.codec.decode(self.total, len(self.invited) - len(self._unused)).astype(np.float32)
@@ -83,14 +108,14 @@ class _Attempt:
             self.total += self.notice.codec.from_bytes(report.total)
             self._unused -= tickets
 
-    def _invite(self, offers: Mapping[str, str], now: float) -> None:
+    def _invite(self, offers: Sequence[str], now: float) -> None:
         if offers and self.notice.odds:
             self._inviting_ends = min(self._inviting_ends, now + self._timeouts.round)
         new = [
             device for device in offers if device and device not in self.invited and self.notice.draws(device)
         ]
         for device in self._free(new)[: self._wanted(now)]:
-            self.invited[device] = offers[device], (ticket := secrets.token_urlsafe(16))
+            self.invited[device] = (ticket := secrets.token_urlsafe(16)), ""
             self._unused.add(ticket)
             self._deadline = now + self._timeouts.device
         if len(self.invited) >= self.goal:
@@ -98,29 +123,81 @@ class _Attempt:
 
 
 class Root:
-    """`run` takes a thread for the whole task. Any other thread may call `exchange` and `stop`."""
+    """`run` takes a thread for the whole task. Any other thread may call the other methods."""
 
     def __init__(self, assets: pathlib.Path, timeouts: Timeouts) -> None:
         self._assets, self._timeouts, self._phases = assets, timeouts, Phase.load_all(assets)
         self._changed = threading.Condition()
         self._attempt: _Attempt | None = None
-        self._is_stopped = self._is_done = False
+        self._leaves: dict[str, Sequence[float]] = {}  # As in their newest reports.
+        self._heard: dict[str, float] = {}  # When.
+        self._have_served: set[str] = set()
+        self._told: set[str] = set()
+        self._is_stopped = self._is_leaving = self._is_done = False
 
     def run(self, server_dir: pathlib.Path) -> None:
         """Raises JobError if it cannot finish the task."""
-        run_rounds(self._assets, server_dir, self._for_task)
+        try:
+            run_rounds(self._assets, server_dir, self._for_task)
+        except TaskOver:  # The job that finished it may have had no time to tell the leaves.
+            self._is_done = True
+            raise
         self._is_done = True
 
     def stop(self) -> None:
         self._is_stopped = True
 
+    def leave(self) -> None:
+        """Stops as soon as that gives up no round that could close."""
+        self._is_leaving = True
+
+    def has_told(self, leaves: Collection[str]) -> bool:
+        """That the task is over. It does not wait for a leaf that has fallen silent."""
+        lately = time.monotonic() - SILENCE_SECONDS
+        return self._is_done and all(
+            name in self._told or self._heard.get(name, math.inf) < lately for name in leaves
+        )
+
+    def activity(self) -> Activity:
+        with self._changed:
+            now, serving = time.monotonic(), self._serving()
+            if self._is_done:
+                waits_for = ""
+            elif not serving:
+                waits_for = "a leaf that serves"
+            else:
+                waits_for = self._attempt.waits_for(now) if self._attempt else "the root's own work"
+            certificates = {name: ends for name, (*_, ends) in self._leaves.items() if ends}
+            return Activity(
+                waits_for,
+                serving,
+                sorted(self._have_served.difference(serving)),
+                sorted(self._told),
+                certificates,
+            )
+
+    def _serving(self) -> list[str]:
+        lately = time.monotonic() - SILENCE_SECONDS
+        return sorted(
+            name
+            for name, (_, has_gateway, _) in self._leaves.items()
+            if has_gateway and self._heard[name] > lately
+        )
+
     def exchange(self, report: Report) -> Notice:
         with self._changed:
-            if self._attempt is None:
-                return Notice(is_done=self._is_done)
-            notice = self._attempt.exchange(report, time.monotonic())
+            now = time.monotonic()
+            self._leaves |= report.leaves
+            self._heard |= dict.fromkeys(report.leaves, now)
+            self._have_served.update(
+                name for name, (_, has_gateway, _) in report.leaves.items() if has_gateway
+            )
+            notice = self._attempt.exchange(report, now) if self._attempt else Notice(is_done=self._is_done)
+            if notice.is_done:
+                self._told |= report.leaves.keys()
+            heard = {name: number for name, (number, *_) in self._leaves.items()}
             self._changed.notify()
-        return notice.as_answer_to(report)
+        return dataclasses.replace(notice, heard=heard).as_answer_to(report)
 
     def _for_task(self, rules: Rules, ledger: Ledger) -> "Root":
         self._rules, self._ledger = rules, ledger
@@ -163,6 +240,8 @@ class Root:
                         raise JobError(
                             "the job was stopped in the middle of a round; submit it again to go on"
                         )
+                    if self._is_leaving and not (attempt.will_close and self._serving()):
+                        raise JobError(MADE_WAY)
                     if not notice.odds and len(attempt.invited) < attempt.goal:
                         lack = f"needs {attempt.goal} devices, and {len(attempt.invited)} could be invited"
                         if notice.phase != TRAINING and now >= opened + self._timeouts.round:

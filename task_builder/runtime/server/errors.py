@@ -6,9 +6,23 @@ from collections.abc import Iterator
 
 from ..stored import NewerFormatError
 
+MADE_WAY = "the job ended to make way for one that has every client; the next goes on from the ledger"
+
 
 class JobError(Exception):
     """Its message gives the cause and a way out. It never quotes a site's data, so any log may hold it."""
+
+
+class Refused(JobError):
+    """The ledger does not let the task go on, so submitting the same job again is of no use."""
+
+
+class TaskOver(Refused):
+    """It has run to its end, or was stopped for good."""
+
+
+class PopulationBusy(JobError):
+    pass
 
 
 class TooFewParticipants(JobError):

@@ -9,6 +9,7 @@ import logging
 import math
 import os
 import pathlib
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ from ..round.checkpoints import (
 from ..round.graphs import EVALUATION, TRAINING
 from ..round.participation import Attendance
 from . import layout
-from .errors import JobError
+from .errors import JobError, PopulationBusy, Refused
 from .ledger_file import (
     FORMAT_VERSION,
     NO_WAY_BACK,
@@ -73,6 +74,16 @@ class Ledger:
     def is_finished(self) -> bool:
         """Whether the last round of training is done. Its evaluation may still be due."""
         return bool(self._rules.training and self.rounds_done >= self._rules.training.rounds)
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._summary.is_stopped
+
+    def stop(self) -> None:
+        """For good: it drops the state that another round would need."""
+        self._summary = dataclasses.replace(self._summary, is_stopped=True)
+        self._file.commit(self._summary)
+        self._remove_old_secrets()
 
     @property
     def owes_evaluation(self) -> bool:
@@ -131,7 +142,8 @@ class Ledger:
             builds = [*(each for each in builds if each != own), own]
             state = {**state, **Origin(builds, self._rules.key).tensors()}
         line = {"round": number, "phase": TRAINING, "metrics": metrics}
-        self._commit_with_checkpoint(self._after(line, rounds_done=number, builds=builds), state, invited)
+        summary = self._after(line, rounds_done=number, builds=builds, last_round_at=round(time.time()))
+        self._commit_with_checkpoint(summary, state, invited)
         self._tell_population()
         self._add_metrics(line)
         self._keep_only_weights(number - 1)
@@ -142,7 +154,9 @@ class Ledger:
         return dataclasses.replace(self._summary, latest=line, entry=entry, **changes)
 
     def _commit_with_checkpoint(self, summary: Summary, state: Arrays, invited: Sequence[str] = ()) -> None:
-        if self._rules.training and summary.rounds_done >= self._rules.training.rounds:
+        if summary.is_stopped or (
+            self._rules.training and summary.rounds_done >= self._rules.training.rounds
+        ):
             state = public_part(state)
         write_private(self.folder / layout.PENDING, data := encode_checkpoint(state))
         summary = dataclasses.replace(summary, checkpoint_sha256=_digest(data))
@@ -157,7 +171,11 @@ class Ledger:
 
     def _forget_draws(self) -> None:
         """Once no limit is left to enforce, the counts would only show who was drawn."""
-        if self.is_finished and self._rules.training and self._rules.training.sampling_odds:
+        if (
+            (self.is_finished or self.is_stopped)
+            and self._rules.training
+            and self._rules.training.sampling_odds
+        ):
             self._file.forget_training()
 
     def _keep_only_weights(self, rounds_done: int) -> None:
@@ -180,7 +198,7 @@ class Ledger:
         # Oldest first, so that all before a checkpoint with only weights have only weights.
         for number in reversed(list(itertools.takewhile(self._may_follow_secrets, reversed(older)))):
             self._keep_only_weights(number)
-        if self.is_finished and _has_secrets(self._state(self.rounds_done)):
+        if (self.is_finished or self.is_stopped) and _has_secrets(self._state(self.rounds_done)):
             self._commit_with_checkpoint(self._summary, self._newest())
         self._forget_draws()
         remove(*self.folder.glob(".*.building-*"))  # What a killed writer had not yet put in place.
@@ -232,7 +250,9 @@ def open_ledger(server_dir: pathlib.Path, rules: Rules) -> Iterator[Ledger]:
             try:
                 stack.enter_context(locked(path))
             except BlockingIOError:
-                raise JobError(f"another job is using {folder.parent}; wait for it or abort it") from None
+                raise PopulationBusy(
+                    f"another job is using {folder.parent}; wait for it or abort it"
+                ) from None
 
         lock(folder.parent)
         if not folder.exists():  # A task that is refused leaves no folder.
@@ -258,17 +278,17 @@ def _admit(folder: pathlib.Path, rules: Rules, found: Summary | None) -> Populat
             _refuse_if_from_an_earlier_release(other)
     if found and found.noise != rules.noise:
         rebuild = f"{_same_noise(found.noise, rules.noise)}, or " if rules.training else ""
-        raise JobError(
+        raise Refused(
             f"the task in {folder} began with other noise than this build's, and no ε covers a mix of the two. "
             f"To go on, {rebuild}{_other_ways(folder)}"
         )
     population, entry = read_account(folder.parent), found.entry if found else None
     if layout.newest_checkpoint_round(folder) > (found.rounds_done if found else 0):
-        raise JobError(f"{folder / layout.DATABASE} is missing or older than the checkpoints; {NO_WAY_BACK}")
+        raise Refused(f"{folder / layout.DATABASE} is missing or older than the checkpoints; {NO_WAY_BACK}")
     if entry and population.is_ahead_of(entry):
-        raise JobError(f"{folder} is older than its population's account of it; {NO_WAY_BACK}")
+        raise Refused(f"{folder} is older than its population's account of it; {NO_WAY_BACK}")
     if reason := population.why_not(Entry.of(rules, entry)):
-        raise JobError(
+        raise Refused(
             f"{reason}. Lower the task's dp_target_epsilon, or ask the server's operator to write a higher total in "
             f"{folder.parent / TOTAL}"
         )
@@ -284,7 +304,7 @@ def _refuse_if_from_an_earlier_release(folder: pathlib.Path) -> None:
     summary = read_summary(folder)
     if summary and summary.rounds_done and not summary.entry:
         kind = "an unversioned ledger" if summary.format_version == 1 else "an earlier release's ledger"
-        raise JobError(
+        raise Refused(
             f"{folder / layout.LEDGER} is {kind} of this population, so this job cannot tell what that task spent, "
             f"or whether it is the same one. To go on, {_other_ways(folder)}. "
             "Once it is moved, the population's total counts it only if a spec lists its bundle in earlier_tasks"

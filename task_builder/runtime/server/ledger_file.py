@@ -44,6 +44,8 @@ class Summary:
         None  # The last line of metrics.jsonl, which a crash may have kept from it.
     )
     entry: Entry | None = None  # What the task has spent. None before it has, and in formats 1 and 2.
+    last_round_at: float | None = None
+    is_stopped: bool = False  # For good, before its end.
     format_version: int = FORMAT_VERSION
 
 
@@ -55,7 +57,7 @@ def read_summary(folder: pathlib.Path) -> Summary | None:
         return None
     with contextlib.closing(LedgerFile(folder)) as file:
         summary = file.summary()
-    return summary if summary.rounds_done or summary.latest else None
+    return summary if summary.rounds_done or summary.latest or summary.is_stopped else None
 
 
 def read_account(population_folder: pathlib.Path) -> Population:

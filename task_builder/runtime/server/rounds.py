@@ -12,7 +12,7 @@ from ..round import graphs
 from ..round.graphs import EVALUATION, TRAINING
 from ..round.runner import Runner
 from . import layout
-from .errors import JobError, TooFewParticipants
+from .errors import TaskOver, TooFewParticipants
 from .ledger import Ledger, open_ledger
 from .replies import Arrays
 from .rules import WEIGHTS, Rules, TrainingRules
@@ -46,13 +46,15 @@ def run_rounds(
     """Runs the rounds that are left. Raises JobError if it cannot finish them."""
     rules = Rules.load(assets)
     with open_ledger(server_dir, rules) as ledger:
+        if ledger.is_stopped:
+            raise TaskOver(f"this task was stopped for good after {ledger.rounds_done} rounds")
         if rules.training and ledger.is_finished and not ledger.owes_evaluation:
-            raise JobError(
+            raise TaskOver(
                 f"all {rules.training.rounds} rounds of this task have run, so its privacy budget is spent; "
                 f"the result is {ledger.checkpoint(ledger.rounds_done)}"
             )
         if not rules.training and rules.noised_metrics and ledger.has_evaluated:
-            raise JobError(
+            raise TaskOver(
                 "this task's evaluation has run, so its privacy budget is spent; "
                 f"the result is in {ledger.folder / layout.METRICS}"
             )

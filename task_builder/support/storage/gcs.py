@@ -86,8 +86,12 @@ class Gcs:
         def attempt(**limits: Any) -> bytes:
             # As stored, since that is what the checksum covers and what the size bounds.
             version = blob.bucket.blob(blob.name, generation=blob.generation)
+            # A listing leaves the checksum out for an object under a customer-managed key.
+            expected = (
+                checksum or blob.bucket.get_blob(blob.name, generation=blob.generation, **limits).crc32c
+            )
             stored = version.download_as_bytes(raw_download=True, checksum=None, **limits)
-            if crc32c(stored) != checksum:
+            if crc32c(stored) != expected:
                 raise _damaged("read", place)
             return stored
 

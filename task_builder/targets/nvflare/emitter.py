@@ -1,16 +1,14 @@
 """Writes a job folder, for sites or for devices: NVFlare's configuration, the graphs, and the code that runs them."""
 
-import ast
 import dataclasses
 import json
 import pathlib
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-import task_builder
 from task_builder.bundle import layout
 from task_builder.compiler.phases import Compiled, Emitted
 from task_builder.models.privacy_record import parse_record
@@ -18,6 +16,7 @@ from task_builder.runtime.device.manifest import FIRST_BROADCAST
 from task_builder.runtime.edge.programs import LITERT
 from task_builder.runtime.round.graphs import save_round
 from task_builder.runtime.server.rules import WEIGHTS, Rules
+from task_builder.targets.nvflare.carried_code import code_for
 from task_builder.targets.nvflare.job.settings import ASSETS, POLL, TRAIN, VALIDATE
 from task_builder.targets.nvflare.rules import costs_by_round, identity, job_rules, record_rules, terms
 
@@ -78,30 +77,11 @@ def _write_configuration(folder: pathlib.Path, files: dict[str, Any]) -> None:
 
 
 def _copy_code(job: pathlib.Path, modules: Sequence[str], exports: str = "") -> None:
-    """Those of nvflare/job, and all that they import of ours."""
-    root, package = pathlib.Path(task_builder.__file__).parent, job / "app" / "custom" / PACKAGE
-    waiting = [root / "targets/nvflare/job" / f"{name}.py" for name in modules]
-    while waiting:
-        source = waiting.pop()
-        if source.is_file() and not (copy := package / source.relative_to(root)).exists():
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            copy.write_bytes(code := source.read_bytes())
-            waiting += [
-                path
-                for name in _imported(source, code)
-                for path in (name.with_suffix(".py"), name / "__init__.py")
-            ]
-    for folder in [path for path in package.rglob("*") if path.is_dir()]:
-        (folder / "__init__.py").touch()
-    (package / "__init__.py").write_text(exports, encoding="utf-8")
-
-
-def _imported(source: pathlib.Path, code: bytes) -> Iterator[pathlib.Path]:
-    """What each relative import may name, wherever in the file it stands."""
-    for node in ast.walk(ast.parse(code)):
-        if isinstance(node, ast.ImportFrom) and node.level:
-            module = source.parents[node.level - 1].joinpath(*(node.module or "").split("."))
-            yield from (module, *(module / alias.name for alias in node.names))
+    package = job / "app" / "custom" / PACKAGE
+    files = code_for(f"targets/nvflare/job/{name}.py" for name in modules) | {"__init__.py": exports.encode()}
+    for name, code in files.items():
+        (package / name).parent.mkdir(parents=True, exist_ok=True)
+        (package / name).write_bytes(code)
 
 
 def _component(path: str, **args: str) -> dict[str, Any]:

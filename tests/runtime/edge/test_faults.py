@@ -1,9 +1,13 @@
-"""An edge job on a real NVFlare, with devices that vanish, a leaf that is killed, and a root that is killed."""
+"""A deployment behind nginx, with devices that vanish. A leaf's job, a gateway and the root are killed in turn.
+
+Nobody helps. tools/outages.py has each outage alone, and the long ones.
+"""
 
 import asyncio
 import collections
 import itertools
 import json
+import os
 import pathlib
 import sys
 
@@ -11,32 +15,26 @@ import numpy as np
 import pytest
 
 from tests.namespace import run_isolated
-from tools import swarm
+from tools import outages, swarm
 
 pytestmark = pytest.mark.slow
 ROUNDS, GOAL, GAP, CAP, DEVICES = 9, 10, 3, 2, 120
 EVALUATED = (3, 6, 9)
-TIMEOUTS = {"TASK_BUILDER_DEVICE_TIMEOUT": "3", "TASK_BUILDER_INVITING_TIMEOUT": "2"}
 
 
-async def survive(deployment):
-    from task_builder.local.rehearse.cluster import COMPLETED, SERVER, has_ended
-
-    cluster, devices = (
-        deployment.cluster,
-        swarm.Swarm(deployment, vanishing=0.3, phases=("training", "evaluation")),
-    )
-    cluster.submit(deployment.job)
-    async with devices.of(DEVICES):
-        await deployment.until(lambda: deployment.rounds_done() >= 2, 300)
-        await asyncio.to_thread(cluster.kill, swarm.LEAVES[0])
-        await deployment.until(lambda: deployment.rounds_done() >= 6, 200)
-        cluster.kill(SERVER)  # In the evaluation that follows.
-        assert deployment.rounds_done() < ROUNDS
-        await asyncio.to_thread(cluster.start, SERVER)
-        job = await asyncio.to_thread(cluster.submit, deployment.job)
-        await deployment.until(lambda: has_ended(cluster.status(job)), 400)
-    assert cluster.status(job) == COMPLETED and devices.vanished > 10
+async def survive(running, bundle):
+    task = running.upload(bundle)
+    devices = swarm.Swarm(running, task, ("training", "evaluation"), renews_tokens=True, vanishing=0.3)
+    async with devices.of(DEVICES), asyncio.TaskGroup() as group:
+        group.create_task(outages.StatusCheck(running, task).run())
+        await swarm.until(lambda: task.rounds_done() >= 2, 300)
+        await outages.kill(running, swarm.LEAVES[0], "nvflare", 1)
+        await outages.kill(running, swarm.LEAVES[1], "gateway")
+        await swarm.until(lambda: task.rounds_done() >= 6, 300)
+        await outages.kill(running, "root", "nvflare")  # In the evaluation that follows.
+        assert task.rounds_done() < ROUNDS
+        await swarm.until(lambda: devices.done == DEVICES, 400)
+    assert not devices.unanswered
 
 
 def test_the_task_finishes_and_keeps_its_rules(tmp_path):
@@ -54,10 +52,12 @@ def test_the_task_finishes_and_keeps_its_rules(tmp_path):
     spec = builds.make_spec("BLT", process=process, privacy=f"max_participations: {CAP}", more=more)
     bundle = builds.build(tmp_path / "bundle", spec, targets=["edge"])
     command = [sys.executable, "-m", "tests.runtime.edge.test_faults", bundle.path, tmp_path / "run"]
-    status = run_isolated(command, tmp_path / "log", 1200, cwd=pathlib.Path(__file__).parents[3])
+    root = pathlib.Path(__file__).parents[3]
+    environment = {**os.environ, "PYTHONPATH": str(root), "XDG_STATE_HOME": str(tmp_path / "state")}
+    status = run_isolated(command, tmp_path / "log", 1200, cwd=tmp_path, env=environment)
     assert status == 0, (tmp_path / "log").read_text()[-3000:]
 
-    (home,) = tmp_path.glob("run/ledger/*/*/")
+    (home,) = tmp_path.glob("run/root/state/tasks/*/*/")
     evaluations = [each for each in layout.metric_lines(home) if each["phase"] == "evaluation"]
     assert [each["round"] for each in evaluations if "metrics" in each] == list(EVALUATED)
     evaluators = ledger_counts(home, "evaluation")
@@ -87,5 +87,5 @@ def test_the_task_finishes_and_keeps_its_rules(tmp_path):
 
 
 if __name__ == "__main__":
-    with swarm.deployed(*map(pathlib.Path, sys.argv[1:]), TIMEOUTS) as deployment:
-        asyncio.run(survive(deployment))
+    with swarm.deployed(pathlib.Path(sys.argv[2]), device_timeout=3, inviting_timeout=2) as running:
+        asyncio.run(survive(running, pathlib.Path(sys.argv[1])))

@@ -52,11 +52,13 @@ def run(folder, clock, examples=USUAL, conduct="", *, batched=False):
             for name, device in devices.items():  # Each offers, hears whether it is invited, and works.
                 if not tree.leaves[0].notice.wanted:
                     break
-                device.poll()
-                tree.pump()
-                if not (batched or (name == ODD_ONE and conduct)):
+                if batched or (name == ODD_ONE and conduct):
+                    tree.invite(name)
+                else:
                     device.poll()
-            for name in tree.leaves[0].notice.invitations if batched else ():  # Each leaf sends one sum.
+            for name in (
+                tree.leaves[0].notice.invitations if batched else ()
+            ):  # Results come after every offer.
                 if not (name == ODD_ONE and conduct):
                     devices[name].poll()
             tree.pump()
@@ -120,8 +122,8 @@ def test_a_result_never_changes_who_is_invited_or_who_else_counts(events, goal, 
             sending = (results & attempt.invited.keys()) - sent
             sent |= sending
             total = np.array([name in sending for name in NAMES], "<f4").tobytes()
-            tickets = [attempt.invited[name][1] for name in sending]
-            attempt.exchange(Report("a", dict.fromkeys(offers, "leaf"), tickets, total), now)
+            tickets = [attempt.invited[name][0] for name in sending]
+            attempt.exchange(Report("a", offers, {}, tickets, total), now)
         return list(attempt.invited), np.delete(attempt.total, NAMES.index(silent)).tolist()
 
     assert play(None) == play(silent)

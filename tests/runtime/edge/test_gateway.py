@@ -1,27 +1,32 @@
 """What a device can and cannot do at a leaf's gateway."""
 
+import dataclasses
 import hashlib
 import json
-import os
+import logging
+import pathlib
+import re
 import time
 import urllib.request
 
 import jwt
 import numpy as np
 import pytest
-from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.hazmat.primitives.asymmetric import ec
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from prometheus_client import CollectorRegistry
 
-from task_builder.runtime.edge import gateway
-from task_builder.runtime.edge.gateway import GatewaySettings, listening_socket
+from task_builder.runtime.device.joining import EdgeDevice
+from task_builder.runtime.edge import gateway, nodes
+from task_builder.runtime.edge.gateway import GatewaySettings, listening_socket, open_gateway
 from task_builder.runtime.edge.programs import Phase
-from task_builder.runtime.edge.tokens import Unauthorized, Verifier
 from task_builder.runtime.server.errors import JobError
+from task_builder.targets.nvflare.deployment.metrics import collect_gateway
 from task_builder.targets.nvflare.job import settings as names
-from task_builder.targets.nvflare.job.edge_node import gateway_settings
+from task_builder.targets.nvflare.job.gateway_settings import gateway_settings
 from tests import builds
-from tests.runtime.edge.tree import KEY, ORIGIN, Tree, bundle, fetch, public_pem, token
+from tests.runtime.edge.tree import KEY, ORIGIN, Tree, bundle, fetch, public_pem, token, until
 
 TRAINING = "mode: TRAINING_ONLY"
 
@@ -49,7 +54,7 @@ def test_only_a_valid_token_gets_in(tree):
         "has no token": None,
         "has expired": token("a", exp=int(time.time()) - 60),
         "verification failed": token("a", other_key),
-        "Audience": token("a", aud="another app"),
+        "audience is not": token("a", aud="another app"),
         '"exp"': token("a", exp=None),
         '"sub"': token(None),
         "printable": token("a\n"),
@@ -60,7 +65,10 @@ def test_only_a_valid_token_gets_in(tree):
     for words, bearer in bad.items():
         for route in ("job", "task", "result"):
             code, answer = tree.post(
-                route, bearer, tree.result(tickets["a"], tree.upload(1)), headers={"X-Flare-Device-ID": "a"}
+                route,
+                bearer,
+                tree.result(tickets["a"], tree.upload(1)) | {"job_name": "test"},
+                headers={"X-Flare-Device-ID": "a"},
             )
             assert (code, answer["status"]) == (401, "ERROR") and words in answer["message"]
     assert tree.post("task", token("a"), {})[1]["task_id"] == tickets["a"]
@@ -129,7 +137,7 @@ def test_whatever_is_sent_comes_out_within_every_bound(adaptive, values):
     assert parts["upload/quantile_estimator_state"] in (-0.5, 0, 0.5)
 
 
-def test_files_are_served_by_hash_to_listed_origins(tree):
+def test_files_are_served_by_hash_and_answers_to_listed_origins(tree):
     tree.invite("a")
     job = tree.post("job", token("a"), {"job_name": "test"})[1]
     addresses = [
@@ -142,7 +150,9 @@ def test_files_are_served_by_hash_to_listed_origins(tree):
         )
         assert code == 200 and address == f"blobs/{hashlib.sha256(data).hexdigest()}"
         assert "immutable" in headers["Cache-Control"]
-        assert headers["Access-Control-Allow-Origin"] == (ORIGIN if origin == ORIGIN else None)
+        assert headers["Access-Control-Allow-Origin"] == "*" and "Vary" not in headers
+        asked = urllib.request.Request(f"{tree.urls[0]}/task", b"{}", {"Origin": origin})
+        assert fetch(asked)[1]["Access-Control-Allow-Origin"] == (ORIGIN if origin == ORIGIN else None)
     _, headers, _ = fetch(
         urllib.request.Request(f"{tree.urls[0]}/task", headers={"Origin": ORIGIN}, method="OPTIONS")
     )
@@ -163,26 +173,141 @@ def test_polls_are_spaced_out_and_a_flood_is_shed_while_results_still_count(tmp_
         assert tree.post("result", token("a"), tree.result(tickets["a"], tree.upload()))[1]["status"] == "OK"
 
 
-def test_a_key_set_can_be_replaced_while_the_job_runs(tmp_path):
-    new, path = rsa.generate_private_key(65537, 2048), tmp_path / "keys.json"
-    listed = [
-        jwt.algorithms.ECAlgorithm.to_jwk(KEY.public_key(), True) | {"kid": "old"},
-        jwt.algorithms.RSAAlgorithm.to_jwk(new.public_key(), True) | {"kid": "new"},
-    ]
-    claims = {"sub": "a", "aud": "test", "iss": "us", "exp": time.time() + 60}
-    signed = jwt.encode(claims, new, "RS256", {"kid": "new"})
-    path.write_text(json.dumps(listed))
-    with pytest.raises(JobError, match="JSON Web Key Set"):
-        Verifier(path, "test", "us")
-    path.write_text(json.dumps({"keys": listed[:1]}))
-    verifier = Verifier(path, "test", "us")
-    with pytest.raises(Unauthorized, match="does not know"):
-        verifier.identity(signed)
-    path.write_text(json.dumps({"keys": listed}))
-    os.utime(path, (1, 1))
-    assert verifier.identity(signed) == "a"
-    with pytest.raises(Unauthorized, match="issuer"):
-        verifier.identity(jwt.encode(claims | {"iss": "them"}, new, "RS256", {"kid": "new"}))
+def send(tree, device, ticket, leaf):
+    return tree.post("result", token(device), tree.result(ticket, tree.upload(0.01)), leaf)
+
+
+def test_each_request_may_go_to_another_leaf(tree):
+    for number, device in enumerate("abc"):
+        task = tree.post("task", token(device), {}, number % 2)[1]
+        assert fetch(f"{tree.urls[1 - number % 2]}/{task['task_data']['broadcast']}")[0] == 200
+        assert send(tree, device, task["task_id"], 1 - number % 2)[1]["status"] == "OK"
+        assert send(tree, device, task["task_id"], number % 2)[1]["status"] == "NO_TASK"
+    tree.at_round(2)
+    np.testing.assert_allclose(tree.total_applied(1), 0.03, atol=1e-6)
+
+
+def test_a_result_is_taken_at_a_leaf_that_has_not_yet_heard_of_its_invitation(tree):
+    first, second = tree.leaves
+    first.offer("a", ["training"])
+    first.hear(tree.root.exchange(first.take_report()))
+    assert first.work_for("a") and not second.work_for("a")
+    assert send(tree, "a", first.work_for("a").ticket, 1)[1]["status"] == "OK"
+
+
+def test_a_claim_whose_report_was_lost_is_made_again(tree):
+    ticket = tree.invite("a")["a"]
+    with tree._pumping:
+        outcome = tree.leaves[0].accept("a", ticket, tree.upload())
+        assert tree.leaves[0].take_report().claims == {"a": "leaf-0"}
+    assert outcome.result(60)
+
+
+def test_while_a_job_is_away_devices_get_a_time_and_no_result_is_dropped(tree):
+    ticket = tree.invite("a")["a"]
+    tree.jobs[0].close()
+    until(lambda: fetch(f"{tree.urls[0]}/healthz")[0] == 503)
+    assert tree.post("job", token("a"), {"job_name": "test"})[1]["job_id"] == tree.job_id
+    code, answer = tree.post("task", token("a"), {})
+    assert (code, answer["status"]) == (200, "RETRY") and answer["retry_wait"] >= 1
+    assert send(tree, "a", ticket, 0) == (503, {"status": "RETRY", "retry_wait": 1})
+    assert send(tree, "a", ticket, 1)[1]["status"] == "OK" and fetch(f"{tree.urls[1]}/healthz")[0] == 200
+    until(lambda: tree.pump() or tree.root.activity().serving)
+
+
+def test_a_silent_root_is_not_healthy(tree, monkeypatch):
+    monkeypatch.setattr(nodes, "SILENCE_SECONDS", 0)
+    until(lambda: fetch(f"{tree.urls[0]}/healthz")[0] == 503)
+
+
+def test_two_tasks_share_the_gateways_and_a_token_is_for_its_own(tree, tmp_path):
+    (tmp_path / "other").mkdir()
+    named = bundle(more=f'{TRAINING} population_name: "other"')
+    with Tree(named, tmp_path / "other", pumped=False, gateways=tree) as other:
+        other.at_round(1)
+        assert (
+            other.post("job", token("a"), {"job_name": "other"})[0]
+            == other.post("task", token("a"), {})[0]
+            == 401
+        )
+        both = token("a", aud=["test", "other"])
+        tickets = {each: each.post("task", both, {})[1]["task_id"] for each in (tree, other)}
+        result = other.result(tickets[other], other.upload())
+        assert other.post("result", token("a"), result)[1]["status"] == "NO_TASK"
+        assert other.post("result", both, result)[1]["status"] == "OK"
+        assert tree.post("task", both, {})[1]["task_id"] == tickets[tree]
+        assert tree.post("result", both, tree.result(tickets[tree], tree.upload()))[1]["status"] == "OK"
+
+
+def test_a_finished_task_is_done_after_its_job_and_its_gateway_have_gone(tmp_path):
+    with Tree(bundle(1, TRAINING), tmp_path, pumped=False) as tree:
+        tree.at_round(1)
+        for device, ticket in tree.invite(*"abc").items():
+            send(tree, device, ticket, 0)
+        until(lambda: tree.pump() or tree.is_done())
+    listening = listening_socket(again := dataclasses.replace(tree.gateways[0].settings, port=0))
+    tree.urls = [f"http://127.0.0.1:{listening.getsockname()[1]}"]
+    with open_gateway(again, listening):
+        for route in ("job", "task"):
+            assert tree.post(route, token("z"), {"job_name": "test"})[1] == {"status": "DONE"}
+        assert fetch(f"{tree.urls[0]}/healthz")[0] == 200
+    # A job that finds the task over tells leaves that have not heard.
+    with Tree(bundle(1, TRAINING), tmp_path) as late:
+        until(late.is_done)
+
+
+def test_no_log_has_a_token_or_an_address(tree, caplog):
+    caplog.set_level(logging.DEBUG)
+    long = token("a", padding="x" * 9000)
+    assert tree.post("job", long, {"job_name": "test"})[1]["status"] == "OK"
+    code, answer = tree.post("job", token("a", padding="x" * 20_000), {})
+    assert code == 401 and "over the limit" in answer["message"]
+    assert fetch(urllib.request.Request(f"{tree.urls[0]}/job", b"{}", {"Authorization": long * 6}))[0] == 400
+    assert "eyJ" not in caplog.text and "127.0.0.1" not in caplog.text
+
+
+def test_an_unknown_key_is_waited_for_and_then_taken(tree, tmp_path):
+    new = ec.generate_private_key(ec.SECP256R1())
+    listed = [jwt.algorithms.ECAlgorithm.to_jwk(key.public_key(), True) for key in (KEY, new)]
+    signed = jwt.encode({"sub": "a", "aud": "test", "exp": time.time() + 60}, new, "ES256", {"kid": "new"})
+    (tmp_path / "key.pem").write_text(json.dumps({"keys": [listed[0] | {"kid": "old"}]}))
+    until(lambda: tree.post("job", signed, {})[1]["status"] == "RETRY")
+    device = EdgeDevice(tree.urls[0], "test", {}, token=signed, on_problem=lambda *_: None)
+    assert all(device.poll() for _ in range(5))  # The call goes on.
+    (tmp_path / "key.pem").write_text(json.dumps({"keys": [listed[1] | {"kid": "new"}]}))
+    until(lambda: tree.post("job", signed, {"job_name": "test"})[1]["status"] == "OK")
+
+
+def metrics_of(gateway):
+    collect_gateway(gateway, registry := CollectorRegistry())
+    return {(s.name, *s.labels.values()): s.value for family in registry.collect() for s in family.samples}
+
+
+def test_metrics_count_polls_but_not_beside_a_secret_draw(tree, tmp_path):
+    tree.post("task", token("a"), {})
+    tree.post("task", "x", {})
+    found = metrics_of(tree.gateways[0])
+    assert (
+        found["task_builder_polls_total", "admitted"]
+        == found["task_builder_polls_total", "unauthorized"]
+        == 1
+    )
+    assert (found["task_builder_task_served", "test"], found["task_builder_task_done", "test"]) == (1, 0)
+    (tmp_path / "sampled").mkdir()
+    sampled = bundle(more=TRAINING, privacy="sampling: POISSON population_size: 12")
+    with Tree(sampled, tmp_path / "sampled", pumped=False) as drawn:
+        drawn.at_round(1)
+        before = metrics_of(drawn.gateways[0])
+        for device in map(str, range(30)):
+            if ticket := drawn.post("task", token(device), {})[1].get("task_id"):
+                send(drawn, device, ticket, 0)
+        after = metrics_of(drawn.gateways[0])
+        assert all(after[key] == value for key, value in before.items() if not key[0].endswith("_created"))
+        assert re.fullmatch(r"the end of round 1, in \d+ s", drawn.root.activity().waits_for)
+
+
+def settings_of_gateway():
+    return gateway_settings(names.Settings.load(pathlib.Path("/no kit")), pathlib.Path())
 
 
 @pytest.mark.parametrize("host", ["", "127.0.0.1", "localhost", "::1"])
@@ -190,18 +315,18 @@ def test_a_leaf_needs_a_key_on_loopback_too(host, monkeypatch):
     monkeypatch.delenv(names.EDGE_KEY, raising=False)
     monkeypatch.setenv(names.EDGE_HOST, host)
     with pytest.raises(JobError, match=f"set {names.EDGE_KEY} to your sign-in .* or to none"):
-        gateway_settings("test", "job")
+        settings_of_gateway()
 
 
 def test_a_leaf_that_says_it_has_no_key_listens_on_loopback_or_not_at_all(monkeypatch):
     monkeypatch.setenv(names.EDGE_KEY, "none")
-    assert gateway_settings("test", "job").verifier is None
-    with listening_socket(GatewaySettings("test", "job", port=0)) as listening:
-        assert listening.getsockname()[0] == gateway_settings("test", "job").host == "127.0.0.1"
+    assert settings_of_gateway().verifier is None
+    with listening_socket(GatewaySettings(pathlib.Path(), port=0)) as listening:
+        assert listening.getsockname()[0] == settings_of_gateway().host == "127.0.0.1"
     with pytest.raises(
         JobError, match="anyone could pose as any device"
     ):  # Refused before anything is bound.
-        listening_socket(GatewaySettings("test", "job", host="0.0.0.0"))
+        listening_socket(GatewaySettings(pathlib.Path(), host="0.0.0.0"))
 
 
 @pytest.mark.parametrize(
@@ -211,6 +336,9 @@ def test_a_leaf_that_says_it_has_no_key_listens_on_loopback_or_not_at_all(monkey
         (names.EDGE_ORIGINS, f"{ORIGIN}, {ORIGIN}/page", "with no path"),
         (names.EDGE_ORIGINS, "*", "with no path"),
         (names.EDGE_KEY, "{folder}/missing.pem", "cannot read"),
+        (names.EDGE_KEY, "http://keys.invalid/set", "give an https address"),
+        (names.EDGE_KEY, "https://keys.invalid/set", "other customers"),
+        (names.EDGE_CERTIFICATE, "{folder}/cut.pem", "as a certificate and its key"),
         (names.EDGE_KEY, "{folder}/cut.pem", "cannot read"),
         (names.EDGE_KEY, "{folder}/secret.json", "public RSA, EC or Ed25519 key"),
     ],
@@ -221,4 +349,4 @@ def test_a_bad_setting_is_named(variable, value, words, tmp_path, monkeypatch):
     monkeypatch.setenv(names.EDGE_KEY, "none")
     monkeypatch.setenv(variable, value.format(folder=tmp_path))
     with pytest.raises(JobError, match=words):
-        gateway_settings("test", "job")
+        settings_of_gateway()

@@ -6,6 +6,7 @@ import os
 import pathlib
 import re
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -20,24 +21,29 @@ pytestmark = pytest.mark.slow
 ROUNDS, GROUPS, COHORT, DEVICES = 9, 3, 25, 150
 
 
-async def finish(deployment):
-    from task_builder.local.rehearse.cluster import has_ended
+async def finish(running, bundle):
+    task, kit = running.upload(bundle), running.deployment.admin_kit
 
-    bundle, kit = deployment.job.parent, deployment.cluster.admin_kit
-    options = task_builder.UploadOptions(nvflare=kit, allow_over_budget=True)
-    async with (devices := swarm.Swarm(deployment)).of(DEVICES):
-        job = (await asyncio.to_thread(task_builder.upload, bundle, options)).job_id
-        await deployment.until(lambda: has_ended(deployment.cluster.status(job)), 500)
-    found = await asyncio.to_thread(task_builder.status, bundle, kit, report=bundle.parent / "status.html")
-    assert (found.job_id, found.state, found.rounds_done) == (job, "completed", ROUNDS)
-    (bundle.parent / "reported.json").write_text(json.dumps(devices.reported))
+    def status():
+        time.sleep(1)
+        return task_builder.status(bundle, kit, report=bundle.parent / "status.html")
+
+    async with (devices := swarm.Swarm(running, task)).of(DEVICES):
+        await swarm.until(lambda: devices.done == DEVICES and status().state == "completed", 500)
+    found = status()
+    assert found.rounds_done == ROUNDS
+    job, reported = (
+        found.job_id,
+        [(n, device) for n, each in devices.tickets.items() for device in each.values()],
+    )
+    (bundle.parent / "reported.json").write_text(json.dumps(reported))
 
     with connect(read_kit(kit)) as server:
         downloaded = pathlib.Path(server.session.download_job_result(job, str(bundle.parent / "downloaded")))
-    for folder in (downloaded, *map(deployment.cluster.workspace, swarm.LEAVES)):
+    for folder in (downloaded, *(running.deployment.folder / leaf for leaf in swarm.LEAVES)):
         summaries = [json.loads(path.read_text()) for path in folder.rglob("stats_pool_summary.json")]
         assert summaries and not any(summaries), (folder, summaries)
-    for path in (*downloaded.rglob("*"), *deployment.home.rglob("*")):
+    for path in (*downloaded.rglob("*"), *task.home.rglob("*")):
         assert not path.is_file() or not re.search(rb"device-\d", path.read_bytes()), path
 
 
@@ -72,5 +78,5 @@ def test_devices_are_drawn_in_their_groups_rounds_at_no_more_than_the_stated_rat
 
 
 if __name__ == "__main__":
-    with swarm.deployed(*map(pathlib.Path, sys.argv[1:]), {"TASK_BUILDER_ROUND_TIMEOUT": "4"}) as deployment:
-        asyncio.run(finish(deployment))
+    with swarm.deployed(pathlib.Path(sys.argv[2]), round_timeout=4) as running:
+        asyncio.run(finish(running, pathlib.Path(sys.argv[1])))

@@ -125,7 +125,7 @@ def test_what_waiting_cannot_mend_is_an_error(tmp_path):
         url, expired = tree.urls[0], token("a", exp=int(time.time()) - 60)
         with pytest.raises(DeviceError, match="has expired"):
             task_builder.join_task(url, "test", EXAMPLES[0], token=expired)
-        tokens = iter([expired, *[token("a")] * 2])
+        tokens = iter([expired, *[token("a")] * 3])
         renewing = EdgeDevice(url, "test", EXAMPLES[0], token=lambda: next(tokens))
         assert renewing.poll() and renewing.poll() and list(tokens) == []
     with pytest.raises(DeviceError, match="must start with https"):

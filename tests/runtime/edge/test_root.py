@@ -25,7 +25,7 @@ STEP = 0.01
 
 def deliver(tree, tickets, leaf=0, phase="training", **parts):
     for device, ticket in tickets.items():
-        assert tree.leaves[leaf].accept(device, ticket, tree.upload(STEP, phase, **parts))
+        assert tree.accept(device, ticket, tree.upload(STEP, phase, **parts), leaf)
 
 
 def test_it_over_selects_and_applies_what_came_by_the_deadline(tmp_path, clock):
@@ -38,7 +38,7 @@ def test_it_over_selects_and_applies_what_came_by_the_deadline(tmp_path, clock):
         assert not tree.invite(*"hij", leaf=1) and tree.leaves[0].notice.round == 1
         clock[0] += 1
         tree.at_round(2)
-        assert not tree.leaves[0].accept("c", tickets["c"], tree.upload(1))  # Too late.
+        assert not tree.accept("c", tickets["c"], tree.upload(1))  # Too late.
         assert tree.cohorts() == [list("abcde")] and ledger_counts(tree.home) == dict.fromkeys("abcde", 1)
         np.testing.assert_allclose(tree.total_applied(1), 2 * STEP, atol=1e-6)
 
@@ -63,11 +63,14 @@ def test_a_device_counts_once_however_it_comes(tmp_path):
     with Tree(bundle(more=TRAINING, process=ROOMY), tmp_path, pumped=False) as tree:
         tree.at_round(1)
         tickets = tree.invite("a")
-        assert not tree.invite("a", leaf=1) and not tree.leaves[1].accept("a", tickets["a"], tree.upload(1))
-        deliver(tree, tickets)
-        report = tree.leaves[0].take_report()
+        assert tree.invite("a", leaf=1) == tickets
+        outcomes = [leaf.accept("a", tickets["a"], tree.upload(STEP)) for leaf in tree.leaves * 2]
+        assert sorted(each.result(60) for each in outcomes[:2]) == [False, True]
+        assert not tree.invite("a") and not tree.accept("a", tickets["a"], tree.upload(1), leaf=1)
+        tree.pump()
+        report = Report(tree.relay.notice.attempt, tickets=[tickets["a"]], total=tree.upload(1))
         forged = dataclasses.replace(report, tickets=["made up"])
-        for each in (report, report, forged, Report("another attempt", {}, report.tickets, report.total)):
+        for each in (report, forged, dataclasses.replace(report, attempt="another")):
             tree.root.exchange(each)
         deliver(tree, tree.invite("b", "c"))
         tree.at_round(2)
@@ -164,12 +167,7 @@ def test_a_sampled_round_takes_whoever_was_drawn_by_its_deadline_and_tells_nobod
         drawn = [name for name in names if tree.leaves[0].notice.draws(name)]
         tickets = tree.invite(*names)
         assert list(tickets) == drawn and (devices == 1 or 20 < len(drawn) < 85)
-        assert (
-            not tree.root.exchange(
-                Report(tree.relay.notice.attempt, dict.fromkeys(names, "leaf-1"))
-            ).invitations.keys()
-            - drawn
-        )
+        assert not tree.root.exchange(Report(tree.relay.notice.attempt, names)).invitations.keys() - drawn
         deliver(tree, tickets, loss=1, num_examples=1)
         tree.pump()
         assert tree.rounds_done() == 0

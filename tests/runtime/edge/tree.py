@@ -21,6 +21,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from task_builder.runtime.edge import root
 from task_builder.runtime.edge.gateway import GatewaySettings, open_gateway
+from task_builder.runtime.edge.leaf_server import open_leaf
 from task_builder.runtime.edge.nodes import Leaf, Relay
 from task_builder.runtime.edge.root import Root, Timeouts
 from task_builder.runtime.edge.tokens import Verifier
@@ -73,29 +74,45 @@ def until(condition, seconds=120):
 
 
 class Tree(contextlib.ExitStack):
-    """Leaf 0 is the root's child, and leaf 1 is behind a relay. With `pumped`, messages travel by themselves."""
+    """Leaf 0 is the root's child, and leaf 1 is behind a relay. With `pumped`, messages travel by themselves.
 
-    def __init__(self, bundle, folder, *, timeouts=PATIENT, pumped=True, ports=(0, 0), **gateway):
+    Otherwise they do so only while a request waits for the root. With `gateways`, it uses another tree's.
+    """
+
+    def __init__(
+        self, bundle, folder, *, timeouts=PATIENT, pumped=True, ports=(0, 0), gateways=None, **gateway
+    ):
         super().__init__()
         self.assets = bundle.path / "edge/app/task"
         rules = Rules.load(self.assets)
         self.home = folder / "server" / rules.name / rules.identity
         self.root, self.relay = Root(self.assets, timeouts), Relay()
-        self.leaves = [Leaf(f"leaf-{index}", self.assets) for index in range(2)]
-        self.layouts = {phase: each.manifest.upload for phase, each in self.leaves[0].phases.items()}
-        self.job_id, self.urls, self.failure = str(id(self)), [], None
+        self.gateways, self.urls = (gateways.gateways, gateways.urls) if gateways else ([], [])
         (folder / "key.pem").write_bytes(public_pem())
-        gateway = {"verifier": Verifier(folder / "key.pem", "test"), "origins": (ORIGIN,), **gateway}
-        for leaf, port in zip(self.leaves, ports, strict=True):
+        gateway = {"verifier": Verifier(folder / "key.pem"), "origins": (ORIGIN,), **gateway}
+        for port in () if gateways else ports:
             listening = socket.create_server(("127.0.0.1", port))
             self.urls.append(f"http://127.0.0.1:{listening.getsockname()[1]}")
-            self.enter_context(open_gateway(leaf, GatewaySettings("test", self.job_id, **gateway), listening))
+            settings = GatewaySettings(pathlib.Path(tempfile.mkdtemp(dir=folder)), **gateway)
+            self.gateways.append(self.enter_context(open_gateway(settings, listening)))
+        self.leaves = [
+            Leaf(f"leaf-{n}", self.assets, each.settings.folder) for n, each in enumerate(self.gateways)
+        ]
+        self.jobs = [
+            self.enter_context(contextlib.ExitStack()) for _ in self.leaves
+        ]  # Closing one ends its leaf.
+        for job, leaf in zip(self.jobs, self.leaves, strict=True):
+            job.enter_context(open_leaf(leaf))
+        self.layouts = {phase: each.manifest.upload for phase, each in self.leaves[0].phases.items()}
+        self.job_id, self.failure = self.leaves[0].announcer.announcement.job_id, None
+        self._pumping, self._is_pumped = threading.Lock(), pumped
         self._closed = threading.Event()
         self._start(self._run, folder / "server")
-        if pumped:
-            self._start(self._keep_pumping)
+        self._start(self._keep_pumping)
         self.callback(self._closed.set)
         self.callback(self.root.stop)
+        if pumped:
+            until(lambda: self.failure or self.is_served())
 
     def _start(self, target, *arguments):
         thread = threading.Thread(target=target, args=arguments, daemon=True)
@@ -110,13 +127,22 @@ class Tree(contextlib.ExitStack):
 
     def _keep_pumping(self):
         while not self._closed.wait(0.01):
-            self.pump()
+            if self._is_pumped or any(leaf._waiting or leaf._held for leaf in self.leaves):
+                self.pump()
 
     def pump(self):
         """Up to the root and down again."""
         pairs = [(self.leaves[1], self.relay), (self.relay, self.root), (self.leaves[0], self.root)]
-        for child, parent in (*pairs, pairs[0]):
-            child.hear(parent.exchange(child.take_report()))
+        with self._pumping:
+            for child, parent in (*pairs, pairs[0]):
+                child.hear(parent.exchange(child.take_report()))
+
+    def is_served(self):
+        """Whether both gateways have found the job."""
+        return all(
+            any(task.folder == leaf.announcer.folder and task.is_served for task in gateway.tasks)
+            for leaf, gateway in zip(self.leaves, self.gateways, strict=True)
+        )
 
     def at_round(self, number, phase="training"):
         """For a tree that is not pumped: waits until both leaves know of it."""
@@ -125,6 +151,7 @@ class Tree(contextlib.ExitStack):
                 self.pump() or all((n.notice.phase, n.notice.round) == (phase, number) for n in self.leaves)
             )
         )
+        until(lambda: self.pump() or self.is_served())
 
     def is_done(self):
         return self.leaves[0].notice.is_done
@@ -142,6 +169,10 @@ class Tree(contextlib.ExitStack):
             self.leaves[leaf].offer(device, self.layouts)
         self.pump()
         return {device: work.ticket for device in devices if (work := self.leaves[leaf].work_for(device))}
+
+    def accept(self, device, ticket, upload, leaf=0):
+        """Whether the leaf has added it to its sum."""
+        return self.leaves[leaf].accept(device, ticket, upload).result(60)
 
     def upload(self, update=0.0, phase="training", **parts):
         form = self.layouts[phase]

@@ -201,13 +201,16 @@ def test_min_example_count_counts_the_rows_that_were_read_in_every_round(bundles
     assert [is_zeros(reply) for reply in job.run().replies] == [False] * 3
 
 
-def test_only_known_placeholders_are_filled(monkeypatch):
+def test_only_known_placeholders_are_filled(monkeypatch, tmp_path):
     monkeypatch.setenv(settings.SITE_DATA, "/a b/{old}/{site}{.csv")
-    assert str(settings.path_setting(settings.SITE_DATA, site="{old}é")) == "/a b/{old}/{old}é{.csv"
+    assert (
+        str(settings.filled_path(settings.Settings.load(tmp_path).site_data, site="{old}é"))
+        == "/a b/{old}/{old}é{.csv"
+    )
 
 
 @pytest.mark.parametrize("text", ["0", "-1", "1.5", "10m", "1" * 30])
-def test_a_bad_timeout_is_refused(monkeypatch, text):
+def test_a_bad_timeout_is_refused(monkeypatch, text, tmp_path):
     monkeypatch.setenv(settings.TIMEOUT, text)
     with pytest.raises(JobError, match="whole number of seconds"):
-        settings.timeout_seconds()
+        settings.Settings.load(tmp_path)

@@ -38,7 +38,9 @@ def ended(bundles, session, tmp_path, monkeypatch):
         before_end(job)
         session.workspace.mkdir()
         workspace = types.SimpleNamespace(
-            get_app_dir=lambda _: job.assets.parent, get_run_dir=lambda _: session.workspace
+            get_app_dir=lambda _: job.assets.parent,
+            get_run_dir=lambda _: session.workspace,
+            get_root_dir=lambda: tmp_path,
         )
         context = FLContextManager(identity_name="server", job_id="job-1").new_context()
         context.get_workspace = lambda: workspace

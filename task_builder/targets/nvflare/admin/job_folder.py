@@ -9,11 +9,9 @@ from task_builder.bundle.manifest import FileHash, listing_hash
 from task_builder.bundle.reading import Bundle, read_verified
 from task_builder.runtime.server.rules import Rules
 from task_builder.support.diagnostics import InputError, choice_help, quoted
-from task_builder.targets.nvflare.job.settings import ASSETS
+from task_builder.targets.nvflare.job.settings import ASSETS, LABEL
 
 JOB_TARGETS = ("edge", "nvflare")
-# An entry that the copy's meta.json gains. The server lists it with the job, so any machine can find the job.
-LABEL = "task_builder"
 _META = "meta.json"
 
 
@@ -37,14 +35,20 @@ class JobFolder:
     def reports_progress(self) -> bool:
         return any(name.endswith("/job/reporter.py") for name in self.files)
 
-    def copy_into(self, parent: pathlib.Path, upload_id: str) -> pathlib.Path:
+    @property
+    def can_be_watched(self) -> bool:
+        """Whether its job says when the task is over, and can be told to end it."""
+        return any(name.endswith("/server/activity.py") for name in self.files)
+
+    def copy_into(self, parent: pathlib.Path, upload_id: str, *, stops: bool = False) -> pathlib.Path:
         """NVFlare signs a job's folder in place, which would change the bundle."""
         copy = parent / self.target
         for name in self.files:
             data = read_verified(self.bundle, f"{self.target}/{name}")
             if name == _META:
-                label = {"identity": self.identity, "upload_id": upload_id}
-                data = json.dumps(json.loads(data) | {LABEL: label}, indent=2).encode()
+                label = {"identity": self.identity, "upload_id": upload_id, "watch": self.can_be_watched}
+                changes = {LABEL: label | {"stops": True}, "min_clients": 1} if stops else {LABEL: label}
+                data = json.dumps(json.loads(data) | changes, indent=2).encode()
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
             (copy / name).write_bytes(data)
         return copy

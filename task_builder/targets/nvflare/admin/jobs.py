@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from task_builder.support.diagnostics import shortened
-from task_builder.targets.nvflare.admin.job_folder import LABEL
+from task_builder.targets.nvflare.job.settings import LABEL
 
 
 class State(enum.StrEnum):
@@ -23,13 +23,25 @@ class Job:
     state: State
     status: str  # NVFlare's word, such as FINISHED:ABORTED.
     has_started: bool
-    # These two are empty unless `upload` submitted it.
+    # These two are empty unless `upload` submitted it. A clone of such a job has the first.
     identity: str
     upload_id: str
+    name: str = ""
+    submitted: float = 0.0  # By the server's clock.
+    is_watched: bool = False  # Whether `watch` may clone it.
+    stops: bool = False  # `stop` submitted it.
+    has_process: bool = (
+        False  # At the server. NVFlare lists a job as running until each client has said goodbye.
+    )
+    refused_by: frozenset[str] = frozenset()  # The clients that would not have it.
 
     @classmethod
-    def from_meta(cls, meta: Mapping[str, Any], server_started: float) -> "Job":
-        status, label = str(meta["status"]), meta.get(LABEL, {})
+    def from_meta(
+        cls, meta: Mapping[str, Any], server_started: float, original: Mapping[str, Any], has_process: bool
+    ) -> "Job":
+        """`original` is the meta of the job that it is a clone of, or its own. NVFlare drops a clone's label."""
+        status, label, inherited = str(meta["status"]), meta.get(LABEL, {}), original.get(LABEL, {})
+        outcomes = (str(line).partition(": ") for line in meta.get("job_deploy_detail") or ())
         if status.startswith("FINISHED:"):
             state = State.COMPLETED if status == "FINISHED:COMPLETED" else State.STOPPED
         # A server that starts again neither resumes such a job nor ever changes its status.
@@ -42,8 +54,14 @@ class Job:
             state=state,
             status=shortened(status),
             has_started=bool(meta.get("start_time")) or state is State.LOST,
-            identity=label.get("identity", ""),
+            identity=inherited.get("identity", ""),
             upload_id=label.get("upload_id", ""),
+            name=str(meta.get("name")),
+            submitted=float(meta.get("submit_time", 0)),
+            is_watched=bool(inherited.get("watch")),
+            stops=bool(label.get("stops")),
+            has_process=has_process,
+            refused_by=frozenset(name for name, _, how in outcomes if not how.startswith(("OK", "no reply"))),
         )
 
     @property

@@ -18,6 +18,7 @@ from task_builder.targets.nvflare.job import progress
 
 _CONNECT_SECONDS = 20
 _COMMAND_SECONDS = 120  # A command may carry a whole model.
+_CLIENT_SECONDS = 5  # The server waits as long as it may for a client that dies while it is asked.
 _LONGEST_REASON = 300
 
 
@@ -42,12 +43,40 @@ class Server:
     kit: AdminKit
     session: Session
 
-    def jobs(self, name: str) -> list[Job]:
-        """Those of this name, oldest first."""
+    def jobs(self, name: str | None = None) -> list[Job]:
+        """Those of this name, or all, oldest first."""
         with _explained(self.kit, "list the jobs", rights="view"):
-            started = self.session.get_system_info().server_info.start_time
-            listed = self.session.list_jobs(detailed=True)
-            return [Job.from_meta(meta, started) for meta in listed if meta.get("name") == name]
+            listed = {meta["job_id"]: meta for meta in self.session.list_jobs(detailed=True)}
+            system = self.session.get_system_info()
+            started, running = system.server_info.start_time, {job.job_id for job in system.job_info}
+            return [
+                Job.from_meta(meta, started, listed.get(meta.get("cloned_from"), meta), key in running)
+                for key, meta in listed.items()
+                if name in (None, meta.get("name"))
+            ]
+
+    def clients(self) -> dict[str, set[str]]:
+        """Each client that answers now, with the ids of the jobs that it runs."""
+        with _explained(self.kit, "ask the clients for their jobs", rights="view"):
+            if not self.session.get_connected_client_list():
+                return {}
+            found: dict[str, set[str]] = {}
+            self.session.set_timeout(_CLIENT_SECONDS)
+            rows = self.session.get_client_job_status()
+            self.session.set_timeout(_COMMAND_SECONDS)
+            for row in rows or ():
+                if row["status"] not in ("no_reply", "error"):
+                    found.setdefault(row["client_name"], set()).update(filter(None, [row.get("job_id")]))
+            return found
+
+    def clone(self, job: Job) -> str:
+        """The one way to run a job again without its folder that also works for a lost one."""
+        with _explained(self.kit, f"submit job {job.id} again", rights="clone_job and byoc"):
+            return printable(self.session.clone_job(job.id))
+
+    def abort(self, job: Job) -> None:
+        with _explained(self.kit, f"abort job {job.id}", rights="abort_job"):
+            self.session.abort_job(job.id)
 
     def submit(self, folder: pathlib.Path, token: str | None) -> str:
         """Returns the job's id. A token that was sent before gets the job that it made then."""
@@ -57,11 +86,13 @@ class Server:
             except api_spec.SubmitTokenJobDeleted as deleted:
                 raise DeletedError(printable(str(deleted.job_id))) from deleted
 
-    def ask(self, job: Job, *, with_weights: bool) -> dict[str, Any]:
-        """What a running job's `ProgressReporter` says."""
+    def ask(self, job: Job, *, with_weights: bool, leave: bool = False) -> dict[str, Any]:
+        """What a running job's `ProgressReporter` says. With `leave`, the job ends after its open round."""
         with _explained(self.kit, f"ask job {job.id} for its progress", rights="app_command"):
             try:
-                return self.session.do_app_command(job.id, progress.TOPIC, {"weights": with_weights})
+                return self.session.do_app_command(
+                    job.id, progress.TOPIC, {"weights": with_weights, "leave": leave}
+                )
             except (api_spec.JobNotRunning, api_spec.NoReply, api_spec.InternalError) as failure:
                 raise NoAnswerError(error(f"job {job.id} does not answer: {_reason(failure)}")) from failure
 
@@ -85,11 +116,13 @@ def connect(kit: AdminKit) -> Iterator[Server]:
             command_timeout=_COMMAND_SECONDS,
             auto_login_max_tries=2,
         )
+    close = session.api.close  # Signing out would wait for a server that may be gone.
     try:
         yield Server(kit, session)
+        close = session.close
     finally:
         with contextlib.suppress(Exception):  # Failing to sign out undoes nothing.
-            session.close()
+            close()
 
 
 @contextlib.contextmanager

@@ -74,6 +74,9 @@ class Submission:
             return Submitted(job_id, follows=earlier[-1] if earlier else None)
 
     def _refuse_a_second_job(self, record: JournalEntry, jobs: Sequence[Job], earlier: Sequence[Job]) -> None:
+        if any(job.stops for job in earlier):
+            help = "change the spec or the model to start a new task, whose privacy cost adds to this one's"
+            raise InputError.of("this task was stopped for good on that server", help)
         if active := next((job for job in jobs if job.is_active), None):
             if active in earlier:
                 message = f"this task has already been uploaded there: job {active.id} {active.description}"

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 import pathlib
 from collections.abc import Callable
 
@@ -30,10 +29,11 @@ class CompiledSite:
         rules: Rules,
         ledger: SiteLedger | None,
         warn: Callable[[str], None],
+        encoding: str | None,
     ) -> None:
         """A task that protects each record or person has a ledger. What `warn` is told may quote the data."""
         self._assets, self._rules, self._ledger, self._warn = assets, rules, ledger, warn
-        self._site = site
+        self._site, self._encoding = site, encoding
         self._runners = {phase: Runner(graphs.load_round(assets / phase)) for phase in rules.phases}
         self._examples: dict[pathlib.Path, list[bytes]] = {}
 
@@ -79,7 +79,7 @@ class CompiledSite:
                 data,
                 self._runners[phase].round.schema,
                 settings=DataSettings.load(self._assets),
-                encoding=os.environ.get(settings.SITE_ENCODING, "").strip() or None,
+                encoding=self._encoding,
                 warn=self._warn,
                 at_site=True,
             )

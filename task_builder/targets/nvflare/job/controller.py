@@ -14,10 +14,11 @@ from nvflare.apis.signal import Signal
 from nvflare.app_common.decomposers import numpy_decomposers
 
 from ....runtime.round.graphs import TRAINING
-from ....runtime.server.errors import BadReply, JobError
+from ....runtime.server.activity import Activity
+from ....runtime.server.errors import MADE_WAY, BadReply, JobError
 from ....runtime.server.replies import Readiness, Reply, Request
 from . import messages, settings
-from .workspace import assets_of, server_dir_of
+from .reporter import ServerJob, reporter_of
 
 _ENDED_IN_ORDER = (TaskCompletionStatus.OK, TaskCompletionStatus.TIMEOUT, TaskCompletionStatus.CLIENT_DEAD)
 
@@ -38,11 +39,11 @@ class RoundsController(Controller):
     def control_flow(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
         # NVFlare counts a workflow that returns as a success, even after an abort. Only a panic fails the job.
         try:
-            server_dir = server_dir_of(fl_ctx)
-            network = _Network(self, fl_ctx, abort_signal, settings.timeout_seconds())
+            job = ServerJob.of(fl_ctx)
+            network = _Network(self, fl_ctx, abort_signal, job.settings.site_timeout)
             from ....runtime.server.sites import run_task
 
-            run_task(assets_of(fl_ctx), server_dir, network)
+            reporter_of(fl_ctx).run(job, network, lambda: run_task(job.assets, job.server_dir, network))
         except (JobError, OSError) as failure:
             self.system_panic(str(failure), fl_ctx)
 
@@ -52,12 +53,23 @@ class RoundsController(Controller):
         self.log_warning(fl_ctx, f"{client.name} answered too late; its reply is dropped")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _Network:
     controller: Controller
     fl_ctx: FLContext
     abort_signal: Signal
     timeout: int
+    is_leaving: bool = False
+    asked: frozenset[str] = frozenset()  # The sites whose answers the server waits for.
+
+    def leave(self) -> None:
+        self.is_leaving = True
+
+    def activity(self) -> Activity:
+        """It does not say who has answered: how long a site takes may depend on its data."""
+        return Activity(
+            f"the answers of {', '.join(sorted(self.asked))}" if self.asked else "the server's own work"
+        )
 
     def sites(self) -> list[str]:
         return sorted({client.name for client in self.fl_ctx.get_engine().get_clients()})
@@ -72,15 +84,19 @@ class _Network:
         return {site: messages.read_reply(request, answer) for site, answer in answers.items()}
 
     def _send(self, name: str, message: Shareable, sites: Sequence[str]) -> dict[str, Shareable]:
+        if self.is_leaving:
+            raise JobError(MADE_WAY)
         answers: dict[str, Shareable] = {}
 
         def receive(client_task: ClientTask, fl_ctx: FLContext) -> None:
             answers[client_task.client.name], client_task.result = client_task.result, None
 
         task = Task(name, message, timeout=self.timeout, result_received_cb=receive)
+        self.asked = frozenset(sites)
         self.controller.broadcast_and_wait(
             task, self.fl_ctx, list(sites), min_responses=len(sites), abort_signal=self.abort_signal
         )
+        self.asked = frozenset()
         if self.abort_signal.triggered or task.completion_status not in _ENDED_IN_ORDER:
             raise JobError("the job was stopped in the middle of a round; submit it again to go on")
         return dict(answers)

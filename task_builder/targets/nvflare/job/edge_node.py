@@ -1,11 +1,12 @@
-"""A client's end of an edge job: a leaf with its gateway or, if NVFlare gives it children, a relay."""
+"""A client's end of an edge job: a leaf or, if NVFlare gives it children, a relay."""
 
 import contextlib
 import errno
-import os
-import re
+import pathlib
 import socket
+import tempfile
 import time
+from collections.abc import Iterator
 
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_constant import FLContextKey, ReturnCode
@@ -15,32 +16,28 @@ from nvflare.apis.signal import Signal
 from nvflare.edge.executors.hug import HierarchicalUpdateGatherer
 from nvflare.edge.updater import Updater
 
-from ....runtime.edge.gateway import GatewaySettings, listening_socket, open_gateway
+from ....runtime.edge.gateway import GatewaySettings, open_gateway
+from ....runtime.edge.leaf_server import open_leaf
 from ....runtime.edge.messages import Notice, Report
 from ....runtime.edge.nodes import Leaf, Relay
-from ....runtime.edge.tokens import Verifier
 from ....runtime.server.errors import JobError
-from ....runtime.server.rules import Rules
-from . import settings
+from .gateway_settings import bound, gateway_settings
 from .settings import PAYLOAD
-from .workspace import assets_of, drop_message_statistics
+from .workspace import assets_of, certificate_ends, drop_message_statistics, kit_of, settings_of
 
 _REPORT_SECONDS = 60
-_GIVE_UP_SECONDS = 120  # Without a word from the parent; and of waiting for an earlier job to free the port.
-_ORIGIN = re.compile(r"[a-z][a-z0-9+.-]*://[^/\s*]+")
+_PORT_SECONDS = 120  # Of waiting for an earlier job to free the port.
 
 
 class _NodeUpdater(Updater):
     def __init__(self) -> None:
         super().__init__()
         self.node = Relay()
-        self.last_heard = time.monotonic()
 
     def prepare_update_for_parent(self, fl_ctx: FLContext) -> Shareable:
         return Shareable({PAYLOAD: vars(self.node.take_report())})
 
     def process_parent_update_reply(self, reply: Shareable, fl_ctx: FLContext) -> None:
-        self.last_heard = time.monotonic()
         self.node.hear(Notice(**reply[PAYLOAD]))
 
     def process_child_update(self, update: Shareable, fl_ctx: FLContext) -> tuple[bool, Shareable]:
@@ -62,70 +59,45 @@ class NodeExecutor(HierarchicalUpdateGatherer):
         updater, name = self._own_updater, fl_ctx.get_identity_name()
         with contextlib.ExitStack() as stack:
             if not fl_ctx.get_prop(FLContextKey.CLIENT_HIERARCHY).nodes[name].children:
-                assets = assets_of(fl_ctx)
                 try:
-                    gateway = gateway_settings(Rules.load(assets).name, fl_ctx.get_job_id())
-                    updater.node = leaf = Leaf(name, assets)
-                    stack.enter_context(open_gateway(leaf, gateway, _bound(gateway, abort_signal)))
-                except JobError as failure:
+                    folder = stack.enter_context(_gateway_dir(fl_ctx, abort_signal))
+                    updater.node = leaf = Leaf(
+                        name, assets_of(fl_ctx), folder, certificate_ends(kit_of(fl_ctx))
+                    )
+                    stack.enter_context(open_leaf(leaf))
+                except (JobError, OSError) as failure:
                     self.log_error(fl_ctx, str(failure))
                     return make_reply(ReturnCode.EXECUTION_EXCEPTION)
-                self.log_info(fl_ctx, f"serving devices on {gateway.host}, port {gateway.port}")
-            # NVFlare ends a node's task at its first report that fails. What that held counts as zeros.
-            updater.last_heard = time.monotonic()
+                self.log_info(fl_ctx, f"serving devices through the gateway of {folder}")
+            # NVFlare ends a node's task at its first report that fails, and never assigns it again. What that
+            # report held counts as zeros. A server that no longer runs the job has it aborted here.
             while True:
                 super().execute(task_name, shareable, fl_ctx, abort_signal)
-                is_silent = time.monotonic() > updater.last_heard + _GIVE_UP_SECONDS
-                if abort_signal.triggered or updater.node.notice.is_done or is_silent:
+                if abort_signal.triggered or updater.node.notice.is_done:
                     return make_reply(ReturnCode.OK)
                 time.sleep(1)
 
 
-def gateway_settings(population: str, job_id: str) -> GatewaySettings:
-    origins = tuple(
-        filter(None, map(str.strip, os.environ.get(settings.EDGE_ORIGINS, "").lower().split(",")))
-    )
-    if odd := [origin for origin in origins if not _ORIGIN.fullmatch(origin)]:
-        raise JobError(
-            f"{settings.EDGE_ORIGINS} lists {odd[0]!r}; write each as https://app.example.com, with no path"
-        )
-    if not (named := os.environ.get(settings.EDGE_KEY, "").strip()):
-        # Listening on loopback proves nothing: that is where a proxy on the same machine forwards to.
-        raise JobError(
-            f"the leaf has no key, so anyone could pose as any device; set {settings.EDGE_KEY} to your sign-in "
-            f"service's public key, or to {settings.NO_KEY} for a trial with nothing in front of the leaf"
-        )
-    verifier = None
-    if named.lower() != settings.NO_KEY and (key := settings.path_setting(settings.EDGE_KEY)):
-        audience = os.environ.get(settings.EDGE_AUDIENCE) or population
-        verifier = Verifier(key, audience, os.environ.get(settings.EDGE_ISSUER) or None)
-    return GatewaySettings(
-        job_name=population,
-        job_id=job_id,
-        host=os.environ.get(settings.EDGE_HOST) or GatewaySettings.host,
-        port=settings.whole_number(settings.EDGE_PORT, GatewaySettings.port, "a port", 65535),
-        verifier=verifier,
-        origins=origins,
-        polls_a_second=settings.whole_number(
-            settings.EDGE_POLL_RATE, GatewaySettings.polls_a_second, "polls a second"
-        ),
-    )
+@contextlib.contextmanager
+def _gateway_dir(fl_ctx: FLContext, abort_signal: Signal) -> Iterator[pathlib.Path]:
+    """On a machine with no gateway, as in a rehearsal or NVFlare's simulator, the job runs one while it lasts."""
+    if (own := settings_of(fl_ctx)).edge_dir:
+        yield own.edge_dir
+        return
+    with tempfile.TemporaryDirectory(prefix="gateway-", dir=kit_of(fl_ctx)) as folder:
+        gateway = gateway_settings(own, pathlib.Path(folder))
+        with open_gateway(gateway, _bound_in_time(gateway, abort_signal)):
+            yield gateway.folder
 
 
-def _bound(gateway: GatewaySettings, abort_signal: Signal) -> socket.socket:
+def _bound_in_time(gateway: GatewaySettings, abort_signal: Signal) -> socket.socket:
     """After a crash of the server, the job before this one holds the port until NVFlare has ended it."""
-    deadline = time.monotonic() + _GIVE_UP_SECONDS
+    deadline = time.monotonic() + _PORT_SECONDS
     while True:
         try:
-            return listening_socket(gateway)
-        except JobError as refusal:
-            raise JobError(
-                f"{refusal}; set {settings.EDGE_KEY} to your sign-in service's public key"
-            ) from None
-        except OSError as failure:
-            if failure.errno != errno.EADDRINUSE or abort_signal.triggered or time.monotonic() > deadline:
-                raise JobError(
-                    f"cannot listen on {gateway.host}, port {gateway.port}: {failure.strerror}; "
-                    f"correct {settings.EDGE_HOST} or {settings.EDGE_PORT}"
-                ) from None
+            return bound(gateway)
+        except JobError as failure:
+            is_taken = getattr(failure.__cause__, "errno", None) == errno.EADDRINUSE
+            if not is_taken or abort_signal.triggered or time.monotonic() > deadline:
+                raise
         time.sleep(1)

@@ -28,7 +28,7 @@ from ....runtime.server.rules import RecordRules, Rules
 from ....runtime.site.ledger import BUDGET_SETTING, Budget, SiteLedger
 from . import messages, settings
 from .script_site import ScriptSite
-from .settings import POLL, TRAIN
+from .settings import POLL, TRAIN, Settings
 from .workspace import assets_of
 
 # NVFlare streams a site's error log to the server, and a traceback or a data error may quote records.
@@ -107,18 +107,18 @@ class SiteExecutor(Executor):
             self.log_error(fl_ctx, f"{name} cannot {action}: {explained(failure)}", fire_event=False)
 
         try:
-            ledger = None
+            ledger, own = None, Settings.load(home)
             if rules.records:
-                ledger = site_ledger(home, name, rules.records, simulated=simulated)
-                if os.environ.get(settings.SITE_DIR):
+                ledger = site_ledger(own, home, name, rules.records, simulated=simulated)
+                if own.site_dir:
                     log = ledger.folder / PRIVATE_LOG
                 ledger.take_over(home / LEDGERS / name)
             else:
-                require_consent(simulated=simulated)
-            site = self._site = self._site or run(lambda: _open_site(name, assets, rules, ledger, warn))
+                require_consent(own, simulated=simulated)
+            site = self._site = self._site or run(lambda: _open_site(own, name, assets, rules, ledger, warn))
 
             def data(phase: str) -> pathlib.Path | None:
-                return settings.path_setting(settings.SITE_DATA, site=name, task=rules.name, phase=phase)
+                return settings.filled_path(own.site_data, site=name, task=rules.name, phase=phase)
 
             if task_name == POLL:
                 able = []
@@ -150,9 +150,14 @@ class SiteExecutor(Executor):
 
 
 def _open_site(
-    site: str, assets: pathlib.Path, rules: Rules, ledger: SiteLedger | None, warn: Callable[[str], None]
+    own: Settings,
+    site: str,
+    assets: pathlib.Path,
+    rules: Rules,
+    ledger: SiteLedger | None,
+    warn: Callable[[str], None],
 ) -> Any:
-    if script := settings.path_setting(settings.SITE_SCRIPT, site=site, task=rules.name):
+    if script := settings.filled_path(own.site_script, site=site, task=rules.name):
         if rules.records:
             raise JobError(
                 f"this task protects each {rules.records.unit}, and a site's own script would neither clip nor add "
@@ -167,16 +172,14 @@ def _open_site(
     prefer_onednn()
     from .compiled_site import CompiledSite  # Imports TensorFlow.
 
-    return CompiledSite(site, assets, rules, ledger, warn)
+    return CompiledSite(site, assets, rules, ledger, warn, own.site_encoding)
 
 
-def _budget() -> Budget | None:
-    return Budget.parse(os.environ.get(BUDGET_SETTING, ""))
-
-
-def site_ledger(home: pathlib.Path, site: str, rules: RecordRules, *, simulated: bool) -> SiteLedger:
+def site_ledger(
+    own: Settings, home: pathlib.Path, site: str, rules: RecordRules, *, simulated: bool
+) -> SiteLedger:
     """The folder is not named for the task, since the server chooses that name."""
-    folder, budget = settings.path_setting(settings.SITE_DIR, site=site), _budget()
+    folder, budget = settings.filled_path(own.site_dir, site=site), Budget.parse(own.site_budget)
     missing = []
     if not budget:
         missing.append(f'{BUDGET_SETTING} to the ε and δ that all its tasks may spend, as in "3 1e-4"')
@@ -190,18 +193,18 @@ def site_ledger(home: pathlib.Path, site: str, rules: RecordRules, *, simulated:
     return SiteLedger(folder or home / LEDGERS / site, budget)
 
 
-def require_consent(*, simulated: bool) -> None:
+def require_consent(own: Settings, *, simulated: bool) -> None:
     """For a task that does not protect each record."""
     found = (
         "this task has no unit: RECORD or PERSON, so the server would see this site's results without noise"
     )
     consent = f"set {settings.SITE_TRUSTS_SERVER}=true"
-    if _budget():
+    if Budget.parse(own.site_budget):
         raise JobError(
             f"{found}, and {BUDGET_SETTING} would limit nothing; to run it all the same, the site's "
             f"operator must unset that, and {consent}"
         )
-    if not (settings.is_true(settings.SITE_TRUSTS_SERVER) or simulated):
+    if not (own.site_trusts_server or simulated):
         raise JobError(f"{found}; to allow that, the site's operator must {consent}")
 
 

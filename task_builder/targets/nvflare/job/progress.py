@@ -15,12 +15,13 @@ from typing import Any
 import numpy as np
 
 from ....runtime.files import locked
+from ....runtime.round.graphs import EVALUATION
 from ....runtime.server import layout
 from ....runtime.server.errors import JobError
 from ....runtime.server.ledger_file import Summary, read_summary
 from ....runtime.server.rules import Rules
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # In 1, a progress ends with its weights, and a running job tells no activity.
 TOPIC = "task_builder.progress"  # Of the app command that a running job answers.
 FILE = "task_builder_progress.json"  # In the workspace of a job that has ended.
 _RECORD_KEYS = ("round", "phase", "metrics")  # An evaluation that was left out has no metrics.
@@ -34,6 +35,10 @@ class Progress:
     rounds_done: int
     records: list[dict[str, Any]]  # Each has a round, a phase and metrics.
     weights: str = dataclasses.field(default="", repr=False)  # A .npz file in base64, with their origin.
+    rounds: int | None = None
+    last_round_at: float | None = None
+    is_finished: bool = False  # With its last evaluation.
+    is_stopped: bool = False
 
     def arrays(self) -> dict[str, np.ndarray]:
         with np.load(io.BytesIO(base64.b64decode(self.weights))) as file:
@@ -46,13 +51,26 @@ def read_progress(server_dir: pathlib.Path, rules: Rules, *, with_weights: bool)
     rounds_done, digest = summary.rounds_done, summary.checkpoint_sha256
     if not rounds_done and layout.newest_checkpoint_round(folder) and not read_summary(folder):
         raise JobError(f"{folder / layout.DATABASE} is missing")
+    lines = list(layout.metric_lines(folder))
     records = [
         {key: each[key] for key in _RECORD_KEYS}
-        for each in layout.metric_lines(folder)
+        for each in lines
         if all(key in each for key in _RECORD_KEYS) and each["round"] <= rounds_done
     ]
     weights = _weights(_checkpoint(folder, rounds_done, digest)) if with_weights and rounds_done else ""
-    return Progress(rules.identity, summary.noise, rounds_done, records, weights)
+    rounds = rules.training.rounds if rules.training else 0
+    is_evaluated = any((each.get("round"), each.get("phase")) == (rounds, EVALUATION) for each in lines)
+    return Progress(
+        rules.identity,
+        summary.noise,
+        rounds_done,
+        records,
+        weights,
+        rounds,
+        summary.last_round_at,
+        is_finished=rounds_done >= rounds and (is_evaluated or not rules.evaluation),
+        is_stopped=summary.is_stopped,
+    )
 
 
 def wait_until_closed(server_dir: pathlib.Path, rules: Rules) -> None:

@@ -5,8 +5,8 @@ import psutil
 import pytest
 
 from task_builder import InputError
-from task_builder.local.rehearse import watchdog
 from task_builder.local.rehearse.cluster import Cluster
+from task_builder.targets.nvflare.deployment import watchdog
 
 # Starts a process that has a session of its own and loses its parent, prints its id, and then stays or leaves.
 COMMAND = "setsid sh -c 'sleep 60 & echo $!'; sleep {}"
