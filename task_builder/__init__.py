@@ -50,7 +50,9 @@ if TYPE_CHECKING:
     from task_builder.report.sections.canaries import Audit as Audit
     from task_builder.report.sections.planning import Planning as Planning
     from task_builder.runtime.device.client import DeviceClient as DeviceClient
+    from task_builder.runtime.device.joining import device_spending as device_spending
     from task_builder.runtime.device.joining import join_task as join_task
+    from task_builder.runtime.device.limits import DeviceLimits as DeviceLimits
     from task_builder.runtime.device.manifest import DeviceError as DeviceError
     from task_builder.support.diagnostics import Diagnostic as Diagnostic
     from task_builder.support.diagnostics import InputError as InputError
@@ -65,6 +67,7 @@ _MODULES = {
     "Deployment": "api.deploy",
     "DeviceClient": "runtime.device.client",
     "DeviceError": "runtime.device.manifest",
+    "DeviceLimits": "runtime.device.limits",
     "Diagnostic": "support.diagnostics",
     "InputError": "support.diagnostics",
     "Options": "api.check",
@@ -88,6 +91,7 @@ _MODULES = {
     "build": "api.build",
     "check": "api.check",
     "deploy": "api.deploy",
+    "device_spending": "runtime.device.joining",
     "export": "api.export",
     "join_task": "runtime.device.joining",
     "list_approvals": "api.approve",

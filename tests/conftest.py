@@ -2,6 +2,7 @@ import gc
 import os
 import re
 import sys
+import uuid
 
 import pytest
 
@@ -17,6 +18,12 @@ def pytest_configure():
 
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.parent.name != "tests")  # The longest files must not come last.
+
+
+@pytest.fixture(autouse=True)
+def own_state_folder(tmp_path_factory, monkeypatch):
+    """Devices keep their records there, and uploads their journals."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.getbasetemp() / "state" / uuid.uuid4().hex))
 
 
 @pytest.hookimpl(tryfirst=True)  # Before the fixtures.

@@ -141,8 +141,9 @@ print(task_builder.DeviceClient(sys.argv[1]).run(broadcast, json.loads(sys.argv[
 def test_devices_join_a_task(python, tmp_path):
     script = """
 import concurrent.futures, json, sys, task_builder
+limits = task_builder.DeviceLimits(allow_no_guarantee=True)
 with concurrent.futures.ThreadPoolExecutor(3) as pool:
-    list(pool.map(lambda given: task_builder.join_task(sys.argv[1], "test", **given), json.loads(sys.argv[2])))
+    list(pool.map(lambda given: task_builder.join_task(sys.argv[1], "test", limits=limits, **given), json.loads(sys.argv[2])))
 """
     clients = builds.make_clients()
     devices = [

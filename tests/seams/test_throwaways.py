@@ -78,7 +78,9 @@ def check_the_encoding():
 
         def join(i):
             examples = dict(zip("xy", clients[i], strict=True))
-            task_builder.join_task(servers.urls[i % 2], "test", examples, token=tree.token(str(i)))
+            task_builder.join_task(
+                servers.urls[i % 2], "test", examples, token=tree.token(str(i)), limits=tree.ANY_TASK
+            )
 
         list(pool.map(join, range(3)))
     expected = numpy_rounds.train(numpy_rounds.Recipe("FED_AVG"), clients)[-1][0]

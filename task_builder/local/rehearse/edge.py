@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import os
 import pathlib
 import socket
@@ -17,6 +18,7 @@ from task_builder.local.rehearse.simulated_clients import Device
 from task_builder.local.simulate.devices import as_arrays
 from task_builder.runtime.data_settings import DataSettings
 from task_builder.runtime.device.joining import EdgeDevice, Programs
+from task_builder.runtime.device.limits import DeviceLimits, Record
 from task_builder.runtime.device.manifest import DeviceError
 from task_builder.runtime.schema import ExampleSchema
 from task_builder.runtime.server.rules import Rules
@@ -25,6 +27,8 @@ from task_builder.targets.nvflare.deployment.credentials import SignIn
 from task_builder.targets.nvflare.job import settings
 
 _LEAVES = 2
+# They keep a task's separation and caps, and take a task at any ε.
+_LIMITS = DeviceLimits(total_epsilon=math.inf, allow_no_guarantee=True)
 _MOST_WARNINGS = 5
 _POLLS_A_SECOND = 100  # For each leaf. The devices share the machine with it.
 _DEVICE_SECONDS, _INVITING_SECONDS, _EVALUATION_SECONDS, _LEAST_SAMPLED_SECONDS = 30, 2, 120, 10
@@ -81,11 +85,7 @@ def as_devices(
         def on_problem(device: Device, phase: str, reason: str) -> None:
             if device.name not in troubled and len(troubled) < _MOST_WARNINGS:
                 troubled.add(device.name)
-                warn(
-                    warning(
-                        f"the device of client {quoted(device.client)} sends zeros in {phase}: {printable(reason)}"
-                    )
-                )
+                warn(warning(f"for client {quoted(device.client)} in {phase}, {printable(reason)}"))
 
         fleet = Fleet(
             [_poll_of(simulated, rules.name, programs, on_problem) for simulated in players[browsers:]]
@@ -136,6 +136,7 @@ def _poll_of(
         token=simulated.token,
         phases=simulated.device.phases,
         programs=programs,
+        record=Record(None, _LIMITS),
         on_problem=functools.partial(on_problem, simulated.device),
     )
 

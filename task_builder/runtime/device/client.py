@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 import pathlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -111,7 +111,17 @@ def play(
         raise DeviceError(
             f"the broadcast has shape {vector.shape}, but this program takes ({manifest.broadcast.size},)"
         )
-    columns, count = checked_columns(manifest, examples)
+    return play_columns(manifest, call, vector, *checked_columns(manifest, examples), random)
+
+
+def play_columns(
+    manifest: Manifest,
+    call: Call,
+    vector: np.ndarray,
+    columns: Arrays,
+    count: int,
+    random: np.random.Generator,
+) -> np.ndarray:
     tickets = itertools.count(1)
 
     def checked(signature: str, inputs: Arrays, output: str) -> np.ndarray:
@@ -223,6 +233,30 @@ def checked_columns(manifest: Manifest, examples: Mapping[str, ArrayLike]) -> tu
         found = ", ".join(f"{name!r} has {length}" for name, length in lengths.items())
         raise DeviceError(f"every feature needs one row for each example, but {found}")
     return columns, max(lengths.values())
+
+
+def usable_columns(manifest: Manifest, examples: Mapping[str, ArrayLike]) -> tuple[Arrays, int, list[str]]:
+    """`checked_columns` of the examples that fit, and why each of the others does not."""
+    try:
+        return *checked_columns(manifest, examples), []
+    except DeviceError:
+        names = {column.name for each in manifest.features for column in each.columns or [each]}
+        held = {name: cast(Sequence, examples.get(name, ())) for name in names}
+        if len(lengths := {len(values) for values in held.values()}) != 1:
+            raise
+        rows, faults = [], []
+        for number in range(lengths.pop()):
+            try:
+                rows.append(
+                    checked_columns(
+                        manifest, {name: each[number : number + 1] for name, each in held.items()}
+                    )[0]
+                )
+            except DeviceError as failure:
+                faults.append(str(failure).replace("example 0 ", f"example {number} "))
+        if not rows:
+            raise
+    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}, len(rows), faults
 
 
 def _padded(rows: np.ndarray, size: int) -> np.ndarray:

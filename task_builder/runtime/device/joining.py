@@ -2,36 +2,30 @@
 
 import base64
 import contextlib
-import hashlib
-import http.client
-import json
+import dataclasses
 import logging
+import os
+import pathlib
 import random
-import re
-import ssl
 import threading
-import urllib.error
-import urllib.parse
-import urllib.request
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .client import Call, checked_columns, in_litert, play
+from .client import Call, checked_manifest, in_litert, play_columns, usable_columns
+from .connection import Connection, Interrupted, Token
+from .limits import Declined, DeviceLimits, Invitation, Record, Result, Spending, default_state_dir, task_key
 from .manifest import DeviceError, Manifest
+from .terms import TaskTerms
 
-Token = str | Callable[[], str] | None
+Examples = Mapping[str, ArrayLike] | Callable[[], Mapping[str, ArrayLike]]
 OnResult = Callable[[str, int, bool], None]
 OnProblem = Callable[[str, str], None]
 
-_BLOB = re.compile(r"blobs/([0-9a-f]{64})")
-_LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _PHASES = ("training", "evaluation")
-_SILENCE_SECONDS = 60
-_LONGEST_BACKOFF, _LONGEST_WAIT = 60.0, 3600.0
-_TRIES_WITH_A_NEW_TOKEN = 3
+_LONGEST_BACKOFF = 60.0
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +33,7 @@ _log = logging.getLogger(__name__)
 def join_task(
     url: str,
     population_name: str,
-    examples: Mapping[str, ArrayLike],
+    examples: Examples,
     *,
     token: Token = None,
     device_id: str | None = None,
@@ -47,27 +41,34 @@ def join_task(
     stop: threading.Event | None = None,
     on_result: OnResult | None = None,
     on_problem: OnProblem | None = None,
+    limits: DeviceLimits | None = None,
+    state_dir: str | os.PathLike[str] | None = None,
 ) -> None:
     """Takes part as one device until the task is done, or `stop` is set. A lost connection is tried again for ever.
 
     Call it whatever the device holds. The guarantee needs who takes part not to depend on anyone's data, so a device
-    whose examples are too few or do not fit goes on polling, and sends zeros when it is invited.
+    whose examples are too few goes on polling, and sends zeros when it is invited.
 
     Args:
         url: Of the task's leaves, or of the load balancer in front of them.
         population_name: The task's.
-        examples: An array for each feature, the label included, with a row for each example.
+        examples: An array for each feature, the label included, with a row for each example; or a function that
+            gives the current ones, for each round. A row that does not fit the task is left out.
         token: From the operator's sign-in service, or a function that gives a current one for each request.
         device_id: In place of a token, for a leaf on this machine that has no key.
         phases: Those to take part in.
         stop: Ends the call between two steps.
         on_result: Told each result's phase and round, and whether the leaf took it.
-        on_problem: Told a phase and why the examples are of no use in it, on joining and at each invitation.
-            The reason may quote them. By default it is logged as a warning.
+        on_problem: Told a phase and why examples are of no use in it, on joining and at each invitation; or why the
+            device declines an invitation. The reason may quote examples. By default it is logged as a warning.
+        limits: What all tasks together may cost this device.
+        state_dir: Where it keeps its record of the rounds that it has joined. By default, a folder for the token's
+            subject under the user's state folder.
 
     Raises:
-        DeviceError: The program cannot be loaded, or the server refuses the token.
+        DeviceError: The task is beyond `limits`, the program cannot be loaded, or the server refuses the token.
     """
+    stop = stop or threading.Event()
     device = EdgeDevice(
         url,
         population_name,
@@ -77,42 +78,56 @@ def join_task(
         phases=phases,
         on_result=on_result,
         on_problem=on_problem,
+        limits=limits,
+        state_dir=state_dir,
+        stop=stop,
     )
-    stop = stop or threading.Event()
     while not stop.is_set() and (seconds := device.poll()) is not None:
         stop.wait(seconds)
+
+
+def device_spending(
+    *,
+    state_dir: str | os.PathLike[str] | None = None,
+    token: str | None = None,
+    device_id: str | None = None,
+    limits: DeviceLimits | None = None,
+) -> Spending:
+    """What a device has spent, for its user to see. Name it as in `join_task`."""
+    if state_dir is None and token is None and device_id is None:
+        raise DeviceError("give the device's state_dir, or else its token or device_id")
+    return Record(state_folder(state_dir, token, device_id), limits or DeviceLimits()).spending()
+
+
+def state_folder(
+    given: str | os.PathLike[str] | None, token: str | None, device_id: str | None
+) -> pathlib.Path:
+    return default_state_dir(token, device_id) if given is None else pathlib.Path(given).expanduser()
 
 
 class Programs:
     """Files that were fetched, by their addresses, and each thread's interpreters. Devices may share one."""
 
     def __init__(self) -> None:
-        self._files: dict[str, bytes] = {}
-        self._manifests: dict[str, Manifest] = {}
+        self._loaded: dict[tuple[str, str], tuple[Manifest, bytes]] = {}
         self._threads = threading.local()
 
-    def file(self, address: str, fetch: Callable[[str], bytes]) -> bytes:
-        if address not in self._files:
-            self._files[address] = fetch(address)
-        return self._files[address]
-
-    def manifest(self, address: str, fetch: Callable[[str], bytes]) -> Manifest:
-        if address not in self._manifests:
-            self._manifests[address] = Manifest.from_json(fetch(address))
-        return self._manifests[address]
-
-    def interpreter(self, address: str, fetch: Callable[[str], bytes]) -> Call:
+    def load(self, files: Mapping[str, str], fetch: Callable[[str], bytes]) -> tuple[Manifest, Call]:
+        if (key := (files["manifest"], files["program"])) not in self._loaded:
+            listing, program = map(fetch, key)
+            self._loaded[key] = checked_manifest(listing, program), program
+        manifest, program = self._loaded[key]
         calls = vars(self._threads)
-        if address not in calls:
-            calls[address] = in_litert(self.file(address, fetch))
-        return calls[address]
+        if key[1] not in calls:
+            calls[key[1]] = in_litert(program)
+        return manifest, calls[key[1]]
 
 
-class _Interrupted(Exception):
-    """The server could not be reached, or asks for patience."""
-
-    def __init__(self, seconds: float | None = None) -> None:
-        self.seconds = seconds
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    id: str
+    files: Mapping[str, Mapping[str, str]]  # By phase: the addresses of its manifest and program.
+    terms: TaskTerms | None
 
 
 class EdgeDevice:
@@ -122,7 +137,7 @@ class EdgeDevice:
         self,
         url: str,
         population_name: str,
-        examples: Mapping[str, ArrayLike],
+        examples: Examples,
         *,
         token: Token = None,
         device_id: str | None = None,
@@ -130,77 +145,121 @@ class EdgeDevice:
         programs: Programs | None = None,
         on_result: OnResult | None = None,
         on_problem: OnProblem | None = None,
+        limits: DeviceLimits | None = None,
+        state_dir: str | os.PathLike[str] | None = None,
+        record: Record | None = None,
+        stop: threading.Event | None = None,
     ) -> None:
-        place = urllib.parse.urlsplit(url)
-        if place.scheme != "https" and (place.scheme != "http" or place.hostname not in _LOOPBACK):
-            raise DeviceError(f"the address {url!r} must start with https://, unless it is this machine's")
-        if (token is None) == (device_id is None):
-            raise DeviceError("give either a token, or a device_id for a leaf that has no key")
+        self._connection = Connection(url, token, device_id, stop)
         phases = (phases,) if isinstance(phases, str) else phases
         if not phases or not set(phases) <= set(_PHASES):
             raise DeviceError(f"phases is {list(phases)}, but must hold 'training', 'evaluation' or both")
-        self._url, self._population, self._examples = url.rstrip("/"), population_name, examples
-        self._token, self._device_id, self._phases = token, device_id, phases
+        self._population, self._examples, self._phases = population_name, examples, phases
         self._programs, self._on_result = programs or Programs(), on_result or (lambda *_: None)
-        self._on_problem = on_problem or (
-            lambda phase, why: _log.warning(f"in {phase}, this device sends zeros: {why}")
-        )
-        self._job_id: str | None = None
-        self._offered: dict[
-            str, tuple[Manifest, str]
-        ] = {}  # By phase: the manifest, and the program's address.
-        self._unsent: dict[str, Any] | None = None  # A result that got no answer.
-        self._failures = self._refused_tokens = 0
+        self._on_problem = on_problem or (lambda phase, why: _log.warning(f"in {phase}, {why}"))
+        self._limits, self._state_dir, self._known_record = limits or DeviceLimits(), state_dir, record
+        self._job: _Job | None = None
+        self._open_phases: list[str] = []
+        self._failures = 0
+
+    @property
+    def _record(self) -> Record:
+        """Its default place follows from the first token."""
+        if not self._known_record:
+            folder = state_folder(self._state_dir, self._connection.last_token, self._connection.device_id)
+            self._known_record = Record(folder, self._limits)
+        return self._known_record
 
     def poll(self) -> float | None:
         """Asks for work, and does any that it gets. Returns the seconds to wait, or None once the task is done."""
         try:
             is_done = self._step()
-        except _Interrupted as pause:
+        except Interrupted as pause:
+            _log.info(str(pause))
+            if pause.status == "NO_JOB":
+                self._job = None
             if pause.seconds is not None:
                 self._failures = 0
                 return pause.seconds * random.uniform(1, 1.2)
             self._failures += 1
             return random.uniform(0.5, 1) * min(2.0 ** min(self._failures, 10), _LONGEST_BACKOFF)
+        if is_done and self._job:
+            self._record.forget_results(task_key(self._population, self._job.terms))
         self._failures = 0
         return None if is_done else random.uniform(0.5, 1)
 
     def _step(self) -> bool:
-        if self._job_id is None:
-            job = self._post("job", {"job_name": self._population, "capabilities": {"methods": ["litert"]}})
+        post = self._connection.post
+        if not self._job:
+            job = post("job", {"job_name": self._population, "capabilities": {"methods": ["litert"]}})
             if job["status"] == "DONE":
                 return True
-            self._take_job(job)
+            self._job = self._taken(job)
         # Asked before sending again too: a leaf does not read a late result, so a slow one would never get through.
-        task = self._post("task", {"job_id": self._job_id, "phases": list(self._offered)})
+        task = post("task", {"job_id": self._job.id, "phases": self._open_phases})
         if task["status"] == "DONE":
             return True
-        if task["task_name"] not in self._offered:  # It was offered by an earlier run of the app.
-            raise _Interrupted
-        if self._unsent is None or self._unsent["task_id"] != task["task_id"]:
-            self._unsent = self._work(task)
-        answer = self._post("result", self._unsent)
-        self._unsent = None
-        self._on_result(task["task_name"], task["task_data"]["round"], answer["status"] == "OK")
+        with _understood():
+            phase, number, broadcast = (
+                task["task_name"],
+                task["task_data"]["round"],
+                task["task_data"]["broadcast"],
+            )
+            fields = {"job_id": self._job.id} | {
+                name: task[name] for name in ("task_id", "task_name", "cookie")
+            }
+            if type(number) is not int or not 0 <= number < 2**31 or not isinstance(broadcast, str):
+                raise TypeError
+            if phase not in self._job.files:
+                raise Interrupted("an earlier run of the app offered this device")
+        try:
+            result = self._result(
+                self._job, Invitation(self._population, self._job.terms, phase, number, broadcast)
+            )
+        except Declined as reason:
+            _tell(self._on_problem, phase, f"this device declines round {number:,}: {reason}")
+            raise Interrupted(str(reason)) from None
+        answer = post("result", fields | {"result": result})
+        _tell(self._on_result, phase, number, answer["status"] == "OK")
         return answer["status"] == "DONE"
 
-    def _take_job(self, job: Mapping[str, Any]) -> None:
-        """The app hears of examples that do not fit now, and not only when the device is invited."""
-        self._offered = {
-            phase: (self._programs.manifest(files["manifest"], self._fetch), files["program"])
-            for phase, files in job["job_data"].items()
-            if phase in self._phases
-        }
-        self._job_id = job["job_id"]
-        for phase, (manifest, _) in self._offered.items():
+    def _taken(self, job: Mapping[str, Any]) -> _Job:
+        """The programs are loaded now, and not within a round's deadline. The app also hears of its examples."""
+        fetch, terms = self._connection.fetch, None
+        with _understood():
+            files = {phase: dict(each) for phase, each in job["job_data"].items() if phase in self._phases}
+            if address := next((each["terms"] for each in job["job_data"].values() if "terms" in each), None):
+                terms = TaskTerms.from_json(fetch(address))
+                if any(
+                    each["manifest"] != f"blobs/{terms.phases[n].manifest_sha256}"
+                    for n, each in files.items()
+                ):
+                    raise DeviceError("the server offers a program that the task's terms do not name")
+            self._record.admit(self._population, terms)
+            manifests = {phase: self._programs.load(each, fetch)[0] for phase, each in files.items()}
+            taken = _Job(job["job_id"], files, terms)
+        for phase, manifest in manifests.items():
             with self._kept_from_the_server(phase):
-                self._require_usable(manifest)
+                self._columns(phase, manifest)
+        self._note_open_phases(taken)
+        return taken
 
-    def _require_usable(self, manifest: Manifest) -> None:
-        if (count := checked_columns(manifest, self._examples)[1]) < (
-            least := max(manifest.min_example_count, 1)
-        ):
+    def _note_open_phases(self, job: _Job) -> None:
+        left = self._record.open_phases(job.terms) if job.terms else job.files
+        self._open_phases = [phase for phase in job.files if phase in left]
+
+    def _columns(self, phase: str, manifest: Manifest) -> tuple[dict[str, np.ndarray], int]:
+        examples = self._examples() if callable(self._examples) else self._examples
+        columns, count, faults = usable_columns(manifest, examples)
+        if faults:
+            _tell(
+                self._on_problem,
+                phase,
+                f"this device leaves out {len(faults):,} of its examples: {faults[0]}",
+            )
+        if count < (least := max(manifest.min_example_count, 1)):
             raise DeviceError(f"it has {count:,} examples, and the task needs {least:,}")
+        return columns, count
 
     @contextlib.contextmanager
     def _kept_from_the_server(self, phase: str) -> Iterator[None]:
@@ -208,78 +267,48 @@ class EdgeDevice:
         try:
             yield
         except Exception as failure:
-            self._on_problem(phase, str(failure) or type(failure).__name__)
+            _tell(
+                self._on_problem, phase, f"this device sends zeros: {str(failure) or type(failure).__name__}"
+            )
 
-    def _work(self, task: Mapping[str, Any]) -> dict[str, Any]:
-        manifest, program = self._offered[task["task_name"]]
-        call = self._programs.interpreter(program, self._fetch)
-        broadcast = np.frombuffer(self._fetch(task["task_data"]["broadcast"]), "<f4")
-        upload = np.zeros(manifest.upload.size, np.float32)
-        with self._kept_from_the_server(task["task_name"]):
-            self._require_usable(manifest)
-            upload = play(manifest, call, broadcast, self._examples, np.random.default_rng())
+    def _result(self, job: _Job, invitation: Invitation) -> Result:
+        """Asked again for a round that it has joined, it sends the same bytes, which tell nothing new."""
+        if earlier := self._record.earlier_result(invitation):
+            return earlier
+        manifest, call = self._programs.load(job.files[invitation.phase], self._connection.fetch)
+        data = self._connection.fetch(invitation.broadcast)
+        if len(data) != 4 * manifest.broadcast.size:
+            raise DeviceError("the server's broadcast does not fit its program")
+        broadcast, upload = np.frombuffer(data, "<f4"), np.zeros(manifest.upload.size, np.float32)
+        with self._kept_from_the_server(invitation.phase):
+            chance = np.random.default_rng()
+            columns, count = self._columns(invitation.phase, manifest)
+            if (
+                count > (manifest.max_batches or count) * manifest.batch_size
+            ):  # Or only the oldest would be used.
+                order = chance.permutation(count)
+                columns = {name: column[order] for name, column in columns.items()}
+            made = play_columns(manifest, call, broadcast, columns, count, chance).reshape(upload.shape)
+            upload = job.terms.phases[invitation.phase].bounded(made, broadcast) if job.terms else made
         codec = manifest.upload_encoding.value
-        fields = {name: task[name] for name in ("task_id", "task_name", "cookie")}
-        return {
-            **fields,
-            "job_id": self._job_id,
-            "result": {"upload": base64.b64encode(codec.to_bytes(codec.encode(upload))).decode()},
-        }
-
-    def _fetch(self, address: str) -> bytes:
-        if not (match := _BLOB.fullmatch(address)):
-            raise DeviceError(f"the server names a file by {address[:100]!r}, which is not a hash")
-        _, data = _request(urllib.request.Request(f"{self._url}/{address}"))
-        if hashlib.sha256(data).hexdigest() != match[1]:  # Cut short, or gone with its round.
-            raise _Interrupted
-        return data
-
-    def _post(self, route: str, fields: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns an answer whose status is OK, NO_TASK or DONE."""
-        request = urllib.request.Request(
-            f"{self._url}/{route}", json.dumps(fields).encode(), {"Content-Type": "application/json"}
+        result = self._record.commit(
+            invitation, {"upload": base64.b64encode(codec.to_bytes(codec.encode(upload))).decode()}
         )
-        if self._token is None:
-            request.add_header("X-Flare-Device-ID", str(self._device_id))
-        else:
-            try:
-                token = self._token() if callable(self._token) else self._token
-            except OSError as failure:  # The sign-in service is behind the same connection.
-                raise _Interrupted from failure
-            request.add_unredirected_header("Authorization", f"Bearer {token.strip()}")
-        code, data = _request(request)
-        try:
-            answer = json.loads(data)
-            status = answer["status"]
-        except (ValueError, KeyError, TypeError):  # A load balancer's own page.
-            if code == 413:
-                raise DeviceError(
-                    "something in front of the server refuses the upload as too large"
-                ) from None
-            raise _Interrupted from None
-        self._refused_tokens = self._refused_tokens + 1 if code == 401 else 0
-        if code == 408 or (callable(self._token) and 0 < self._refused_tokens < _TRIES_WITH_A_NEW_TOKEN):
-            raise _Interrupted
-        if status == "ERROR":
-            raise DeviceError(f"the server refuses the request: {answer.get('message')!r}")
-        if status == "NO_JOB":
-            self._job_id = self._unsent = None
-        if status not in ("OK", "DONE") and (status, route) != ("NO_TASK", "result"):
-            raise _Interrupted(min(float(answer.get("retry_wait", _LONGEST_BACKOFF)), _LONGEST_WAIT))
-        return answer
+        self._note_open_phases(job)
+        return result
 
 
-def _request(request: urllib.request.Request) -> tuple[int, bytes]:
+@contextlib.contextmanager
+def _understood() -> Iterator[None]:
     try:
-        try:
-            response = urllib.request.urlopen(request, timeout=_SILENCE_SECONDS)
-        except urllib.error.HTTPError as refusal:
-            response = refusal
-        with response:
-            return response.status, response.read()
-    except (OSError, http.client.HTTPException) as failure:
-        if isinstance(cause := getattr(failure, "reason", None), ssl.SSLCertVerificationError):
-            raise DeviceError(
-                f"the server's certificate cannot be trusted: {cause.verify_message}"
-            ) from failure
-        raise _Interrupted from failure
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError) as cause:
+        raise DeviceError("the server's answer is not in the protocol") from cause
+
+
+def _tell(listener: Callable[..., None], *news: object) -> None:
+    """Examples may decide whether a listener fails, so that must not end the device's part."""
+    try:
+        listener(*news)
+    except Exception:
+        _log.exception("a function that was given to join_task has failed")

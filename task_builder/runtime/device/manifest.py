@@ -15,6 +15,7 @@ from .vocabulary import Vocabulary
 
 FORMAT_VERSION = 3  # 1 has no vocabularies, and 2 no raw columns.
 PROGRAM, MANIFEST, FIRST_BROADCAST = "program.tflite", "program.json", "first_broadcast.bin"
+PREDICTION = "prediction"  # The folder of the program that predicts, beside those of the phases.
 
 # The signatures, their inputs beside the features, and their outputs.
 BEGIN, STEP, FINISH = "begin", "step", "finish"

@@ -7,6 +7,7 @@ outlives the job and the gateway, so a gateway knows a task whose job is away, a
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
 import os
 import pathlib
@@ -14,7 +15,10 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
+from typing import Any
 
+from ..device.manifest import MANIFEST, PREDICTION, PROGRAM
+from ..device.terms import TERMS
 from ..files import staged
 from ..server.rules import Rules
 from ..stored import NewerFormatError, from_plain, to_plain, versioned
@@ -35,39 +39,60 @@ class Announcement:
     is_sampled: bool
     since: float = 0.0
     is_done: bool = False
+    model: Mapping[str, str] | None = (
+        None  # The addresses of the newest model's manifest, program and weights.
+    )
+    model_round: int = 0
 
 
 class Announcer:
     """It says nothing until the root has opened a round or ended the task, since the ledger may refuse the job."""
 
-    def __init__(
-        self, gateway_dir: pathlib.Path, rules: Rules, programs: Mapping[str, Mapping[str, pathlib.Path]]
-    ) -> None:
+    def __init__(self, gateway_dir: pathlib.Path, rules: Rules, programs: pathlib.Path) -> None:
+        """`programs` has a folder for each device program."""
         gateway_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         (gateway_dir / rules.name).mkdir(exist_ok=True)
         self.folder = pathlib.Path(tempfile.mkdtemp(prefix="job-", dir=gateway_dir / rules.name))
         (self.folder / BLOBS).mkdir()
+        terms = self._addresses(terms=programs / TERMS)
         addresses = {
-            phase: {kind: f"{BLOBS}/{self._keep(path.read_bytes())}" for kind, path in files.items()}
-            for phase, files in programs.items()
+            name: self._addresses(manifest=programs / name / MANIFEST, program=programs / name / PROGRAM)
+            for name in (*rules.phases, PREDICTION)
         }
+        self._predicting = addresses.pop(PREDICTION)
+        addresses = {phase: files | terms for phase, files in addresses.items()}
         job_id = hashlib.sha256(json.dumps([rules.key, addresses]).encode()).hexdigest()[:32]
         is_sampled = bool(rules.training and rules.training.sampling_odds)
         self.announcement = Announcement(rules.name, job_id, addresses, is_sampled)
-        self._broadcast = ""
+        self._changing: dict[str, list[str]] = {"broadcast": [], "model": []}  # Hashes, the newest last.
 
     def announce_round(self, broadcast: bytes) -> str:
         """Returns the broadcast's hash."""
-        earlier, self._broadcast = self._broadcast, self._keep(broadcast)
-        if earlier and earlier != self._broadcast:
-            (self.folder / BLOBS / earlier).unlink()
+        digest = self._replace("broadcast", broadcast)
         if not self.announcement.since:
             self._announce()
-        return self._broadcast
+        return digest
+
+    def announce_model(self, rounds_done: int, weights: bytes) -> None:
+        if self._predicting:
+            model = self._predicting | {"weights": f"{BLOBS}/{self._replace('model', weights)}"}
+            self._announce(model=model, model_round=rounds_done)
 
     def announce_end(self) -> None:
         if not self.announcement.is_done:
             self._announce(is_done=True)
+
+    def _addresses(self, **files: pathlib.Path) -> dict[str, str]:
+        return {
+            kind: f"{BLOBS}/{self._keep(path.read_bytes())}" for kind, path in files.items() if path.exists()
+        }
+
+    def _replace(self, kind: str, data: bytes) -> str:
+        """The one before stays, for a device that has just been given its address."""
+        (kept := self._changing[kind]).append(digest := self._keep(data))
+        if len(kept) > 2 and (old := kept.pop(0)) not in itertools.chain(*self._changing.values()):
+            (self.folder / BLOBS / old).unlink()
+        return digest
 
     def close(self) -> None:
         if not self.announcement.since:
@@ -79,9 +104,9 @@ class Announcer:
             new.write_bytes(data)
         return digest
 
-    def _announce(self, *, is_done: bool = False) -> None:
+    def _announce(self, **changes: Any) -> None:
         """One job at a time holds a population's ledger, so the jobs that were announced before are over."""
-        self.announcement = dataclasses.replace(self.announcement, since=time.time(), is_done=is_done)
+        self.announcement = dataclasses.replace(self.announcement, since=time.time(), **changes)
         with staged(self.folder / _ANNOUNCEMENT) as new:
             new.write_text(json.dumps({"format_version": FORMAT_VERSION, **to_plain(self.announcement)}))
         for other in set(self.folder.parent.iterdir()) - {self.folder}:

@@ -172,6 +172,7 @@ class Gateway:
                 web.post("/job", self._job),
                 web.post("/task", self._task),
                 web.post("/result", self._result),
+                web.post("/model", self._model),
                 web.get(f"/{BLOBS}/{{digest:[0-9a-f]{{64}}}}", self._blob, allow_head=False),
                 web.get("/healthz", self._health),
                 web.options("/{path:.*}", self._preflight),
@@ -315,6 +316,13 @@ class Gateway:
         if (found := task.announcement).is_done:
             return answer("DONE")
         return answer("OK", job_id=found.job_id, job_name=found.population, job_data=found.programs)
+
+    async def _model(self, request: web.Request) -> web.Response:
+        *_, task = await self._poll(request, "job_name", "population")
+        if not (task and (model := task.announcement.model)):
+            return answer("NO_JOB", retry_wait=round(self._pacer.when_shed(), 2))
+        found = task.announcement
+        return answer("OK", 200, job_id=found.job_id, round=found.model_round, is_done=found.is_done, **model)
 
     async def _task(self, request: web.Request) -> web.Response:
         device, body, task = await self._poll(request, "job_id", "job_id")

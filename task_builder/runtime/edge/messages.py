@@ -19,6 +19,7 @@ class Report:
     total: bytes = b""  # In the layout and the encoding of an upload.
     # For each leaf: a number that grows with its reports, whether its gateway runs, and when its certificate ends.
     leaves: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
+    model_round: int = -1  # Of the model that the node has.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,10 @@ class Notice:
         default_factory=dict
     )  # Each leaf's newest report at the root.
 
+    # The trainable weights after the last round that is in the ledger, for devices to predict with.
+    model_round: int = -1
+    model: bytes = b""  # Left out for a node that has it.
+
     @property
     def codec(self) -> Codec:
         return Encoding[self.encoding].value
@@ -57,4 +62,6 @@ class Notice:
         )
 
     def as_answer_to(self, report: Report) -> "Notice":
-        return dataclasses.replace(self, broadcast=b"") if report.attempt == self.attempt else self
+        broadcast = b"" if report.attempt == self.attempt else self.broadcast
+        model = b"" if report.model_round == self.model_round else self.model
+        return dataclasses.replace(self, broadcast=broadcast, model=model)

@@ -10,11 +10,10 @@ from concurrent.futures import Future
 
 import numpy as np
 
-from ..device.manifest import MANIFEST, PROGRAM
 from ..server.rules import Rules
 from .announcements import Announcer
 from .messages import Notice, Report
-from .programs import Phase
+from .programs import LITERT, Phase
 
 SILENCE_SECONDS = 10  # After which a parent, a leaf or a gateway counts as away.
 _MOST_OFFERS = 2000  # In one report.
@@ -56,7 +55,13 @@ class Relay:
         with self._lock:
             total = b"" if self._total is None else self.notice.codec.to_bytes(self._total)
             report = Report(
-                self.notice.attempt, list(self._offers), self._claims, self._tickets, total, self._leaves
+                self.notice.attempt,
+                list(self._offers),
+                self._claims,
+                self._tickets,
+                total,
+                self._leaves,
+                self.notice.model_round,
             )
             self._leaves = {}
             self._start_report()
@@ -64,6 +69,8 @@ class Relay:
 
     def hear(self, notice: Notice) -> None:
         with self._lock:
+            if notice.model_round == self.notice.model_round:
+                notice = dataclasses.replace(notice, model=self.notice.model)
             if notice.attempt == self.notice.attempt:
                 self.notice = dataclasses.replace(notice, broadcast=self.notice.broadcast)
             else:
@@ -96,11 +103,7 @@ class Leaf(Relay):
     ) -> None:
         super().__init__()
         self._name, self._certificate_ends, self.phases = name, certificate_ends, Phase.load_all(assets)
-        programs = {
-            phase: {"manifest": each.folder / MANIFEST, "program": each.folder / PROGRAM}
-            for phase, each in self.phases.items()
-        }
-        self.announcer = Announcer(gateway_dir, Rules.load(assets), programs)
+        self.announcer = Announcer(gateway_dir, Rules.load(assets), assets / LITERT)
         self._reports = 0
         self._waiting: list[tuple[int, Future[None]]] = []  # For the root to hear the report of that number.
         self._held: dict[str, tuple[np.ndarray, Future[bool]]] = {}  # Uploads that are claimed, by device.
@@ -128,6 +131,8 @@ class Leaf(Relay):
         with self._lock:
             before = self.notice.heard.get(self._name, 0)
             super().hear(notice)
+            if notice.model:
+                self.announcer.announce_model(notice.model_round, notice.model)
             if notice.is_done:
                 self.announcer.announce_end()
             for device, (upload, outcome) in list(self._held.items()):

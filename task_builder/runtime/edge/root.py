@@ -11,17 +11,20 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
+from ..device.manifest import PREDICTION
+from ..round.checkpoints import decode_checkpoint
 from ..round.graphs import TRAINING, Role
 from ..round.runner import Runner
+from ..server import layout
 from ..server.activity import Activity
 from ..server.errors import MADE_WAY, JobError, TaskOver, TooFewParticipants
 from ..server.ledger import Ledger
-from ..server.replies import Arrays
+from ..server.replies import Arrays, trainable, weights_of
 from ..server.rounds import Gathered, run_rounds
 from ..server.rules import EvaluationRules, Rules, TrainingRules
 from .messages import Notice, Report
 from .nodes import SILENCE_SECONDS
-from .programs import Phase
+from .programs import LITERT, Phase
 
 _TICK_SECONDS = 0.1
 _SECONDS_BETWEEN_WARNINGS = 300
@@ -133,6 +136,8 @@ class Root:
         self._heard: dict[str, float] = {}  # When.
         self._have_served: set[str] = set()
         self._told: set[str] = set()
+        self._predicts = (assets / LITERT / PREDICTION).is_dir()
+        self._model = (-1, b"")  # The rounds done, and the weights after them.
         self._is_stopped = self._is_leaving = self._is_done = False
 
     def run(self, server_dir: pathlib.Path) -> None:
@@ -140,9 +145,20 @@ class Root:
         try:
             run_rounds(self._assets, server_dir, self._for_task)
         except TaskOver:  # The job that finished it may have had no time to tell the leaves.
-            self._is_done = True
+            self._end(server_dir)
             raise
+        self._end(server_dir)
+
+    def _end(self, server_dir: pathlib.Path) -> None:
+        folder = layout.task_folder(server_dir, Rules.load(self._assets))
+        if self._predicts and (rounds_done := layout.newest_checkpoint_round(folder)):
+            self._release(rounds_done, decode_checkpoint(layout.checkpoint(folder, rounds_done).read_bytes()))
         self._is_done = True
+
+    def _release(self, rounds_done: int, state: Arrays) -> None:
+        if self._predicts:
+            weights = trainable(weights_of(state)).values()
+            self._model = rounds_done, b"".join(each.astype("<f4").tobytes() for each in weights)
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -197,7 +213,10 @@ class Root:
                 self._told |= report.leaves.keys()
             heard = {name: number for name, (number, *_) in self._leaves.items()}
             self._changed.notify()
-        return dataclasses.replace(notice, heard=heard).as_answer_to(report)
+            model_round, model = self._model
+        return dataclasses.replace(notice, heard=heard, model_round=model_round, model=model).as_answer_to(
+            report
+        )
 
     def _for_task(self, rules: Rules, ledger: Ledger) -> "Root":
         self._rules, self._ledger = rules, ledger
@@ -207,6 +226,7 @@ class Root:
         known, training = self._phases[phase], self._rules.training if phase == TRAINING else None
         rules = training or self._rules.evaluation
         assert rules is not None
+        self._release(self._ledger.rounds_done, state)
         odds = training.sampling_odds if training else None
         notice = Notice(
             attempt=secrets.token_hex(16),

@@ -13,10 +13,12 @@ from task_builder.bundle import layout
 from task_builder.compiler.phases import Compiled, Emitted
 from task_builder.models.privacy_record import parse_record
 from task_builder.runtime.device.manifest import FIRST_BROADCAST
+from task_builder.runtime.device.terms import TERMS
 from task_builder.runtime.edge.programs import LITERT
 from task_builder.runtime.round.graphs import save_round
 from task_builder.runtime.server.rules import WEIGHTS, Rules
 from task_builder.targets.nvflare.carried_code import code_for
+from task_builder.targets.nvflare.device_terms import device_terms
 from task_builder.targets.nvflare.job.settings import ASSETS, POLL, TRAIN, VALIDATE
 from task_builder.targets.nvflare.rules import costs_by_round, identity, job_rules, record_rules, terms
 
@@ -47,6 +49,8 @@ def emit_edge(compiled: Compiled, folder: pathlib.Path) -> Emitted:
     rules = _write_job(compiled, folder)
     programs = folder / "app" / ASSETS / LITERT
     shutil.copytree(folder.with_name(LITERT), programs, ignore=shutil.ignore_patterns(FIRST_BROADCAST))
+    if stated := device_terms(compiled, rules, programs):
+        (programs / TERMS).write_text(stated.to_json(), encoding="utf-8")
     _copy_code(folder, _EDGE_MODULES)
     _write_configuration(folder, _edge_configuration(rules))
     return Emitted()

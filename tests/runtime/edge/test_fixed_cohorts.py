@@ -10,7 +10,7 @@ from task_builder.runtime.edge.messages import Notice, Report
 from task_builder.runtime.edge.root import Timeouts, _Attempt
 from task_builder.runtime.server.rules import EvaluationRules
 from tests import builds
-from tests.runtime.edge.tree import Tree, bundle, clock, token, until
+from tests.runtime.edge.tree import ANY_TASK, Tree, bundle, clock, token, until
 from tests.targets.nvflare.jobs import ledger_counts
 
 pytestmark = pytest.mark.slow
@@ -41,6 +41,8 @@ def run(folder, clock, examples=USUAL, conduct="", *, batched=False):
                 "test",
                 examples if name == ODD_ONE else USUAL,
                 token=token(name),
+                limits=ANY_TASK,
+                state_dir=folder / name,
                 on_problem=lambda *told: problems.append(told),
             )
             for index, name in enumerate(NAMES)

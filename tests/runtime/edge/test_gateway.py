@@ -26,7 +26,7 @@ from task_builder.targets.nvflare.deployment.metrics import collect_gateway
 from task_builder.targets.nvflare.job import settings as names
 from task_builder.targets.nvflare.job.gateway_settings import gateway_settings
 from tests import builds
-from tests.runtime.edge.tree import KEY, ORIGIN, Tree, bundle, fetch, public_pem, token, until
+from tests.runtime.edge.tree import ANY_TASK, KEY, ORIGIN, Tree, bundle, fetch, public_pem, token, until
 
 TRAINING = "mode: TRAINING_ONLY"
 
@@ -272,7 +272,7 @@ def test_an_unknown_key_is_waited_for_and_then_taken(tree, tmp_path):
     signed = jwt.encode({"sub": "a", "aud": "test", "exp": time.time() + 60}, new, "ES256", {"kid": "new"})
     (tmp_path / "key.pem").write_text(json.dumps({"keys": [listed[0] | {"kid": "old"}]}))
     until(lambda: tree.post("job", signed, {})[1]["status"] == "RETRY")
-    device = EdgeDevice(tree.urls[0], "test", {}, token=signed, on_problem=lambda *_: None)
+    device = EdgeDevice(tree.urls[0], "test", {}, limits=ANY_TASK, token=signed, on_problem=lambda *_: None)
     assert all(device.poll() for _ in range(5))  # The call goes on.
     (tmp_path / "key.pem").write_text(json.dumps({"keys": [listed[1] | {"kid": "new"}]}))
     until(lambda: tree.post("job", signed, {"job_name": "test"})[1]["status"] == "OK")

@@ -9,10 +9,10 @@ import pytest
 
 import task_builder
 from task_builder import DeviceError
-from task_builder.runtime.device import joining
+from task_builder.runtime.device import connection
 from task_builder.runtime.device.joining import EdgeDevice
 from tests import builds, numpy_rounds
-from tests.runtime.edge.tree import Tree, bundle, token, until
+from tests.runtime.edge.tree import ANY_TASK, Tree, bundle, token, until
 
 pytestmark = pytest.mark.slow
 TRAINING = "mode: TRAINING_ONLY"
@@ -27,7 +27,7 @@ def test_devices_that_join_in_one_call_train_as_numpy_does(algorithm, tmp_path):
         Tree(bundle(process=f"type: {algorithm}"), tmp_path) as tree,
         concurrent.futures.ThreadPoolExecutor(3) as pool,
     ):
-        settings = {"stop": stop, "on_result": lambda *result: results.append(result)}
+        settings = {"limits": ANY_TASK, "stop": stop, "on_result": lambda *result: results.append(result)}
         calls = [
             pool.submit(
                 task_builder.join_task, tree.urls[i % 2], "test", each, token=token(str(i)), **settings
@@ -53,7 +53,8 @@ def poll_until(devices, condition):
 def test_it_backs_off_while_the_server_is_away_and_goes_on_with_the_next_job(tmp_path):
     with Tree(bundle(more=TRAINING), tmp_path) as tree:
         devices = [
-            EdgeDevice(tree.urls[0], "test", each, token=token(str(i))) for i, each in enumerate(EXAMPLES)
+            EdgeDevice(tree.urls[0], "test", each, limits=ANY_TASK, token=token(str(i)))
+            for i, each in enumerate(EXAMPLES)
         ]
         poll_until(devices, tree.rounds_done)
     waits = [devices[0].poll() for _ in range(8)]
@@ -69,7 +70,7 @@ def test_it_backs_off_while_the_server_is_away_and_goes_on_with_the_next_job(tmp
 
 @pytest.mark.parametrize("it_arrives", [False, True])
 def test_a_result_is_sent_again_only_while_it_is_wanted_and_counts_once(it_arrives, tmp_path, monkeypatch):
-    request, lost = joining._request, set()
+    request, lost = connection._request, set()
 
     def lossy(sent):
         if not sent.full_url.endswith("/result"):
@@ -80,12 +81,13 @@ def test_a_result_is_sent_again_only_while_it_is_wanted_and_counts_once(it_arriv
         lost.add(sent.data)
         if it_arrives:
             request(sent)
-        return 502, b"<html>Bad gateway</html>"
+        return connection._Reply(502, b"<html>Bad gateway</html>")
 
-    monkeypatch.setattr(joining, "_request", lossy)
+    monkeypatch.setattr(connection, "_request", lossy)
     with Tree(bundle(more=TRAINING), tmp_path) as tree:
         devices = [
-            EdgeDevice(tree.urls[0], "test", each, token=token(str(i))) for i, each in enumerate(EXAMPLES)
+            EdgeDevice(tree.urls[0], "test", each, limits=ANY_TASK, token=token(str(i)))
+            for i, each in enumerate(EXAMPLES)
         ]
         poll_until(devices, tree.is_done)
     assert len(lost) == 9
@@ -95,17 +97,17 @@ def test_a_result_is_sent_again_only_while_it_is_wanted_and_counts_once(it_arriv
 
 
 def test_it_backs_off_from_uploads_that_keep_failing(tmp_path, monkeypatch):
-    request, failed = joining._request, []
+    request, failed = connection._request, []
 
     def without_results(sent):
         if not sent.full_url.endswith("/result"):
             return request(sent)
         failed.append(sent)
-        return 502, b"<html>Bad gateway</html>"
+        return connection._Reply(502, b"<html>Bad gateway</html>")
 
-    monkeypatch.setattr(joining, "_request", without_results)
+    monkeypatch.setattr(connection, "_request", without_results)
     with Tree(bundle(more=TRAINING), tmp_path) as tree:
-        device = EdgeDevice(tree.urls[0], "test", EXAMPLES[0], token=token("a"))
+        device = EdgeDevice(tree.urls[0], "test", EXAMPLES[0], limits=ANY_TASK, token=token("a"))
         poll_until([device], lambda: failed)
         assert [device.poll() for _ in range(6)][-1] >= 30
 
@@ -126,7 +128,7 @@ def test_what_waiting_cannot_mend_is_an_error(tmp_path):
         with pytest.raises(DeviceError, match="has expired"):
             task_builder.join_task(url, "test", EXAMPLES[0], token=expired)
         tokens = iter([expired, *[token("a")] * 3])
-        renewing = EdgeDevice(url, "test", EXAMPLES[0], token=lambda: next(tokens))
+        renewing = EdgeDevice(url, "test", EXAMPLES[0], limits=ANY_TASK, token=lambda: next(tokens))
         assert renewing.poll() and renewing.poll() and list(tokens) == []
     with pytest.raises(DeviceError, match="must start with https"):
         EdgeDevice("http://tasks.example.com", "test", EXAMPLES[0], token="secret")

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import functools
 import json
+import math
 import pathlib
 import socket
 import tempfile
@@ -19,6 +20,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from task_builder import DeviceLimits
 from task_builder.runtime.edge import root
 from task_builder.runtime.edge.gateway import GatewaySettings, open_gateway
 from task_builder.runtime.edge.leaf_server import open_leaf
@@ -34,6 +36,7 @@ from tests import builds
 
 KEY = ec.generate_private_key(ec.SECP256R1())
 ORIGIN = "https://app.example.com"
+ANY_TASK = DeviceLimits(total_epsilon=math.inf, allow_no_guarantee=True)  # These tasks have their noise off.
 PATIENT = Timeouts(600, 600, 0.2)
 _FOLDER = tempfile.TemporaryDirectory()
 
