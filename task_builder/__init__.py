@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from task_builder.api.deploy import DeployOptions as DeployOptions
     from task_builder.api.deploy import deploy as deploy
     from task_builder.api.export import export as export
+    from task_builder.api.keyholder import Keyholder as Keyholder
     from task_builder.api.plan import plan as plan
     from task_builder.api.rehearse import rehearse as rehearse
     from task_builder.api.simulate import simulate as simulate
@@ -70,6 +71,7 @@ _MODULES = {
     "DeviceLimits": "runtime.device.limits",
     "Diagnostic": "support.diagnostics",
     "InputError": "support.diagnostics",
+    "Keyholder": "api.keyholder",
     "Options": "api.check",
     "Planning": "report.sections.planning",
     "Recalibration": "local.runs.recalibration",

@@ -143,7 +143,8 @@ def test_devices_join_a_task(python, tmp_path):
 import concurrent.futures, json, sys, task_builder
 limits = task_builder.DeviceLimits(allow_no_guarantee=True)
 with concurrent.futures.ThreadPoolExecutor(3) as pool:
-    list(pool.map(lambda given: task_builder.join_task(sys.argv[1], "test", limits=limits, **given), json.loads(sys.argv[2])))
+    devices = json.loads(sys.argv[2])
+    list(pool.map(lambda given: task_builder.join_task(sys.argv[1], "test", limits=limits, **given), devices))
 """
     clients = builds.make_clients()
     devices = [

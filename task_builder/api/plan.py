@@ -178,11 +178,18 @@ def _variations(request: PrivacyRequest) -> Iterator[tuple[str, Changes]]:
         () if request.noise_multiplier else (request.target_epsilon / 2, request.target_epsilon * 2)
     ):
         yield f"ε = {epsilon:g}", {f"{_BUDGET}.dp_target_epsilon": epsilon}
+    if request.keyholder_key:
+        yield "No secure aggregation", {f"{_PRIVACY}.secure_aggregation": None}
 
 
 def _notes(config: spec_pb2.TaskConfig, request: PrivacyRequest, best: Choice) -> Iterator[str]:
     if _adapts(config) and not request.noise_multiplier:
         yield "The plan has a fixed clip norm, at your initial one. `build_task tune` finds a good one."
+    if request.keyholder_key:
+        yield (
+            "Secure aggregation makes the noise √2 times as large, since the operator and the keyholder each add all "
+            f"of it. A report goal of {math.ceil(request.noise_factor * request.report_goal):,} would make up for it."
+        )
     if best.bands:
         yield f"For its bands, the server keeps {8 * (best.bands - 1):,} bytes for each trainable parameter."
     is_plain = request.server == type(request.server)()
@@ -317,6 +324,8 @@ class _Search:
     def why_not_sampled(self) -> Iterator[str]:
         if self._privacy.noise_multiplier:
             yield "The spec gives noise_multiplier, so its mechanism stays. Remove that field to have both chosen."
+        elif self._privacy.HasField("secure_aggregation"):
+            yield "Sampling is left out: the operator would know who was drawn, so secure aggregation counts on none."
         elif not self._serving.keeps_separation:
             yield "Sampling and a longer separation are left out: they need edge or nvflare as the only servers."
         elif not self._serving.samples:

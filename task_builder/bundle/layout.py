@@ -19,3 +19,4 @@ ODP_TASK = "task.textproto"
 ODP_PLAN = "plan.pb"
 ODP_CLIENT_PLAN = "client_only_plan.pb"
 ODP_CHECKPOINT = "checkpoint.ckp"
+DEVICE_TERMS = "edge/app/task/litert/terms.json"  # Of a task with a guarantee.

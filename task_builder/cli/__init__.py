@@ -27,6 +27,7 @@ COMMANDS = {
     "status": "Show a task's rounds, leaves, ε spent and metrics, or list a server's tasks",
     "watch": "Keep a server's uploaded tasks running, by submitting their jobs again",
     "stop": "End an uploaded task for good",
+    "keyholder": "As the second party to secure aggregation: make keys, approve tasks, and serve",
     "serve": "Serve ODP's task builder HTTP API",
     "setup": "Fetch TensorFlow Federated ahead of time",
 }

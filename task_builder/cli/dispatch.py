@@ -16,7 +16,7 @@ from task_builder.support import toolchain
 from task_builder.support.diagnostics import InputError, TaskBuilderError, error
 from task_builder.support.disk import explaining_full_disk
 
-_RUN_ANYWHERE = ("check", "plan", "inspect")
+_RUN_ANYWHERE = ("check", "plan", "inspect", "keyholder")
 # The service has a temporary folder of its own, and the other commands need none.
 _USE_TEMPORARY_FILES = (
     "build",

@@ -13,7 +13,7 @@ _TRUTH = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": F
 class Parser(argparse.ArgumentParser):
     def __init__(self, name: str, description: str, commands: Mapping[str, str] | None = None) -> None:
         self._commands = commands or {}
-        listing = "".join(f"\n  {command:<10}{job}" for command, job in self._commands.items())
+        listing = "".join(f"\n  {command:<11}{job}" for command, job in self._commands.items())
         super().__init__(
             prog=name,
             description=f"{description}.",
@@ -59,6 +59,12 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}\n  help: see `{self.prog} --help`\n")
+
+
+def add_format_flag(parser: Parser) -> None:
+    parser.flag(
+        "format", "json prints the result as JSON, and nothing else", choices=("text", "json"), default="text"
+    )
 
 
 def from_flags(record: type[T], flags: argparse.Namespace) -> T:

@@ -41,7 +41,8 @@ class Accountant:
 
     @classmethod
     def for_plan(cls, plan: PrivacyPlan) -> "Accountant":
-        return cls(plan.request, plan.mechanism, plan.sampling, plan.strategy, plan.metrics)
+        metrics = plan.metrics and plan.metrics.times(1 / plan.request.noise_factor)
+        return cls(plan.request, plan.mechanism, plan.sampling, plan.strategy, metrics)
 
     @property
     def _groups(self) -> int:
@@ -162,7 +163,8 @@ class Accountant:
 
     def plan(self, noise: float) -> PrivacyPlan | None:
         """None when an adaptive clip's count would use up the whole budget, leaving none for the update."""
-        update_noise = noise
+        factor, metrics = self.request.noise_factor, self.metrics_noise(noise)
+        update_noise = noise * factor
         if count_stddev := self.clipped_count_stddev(noise):
             # A device moves the centred count by ½, so z⁻² = z_update⁻² + (2·count_stddev)⁻².
             count_share = noise / (2 * count_stddev)
@@ -180,7 +182,7 @@ class Accountant:
             gap=self.request.gap,
             participations=self.request.participations,
             epsilon=self.epsilon(noise),
-            metrics=self.metrics_noise(noise),
+            metrics=metrics and metrics.times(factor),
             total_epsilon=self.total_epsilon(noise) if self.request.total_target_epsilon else None,
         )
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import math
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
@@ -104,6 +105,9 @@ class MetricsNoise:
     training: float  # 0 for a task that only evaluates.
     evaluation: float | None
 
+    def times(self, factor: float) -> "MetricsNoise":
+        return MetricsNoise(self.training * factor, self.evaluation and self.evaluation * factor)
+
 
 @dataclasses.dataclass(frozen=True)
 class RecordSteps:
@@ -152,6 +156,12 @@ class PrivacyRequest:
     servers_sample: bool = False  # Whether every serving target does, when the spec states it.
     finds_statistics: bool = False  # The update is then a tally, and the clip norm its bound.
     sites_per_person: int = 1
+    keyholder_key: str = ""  # With secure aggregation: an X25519 key, in hexadecimal.
+
+    @property
+    def noise_factor(self) -> float:
+        """A sum's noise, over what ε counts on. The root and a keyholder each add all of that."""
+        return math.sqrt(2) if self.keyholder_key else 1.0
 
     @property
     def work(self) -> str:
@@ -229,14 +239,14 @@ class PrivacyPlan:
     mechanism: Mechanism
     sampling: Sampling
     noise_multiplier: float  # For the update and an adaptive clip's count together.
-    # What is left of it on the update once an adaptive clip has had its share.
+    # All the noise on the update: less an adaptive clip's share, and times the request's noise_factor.
     update_noise_multiplier: float
     clipped_count_stddev: float | None  # Set for the adaptive mechanisms.
     parameters: Parameters
     gap: int  # A device that joins round x may next join round x + gap.
     participations: int  # The most rounds that one device joins.
     epsilon: float
-    metrics: MetricsNoise | None = None
+    metrics: MetricsNoise | None = None  # Times the noise_factor too.
     total_epsilon: float | None = None  # Set if the request limits it.
 
     @property

@@ -379,7 +379,7 @@ class Evaluation(_message.Message):
     def __init__(self, source_training_population: _Optional[str] = ..., checkpoint_selector: _Optional[str] = ..., evaluation_traffic: _Optional[float] = ..., report_goal: _Optional[int] = ..., over_selection_rate: _Optional[float] = ..., example_selector_uri: _Optional[str] = ..., artifact_building: _Optional[_Union[ArtifactBuilding, _Mapping]] = ..., source_training_task_id: _Optional[int] = ..., max_participations: _Optional[int] = ...) -> None: ...
 
 class DifferentialPrivacy(_message.Message):
-    __slots__ = ("type", "noise_multiplier", "clip_norm", "init_clip_norm", "sampling", "population_size", "max_participations", "clipped_count_stddev", "release_only_noised_values", "blt_decays", "blt_scales", "metrics_share", "metrics_cap", "earlier_tasks", "unit", "records_per_site", "bands", "band_coefficients", "noise_tuned_for", "exact_metrics", "public_data_tasks", "max_examples_per_participant", "persons_per_site", "max_examples_per_person", "sites_per_person", "sites")
+    __slots__ = ("type", "noise_multiplier", "clip_norm", "init_clip_norm", "sampling", "population_size", "max_participations", "clipped_count_stddev", "release_only_noised_values", "blt_decays", "blt_scales", "metrics_share", "metrics_cap", "earlier_tasks", "unit", "records_per_site", "bands", "band_coefficients", "noise_tuned_for", "exact_metrics", "public_data_tasks", "max_examples_per_participant", "persons_per_site", "max_examples_per_person", "sites_per_person", "sites", "secure_aggregation")
     TYPE_FIELD_NUMBER: _ClassVar[int]
     NOISE_MULTIPLIER_FIELD_NUMBER: _ClassVar[int]
     CLIP_NORM_FIELD_NUMBER: _ClassVar[int]
@@ -406,6 +406,7 @@ class DifferentialPrivacy(_message.Message):
     MAX_EXAMPLES_PER_PERSON_FIELD_NUMBER: _ClassVar[int]
     SITES_PER_PERSON_FIELD_NUMBER: _ClassVar[int]
     SITES_FIELD_NUMBER: _ClassVar[int]
+    SECURE_AGGREGATION_FIELD_NUMBER: _ClassVar[int]
     type: DpAggregator.Enum
     noise_multiplier: float
     clip_norm: float
@@ -432,7 +433,14 @@ class DifferentialPrivacy(_message.Message):
     max_examples_per_person: int
     sites_per_person: int
     sites: _containers.RepeatedCompositeFieldContainer[Site]
-    def __init__(self, type: _Optional[_Union[DpAggregator.Enum, str]] = ..., noise_multiplier: _Optional[float] = ..., clip_norm: _Optional[float] = ..., init_clip_norm: _Optional[float] = ..., sampling: _Optional[_Union[Sampling.Enum, str]] = ..., population_size: _Optional[int] = ..., max_participations: _Optional[int] = ..., clipped_count_stddev: _Optional[float] = ..., release_only_noised_values: bool = ..., blt_decays: _Optional[_Iterable[float]] = ..., blt_scales: _Optional[_Iterable[float]] = ..., metrics_share: _Optional[float] = ..., metrics_cap: _Optional[float] = ..., earlier_tasks: _Optional[_Iterable[str]] = ..., unit: _Optional[_Union[PrivacyUnit.Enum, str]] = ..., records_per_site: _Optional[int] = ..., bands: _Optional[int] = ..., band_coefficients: _Optional[_Iterable[float]] = ..., noise_tuned_for: _Optional[_Union[NoiseTuning.Enum, str]] = ..., exact_metrics: bool = ..., public_data_tasks: _Optional[_Iterable[str]] = ..., max_examples_per_participant: _Optional[int] = ..., persons_per_site: _Optional[int] = ..., max_examples_per_person: _Optional[int] = ..., sites_per_person: _Optional[int] = ..., sites: _Optional[_Iterable[_Union[Site, _Mapping]]] = ...) -> None: ...
+    secure_aggregation: SecureAggregation
+    def __init__(self, type: _Optional[_Union[DpAggregator.Enum, str]] = ..., noise_multiplier: _Optional[float] = ..., clip_norm: _Optional[float] = ..., init_clip_norm: _Optional[float] = ..., sampling: _Optional[_Union[Sampling.Enum, str]] = ..., population_size: _Optional[int] = ..., max_participations: _Optional[int] = ..., clipped_count_stddev: _Optional[float] = ..., release_only_noised_values: bool = ..., blt_decays: _Optional[_Iterable[float]] = ..., blt_scales: _Optional[_Iterable[float]] = ..., metrics_share: _Optional[float] = ..., metrics_cap: _Optional[float] = ..., earlier_tasks: _Optional[_Iterable[str]] = ..., unit: _Optional[_Union[PrivacyUnit.Enum, str]] = ..., records_per_site: _Optional[int] = ..., bands: _Optional[int] = ..., band_coefficients: _Optional[_Iterable[float]] = ..., noise_tuned_for: _Optional[_Union[NoiseTuning.Enum, str]] = ..., exact_metrics: bool = ..., public_data_tasks: _Optional[_Iterable[str]] = ..., max_examples_per_participant: _Optional[int] = ..., persons_per_site: _Optional[int] = ..., max_examples_per_person: _Optional[int] = ..., sites_per_person: _Optional[int] = ..., sites: _Optional[_Iterable[_Union[Site, _Mapping]]] = ..., secure_aggregation: _Optional[_Union[SecureAggregation, _Mapping]] = ...) -> None: ...
+
+class SecureAggregation(_message.Message):
+    __slots__ = ("keyholder_key",)
+    KEYHOLDER_KEY_FIELD_NUMBER: _ClassVar[int]
+    keyholder_key: str
+    def __init__(self, keyholder_key: _Optional[str] = ...) -> None: ...
 
 class Site(_message.Message):
     __slots__ = ("name", "size")

@@ -70,7 +70,7 @@ class Tally:
     def _stddev(self, plan: PrivacyPlan) -> float:
         """Of a round's sum. Each site adds noise of its own."""
         return (
-            plan.noise_multiplier
+            plan.update_noise_multiplier
             * self.bound
             * math.sqrt(plan.request.report_goal if plan.request.records else 1)
         )

@@ -59,6 +59,9 @@ _EDGE = Target(
     keeps_frozen_weights=True,
     trust="That server is NVFlare's root and its leaves, with whatever ends TLS in front of them. The operator's "
     "sign-in service is trusted to give each device one identity, for the whole task.",
+    aggregates_securely=True,
+    device_limits="Whatever the server asks, the browser and Python clients keep the separation, the caps and the "
+    "clip themselves, and a total ε that the app sets over all tasks.",
     needs=(_LITERT.name,),
     limits=deferred(f"{__name__}.nvflare.limits:check_edge"),
     emit=deferred(f"{__name__}.nvflare.emitter:emit_edge"),

@@ -24,7 +24,7 @@ from task_builder.runtime.data import encode_examples
 from task_builder.runtime.data.examples import limits, range_of
 from task_builder.runtime.device import manifest as names
 from task_builder.runtime.device.client import Arrays, in_litert, play
-from task_builder.runtime.device.manifest import DeviceError, Feature, Layout, Manifest
+from task_builder.runtime.device.manifest import DeviceError, Encoding, Feature, Layout, Manifest
 from task_builder.runtime.device.vocabulary import IDS, TEXT, Vocabulary
 from task_builder.runtime.raw_columns import prepared
 from task_builder.runtime.round.graphs import TRAINING, Graph
@@ -78,6 +78,9 @@ def _emit_phase(
             draws_size=signatures.draws_size(pieces),
             broadcast=Layout.of((port.name, port.fixed_shape) for port in pieces.broadcast),
             upload=Layout.of((port.name, port.fixed_shape) for port in round_.client.outputs),
+            upload_encoding=Encoding.MASKED_INT32
+            if task.privacy and task.privacy.request.keyholder_key
+            else Encoding.FLOAT32,
         )
         warnings = _try(program, manifest, calls, runner, broadcast)
 

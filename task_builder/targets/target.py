@@ -33,6 +33,8 @@ class Target:
     remarks: Mapping[Condition, str] = dataclasses.field(default_factory=dict)
     noise: NoiseSource = NoiseSource.GRAPH
     clips_again: bool = False  # Whether its server clips each update, whatever the participant did.
+    aggregates_securely: bool = False  # When the spec asks for it.
+    device_limits: str = ""  # What its devices keep themselves, in sentences.
     over_selects: bool = True
     evaluates_once: bool = False  # In a task that only evaluates: the given model, and not each checkpoint.
     trust: str = ""  # Who else must be trusted, in sentences.
@@ -65,6 +67,7 @@ def serving_of(targets: Sequence[Target]) -> Serving:
         keeps_separation=not any(target.lacks(Condition.SEPARATION) for target in servers),
         over_selects=any(target.over_selects for target in servers or targets),
         evaluates_once=bool(servers) and all(target.evaluates_once for target in servers),
+        aggregates_securely=bool(servers) and all(target.aggregates_securely for target in servers),
     )
 
 

@@ -7,9 +7,8 @@ import sys
 from typing import TYPE_CHECKING
 
 import task_builder
-from task_builder.cli.commands.check import add_format_flag
 from task_builder.cli.console import Console
-from task_builder.cli.flags import Parser, from_flags
+from task_builder.cli.flags import Parser, add_format_flag, from_flags
 from task_builder.support.diagnostics import InputError, printable
 
 if TYPE_CHECKING:

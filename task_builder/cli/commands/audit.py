@@ -5,9 +5,8 @@ import dataclasses
 import json
 import os
 
-from task_builder.cli.commands.check import add_format_flag
 from task_builder.cli.console import Console
-from task_builder.cli.flags import Parser
+from task_builder.cli.flags import Parser, add_format_flag
 from task_builder.support.diagnostics import TaskBuilderError, printable
 
 

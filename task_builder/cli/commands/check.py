@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import task_builder
 from task_builder.cli.console import Console
-from task_builder.cli.flags import Parser, from_flags
+from task_builder.cli.flags import Parser, add_format_flag, from_flags
 from task_builder.support.diagnostics import Diagnostic, Location, Severity
 from task_builder.targets import DEFAULT_TARGETS, TARGETS
 
@@ -48,12 +48,6 @@ def run(flags: argparse.Namespace, console: Console) -> None:
 
 if TYPE_CHECKING:
     from task_builder.proto.report_pb2 import TaskReport
-
-
-def add_format_flag(parser: Parser) -> None:
-    parser.flag(
-        "format", "json prints the result as JSON, and nothing else", choices=("text", "json"), default="text"
-    )
 
 
 def show_report(report: "TaskReport", format_: str, console: Console) -> None:

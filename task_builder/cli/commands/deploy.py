@@ -5,9 +5,8 @@ import dataclasses
 import json
 
 import task_builder
-from task_builder.cli.commands.check import add_format_flag
 from task_builder.cli.console import Console
-from task_builder.cli.flags import Parser, comma_separated, from_flags
+from task_builder.cli.flags import Parser, add_format_flag, comma_separated, from_flags
 
 _TEXTS = {
     "root": ("HOST", "the name that leads to the root (default: localhost, which puts all on one machine)"),

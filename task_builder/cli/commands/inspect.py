@@ -9,9 +9,8 @@ from collections.abc import Sequence
 
 import task_builder
 from task_builder.bundle import layout
-from task_builder.cli.commands.check import add_format_flag
 from task_builder.cli.console import Console
-from task_builder.cli.flags import Parser
+from task_builder.cli.flags import Parser, add_format_flag
 from task_builder.support.diagnostics import Diagnostic, InputError, Location, error, printable, warning
 
 _MOST_NAMED = 5

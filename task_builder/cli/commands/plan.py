@@ -7,9 +7,9 @@ import pathlib
 from typing import TYPE_CHECKING
 
 import task_builder
-from task_builder.cli.commands.check import add_format_flag, use_one_thread
+from task_builder.cli.commands.check import use_one_thread
 from task_builder.cli.console import Console
-from task_builder.cli.flags import Parser
+from task_builder.cli.flags import Parser, add_format_flag
 
 if TYPE_CHECKING:
     from task_builder.report.sections.planning import Planning

@@ -4,10 +4,9 @@ import argparse
 import json
 
 from task_builder.bundle import layout
-from task_builder.cli.commands.check import add_format_flag
 from task_builder.cli.commands.simulate import add_data_flags
 from task_builder.cli.console import Console
-from task_builder.cli.flags import Parser, from_flags
+from task_builder.cli.flags import Parser, add_format_flag, from_flags
 from task_builder.cli.run_display import for_json, played, show_run
 from task_builder.local.runs.options import RehearsalOptions
 from task_builder.local.runs.run_folder import Simulation

@@ -5,10 +5,9 @@ import dataclasses
 import json
 
 import task_builder
-from task_builder.cli.commands.check import add_format_flag
 from task_builder.cli.commands.upload import add_nvflare_flags
 from task_builder.cli.console import Console
-from task_builder.cli.flags import Parser
+from task_builder.cli.flags import Parser, add_format_flag
 
 
 def add_flags(parser: Parser) -> None:

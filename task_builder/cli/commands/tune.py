@@ -6,10 +6,10 @@ import json
 import shlex
 
 import task_builder
-from task_builder.cli.commands.check import add_format_flag, add_spec_flags
+from task_builder.cli.commands.check import add_spec_flags
 from task_builder.cli.commands.simulate import add_reading_flags
 from task_builder.cli.console import Console
-from task_builder.cli.flags import Parser, from_flags
+from task_builder.cli.flags import Parser, add_format_flag, from_flags
 from task_builder.local.runs.options import DEFAULT_COHORT, TuneOptions
 from task_builder.local.tune.results import Trial, Tuning
 from task_builder.runtime.round.kernels import set_tensorflow_defaults

@@ -4,9 +4,8 @@ import argparse
 import dataclasses
 import json
 
-from task_builder.cli.commands.check import add_format_flag
 from task_builder.cli.console import Console
-from task_builder.cli.flags import Parser, from_flags
+from task_builder.cli.flags import Parser, add_format_flag, from_flags
 
 
 def add_flags(parser: Parser) -> None:

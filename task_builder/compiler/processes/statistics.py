@@ -192,7 +192,7 @@ def _added_as_they_come(variance: float) -> tuple[Any, Any]:
 
 def compose_statistics(tally: Tally, model: Model, training: Training) -> tff.templates.IterativeProcess:
     plan = training.privacy
-    variance = (plan.noise_multiplier * tally.bound) ** 2 if plan else 0.0
+    variance = (plan.update_noise_multiplier * tally.bound) ** 2 if plan else 0.0
 
     @tff.tensorflow.computation
     def root() -> Frontier:

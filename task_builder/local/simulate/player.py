@@ -24,7 +24,8 @@ from task_builder.models.vocabularies import UNKNOWN_TOKEN
 from task_builder.proto import plan_pb2
 from task_builder.report.sections.simulation import EXACT
 from task_builder.runtime.data import Clients
-from task_builder.runtime.device.manifest import DeviceError, VocabularyError
+from task_builder.runtime.device.manifest import MANIFEST, DeviceError, Manifest, VocabularyError
+from task_builder.runtime.device.terms import TaskTerms
 from task_builder.runtime.round import graphs
 from task_builder.runtime.round.graphs import CLIP_MARGIN, Role, with_role
 from task_builder.runtime.round.runner import MISFITS, Program, Runner, Values
@@ -103,6 +104,7 @@ class RoundPlayer:
             self._clip_norm or (self.runner.round.excess and self.runner.round.schema.label)
         )
         self._update = [port.name for port in with_role(client.outputs, Role.UPDATE)]
+        self._rounding = _rounding(bundle, phase) if isinstance(bundle, Bundle) else None
         self._threads = len(os.sched_getaffinity(0))
         self._pool = concurrent.futures.ThreadPoolExecutor(self._threads)
 
@@ -163,7 +165,7 @@ class RoundPlayer:
                 norms.append(math.sqrt(sum(float(np.square(upload[name]).sum()) for name in self._update)))
             if self._vector:  # Every client here has examples, so it sends zeros only if it is not finite.
                 silent.append(not upload[self._vector][0])
-            return upload
+            return self._rounding(upload) if self._rounding else upload
 
         def uploads() -> Iterator[Values]:
             """In the cohort's order, so that the sums repeat exactly, and with only a few in memory."""
@@ -202,6 +204,15 @@ class RoundPlayer:
             metrics[CLIPPED_SHARE] = float(np.mean(np.array(norms) > 1)) if norms else math.nan
             on_norms(norms)
         return state, metrics | local
+
+
+def _rounding(bundle: Bundle, phase: str) -> Callable[[Values], Values] | None:
+    """With secure aggregation, a device sends whole steps. The graphs already have both parties' noise."""
+    if not bundle.report.privacy.keyholder_key:
+        return None
+    own = TaskTerms.from_json((bundle.path / layout.DEVICE_TERMS).read_bytes()).phases[phase]
+    form = Manifest.from_json((bundle.path / "litert" / phase / MANIFEST).read_bytes()).upload
+    return lambda upload: form.unpack(own.from_steps(own.in_steps(form.pack(upload))).astype(np.float32))
 
 
 def _with_excess(round_: graphs.Round) -> graphs.Round:

@@ -10,6 +10,11 @@ from task_builder.report.statement.privacy_wording import participant
 from task_builder.support.diagnostics import sentence
 from task_builder.targets.target import NoiseSource, Target
 
+_DEVICE_RECORD = (
+    "Clearing a browser's storage, or an app's, erases the device's own record of what it has joined. Only the "
+    "server's limits then hold. A device cannot see the noise, so it believes the ε that the task states."
+)
+
 
 def conditions(plan: PrivacyPlan, targets: Sequence[Target]) -> tuple[list[str], list[str]]:
     """The assumptions, and what is enforced. A condition that only some targets enforce is in both."""
@@ -24,6 +29,11 @@ def conditions(plan: PrivacyPlan, targets: Sequence[Target]) -> tuple[list[str],
             text += f" Only {' or '.join(target.server for target in keepers)} makes sure of this."
         remarks = (_remark(condition, target) for target in targets if condition and target not in keepers)
         assumptions.append(" ".join(filter(None, [text, *remarks])))
+    if not plan.request.exact_metrics and (
+        kept := [each.device_limits for each in targets if each.device_limits]
+    ):
+        enforced += kept
+        assumptions += _of_secure_aggregation(plan) if plan.request.keyholder_key else [_DEVICE_RECORD]
     if enforced:
         assumptions += [
             f"Whoever runs the {target.title} process must keep to what is listed as enforced."
@@ -31,6 +41,22 @@ def conditions(plan: PrivacyPlan, targets: Sequence[Target]) -> tuple[list[str],
             if not target.server
         ]
     return assumptions, enforced
+
+
+def _of_secure_aggregation(plan: PrivacyPlan) -> list[str]:
+    return [
+        f"The app pins the keys of the keyholder whose X25519 key starts with {plan.request.keyholder_key[:16]}, and "
+        "its own code is honest. Whoever serves a web app's code can change it at each visit.",
+        "Against the operator, only the device's own record keeps the separation and the caps. Clearing a browser's "
+        "storage, or an app's, erases it, and Safari does so after seven days without a visit. That device can then "
+        "be asked for the whole task again, so it counts as two.",
+        "The keyholder has checked that the programs in the terms that it signs come from this task's spec and model, "
+        "and keeps its keys, its noise and its ledger to itself.",
+        "The operator still sees who polls and takes part, and when, and how long each device takes.",
+        "A leaf cannot clip a masked update again, so one dishonest device can spoil each round that it is invited "
+        "to. That costs accuracy, and no privacy.",
+        "No outside audit of the protocol or its code has been done.",
+    ]
 
 
 def _remark(condition: Condition, target: Target) -> str:

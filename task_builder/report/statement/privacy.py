@@ -78,6 +78,8 @@ def privacy_report(
     else:
         report.MergeFrom(_participant_statement(plan, targets, guarantee))
         report.mechanism.clip_norm = report.metrics.bound
+    if plan.request.keyholder_key or (steps and not plan.request.exact_metrics):
+        report.epsilon_against_server, report.keyholder_key = plan.epsilon, plan.request.keyholder_key
     if task.data.columns:
         report.assumptions.append(columns.PUBLIC)
     guarantee.write_into(report)

@@ -60,12 +60,19 @@ def summary(plan: PrivacyPlan, targets: Sequence[Target], guarantee: Guarantee) 
 
 
 def trust(plan: PrivacyPlan, targets: Sequence[Target]) -> str:
+    if plan.request.keyholder_key:
+        return (
+            "The server's operator and the keyholder must not collude. Devices mask all that they send, so the "
+            "operator sees only sums that hold the keyholder's noise. The keyholder sees no update, and what is "
+            "released holds the operator's noise too. This task's ε holds against either of them alone, and against "
+            "anyone who sees its results. Together they could read each device's update."
+        )
     if plan.request.only_evaluates or plan.request.finds_statistics:
         sent, given = ("metrics", "metrics") if plan.request.only_evaluates else ("tally", "statistics")
         text = f"The server is trusted: it sees each participant's {sent} before any noise, and it draws the noise."
         text += "".join(f" {target.trust}" for target in targets if target.trust)
         return f"{text} The guarantee is against anyone who sees the {given} that it gives."
-    text = "The server is trusted: it sees each individual update before any noise, and it draws the noise."
+    text = "The server is trusted: its operator sees each update before any noise, and it draws the noise."
     if not all(target.clips_again for target in targets):
         text += " Devices are trusted to clip their own updates."
     text += "".join(
@@ -144,6 +151,8 @@ def noise(plan: PrivacyPlan, targets: Sequence[Target], figures: PrivacyReport.N
             f"Each coordinate of each round's mean update gets independent noise of standard deviation "
             f"{figures.mean_update_stddev:.4g}, which adds up to {total} by the last round."
         )
+    if plan.request.keyholder_key:
+        text += " These figures are of the operator's and the keyholder's noise together: √2 times what ε counts on."
     if plan.mechanism.adaptive:
         text += " These figures are for the initial clip norm, and scale with the clip norm as it adapts."
     if plan.samples_as_stated and _samplers(targets):

@@ -136,6 +136,14 @@ def _figures(report: TaskReport) -> tuple[Figure, ...]:
         ]
     if is_sampled(report) and not any(condition.field == SAMPLING for condition in privacy.conditions):
         figures.append(Figure("ε without sampling", at_most(privacy.epsilon_without_sampling)))
+    if privacy.keyholder_key:
+        figures.append(
+            Figure(
+                "ε against the operator",
+                at_most(privacy.epsilon_against_server),
+                privacy.epsilon > privacy.target_epsilon,
+            )
+        )
     limit = privacy.total_target_epsilon
     is_bounded = any(not condition.unbounded for condition in privacy.conditions)
     if privacy.HasField("unconditional_total_epsilon") and is_bounded:

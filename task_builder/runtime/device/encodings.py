@@ -26,3 +26,10 @@ class Codec:
 
     def from_bytes(self, data: bytes) -> np.ndarray:
         return np.frombuffer(data, self.sent_as)
+
+
+class Masked(Codec):
+    """For secure aggregation. Its hooks need keys and state, so joining.py and edge/unmasking.py have them."""
+
+    sent_as = added_as = "<u4"
+    is_readable = False

@@ -8,16 +8,18 @@ import os
 import pathlib
 import random
 import threading
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..secure.keys import is_signed, signing_keys
+from ..secure.masks import masked, seed_info
 from .client import Call, checked_manifest, in_litert, play_columns, usable_columns
 from .connection import Connection, Interrupted, Token
 from .limits import Declined, DeviceLimits, Invitation, Record, Result, Spending, default_state_dir, task_key
-from .manifest import DeviceError, Manifest
+from .manifest import DeviceError, Encoding, Manifest
 from .terms import TaskTerms
 
 Examples = Mapping[str, ArrayLike] | Callable[[], Mapping[str, ArrayLike]]
@@ -26,6 +28,7 @@ OnProblem = Callable[[str, str], None]
 
 _PHASES = ("training", "evaluation")
 _LONGEST_BACKOFF = 60.0
+_MOST_RESENDS = 3
 
 _log = logging.getLogger(__name__)
 
@@ -43,6 +46,7 @@ def join_task(
     on_problem: OnProblem | None = None,
     limits: DeviceLimits | None = None,
     state_dir: str | os.PathLike[str] | None = None,
+    keyholder_keys: str | None = None,
 ) -> None:
     """Takes part as one device until the task is done, or `stop` is set. A lost connection is tried again for ever.
 
@@ -64,6 +68,8 @@ def join_task(
         limits: What all tasks together may cost this device.
         state_dir: Where it keeps its record of the rounds that it has joined. By default, a folder for the token's
             subject under the user's state folder.
+        keyholder_keys: The text of one or more keyholder.pub, which must come with the app and not from the server.
+            The device then joins only tasks that one of them has signed, and masks all that it sends.
 
     Raises:
         DeviceError: The task is beyond `limits`, the program cannot be loaded, or the server refuses the token.
@@ -80,6 +86,7 @@ def join_task(
         on_problem=on_problem,
         limits=limits,
         state_dir=state_dir,
+        keyholder_keys=keyholder_keys,
         stop=stop,
     )
     while not stop.is_set() and (seconds := device.poll()) is not None:
@@ -147,6 +154,7 @@ class EdgeDevice:
         on_problem: OnProblem | None = None,
         limits: DeviceLimits | None = None,
         state_dir: str | os.PathLike[str] | None = None,
+        keyholder_keys: str | None = None,
         record: Record | None = None,
         stop: threading.Event | None = None,
     ) -> None:
@@ -158,9 +166,19 @@ class EdgeDevice:
         self._programs, self._on_result = programs or Programs(), on_result or (lambda *_: None)
         self._on_problem = on_problem or (lambda phase, why: _log.warning(f"in {phase}, {why}"))
         self._limits, self._state_dir, self._known_record = limits or DeviceLimits(), state_dir, record
+        self._pinned = None if keyholder_keys is None else signing_keys(str(keyholder_keys).encode())
+        if self._pinned == []:
+            raise DeviceError("keyholder_keys has no public Ed25519 key; give the text of a keyholder.pub")
+        if self._pinned and not (state_dir or record):
+            raise DeviceError(
+                "keyholder_keys needs a state_dir: the default follows the token, which the operator issues"
+            )
         self._job: _Job | None = None
+        self._unanswered: tuple[str, int, dict[str, Any]] | None = (
+            None  # A result that was told to come back.
+        )
         self._open_phases: list[str] = []
-        self._failures = 0
+        self._failures = self._resends = 0
 
     @property
     def _record(self) -> Record:
@@ -190,6 +208,8 @@ class EdgeDevice:
 
     def _step(self) -> bool:
         post = self._connection.post
+        if self._unanswered:
+            return self._send(*self._unanswered)
         if not self._job:
             job = post("job", {"job_name": self._population, "capabilities": {"methods": ["litert"]}})
             if job["status"] == "DONE":
@@ -219,7 +239,17 @@ class EdgeDevice:
         except Declined as reason:
             _tell(self._on_problem, phase, f"this device declines round {number:,}: {reason}")
             raise Interrupted(str(reason)) from None
-        answer = post("result", fields | {"result": result})
+        return self._send(phase, number, fields | {"result": result})
+
+    def _send(self, phase: str, number: int, fields: dict[str, Any]) -> bool:
+        self._unanswered, self._resends = None, self._resends + 1 if self._unanswered else 0
+        try:
+            answer = self._connection.post("result", fields)
+        except Interrupted as pause:
+            # A poll in between might be shed until after the round's deadline.
+            if pause.status == "RETRY" and self._resends < _MOST_RESENDS:
+                self._unanswered = phase, number, fields
+            raise
         _tell(self._on_result, phase, number, answer["status"] == "OK")
         return answer["status"] == "DONE"
 
@@ -235,14 +265,37 @@ class EdgeDevice:
                     for n, each in files.items()
                 ):
                     raise DeviceError("the server offers a program that the task's terms do not name")
+            self._require_signature(terms, [each.get("signature") for each in job["job_data"].values()])
             self._record.admit(self._population, terms)
             manifests = {phase: self._programs.load(each, fetch)[0] for phase, each in files.items()}
+            if any(
+                (each.upload_encoding is Encoding.MASKED_INT32) != bool(self._pinned)
+                for each in manifests.values()
+            ):
+                raise DeviceError("the task's terms and its program disagree about secure aggregation")
             taken = _Job(job["job_id"], files, terms)
         for phase, manifest in manifests.items():
             with self._kept_from_the_server(phase):
                 self._columns(phase, manifest)
         self._note_open_phases(taken)
         return taken
+
+    def _require_signature(self, terms: TaskTerms | None, signatures: Sequence[object]) -> None:
+        """Before anything of the task is loaded: a crafted program could read examples through its running time."""
+        name, is_secure = repr(self._population), bool(terms and terms.secure_aggregation)
+        if not self._pinned:
+            if is_secure:
+                raise DeviceError(
+                    f"the task of {name} uses secure aggregation; give its keyholder's keyholder_keys"
+                )
+        elif not (terms and is_secure):
+            raise DeviceError(
+                f"the task of {name} has no secure aggregation, and this app sends nothing unmasked"
+            )
+        elif terms.population_name != self._population or not is_signed(
+            terms.digest, signatures[0], self._pinned
+        ):
+            raise DeviceError(f"no keyholder that this app knows has signed the terms of {name}")
 
     def _note_open_phases(self, job: _Job) -> None:
         left = self._record.open_phases(job.terms) if job.terms else job.files
@@ -290,12 +343,20 @@ class EdgeDevice:
                 columns = {name: column[order] for name, column in columns.items()}
             made = play_columns(manifest, call, broadcast, columns, count, chance).reshape(upload.shape)
             upload = job.terms.phases[invitation.phase].bounded(made, broadcast) if job.terms else made
-        codec = manifest.upload_encoding.value
-        result = self._record.commit(
-            invitation, {"upload": base64.b64encode(codec.to_bytes(codec.encode(upload))).decode()}
-        )
+        result = self._record.commit(invitation, _encoded(upload, manifest, invitation))
         self._note_open_phases(job)
         return result
+
+
+def _encoded(upload: np.ndarray, manifest: Manifest, invitation: Invitation) -> Result:
+    if (terms := invitation.terms) and (secure := terms.secure_aggregation):
+        info = seed_info(terms.digest, invitation.phase, invitation.round)
+        vector, seed = masked(terms.phases[invitation.phase].in_steps(upload), secure.keyholder_key, info)
+        parts = {"upload": vector, "seed": seed}
+    else:
+        codec = manifest.upload_encoding.value
+        parts = {"upload": codec.to_bytes(codec.encode(upload))}
+    return {name: base64.b64encode(data).decode() for name, data in parts.items()}
 
 
 @contextlib.contextmanager

@@ -192,7 +192,8 @@ class Record:
                 return earlier
             self._count(database, invitation.key, invitation.population, invitation.terms)
             database.execute(
-                "INSERT INTO phases VALUES (?, ?, 1, ?, ?, ?) ON CONFLICT (key, phase) DO UPDATE SET joined = joined + 1, "
+                "INSERT INTO phases VALUES (?, ?, 1, ?, ?, ?) ON CONFLICT (key, phase) DO UPDATE "
+                "SET joined = joined + 1, "
                 "last_round = excluded.last_round, broadcast = excluded.broadcast, result = excluded.result",
                 (
                     invitation.key,

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..raw_columns import Column
 from ..stored import NewerFormatError, from_plain, to_plain, versioned
-from .encodings import Codec
+from .encodings import Codec, Masked
 from .vocabulary import Vocabulary
 
 FORMAT_VERSION = 3  # 1 has no vocabularies, and 2 no raw columns.
@@ -27,6 +27,7 @@ class Encoding(enum.Enum):
     """Of an upload, on its way to the sum."""
 
     FLOAT32 = Codec()
+    MASKED_INT32 = Masked()
 
 
 class DeviceError(Exception):

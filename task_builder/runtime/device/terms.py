@@ -1,6 +1,8 @@
 """terms.json: what a task's guarantee asks of each device. docs/devices.md describes each field."""
 
 import dataclasses
+import hashlib
+import itertools
 import json
 import math
 from collections.abc import Mapping
@@ -23,6 +25,29 @@ class Bound:
     size: int
     norm: float | None  # None for an adaptive clip, whose norm is the broadcast's element at `norm_offset`.
     norm_offset: int | None = None
+    # With secure aggregation: the run is sent in whole steps, and each party adds draws of this deviation.
+    step: float | None = None
+    stddev: float | None = None
+    is_correlated: bool = False  # Across rounds, by the task's mechanism.
+    longest_sum: float | None = None  # That honest devices and both noises can give.
+
+    @property
+    def run(self) -> slice:
+        return slice(self.offset, self.offset + self.size)
+
+    @property
+    def fits_in_steps(self) -> bool:
+        """Whether its step is a power of two, of which its norm has fewer than int32 holds."""
+        return bool(
+            self.norm and self.step and math.frexp(self.step)[0] == 0.5 and self.norm / self.step < 2**31
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class SecureAggregation:
+    keyholder_key: str  # X25519, in hexadecimal.
+    mechanism: str
+    parameters: Mapping[str, tuple[float, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,16 +56,31 @@ class PhaseTerms:
     max_participations: int
     separation: int  # A device that joins round x joins no other before round x + separation.
     bounds: tuple[Bound, ...]
+    rounds: int = 0  # Of this phase, in the whole task.
+
+    @property
+    def size(self) -> int:
+        return sum(bound.size for bound in self.bounds)
+
+    def in_steps(self, upload: np.ndarray) -> np.ndarray:
+        """For a bounded upload. Rounding towards zero cannot make a norm grow."""
+        runs = [
+            np.trunc(upload[bound.run].astype(np.float64) / np.float64(bound.step)) for bound in self.bounds
+        ]
+        return np.concatenate(runs).astype(np.int32)
+
+    def from_steps(self, steps: np.ndarray) -> np.ndarray:
+        return np.concatenate([steps[bound.run] * np.float64(bound.step) for bound in self.bounds])
 
     def bounded(self, upload: np.ndarray, broadcast: np.ndarray) -> np.ndarray:
         """Whatever the program gave. A run that is not finite, and all that no bound covers, is zeros."""
         result = np.zeros(upload.size, np.float32)
         for bound in self.bounds:
-            run = upload[bound.offset : bound.offset + bound.size].astype(np.float64)
+            run = upload[bound.run].astype(np.float64)
             limit = float(broadcast[bound.norm_offset]) if bound.norm is None else bound.norm
             if math.isfinite(norm := float(np.linalg.norm(run))) and 0 < limit < math.inf:
                 scale = 1 if norm <= limit else limit / norm * (1 - _MARGIN)
-                result[bound.offset : bound.offset + bound.size] = run * scale
+                result[bound.run] = run * scale
         return result
 
 
@@ -53,27 +93,34 @@ class TaskTerms:
     delta: float
     mu: float | None  # Of the whole task, as one Gaussian mechanism. None if ε counts on sampling.
     phases: Mapping[str, PhaseTerms]
+    secure_aggregation: SecureAggregation | None = None
+    digest: str = ""  # The SHA-256 of the file that they were read from.
 
     @property
     def key(self) -> str:
         """A device counts a task once. One that comes back with other limits is another task."""
+        if self.secure_aggregation:  # As its keyholder does.
+            return self.digest
         limits = {name: [each.max_participations, each.separation] for name, each in self.phases.items()}
         return json.dumps(
             [self.task_id, self.rounds, self.epsilon, self.delta, self.mu, limits], sort_keys=True
         )
 
     def to_json(self) -> str:
-        return json.dumps({"format_version": FORMAT_VERSION, **to_plain(self)}, indent=2) + "\n"
+        del (fields := to_plain(self))["digest"]
+        return json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=2) + "\n"
 
     @classmethod
     def from_json(cls, data: bytes) -> "TaskTerms":
         try:
-            terms = from_plain(cls, versioned(data, FORMAT_VERSION))
+            terms = from_plain(
+                cls, versioned(data, FORMAT_VERSION) | {"digest": hashlib.sha256(data).hexdigest()}
+            )
             if not terms._is_sound():
                 raise ValueError("a figure is out of range")
         except NewerFormatError as failure:
             raise DeviceError(f"{TERMS} {failure}; upgrade it") from None
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as cause:
+        except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as cause:
             raise DeviceError(f"{TERMS} is damaged, or is not a task's") from cause
         return terms
 
@@ -92,4 +139,14 @@ class TaskTerms:
             and 0 < self.delta < 1
             and (self.mu is None or 0 < self.mu < math.inf)
             and all(each.norm_offset is not None if each.norm is None else each.norm > 0 for each in bounds)
+            and (not self.secure_aggregation or all(map(_can_be_masked, self.phases.values())))
         )
+
+
+def _can_be_masked(phase: PhaseTerms) -> bool:
+    """Its runs must make up the whole upload, in order."""
+    starts = itertools.accumulate((bound.size for bound in phase.bounds), initial=0)
+    return bool(phase.bounds) and all(
+        bound.offset == start and bound.fits_in_steps
+        for bound, start in zip(phase.bounds, starts, strict=False)
+    )

@@ -66,11 +66,14 @@ class Announcer:
         self.announcement = Announcement(rules.name, job_id, addresses, is_sampled)
         self._changing: dict[str, list[str]] = {"broadcast": [], "model": []}  # Hashes, the newest last.
 
-    def announce_round(self, broadcast: bytes) -> str:
+    def announce_round(self, broadcast: bytes, signature: str) -> str:
         """Returns the broadcast's hash."""
         digest = self._replace("broadcast", broadcast)
-        if not self.announcement.since:
-            self._announce()
+        programs = self.announcement.programs
+        if signature:
+            programs = {phase: {**files, "signature": signature} for phase, files in programs.items()}
+        if not self.announcement.since or programs != self.announcement.programs:
+            self._announce(programs=programs)
         return digest
 
     def announce_model(self, rounds_done: int, weights: bytes) -> None:

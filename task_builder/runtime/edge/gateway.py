@@ -224,7 +224,13 @@ class Gateway:
         try:
             return await handler(request)
         except _Busy:
-            return _retry(self._pacer.when_shed(), 503 if request.method == "GET" else 200)
+            if (
+                request.method == "GET" or request.path == "/result"
+            ):  # Its round does not wait for a later turn.
+                return _retry(
+                    random.uniform(SOON, _SPREAD_SECONDS / 2), 503 if request.method == "GET" else 200
+                )
+            return _retry(self._pacer.when_shed())
         except _Away:  # At this status a load balancer may try another leaf.
             return _retry(SOON, 503)
         except UnknownKey as fault:

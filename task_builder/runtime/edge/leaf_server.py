@@ -84,9 +84,9 @@ class _Routes:
     def _accept(self, device: str, body: bytes) -> concurrent.futures.Future[bool]:
         fields = parsed(body)
         try:
-            return self._leaf.accept(
-                device, fields["task_id"], base64.b64decode(fields["result"]["upload"], validate=True)
-            )
+            upload, seed = fields["result"]["upload"], fields["result"].get("seed", "")
+            parts = (base64.b64decode(each, validate=True) for each in (upload, seed))
+            return self._leaf.accept(device, fields["task_id"], *parts)
         except (KeyError, TypeError, ValueError):
             raise Refusal(400, "a result needs task_id, and result.upload in base64") from None
         except BadReply as fault:

@@ -20,6 +20,7 @@ class Report:
     # For each leaf: a number that grows with its reports, whether its gateway runs, and when its certificate ends.
     leaves: Mapping[str, Sequence[float]] = dataclasses.field(default_factory=dict)
     model_round: int = -1  # Of the model that the node has.
+    seeds: Sequence[bytes] = ()  # Of the masks in `total`, each sealed for the keyholder.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Notice:
         default_factory=dict
     )  # Each leaf's newest report at the root.
 
+    signature: str = ""  # The keyholder's, on the task's terms.
     # The trainable weights after the last round that is in the ledger, for devices to predict with.
     model_round: int = -1
     model: bytes = b""  # Left out for a node that has it.

@@ -10,6 +10,8 @@ from concurrent.futures import Future
 
 import numpy as np
 
+from ..secure import SEALED_BYTES
+from ..server.errors import BadReply
 from ..server.rules import Rules
 from .announcements import Announcer
 from .messages import Notice, Report
@@ -33,13 +35,15 @@ class Relay:
         self._offers: dict[str, None] = {}  # In the order in which they came.
         self._claims: dict[str, str] = {}
         self._tickets: list[str] = []
+        self._seeds: list[bytes] = []
         self._total: np.ndarray | None = None
 
-    def _add(self, tickets: Sequence[str], vector: np.ndarray) -> None:
+    def _add(self, tickets: Sequence[str], vector: np.ndarray, seeds: Sequence[bytes]) -> None:
         if self._total is None:
             self._total = np.zeros(vector.size, self.notice.codec.added_as)
         self._total += vector
         self._tickets += tickets
+        self._seeds += seeds
 
     def exchange(self, report: Report) -> Notice:
         with self._lock:
@@ -48,7 +52,7 @@ class Relay:
                 self._offers |= dict.fromkeys(report.offers)
                 self._claims = {**report.claims, **self._claims}
                 if report.tickets:
-                    self._add(report.tickets, self.notice.codec.from_bytes(report.total))
+                    self._add(report.tickets, self.notice.codec.from_bytes(report.total), report.seeds)
             return self.notice.as_answer_to(report)
 
     def take_report(self) -> Report:
@@ -62,6 +66,7 @@ class Relay:
                 total,
                 self._leaves,
                 self.notice.model_round,
+                self._seeds,
             )
             self._leaves = {}
             self._start_report()
@@ -106,7 +111,9 @@ class Leaf(Relay):
         self.announcer = Announcer(gateway_dir, Rules.load(assets), assets / LITERT)
         self._reports = 0
         self._waiting: list[tuple[int, Future[None]]] = []  # For the root to hear the report of that number.
-        self._held: dict[str, tuple[np.ndarray, Future[bool]]] = {}  # Uploads that are claimed, by device.
+        self._held: dict[
+            str, tuple[np.ndarray, list[bytes], Future[bool]]
+        ] = {}  # Uploads that are claimed, by device.
         self._root_heard = self._gateway_heard = -math.inf
         self._broadcast_hash = ""
 
@@ -135,12 +142,12 @@ class Leaf(Relay):
                 self.announcer.announce_model(notice.model_round, notice.model)
             if notice.is_done:
                 self.announcer.announce_end()
-            for device, (upload, outcome) in list(self._held.items()):
+            for device, (upload, seeds, outcome) in list(self._held.items()):
                 ticket, leaf = notice.invitations[device]
                 if leaf:
                     del self._held[device]
                     if leaf == self._name:
-                        self._add([ticket], upload)
+                        self._add([ticket], upload, seeds)
                     outcome.set_result(leaf == self._name)
             if (heard := notice.heard.get(self._name, 0)) > before:  # A relay answers even without its root.
                 self._root_heard = time.monotonic()
@@ -149,11 +156,11 @@ class Leaf(Relay):
 
     def _start_attempt(self) -> None:
         super()._start_attempt()
-        for _, outcome in self._held.values():
+        for *_, outcome in self._held.values():
             outcome.set_result(False)
         self._held = {}
         if self.notice.attempt:
-            self._broadcast_hash = self.announcer.announce_round(self.notice.broadcast)
+            self._broadcast_hash = self.announcer.announce_round(self.notice.broadcast, self.notice.signature)
 
     def next_answer(self) -> Future[None]:
         """Is done once the notice answers all that the leaf knows now."""
@@ -180,14 +187,16 @@ class Leaf(Relay):
             self._offers[device if (is_drawn := notice.draws(device)) else ""] = None
             return is_drawn
 
-    def accept(self, device: str, ticket: str, upload: bytes) -> Future[bool]:
+    def accept(self, device: str, ticket: str, upload: bytes, seed: bytes = b"") -> Future[bool]:
         """Whether the upload is added to the sum. Raises BadReply if it has the wrong size."""
         with self._lock:
             notice, work, outcome = self.notice, self.work_for(device), Future[bool]()
         if work and work.ticket == ticket:
+            if len(seed) != (size := SEALED_BYTES if notice.signature else 0):
+                raise BadReply(f"the sealed seed has {len(seed):,} bytes, but this task's has {size}")
             screened = self.phases[work.phase].screened(upload, notice.broadcast)
             with self._lock:
                 if self.work_for(device) == work:  # Unless the round has closed meanwhile.
-                    return self._held.setdefault(device, (screened, outcome))[1]
+                    return self._held.setdefault(device, (screened, [seed] if seed else [], outcome))[-1]
         outcome.set_result(False)
         return outcome

@@ -8,10 +8,12 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..device.manifest import PREDICTION
+from ..device.manifest import PREDICTION, Encoding
+from ..device.terms import TERMS, TaskTerms
 from ..round.checkpoints import decode_checkpoint
 from ..round.graphs import TRAINING, Role
 from ..round.runner import Runner
@@ -26,7 +28,11 @@ from .messages import Notice, Report
 from .nodes import SILENCE_SECONDS
 from .programs import LITERT, Phase
 
-_TICK_SECONDS = 0.1
+if TYPE_CHECKING:
+    from .unmasking import KeyholderClient, Unmasker
+
+_TICK_SECONDS, _KEYHOLDER_SECONDS = 0.1, 1
+_STOPPED = "the job was stopped in the middle of a round; submit it again to go on"
 _SECONDS_BETWEEN_WARNINGS = 300
 
 _log = logging.getLogger(__name__)
@@ -64,6 +70,7 @@ class _Attempt:
         ] = {}  # Each device's ticket, and the leaf that has its upload.
         self._unused: set[str] = set()  # Tickets.
         self.total = np.zeros(size, notice.codec.added_as)
+        self.seeds: list[bytes] = []
         self._inviting_ends = self._deadline = math.inf
 
     def exchange(self, report: Report, now: float) -> Notice:
@@ -109,6 +116,7 @@ class _Attempt:
         tickets = set(report.tickets)
         if tickets and len(tickets) == len(report.tickets) and tickets <= self._unused:
             self.total += self.notice.codec.from_bytes(report.total)
+            self.seeds += report.seeds
             self._unused -= tickets
 
     def _invite(self, offers: Sequence[str], now: float) -> None:
@@ -128,7 +136,15 @@ class _Attempt:
 class Root:
     """`run` takes a thread for the whole task. Any other thread may call the other methods."""
 
-    def __init__(self, assets: pathlib.Path, timeouts: Timeouts) -> None:
+    def __init__(
+        self,
+        assets: pathlib.Path,
+        timeouts: Timeouts,
+        keyholder: Callable[[], "KeyholderClient"] | None = None,
+    ) -> None:
+        """`keyholder` is called if the task has secure aggregation."""
+        self._keyholder, self._awaited = keyholder, ""
+        self._unmasker: Unmasker | None = None
         self._assets, self._timeouts, self._phases = assets, timeouts, Phase.load_all(assets)
         self._changed = threading.Condition()
         self._attempt: _Attempt | None = None
@@ -153,6 +169,7 @@ class Root:
         folder = layout.task_folder(server_dir, Rules.load(self._assets))
         if self._predicts and (rounds_done := layout.newest_checkpoint_round(folder)):
             self._release(rounds_done, decode_checkpoint(layout.checkpoint(folder, rounds_done).read_bytes()))
+        (folder / layout.MASKED).unlink(missing_ok=True)
         self._is_done = True
 
     def _release(self, rounds_done: int, state: Arrays) -> None:
@@ -179,6 +196,8 @@ class Root:
             now, serving = time.monotonic(), self._serving()
             if self._is_done:
                 waits_for = ""
+            elif self._awaited:
+                waits_for = self._awaited
             elif not serving:
                 waits_for = "a leaf that serves"
             else:
@@ -220,34 +239,74 @@ class Root:
 
     def _for_task(self, rules: Rules, ledger: Ledger) -> "Root":
         self._rules, self._ledger = rules, ledger
+        if any(each.manifest.upload_encoding is Encoding.MASKED_INT32 for each in self._phases.values()):
+            from .unmasking import Unmasker  # Only these tasks need SciPy, and HPKE.
+
+            assert self._keyholder
+            terms = TaskTerms.from_json((self._assets / LITERT / TERMS).read_bytes())
+            self._unmasker = Unmasker(terms, ledger, self._keyholder(), self._patiently)
         return self
 
+    def _patiently(self, ask: Callable[[], bytes]) -> bytes:
+        """For ever: no round can be applied without the keyholder, and none may be given up once it was asked."""
+        from .unmasking import KeyholderAway
+
+        try:
+            while True:
+                self._awaited = self._awaited or "the keyholder's answer"
+                try:
+                    return ask()
+                except KeyholderAway as away:
+                    if self._awaited != str(away):
+                        _log.warning(f"the task waits for {away}")
+                    self._awaited = str(away)
+                if self._is_stopped or self._is_leaving:
+                    raise JobError(_STOPPED if self._is_stopped else MADE_WAY)
+                time.sleep(_KEYHOLDER_SECONDS)
+        finally:
+            self._awaited = ""
+
     def gather(self, phase: str, runner: Runner, state: Arrays) -> Gathered:
-        known, training = self._phases[phase], self._rules.training if phase == TRAINING else None
+        known, number = self._phases[phase], self._ledger.rounds_done + (phase == TRAINING)
+        self._release(self._ledger.rounds_done, state)
+        if unmasker := self._unmasker:
+            from .unmasking import MaskedRound
+
+            if not (masked := unmasker.stored(phase, number)):
+                attempt = self._attempted(phase, number, runner.broadcast(state))
+                masked = unmasker.store(
+                    MaskedRound(phase, number, sorted(attempt.invited), attempt.total, attempt.seeds)
+                )
+            return unmasker.unmasked(masked, state, known.manifest.upload.unpack)
+        attempt = self._attempted(phase, number, runner.broadcast(state))
+        sums = known.manifest.upload.unpack(attempt.decoded_total())
+        # Exact figures would show how many were drawn.
+        withheld = known.zeros(Role.STATISTIC, Role.ZEROED_COUNT) if attempt.notice.odds else {}
+        return Gathered(sums | withheld, sorted(attempt.invited), has_statistics=not withheld)
+
+    def _attempted(self, phase: str, number: int, broadcast: Arrays) -> _Attempt:
+        """Returns once it has closed."""
+        manifest, training = self._phases[phase].manifest, self._rules.training if phase == TRAINING else None
         rules = training or self._rules.evaluation
         assert rules is not None
-        self._release(self._ledger.rounds_done, state)
         odds = training.sampling_odds if training else None
         notice = Notice(
             attempt=secrets.token_hex(16),
             phase=phase,
-            round=self._ledger.rounds_done + (phase == TRAINING),
+            round=number,
             draw_key=secrets.token_bytes(32) if odds else b"",
             odds=odds or (),
             groups=self._rules.groups.count,
             group_key=self._rules.groups.key,
-            broadcast=known.manifest.broadcast.pack(runner.broadcast(state)).astype("<f4").tobytes(),
-            encoding=known.manifest.upload_encoding.name,
+            broadcast=manifest.broadcast.pack(broadcast).astype("<f4").tobytes(),
+            encoding=manifest.upload_encoding.name,
+            signature=self._unmasker.signature if self._unmasker else "",
         )
         free = self._ledger.free_to_train if training else self._ledger.free_to_evaluate
-        self._hold_open(attempt := _Attempt(notice, known.manifest.upload.size, rules, self._timeouts, free))
-
-        sums = known.manifest.upload.unpack(attempt.decoded_total())
+        self._hold_open(attempt := _Attempt(notice, manifest.upload.size, rules, self._timeouts, free))
         if training and not odds:
             self._ledger.list_cohort(attempt.invited)
-        # Exact figures would show how many were drawn.
-        withheld = known.zeros(Role.STATISTIC, Role.ZEROED_COUNT) if odds else {}
-        return Gathered(sums | withheld, sorted(attempt.invited), has_statistics=not withheld)
+        return attempt
 
     def _hold_open(self, attempt: _Attempt) -> None:
         notice, opened = attempt.notice, time.monotonic()
@@ -257,9 +316,7 @@ class Root:
             try:
                 while not attempt.is_over(now := time.monotonic()):
                     if self._is_stopped:
-                        raise JobError(
-                            "the job was stopped in the middle of a round; submit it again to go on"
-                        )
+                        raise JobError(_STOPPED)
                     if self._is_leaving and not (attempt.will_close and self._serving()):
                         raise JobError(MADE_WAY)
                     if not notice.odds and len(attempt.invited) < attempt.goal:

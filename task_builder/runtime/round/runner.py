@@ -218,13 +218,15 @@ class Runner:
                 sums[name] += value
         return sums
 
-    def finish(self, state: Values, sums: Values, seed: Seed = None) -> tuple[Values, dict[str, float]]:
+    def finish(
+        self, state: Values, sums: Values, seed: Seed = None, *, adds_noise: bool = True
+    ) -> tuple[Values, dict[str, float]]:
         """Returns the next state, and the metrics under names such as client_work/train/loss.
 
         Without a seed, each call has noise of its own.
         """
         stream, ports = NoiseStream(seed), graphs.with_role(self.round.result.inputs, graphs.Role.NOISE)
-        draws = {port.name: stream.draw(port.fixed_shape) for port in ports}
+        draws = {port.name: (stream.draw if adds_noise else np.zeros)(port.fixed_shape) for port in ports}
         values = self._run("result", {**state, **sums, **draws}, seed)
         metrics = {p.name.removeprefix(graphs.METRIC): float(values[p.name]) for p in self.round.metrics}
         return {port.name: values[port.name] for port in self.round.state}, metrics

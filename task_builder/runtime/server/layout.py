@@ -11,6 +11,8 @@ from .rules import Rules
 
 LEDGER, DATABASE = "ledger.json", "ledger.sqlite"
 METRICS, PENDING, LOCK = "metrics.jsonl", ".pending", ".lock"
+MASKED = "masked_round.npz"  # With secure aggregation: the round that the keyholder was last asked for.
+BESIDE_THE_GRAPHS = "runtime/"  # Starts the names of a checkpoint's tensors that no graph keeps.
 IDENTITY = re.compile(r"[0-9a-f]{16}")  # The name of a task's folder.
 
 

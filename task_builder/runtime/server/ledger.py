@@ -123,7 +123,8 @@ class Ledger:
         if not self.rounds_done:
             return None
         state = {name: value for name, value in self._newest().items() if name != ORIGIN}
-        if state.keys() != set(names) and not self.is_finished:
+        of_graphs = {name for name in state if not name.startswith(layout.BESIDE_THE_GRAPHS)}
+        if of_graphs != set(names) and not self.is_finished:
             path = self.checkpoint(self.rounds_done)
             raise JobError(
                 f"{path} is from a build that keeps another state. To go on, {_other_ways(self.folder)}"

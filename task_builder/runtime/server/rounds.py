@@ -28,6 +28,8 @@ class Gathered:
     invited: Sequence[str]  # Whether they answered or not.
     has_statistics: bool = True
     own_metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)  # Not from the sums.
+    is_noised: bool = False  # The graph then adds none.
+    kept: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # For the next round's state.
 
 
 class Participants(Protocol):
@@ -109,7 +111,7 @@ class _Server:
 
 
 def _finish(runner: Runner, state: Arrays, gathered: Gathered) -> tuple[Arrays, dict[str, float]]:
-    state, metrics = runner.finish(state, gathered.sums)
+    state, metrics = runner.finish(state, gathered.sums, adds_noise=not gathered.is_noised)
     # The graph would report a loss of 0. Only exact metrics have these counts.
     is_empty = graphs.NUM_EXAMPLES in gathered.sums and not (
         gathered.sums[graphs.NUM_EXAMPLES] or gathered.sums[graphs.NON_FINITE]
@@ -117,4 +119,4 @@ def _finish(runner: Runner, state: Arrays, gathered: Gathered) -> tuple[Arrays, 
     if is_empty or not gathered.has_statistics:
         for port in graphs.with_role(runner.round.metrics, graphs.Role.DEVICE_METRIC):
             del metrics[port.name.removeprefix(graphs.METRIC)]
-    return state, {**metrics, **gathered.own_metrics}
+    return {**state, **gathered.kept}, {**metrics, **gathered.own_metrics}

@@ -15,6 +15,7 @@ class Serving:
     keeps_separation: bool = True  # None is known not to.
     over_selects: bool = True  # One invites more participants than the report goal.
     evaluates_once: bool = False  # There is one, and each runs a single round of a task that only evaluates.
+    aggregates_securely: bool = True  # There is one, and each can.
 
 
 @dataclasses.dataclass(frozen=True)

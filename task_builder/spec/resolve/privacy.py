@@ -114,7 +114,8 @@ def resolve_sampling(privacy: Section, kind: str) -> Sampling:
     if kind in _NEVER_SAMPLED and privacy.message.sampling == _POISSON:
         privacy.ignore(["sampling"], f"{kind} gains nothing from sampling")
     is_stated = privacy.has("sampling")
-    sampling = Sampling[privacy.choice("sampling", "POISSON" if kind == "BANDED" else "NONE")]
+    samples = kind == "BANDED" and not privacy.has("secure_aggregation")
+    sampling = Sampling[privacy.choice("sampling", "POISSON" if samples else "NONE")]
     if sampling is Sampling.POISSON and privacy.is_sound("sampling"):
         help = "give the number of devices or sites that rounds are drawn from, or set sampling: NONE"
         privacy.require("population_size", help, "sampling: POISSON" if is_stated else "BANDED's sampling")

@@ -15,6 +15,7 @@ from task_builder.spec.resolve.options import ResolveOptions
 from task_builder.spec.resolve.phases import resolve_evaluation, resolve_training
 from task_builder.spec.resolve.privacy import check_metrics_are_readable, check_noise_scale
 from task_builder.spec.resolve.section import Findings, Section
+from task_builder.spec.resolve.secure_aggregation import resolve_keyholder
 from task_builder.spec.task import Evaluation, Mode, Task, Training
 from task_builder.spec.text.schema import blocks, is_repeated
 from task_builder.spec.text.source import file_order
@@ -30,6 +31,7 @@ _EVALUATION_PRIVACY = (
     "metrics_cap",
     "earlier_tasks",
     "public_data_tasks",
+    "secure_aggregation",
 )
 
 
@@ -49,6 +51,7 @@ def draft_task(spec: Spec, options: ResolveOptions) -> Draft:
     process, policies = root[_PROCESS], root["policies"]
     population = serving.resolve_population_name(root, options)
     mode = Mode[root.choice("mode", "TRAINING_ONLY")]
+    keyholder_key = resolve_keyholder(root, options)
     if mode is Mode.STATISTICS:
         statistics.ignore_training(root)
     statistics_path = total.statistics_path(root)
@@ -106,7 +109,9 @@ def draft_task(spec: Spec, options: ResolveOptions) -> Draft:
     paths = tuple(total.earlier_paths(root))
     root.findings.diagnostics.extend(options.history.problems)
     if request:
-        request = total.with_history(root, request, options.history)
+        request = total.with_history(
+            root, dataclasses.replace(request, keyholder_key=keyholder_key), options.history
+        )
     return Draft(task, request, root, paths, described, statistics_path)
 
 

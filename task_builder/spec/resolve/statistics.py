@@ -21,6 +21,7 @@ _MOST_VALUES = 1 << 21  # In a participant's upload, and in one of its examples.
 _PROCESS = "federated_learning.learning_process"
 _REASON = "STATISTICS trains no model"
 _PRIVACY_FIELDS = (
+    "secure_aggregation",
     *("type", "noise_multiplier", "sampling", "population_size", "max_participations", MOST_ROWS),
     *("earlier_tasks", "public_data_tasks", *records.FIELDS),
 )

@@ -18,7 +18,7 @@ def earlier_paths(root: Section) -> list[pathlib.Path]:
     for written in privacy.message.earlier_tasks:
         if not written:
             privacy.error("earlier_tasks", "has an empty entry", "give a bundle's folder or its report.json")
-        elif path := _local_path(privacy, "earlier_tasks", written, "its report.json"):
+        elif path := local_path(privacy, "earlier_tasks", written, "its report.json"):
             paths.append(path)
     privacy.message.earlier_tasks[:] = map(_as_text, paths)
     return paths
@@ -27,13 +27,13 @@ def earlier_paths(root: Section) -> list[pathlib.Path]:
 def statistics_path(root: Section) -> pathlib.Path | None:
     """The same for data.statistics, whose task is an earlier one too."""
     data = root["data"]
-    path = _local_path(data, "statistics", data.message.statistics, "it") if data.has("statistics") else None
+    path = local_path(data, "statistics", data.message.statistics, "it") if data.has("statistics") else None
     if path:
         data.message.statistics = _as_text(path)
     return path
 
 
-def _local_path(section: Section, field: str, written: str, what: str) -> pathlib.Path | None:
+def local_path(section: Section, field: str, written: str, what: str) -> pathlib.Path | None:
     folder = section.findings.spec.folder
     is_remote = isinstance(folder, str) and "://" in folder and not written.startswith(("/", "~"))
     if is_remote or re.match(r"\w+://", written):

@@ -15,7 +15,7 @@ from google.protobuf import json_format
 
 from task_builder.proto.spec_pb2 import TaskConfig
 from task_builder.spec.text.reading import BINARY_EXTENSIONS
-from task_builder.spec.text.schema import all_fields, enclosing_paths, is_repeated, join
+from task_builder.spec.text.schema import KEY_IN_HEX, all_fields, enclosing_paths, is_repeated, join
 from task_builder.spec.text.source import NEWLINE, Problems, Source
 from task_builder.spec.text.spec import Spec, format_spec
 from task_builder.spec.text.syntax import Kind, tokenize
@@ -117,7 +117,12 @@ def _moved_paths(spec: Spec, destination: pathlib.Path) -> Changes:
         return path if origin == here else os.path.relpath(origin / path, here)
 
     model, earlier = spec.config.model.path, list(spec.config.differential_privacy.earlier_tasks)
+    key = spec.config.differential_privacy.secure_aggregation.keyholder_key
     paths = {
+        "differential_privacy.secure_aggregation.keyholder_key": (
+            key,
+            key if KEY_IN_HEX.fullmatch(key) else moved(key),
+        ),
         "model.path": (model, moved(model)),
         "data.statistics": (spec.config.data.statistics, moved(spec.config.data.statistics)),
         "differential_privacy.earlier_tasks": (earlier, [*map(moved, earlier)]),

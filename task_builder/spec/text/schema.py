@@ -1,6 +1,7 @@
 """Questions about the spec's messages, answered from their descriptors."""
 
 import functools
+import re
 from collections.abc import Iterator, Mapping
 from typing import cast
 
@@ -8,6 +9,8 @@ from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import Message
 
 from task_builder.proto import spec_pb2
+
+KEY_IN_HEX = re.compile(r"[0-9a-f]{64}")  # A keyholder_key that is not a path.
 
 
 def descriptor_of(message: Message) -> Descriptor:

@@ -172,4 +172,6 @@ def identity(
         meaning.append(
             ["EVAL_ONLY", plan.request.target_epsilon, plan.request.delta, bool(plan.request.records)]
         )
+    if task.privacy and task.privacy.request.keyholder_key:
+        meaning.append(["secure_aggregation", task.privacy.request.keyholder_key])
     return hashlib.sha256(json.dumps(meaning, sort_keys=True).encode()).hexdigest()[:16]

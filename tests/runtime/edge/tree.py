@@ -83,13 +83,22 @@ class Tree(contextlib.ExitStack):
     """
 
     def __init__(
-        self, bundle, folder, *, timeouts=PATIENT, pumped=True, ports=(0, 0), gateways=None, **gateway
+        self,
+        bundle,
+        folder,
+        *,
+        timeouts=PATIENT,
+        pumped=True,
+        ports=(0, 0),
+        gateways=None,
+        keyholder=None,
+        **gateway,
     ):
         super().__init__()
         self.assets = bundle.path / "edge/app/task"
         rules = Rules.load(self.assets)
         self.home = folder / "server" / rules.name / rules.identity
-        self.root, self.relay = Root(self.assets, timeouts), Relay()
+        self.root, self.relay = Root(self.assets, timeouts, keyholder), Relay()
         self.gateways, self.urls = (gateways.gateways, gateways.urls) if gateways else ([], [])
         (folder / "key.pem").write_bytes(public_pem())
         gateway = {"verifier": Verifier(folder / "key.pem"), "origins": (ORIGIN,), **gateway}

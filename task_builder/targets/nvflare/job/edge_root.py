@@ -13,13 +13,25 @@ from nvflare.edge.assessor import Assessment, Assessor
 from ....runtime.edge.messages import Notice, Report
 from ....runtime.server.errors import JobError, TaskOver
 from .reporter import ProgressReporter, ServerJob, reporter_of
-from .settings import PAYLOAD
+from .settings import PAYLOAD, Settings
 
 if TYPE_CHECKING:
     from ....runtime.edge.root import Root
+    from ....runtime.edge.unmasking import KeyholderClient
 
 # Once the task is over: for the leaves to hear of it, and the longest wait for one that has not yet reported.
 _FAREWELL_SECONDS, _LONGEST_FAREWELL = 5, 60
+
+
+def _keyholder(own: Settings) -> "KeyholderClient":
+    from ....runtime.edge.unmasking import KeyholderClient
+
+    if not (own.keyholder_url and own.keyholder_certificate and own.root_certificate):
+        raise JobError(
+            "this task has secure aggregation, so the root needs the settings keyholder_url, keyholder_certificate "
+            "and root_certificate; `build_task deploy --keyholder HOST --keyholder_key keyholder.pub` writes them"
+        )
+    return KeyholderClient(own.keyholder_url, own.keyholder_certificate, own.root_certificate)
 
 
 class RoundsAssessor(Assessor):
@@ -48,9 +60,8 @@ class RoundsAssessor(Assessor):
             from ....runtime.edge.root import Root, Timeouts
 
             own = job.settings
-            self._root = root = Root(
-                job.assets, Timeouts(own.device_timeout, own.round_timeout, own.inviting_timeout)
-            )
+            timeouts = Timeouts(own.device_timeout, own.round_timeout, own.inviting_timeout)
+            self._root = root = Root(job.assets, timeouts, lambda: _keyholder(own))
             if not self._is_stopped:
                 reporter.run(job, root, lambda: root.run(job.server_dir))
             farewell = _LONGEST_FAREWELL

@@ -32,6 +32,9 @@ TIMEOUT = "TASK_BUILDER_SITE_TIMEOUT"
 DEVICE_TIMEOUT = "TASK_BUILDER_DEVICE_TIMEOUT"
 ROUND_TIMEOUT = "TASK_BUILDER_ROUND_TIMEOUT"
 INVITING_TIMEOUT = "TASK_BUILDER_INVITING_TIMEOUT"
+KEYHOLDER_URL = "TASK_BUILDER_KEYHOLDER_URL"
+KEYHOLDER_CERTIFICATE = "TASK_BUILDER_KEYHOLDER_CERTIFICATE"
+ROOT_CERTIFICATE = "TASK_BUILDER_ROOT_CERTIFICATE"
 EDGE_DIR = "TASK_BUILDER_EDGE_DIR"
 EDGE_CERTIFICATE = "TASK_BUILDER_EDGE_CERTIFICATE"
 EDGE_HOST = "TASK_BUILDER_EDGE_HOST"
@@ -93,6 +96,12 @@ def _key(value: Any, base: pathlib.Path | None) -> pathlib.Path | str:
     return text
 
 
+def _https(value: Any, base: pathlib.Path | None) -> str:
+    if not (text := _text(value, base)).startswith("https://"):
+        raise ValueError("give an https address")
+    return text
+
+
 def _origins(value: Any, base: pathlib.Path | None) -> tuple[str, ...]:
     listed = value if isinstance(value, list | tuple) else str(value).split(",")
     origins = tuple(filter(None, (str(each).strip().lower() for each in listed)))
@@ -117,6 +126,9 @@ class Settings:
     device_timeout: int = _setting(120, _SECONDS)
     round_timeout: int = _setting(1200, _SECONDS)
     inviting_timeout: int = _setting(10, _SECONDS)
+    keyholder_url: str | None = _setting(None, _https)
+    keyholder_certificate: pathlib.Path | None = _setting(None, _path)
+    root_certificate: pathlib.Path | None = _setting(None, _path)
 
     edge_dir: pathlib.Path | None = _setting(None, _path)
     edge_host: str = _setting("127.0.0.1", _text)

@@ -127,6 +127,10 @@ def _build(job: Job, request: BuildTaskRequest, settings: Settings, redactor: Re
         raise InputError.of(
             "data.statistics names a local file, which the service does not read", "remove it"
         )
+    if config.differential_privacy.HasField("secure_aggregation"):  # Before its key's file is read.
+        raise InputError.of(
+            "secure_aggregation is for the edge target, and this service builds for ODP", "remove it"
+        )
     if config.differential_privacy.earlier_tasks:
         help = (
             "build from the model that `build_task export` wrote, which carries its record, or build locally"
