@@ -124,6 +124,7 @@ def deploy(output: PathLike, options: DeployOptions | None = None) -> Deployment
         with _locked(folder, "another deploy is writing this folder"):
             if is_new:
                 describe(folder, topology, {})
+            contents.require_authority(folder)
             (folder / AUTHORITY).mkdir(mode=0o700, exist_ok=True)
             for name, content in given.items():
                 if content:

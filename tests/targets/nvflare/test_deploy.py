@@ -98,6 +98,20 @@ def test_certificates_are_renewed_near_their_end_or_when_asked_under_the_same_au
     assert all(name.endswith((".crt", ".key", "certificate.pem")) for name in asked)
 
 
+def test_no_key_is_replaced_when_the_authority_is_away_or_damaged(tmp_path):
+    folder = deploy(tmp_path / "made").folder
+    (folder / "authority").rename(tmp_path / "safe")
+    before = snapshot(folder)
+    with pytest.raises(InputError, match="private keys are missing"):
+        deploy(folder, leaves=3)
+    assert snapshot(folder) == before and not (folder / "authority").exists()
+    (tmp_path / "safe").rename(folder / "authority")
+    assert deploy(folder).changed == ()
+    (folder / "authority/kits.json").write_text("{")
+    with pytest.raises(InputError, match="damaged"):
+        deploy(folder)
+
+
 def test_trial_tokens_hold_until_a_sign_in_service_takes_over(tmp_path):
     def device_of(token):
         gateway = gateway_settings(Settings.load(tmp_path / "made/leaf-2/kit"), tmp_path)

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator
 import jinja2
 
 from task_builder.runtime.files import write_private
+from task_builder.support.diagnostics import InputError
 from task_builder.targets.nvflare.carried_code import code_for
 from task_builder.targets.nvflare.deployment import credentials, kits
+from task_builder.targets.nvflare.deployment.folder import has_written
 from task_builder.targets.nvflare.deployment.topology import (
     ADMIN,
     AUTHORITY,
@@ -41,6 +43,18 @@ _templates = jinja2.Environment(
     keep_trailing_newline=True,
 )
 _templates.filters["toml"] = lambda value: json.dumps(value, ensure_ascii=False)
+
+
+def require_authority(folder: pathlib.Path) -> None:
+    """A new one would replace every key, and its kits would not connect to the machines that are running."""
+    kept, help = folder / AUTHORITY / _KITS, f"put the folder {AUTHORITY} back, or choose another --output"
+    try:
+        json.loads(kept.read_bytes())["root_pri_key"]
+    except FileNotFoundError:
+        if has_written(folder):
+            raise InputError.of("the deployment's private keys are missing", help, at=kept) from None
+    except (ValueError, KeyError, TypeError):
+        raise InputError.of("this file is damaged", help, at=kept) from None
 
 
 class Contents:

@@ -35,6 +35,11 @@ def read_topology(folder: pathlib.Path) -> Topology:
     return _read(folder).topology
 
 
+def has_written(folder: pathlib.Path) -> bool:
+    """Whether any run has got to its end."""
+    return bool(_read(folder).written)
+
+
 def describe(folder: pathlib.Path, topology: Topology, written: Mapping[str, str]) -> None:
     fields = {"format_version": FORMAT_VERSION, **to_plain(_Description(topology, written))}
     write_private(folder / DESCRIPTION, json.dumps(fields, indent=2).encode() + b"\n")
