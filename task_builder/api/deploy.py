@@ -259,6 +259,9 @@ def _require_sound(topology: Topology, options: DeployOptions) -> None:
         raise InputError.of("a deployment has either --leaves or --sites", help)
     if len(topology.machines()) - 1 > _MOST_CLIENTS:
         raise InputError.of(f"a deployment has at most {_MOST_CLIENTS} leaves or sites")
+    if topology.root in (machine.name for machine in topology.machines()[1:]):
+        message = f"{topology.root} would name both the root and a leaf or site, which NVFlare refuses"
+        raise InputError.of(message, "give --root in full, with its domain")
     for_devices = (
         "host",
         "port",

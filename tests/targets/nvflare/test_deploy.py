@@ -143,6 +143,8 @@ def test_trial_tokens_hold_until_a_sign_in_service_takes_over(tmp_path):
         ("--leaves=0", "from 1 to 999"),
         ("--leaves=2 --sites=north", "either --leaves or --sites"),
         ("--sites=../north", "cannot be called"),
+        ("--root=north --sites=north,south", "both the root and"),
+        ("--root=leaf-1 --leaves=a --host=h", "both the root and"),
         ("--sites=Admin", "cannot be called"),
         ("--sites=north --tokens=3", "would be ignored"),
         ("--port=8341", "used twice"),
