@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.util
+import json
 import os
 import pathlib
 import re
@@ -317,14 +318,27 @@ def _sign_in_keys(options: DeployOptions) -> bytes | None:
 
     if not options.key or "://" in str(options.key):
         return None
-    if b"PRIVATE KEY" in (content := _read(options.key, "--key")):
+    content = _read(options.key, "--key")
+    listed = _web_keys(content)
+    if b"PRIVATE KEY" in content or any("d" in key for key in listed):
         message = "--key holds a private key, with which a leaf could make tokens"
         raise InputError.of(message, "give only the public one", at=user_path(options.key))
     try:
         Verifier(user_path(options.key))
     except JobError as failure:
         raise InputError.of(printable(str(failure))) from None
-    return content
+    # A symmetric key is a secret, and no leaf has a use for it.
+    public = [key for key in listed if key.get("kty") != "oct"]
+    return content if public == listed else json.dumps({"keys": public}, indent=2).encode()
+
+
+def _web_keys(content: bytes) -> list[dict[str, Any]]:
+    """Those of a JSON Web Key or Key Set. A file in any other form has none."""
+    try:
+        fields = json.loads(content)
+        return [key for key in fields.get("keys", [fields]) if "kty" in key.keys()]
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        return []
 
 
 def _certificate(options: DeployOptions, topology: Topology) -> bytes | None:

@@ -6,8 +6,10 @@ import stat
 import subprocess
 import sys
 
+import jwt
 import pytest
 import yaml
+from cryptography.hazmat.primitives.asymmetric import ec
 
 import task_builder
 from task_builder import DeployOptions, InputError, cli
@@ -129,6 +131,17 @@ def test_trial_tokens_hold_until_a_sign_in_service_takes_over(tmp_path):
         Verifier(tmp_path / "made/leaf-1/kit/local/sign_in_keys").identity(tokens[0])
     with pytest.raises(InputError, match="only the tokens of your sign-in service"):
         deploy(tmp_path / "made", tokens=1)
+
+
+def test_no_secret_of_a_key_set_reaches_a_leaf(tmp_path):
+    key, path = ec.generate_private_key(ec.SECP256R1()), tmp_path / "keys.json"
+    private, public = (jwt.algorithms.ECAlgorithm.to_jwk(each, True) for each in (key, key.public_key()))
+    path.write_text(json.dumps({"keys": [public, private]}))
+    with pytest.raises(InputError, match="holds a private key"):
+        deploy(tmp_path / "made", key=path)
+    path.write_text(json.dumps({"keys": [public, {"kty": "oct", "k": "c2VjcmV0"}]}))
+    copied = deploy(tmp_path / "made", key=path).folder / "leaf-1/kit/local/sign_in_keys"
+    assert json.loads(copied.read_text()) == {"keys": [public]}
 
 
 @pytest.mark.parametrize(
