@@ -14,6 +14,7 @@ from typing import Any
 
 import jwt
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
@@ -95,7 +96,7 @@ class Verifier:
                 listed = list(_in_json(json.loads(data)))
         except (OSError, jwt.PyJWKClientError) as cause:
             raise JobError(f"cannot read the sign-in service's keys at {self._source}: {cause}") from cause
-        except (ValueError, TypeError, AttributeError):
+        except (ValueError, TypeError, AttributeError, RecursionError):
             listed = []
         keys = [
             _Key(name, key, names)
@@ -152,11 +153,13 @@ def _in_pem(data: bytes) -> Iterator[Any]:
     issuer = None
     for block in _PEM.finditer(data):
         if block[1] != b"CERTIFICATE":
-            yield serialization.load_pem_public_key(block[0])
+            with contextlib.suppress(UnsupportedAlgorithm):
+                yield serialization.load_pem_public_key(block[0])
             continue
         certificate = x509.load_pem_x509_certificate(block[0])
         if certificate.subject != issuer:
-            yield certificate.public_key()
+            with contextlib.suppress(UnsupportedAlgorithm):
+                yield certificate.public_key()
         issuer = certificate.issuer if certificate.issuer != certificate.subject else None
 
 
@@ -166,5 +169,6 @@ def _in_json(content: Any) -> Iterator[tuple[str | None, Any]]:
         return
     for each in content.get("keys", [content]):
         if each.get("use", "sig") == "sig" and "verify" in each.get("key_ops", ["verify"]):
-            with contextlib.suppress(jwt.PyJWTError):  # A set may hold kinds of key that are for others.
+            # A set may hold kinds of key that are for others.
+            with contextlib.suppress(jwt.PyJWTError, UnsupportedAlgorithm):
                 yield each.get("kid"), jwt.PyJWK(each).key

@@ -44,7 +44,13 @@ def verifier(folder, content, **options):
     return Verifier(folder / "keys", **options)
 
 
+SM2 = """-----BEGIN PUBLIC KEY-----
+MFkwEwYHKoZIzj0CAQYIKoEcz1UBgi0DQgAEfP4zxeCNsXyBugM/AVD6PrpEDx2S
+IgB2GMohqMnMjZmGGNZ+rcHoCBnA83fyrVVT7yU/XaUFQABGfyN9EEw72A==
+-----END PUBLIC KEY-----
+"""
 FORMS = {
+    "beside a key on an unknown curve": SM2 + public(KEY),
     "a public key": public(KEY),
     "a certificate": CERTIFICATE,
     "as Windows saves it": "\ufeff" + CERTIFICATE.replace("\n", "\r\n"),
@@ -92,7 +98,7 @@ def always_due(monkeypatch):
 
 def test_a_replaced_file_is_noticed_whatever_its_time_and_a_broken_one_changes_nothing(tmp_path, always_due):
     found, stamp = verifier(tmp_path, public(OTHER)), (tmp_path / "keys").stat()
-    for content, failure in ((public(KEY), ""), ("{", "cannot read")):
+    for content, failure in ((public(KEY), ""), ("{", "cannot read"), ("[" * 99_999 + "{", "cannot read")):
         (tmp_path / "keys").write_text(content)
         os.utime(tmp_path / "keys", ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
         found.refresh()
