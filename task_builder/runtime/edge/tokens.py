@@ -34,6 +34,7 @@ _ALGORITHMS = (
 _PEM = re.compile(rb"-----BEGIN (CERTIFICATE|(?:RSA )?PUBLIC KEY)-----.*?-----END \1-----", re.DOTALL)
 # The service's clock may be ahead of ours, and some services give a number as the subject.
 _OPTIONS: Any = {"require": ["sub", "exp"], "verify_aud": False, "verify_iat": False, "verify_sub": False}
+_UNKNOWN = "the token is signed with a key that the server does not know"
 
 _log = logging.getLogger(__name__)
 
@@ -127,7 +128,7 @@ class Verifier:
     def _claims(self, token: str) -> dict[str, Any]:
         name = jwt.get_unverified_header(token).get("kid")
         if not (keys := [key for key in self._keys if None in (name, key.name) or name == key.name]):
-            raise UnknownKey("the token is signed with a key that the server does not know")
+            raise UnknownKey(_UNKNOWN)
 
         def decoded(key: _Key) -> dict[str, Any]:
             return jwt.decode(
@@ -139,7 +140,13 @@ class Verifier:
                 jwt.InvalidSignatureError, jwt.InvalidAlgorithmError, jwt.InvalidKeyError
             ):
                 return decoded(key)
-        return decoded(keys[-1])
+        try:
+            return decoded(keys[-1])
+        except (jwt.InvalidSignatureError, jwt.InvalidAlgorithmError, jwt.InvalidKeyError):
+            # With no name to go by, a new key looks like this until the next fetch, which may be minutes away.
+            if isinstance(self._source, str) and all(None in (name, key.name) for key in keys):
+                raise UnknownKey(_UNKNOWN) from None
+            raise
 
 
 def checked_identity(name: object) -> str:

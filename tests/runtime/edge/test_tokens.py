@@ -123,8 +123,11 @@ def test_keys_by_url_follow_a_rotation_and_outlast_the_service(form, always_due)
             found.refresh()
         assert len(asked) == 1 and found.identity(signed(OTHER, "old")).device == "a"
         served.append(FORMS[form])
-        with pytest.raises(UnknownKey):
-            found.identity(signed())
+        for kid in ("k", None):
+            with pytest.raises(UnknownKey):
+                found.identity(signed(kid=kid))
+        with pytest.raises(Unauthorized, match="verification failed"):
+            found.identity(signed(kid="old"))
         found.refresh(for_unknown_key=True)
         served.clear()
         found.refresh(for_unknown_key=True)
