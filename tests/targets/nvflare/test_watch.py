@@ -131,6 +131,13 @@ def test_a_stopped_task_is_never_cloned_even_if_the_job_that_stops_it_fails(serv
     assert server.wait(1e6) == 2 and "run `build_task stop` again" in server.said[-1]
 
 
+def test_stopping_an_earlier_task_leaves_the_newest_watched(server, session):
+    server.end()
+    stopping = {"job_id": "job-2", "name": "test", "status": "FINISHED:COMPLETED"}
+    session.listed.append(stopping | {"task_builder": LABEL | {"identity": "1" * 16, "stops": True}})
+    assert server.wait(1e6) == 3 and session.listed[-1]["cloned_from"] == "job-1"
+
+
 def test_the_metrics_of_a_job_that_has_ended_name_no_leaf(server):
     def figures():
         server.wait(0)

@@ -61,7 +61,9 @@ class Watcher:
             populations.setdefault(job.name, []).append(job)
         clients, tasks = server.clients(), {}
         for name, listed in populations.items():
-            newest = next((job for job in reversed(listed) if job.identity), None)
+            # Stopping an earlier task does not make it the newest.
+            ranked = sorted((job for job in listed if job.identity), key=lambda job: not job.stops)
+            newest = ranked[-1] if ranked else None
             if not (newest and newest.is_watched):
                 continue
             jobs = [job for job in listed if job.identity == newest.identity]
@@ -71,7 +73,7 @@ class Watcher:
                 pass
             except TaskBuilderError as failure:  # One task's trouble must not leave the others unwatched.
                 self._say(name, failure.diagnostics[0].message)
-            current = next((job for job in jobs if job.state is State.RUNNING), newest)
+            current = next((job for job in jobs if job.state is State.RUNNING), jobs[-1])
             tasks[name] = Watched(current, len(jobs), self._answers.get((name, newest.identity)))
         self.tasks, self.is_connected = tasks, True
 
