@@ -42,6 +42,11 @@ def test_nginx_and_systemd_accept_it_and_only_its_owner_reads_it(options, tmp_pa
     assert len(units) >= 4 and not verified.returncode and "task_builder" not in verified.stderr
     for script in (*folder.glob("*/run"), *folder.glob("*/install")):
         assert os.access(script, os.X_OK) and not subprocess.run(["sh", "-n", script]).returncode
+    for unit in units:  # No job can change what root runs at the next install.
+        paths = dict(line.split("=", 1) for line in unit.read_text().splitlines() if "Paths=" in line)
+        names = {key: set(map(os.path.basename, value.split())) for key, value in paths.items()}
+        is_shielded = names.get("ReadOnlyPaths") == {"install", "systemd"} and "nginx" in unit.name
+        assert is_shielded or names["ReadWritePaths"] <= {"kit", "admin", "state"}
     services = [yaml.safe_load(path.read_text())["services"] for path in folder.glob("*/compose.yaml")]
     assert [each["restart"] for file in services for each in file.values()] == ["unless-stopped"] * len(units)
     if "sites" not in options:
