@@ -1,20 +1,21 @@
-"""The litert target: for each phase, a device program that any app can run, and its manifest."""
+"""The litert target: for each phase, a device program that any app can run, and its manifest; and one that predicts."""
 
 import contextlib
 import dataclasses
 import hashlib
 import pathlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from task_builder.compiler.graph.internals import quietly
-from task_builder.compiler.litert import signatures
-from task_builder.compiler.litert.cutting import Pieces, cut_client
+from task_builder.compiler.litert import prediction, signatures
+from task_builder.compiler.litert.cutting import cut_client
 from task_builder.compiler.litert.program import WAY_OUT, convert_program
 from task_builder.compiler.litert.trial import disagreements, made_up_examples, made_up_values
 from task_builder.compiler.phases import Compiled, Emitted
+from task_builder.models.failures import summary_of
 from task_builder.models.losses.known import LOSSES, Label
 from task_builder.models.model import Model
 from task_builder.models.vocabularies import Lookup, Obstacle
@@ -25,11 +26,14 @@ from task_builder.runtime.data.examples import limits, range_of
 from task_builder.runtime.device import manifest as names
 from task_builder.runtime.device.client import Arrays, in_litert, play
 from task_builder.runtime.device.manifest import DeviceError, Encoding, Feature, Layout, Manifest
+from task_builder.runtime.device.prediction import PREDICT, PredictionManifest, output_values
 from task_builder.runtime.device.vocabulary import IDS, TEXT, Vocabulary
 from task_builder.runtime.raw_columns import prepared
-from task_builder.runtime.round.graphs import TRAINING, Graph
-from task_builder.runtime.round.runner import Program, Runner, Values
-from task_builder.support.diagnostics import Diagnostic, InputError, error
+from task_builder.runtime.round.graphs import TRAINING, Graph, Port
+from task_builder.runtime.round.runner import MISFITS, Program, Runner, Values
+from task_builder.support.diagnostics import Diagnostic, InputError, error, warning
+
+_PREDICTION_TOLERANCE, _PREDICTION_FLOOR = 1e-3, 1e-5  # The first is of an output's largest value.
 
 
 def refusals(model: Model) -> Iterator[Diagnostic]:
@@ -59,9 +63,8 @@ def _emit_phase(
         broadcast = runner.broadcast(runner.initialize(compiled.weights))
         looked_up = {each.node: each.shape for each in compiled.model.lookups}
         pieces = cut_client(round_.client, broadcast, task.batch_size, looked_up)
-        pieces, features = _with_features(pieces, compiled.model)
-        raw = task.data.raw_columns(round_.schema)
-        features = tuple(dataclasses.replace(each, columns=raw.get(each.name, ())) for each in features)
+        batch, features = _features(compiled, compiled.model.schema.features, pieces.batch, pieces.step)
+        pieces = dataclasses.replace(pieces, batch=batch)
         calls = signatures.signature_graphs(pieces, features, task.batch_size)
         program = convert_program(calls)
         manifest = Manifest(
@@ -82,25 +85,78 @@ def _emit_phase(
             if task.privacy and task.privacy.request.keyholder_key
             else Encoding.FLOAT32,
         )
-        warnings = _try(program, manifest, calls, runner, broadcast)
+        examples, held = _trial_examples(manifest, runner, broadcast)
+        warnings = _try(program, manifest, calls, runner, broadcast, examples, held)
 
     folder.mkdir(parents=True)
     (folder / names.PROGRAM).write_bytes(program)
     (folder / names.MANIFEST).write_bytes(listing := manifest.to_json().encode())
     (folder / names.FIRST_BROADCAST).write_bytes(manifest.broadcast.pack(broadcast).astype("<f4").tobytes())
+    has_long_listing = looked_up or any(each.columns for each in features)  # Or else it is a few lines.
     entry.bytes_once, entry.bytes_down, entry.bytes_up = (
-        len(program)
-        + (len(listing) if looked_up or raw else 0),  # Without vocabularies or columns it is a few lines.
+        len(program) + (len(listing) if has_long_listing else 0),
         4 * manifest.broadcast.size,
         np.dtype(manifest.upload_encoding.value.sent_as).itemsize * manifest.upload.size,
     )
+    if phase == TRAINING and not task.tally:
+        warnings += _emit_prediction(compiled, folder.with_name(names.PREDICTION), examples, held)
     return warnings
 
 
-def _with_features(pieces: Pieces, model: Model) -> tuple[Pieces, tuple[Feature, ...]]:
-    """The step takes what vocabularies give. It takes their inputs too only if it has another use for them."""
-    is_read = [port in pieces.step.inputs for port in pieces.batch]
-    features, looked_up = model.schema.features, {each.input for each in model.lookups}
+def _emit_prediction(
+    compiled: Compiled, folder: pathlib.Path, examples: Arrays, held: Mapping[str, Any]
+) -> list[Diagnostic]:
+    """A task trains as well without this program, so no fault of it stops the build."""
+    try:
+        program, manifest = _tried_prediction(compiled, examples, held)
+    except (InputError, DeviceError, *MISFITS) as failure:
+        reason = failure.diagnostics[0].message if isinstance(failure, InputError) else summary_of(failure)
+        help = "they still train; to predict, give the app a model from `build_task export`"
+        return [warning(f"devices get no program that predicts: {reason}", help, field="model")]
+    folder.mkdir()
+    (folder / names.PROGRAM).write_bytes(program)
+    (folder / names.MANIFEST).write_bytes(manifest.to_json().encode())
+    return []
+
+
+def _tried_prediction(
+    compiled: Compiled, examples: Arrays, held: Mapping[str, Any]
+) -> tuple[bytes, PredictionManifest]:
+    model = compiled.model
+    exported = prediction.exported_graph(model)
+    expected = prediction.in_tensorflow(model, exported, examples)
+    inference = prediction.cut_inference(model, exported, {name: y.shape[1:] for name, y in expected.items()})
+    batch, features = _features(compiled, model.schema.inputs, inference.batch, inference.graph)
+    inference = dataclasses.replace(inference, batch=batch)
+    program = convert_program(signatures.prediction_graphs(inference, features))
+    manifest = PredictionManifest(
+        population_name=compiled.task.population_name,
+        program_sha256=hashlib.sha256(program).hexdigest(),
+        weights_size=signatures.flat_size(inference.weights),
+        features=features,
+        outputs=prediction.describe_outputs(model, inference, compiled.task.data),
+    )
+    weights = np.concatenate([np.ravel(each) for each in model.trainable], dtype=np.float32)
+    with quietly():
+        found = output_values(manifest, in_litert(program, [PREDICT]), weights, held)
+    for values, wanted in zip(found, expected.values(), strict=True):
+        allowed = _PREDICTION_FLOOR + _PREDICTION_TOLERANCE * np.abs(wanted[np.isfinite(wanted)]).max(
+            initial=0
+        )
+        if values.shape != wanted.shape or not np.allclose(values, wanted, 0, allowed, equal_nan=True):
+            raise DeviceError("on made-up examples, one at a time, it does not give TensorFlow's outputs")
+    return program, manifest
+
+
+def _features(
+    compiled: Compiled, features: Sequence[examples_schema.Feature], batch: Sequence[Port], reader: Graph
+) -> tuple[tuple[Port, ...], tuple[Feature, ...]]:
+    """A program takes what vocabularies give. It takes their inputs too only if it has another use for them.
+
+    `batch` has a port for each of `features`, and then one for each of the model's lookups.
+    """
+    model, is_read = compiled.model, [port in reader.inputs for port in batch]
+    looked_up = {each.input for each in model.lookups}
     kept = {
         index: _plain_feature(model, feature, index)
         for index, feature in enumerate(features)
@@ -109,8 +165,9 @@ def _with_features(pieces: Pieces, model: Model) -> tuple[Pieces, tuple[Feature,
     for index, lookup in enumerate(model.lookups, len(features)):
         if is_read[index]:
             kept[index] = _looked_up_feature(lookup, features[lookup.input].name, index)
-    batch = tuple(pieces.batch[index] for index in kept)
-    return dataclasses.replace(pieces, batch=batch), tuple(kept.values())
+    raw = compiled.task.data.raw_columns(model.schema)
+    described = (dataclasses.replace(each, columns=raw.get(each.name, ())) for each in kept.values())
+    return tuple(batch[index] for index in kept), tuple(described)
 
 
 def _looked_up_feature(lookup: Lookup, name: str, index: int) -> Feature:
@@ -160,16 +217,28 @@ def _with_known_tokens(examples: Arrays, manifest: Manifest) -> Arrays:
     return examples
 
 
-def _try(
-    program: bytes, manifest: Manifest, calls: Mapping[str, Graph], runner: Runner, broadcast: Values
-) -> list[Diagnostic]:
-    """Raises InputError if the program cannot run, and returns a warning if its numbers are not TensorFlow's."""
-    schema, vector = runner.round.schema, manifest.broadcast.pack(broadcast)
+def _trial_examples(manifest: Manifest, runner: Runner, broadcast: Values) -> tuple[Arrays, dict[str, Any]]:
+    """The same made-up examples twice: as the model takes them, and as an app holds them."""
+    schema = runner.round.schema
     examples = _with_known_tokens(made_up_examples(runner, broadcast, manifest.batch_size), manifest)
     held, count = dict[str, Any](examples), len(examples[schema.inputs[0].name])
     raw = {each.name: each.columns for each in manifest.features if each.columns}
     held |= {column.name: made_up_values(column, count) for columns in raw.values() for column in columns}
     examples |= {name: prepared(columns, held) for name, columns in raw.items()}
+    return examples, held
+
+
+def _try(
+    program: bytes,
+    manifest: Manifest,
+    calls: Mapping[str, Graph],
+    runner: Runner,
+    broadcast: Values,
+    examples: Arrays,
+    held: Mapping[str, Any],
+) -> list[Diagnostic]:
+    """Raises InputError if the program cannot run, and returns a warning if its numbers are not TensorFlow's."""
+    schema, vector = runner.round.schema, manifest.broadcast.pack(broadcast)
     try:
         with quietly():  # LiteRT announces its delegate.
             upload = play(manifest, in_litert(program), vector, held, np.random.default_rng(0))

@@ -60,7 +60,7 @@ def cut_client(
     carried, starts = len(step.results), loops[0].input[1:]
     _require_one_chain(loops, carried)
     own = len(step.arguments)
-    step = _given_by_host(step, from_host)
+    step = given_by_host(step, from_host)
     sized = with_batch_size(step, batch_size)
     arguments = _add_step(pool, step)
     batch = arguments[carried : carried + own - len(starts)] + arguments[own:]
@@ -115,18 +115,16 @@ def _add_step(pool: NodePool, step: Body) -> list[Port]:
         pool.nodes[_STEP + name] = copy = NodeDef()
         copy.CopyFrom(node)
         copy.name, copy.input[:] = _STEP + name, [_STEP + tensor for tensor in node.input]
-    return [
-        Port(
-            _STEP + node.name,
-            f"{_STEP}{node.name}:0",
-            tf.as_dtype(node.attr["dtype"].type).name,
-            tuple(tf.TensorShape(node.attr["shape"].shape)),
-        )
-        for node in step.arguments
-    ]
+    return [port_of(pool.nodes[_STEP + node.name]) for node in step.arguments]
 
 
-def _given_by_host(step: Body, shapes: Mapping[str, tuple[int, ...]]) -> Body:
+def port_of(node: NodeDef) -> Port:
+    """For a Placeholder."""
+    dtype, shape = tf.as_dtype(node.attr["dtype"].type), tf.TensorShape(node.attr["shape"].shape)
+    return Port(node.name, f"{node.name}:0", dtype.name, tuple(shape))
+
+
+def given_by_host(step: Body, shapes: Mapping[str, tuple[int, ...]]) -> Body:
     """Adds an argument for each node. It may have several copies, and an unused one is gone."""
     nodes, arguments = dict(step.nodes), list(step.arguments)
     aliases: dict[str, str] = {}

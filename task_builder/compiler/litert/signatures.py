@@ -1,8 +1,9 @@
-"""The three calls of a device program, as graphs whose inputs and outputs any app can handle.
+"""The calls of the device programs, as graphs whose inputs and outputs any app can handle.
 
 begin(broadcast, ticket)                          → next_state, echo
 step(state, features…, count, [draws,] ticket)    → next_state, echo
 finish(broadcast, state, ticket)                  → upload, echo
+predict(weights, features…, ticket)               → outputs…, echo
 """
 
 import math
@@ -13,8 +14,10 @@ import tensorflow as tf
 from task_builder.compiler.graph import bodies
 from task_builder.compiler.graph.internals import GraphDef
 from task_builder.compiler.litert.cutting import Pieces
+from task_builder.compiler.litert.prediction import Inference
 from task_builder.runtime.device import manifest as names
 from task_builder.runtime.device.manifest import Feature
+from task_builder.runtime.device.prediction import PREDICT, WEIGHTS
 from task_builder.runtime.round.graphs import Graph, Port
 
 Tensors = Mapping[str, tf.Tensor]
@@ -59,6 +62,18 @@ def signature_graphs(pieces: Pieces, features: Sequence[Feature], batch_size: in
     }
 
 
+def prediction_graphs(inference: Inference, features: Sequence[Feature]) -> dict[str, Graph]:
+    specs = {WEIGHTS: tf.TensorSpec([flat_size(inference.weights)])}
+    specs |= {each.input: tf.TensorSpec([1, *each.shape], each.dtype) for each in features}
+
+    def values_of(given: Tensors) -> dict[str, tf.Tensor]:
+        pairs = zip(features, inference.batch, strict=True)
+        example = {port.name: tf.cast(given[feature.input], port.dtype) for feature, port in pairs}
+        return _unflattened(given[WEIGHTS], inference.weights) | example
+
+    return {PREDICT: _wrapped(inference.graph, specs, values_of)}
+
+
 def _unflattened(vector: tf.Tensor, ports: Sequence[Port]) -> dict[str, tf.Tensor]:
     """An optimizer's count of steps is exact in float32 up to 2²⁴."""
     parts = tf.split(vector, [math.prod(port.fixed_shape) for port in ports]) if len(ports) > 1 else [vector]
@@ -77,8 +92,12 @@ def _draws(uniform: tf.Tensor, pieces: Pieces) -> dict[str, tf.Tensor]:
 
 
 def _wrapped(
-    piece: Graph, specs: Mapping[str, tf.TensorSpec], values_of: Callable[[Tensors], Tensors], output: str
+    piece: Graph,
+    specs: Mapping[str, tf.TensorSpec],
+    values_of: Callable[[Tensors], Tensors],
+    joined_as: str | None = None,
 ) -> Graph:
+    """The piece's outputs become flat, and one vector if that has a name."""
     specs = {**specs, names.TICKET: tf.TensorSpec([1], tf.int32)}
     with tf.Graph().as_default() as graph:
         with tf.name_scope("host"):
@@ -97,16 +116,22 @@ def _wrapped(
                 tf.cast(tf.reshape(result, [math.prod(port.fixed_shape)]), tf.float32)
                 for result, port in zip(results, piece.outputs, strict=True)
             ]
-            flat = tf.identity(tf.concat(parts, 0), output)
+            vectors = (
+                {joined_as: tf.concat(parts, 0)}
+                if joined_as
+                else {port.name: part for port, part in zip(piece.outputs, parts, strict=True)}
+            )
+            flat = {name: tf.identity(vector, name) for name, vector in vectors.items()}
             # This adds 0, but only once all else has run. LiteRT.js does not say when a kernel fails.
-            echo = tf.add(given[names.TICKET], tf.minimum(tf.cast(flat[:1] > 0, tf.int32), 0), names.ECHO)
+            zeros = [tf.minimum(tf.cast(vector[:1] > 0, tf.int32), 0) for vector in flat.values()]
+            echo = tf.add(given[names.TICKET], sum(zeros[1:], zeros[0]), names.ECHO)
 
     def ports(tensors: Tensors) -> tuple[Port, ...]:
         return tuple(
             Port(name, each.name, each.dtype.name, tuple(each.shape)) for name, each in tensors.items()
         )
 
-    inputs, outputs = ports(given), ports({output: flat, names.ECHO: echo})
+    inputs, outputs = ports(given), ports({**flat, names.ECHO: echo})
     whole = graph.as_graph_def()
     needed = bodies.from_graph(whole.node, [port.tensor for port in (*inputs, *outputs)], {})
     pruned = GraphDef(node=needed.nodes.values(), library=whole.library, versions=whole.versions)

@@ -6,7 +6,7 @@ import math
 import os
 import pathlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import cast
+from typing import Protocol, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,6 +18,11 @@ from .vocabulary import FLOAT, TEXT, UnknownToken, Vocabulary
 
 Arrays = dict[str, np.ndarray]
 Call = Callable[[str, Arrays], Arrays]  # Runs a signature.
+
+
+class HasFeatures(Protocol):
+    @property
+    def features(self) -> Sequence[Feature]: ...
 
 
 class DeviceClient:
@@ -67,7 +72,7 @@ def checked_manifest(listing: bytes, program: bytes) -> Manifest:
     return manifest
 
 
-def in_litert(program: bytes) -> Call:
+def in_litert(program: bytes, signatures: Sequence[str] = (names.BEGIN, names.STEP, names.FINISH)) -> Call:
     try:
         from ai_edge_litert.interpreter import Interpreter
     except ImportError as failure:
@@ -77,9 +82,7 @@ def in_litert(program: bytes) -> Call:
 
     try:
         interpreter = Interpreter(model_content=program, num_threads=1)
-        runners = {
-            name: interpreter.get_signature_runner(name) for name in (names.BEGIN, names.STEP, names.FINISH)
-        }
+        runners = {name: interpreter.get_signature_runner(name) for name in signatures}
     except (RuntimeError, ValueError) as failure:
         raise DeviceError(f"LiteRT cannot load the program: {_cause(failure)}") from failure
 
@@ -225,7 +228,7 @@ def _as_text(value: object, takes: str) -> str | None:
     return str(whole) if (takes == FLOAT or whole == value) and -(2**63) <= whole < 2**63 else None
 
 
-def checked_columns(manifest: Manifest, examples: Mapping[str, ArrayLike]) -> tuple[Arrays, int]:
+def checked_columns(manifest: HasFeatures, examples: Mapping[str, ArrayLike]) -> tuple[Arrays, int]:
     """By the names of `step`'s inputs, and the number of examples."""
     columns = {feature.input: _column(feature, examples) for feature in manifest.features}
     lengths = {feature.name: len(columns[feature.input]) for feature in manifest.features}
