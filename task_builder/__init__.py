@@ -55,6 +55,8 @@ if TYPE_CHECKING:
     from task_builder.runtime.device.joining import join_task as join_task
     from task_builder.runtime.device.limits import DeviceLimits as DeviceLimits
     from task_builder.runtime.device.manifest import DeviceError as DeviceError
+    from task_builder.runtime.device.predictor import Prediction as Prediction
+    from task_builder.runtime.device.predictor import Predictor as Predictor
     from task_builder.support.diagnostics import Diagnostic as Diagnostic
     from task_builder.support.diagnostics import InputError as InputError
     from task_builder.support.diagnostics import TaskBuilderError as TaskBuilderError
@@ -74,6 +76,8 @@ _MODULES = {
     "Keyholder": "api.keyholder",
     "Options": "api.check",
     "Planning": "report.sections.planning",
+    "Prediction": "runtime.device.predictor",
+    "Predictor": "runtime.device.predictor",
     "Recalibration": "local.runs.recalibration",
     "RehearsalOptions": "local.runs.options",
     "ServerStatus": "api.status",
