@@ -68,7 +68,7 @@ def _vocabulary():
     examples = {"text": [["A good, GOOD film!"], ["bad café"], ["unheard of"], ["film bad bad bad good"]]}
     return (
         tf.keras.Model({"text": text}, layers.Dense(2)(pooled)),
-        'model { label_name: "y" }',
+        'label_name: "y" model { adapted_to_public_data: true }',
         ["against", "for"],
         examples,
     )
