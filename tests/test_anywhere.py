@@ -158,6 +158,19 @@ with concurrent.futures.ThreadPoolExecutor(3) as pool:
     np.testing.assert_allclose(tree.weights(1), expected, atol=1e-5, rtol=0)
 
 
+def test_a_device_predicts(python, tmp_path):
+    script = """
+import sys, task_builder
+predictor = task_builder.Predictor(sys.argv[1], "test", token=sys.argv[2])
+predictor.refresh()
+print(predictor.predict({"x": [[1, 0, 0, 0, 0]]}).class_indices)
+"""
+    with edge.Tree(edge.bundle(rounds=1, more="mode: TRAINING_ONLY"), tmp_path) as tree:
+        edge.until(lambda: tree.gateways[0].tasks[0].announcement.model)
+        done = python(script, tree.urls[0], edge.token("reader"))
+    assert done.stdout == f"{np.argmax(builds.linear_model()(np.eye(1, 5)), axis=1)}\n", done.stderr
+
+
 def test_without_litert_the_device_client_names_it(bundle, monkeypatch):
     monkeypatch.setitem(sys.modules, "ai_edge_litert.interpreter", None)
     with pytest.raises(task_builder.DeviceError, match="needs the package ai-edge-litert"):
