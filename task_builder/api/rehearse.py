@@ -1,6 +1,8 @@
 """A whole rehearsal. Whatever can be refused without TensorFlow is refused before it loads."""
 
+import dataclasses
 import importlib.util
+import time
 from collections.abc import Callable, Mapping
 
 from task_builder.api.simulate import require_data
@@ -10,9 +12,9 @@ from task_builder.local.runs.options import EDGE, RehearsalOptions
 from task_builder.local.runs.run_folder import Simulation
 from task_builder.local.runs.scenario import scenario_of
 from task_builder.support import toolchain
-from task_builder.support.diagnostics import Diagnostic, TaskBuilderError
+from task_builder.support.diagnostics import Diagnostic, InputError, TaskBuilderError
 from task_builder.support.disk import explaining_full_disk
-from task_builder.support.user_files import PathLike
+from task_builder.support.user_files import PathLike, user_path
 from task_builder.targets.nvflare.admin.job_folder import choose_job
 
 
@@ -26,6 +28,8 @@ def rehearse(
     warn: Callable[[Diagnostic], None] | None = None,
 ) -> Simulation:
     """Runs a bundle's `edge` or `nvflare` job on a real NVFlare on this machine, or resumes such a run.
+
+    With `options.app`, it goes on serving the app after the last round, and returns at a KeyboardInterrupt.
 
     Args:
       bundle: A bundle, or its folder. Its files are verified either way.
@@ -42,8 +46,11 @@ def rehearse(
     """
     toolchain.require_supported_platform()
     options = options or RehearsalOptions()
-    opened, shared = load_bundle(bundle), options.for_simulation()
-    job = choose_job(opened, EDGE if options.browsers else options.target)
+    opened = load_bundle(bundle)
+    if options.app:
+        options = _for_app(opened, options, options.app)
+    shared = options.for_simulation()
+    job = choose_job(opened, EDGE if options.browsers or options.app else options.target)
     config = read_config(opened)
     scenario = scenario_of(opened, config, shared)
     require_data(data, shared)
@@ -63,3 +70,12 @@ def rehearse(
         return Rehearsal(opened, config, job.target, job.rules, options, scenario, listener).play(
             data, identity
         )
+
+
+def _for_app(bundle: Bundle, options: RehearsalOptions, app: PathLike) -> RehearsalOptions:
+    """Each start is a new trial, unless the options name a run."""
+    if not (user_path(app) / "index.html").is_file():
+        help = "give the folder that your bundler writes, such as dist"
+        raise InputError.of("--app is not a folder with an index.html", help, at=app)
+    new = f"runs/{bundle.report.task.population_name}-app-{time.strftime('%Y%m%d-%H%M%S')}"
+    return dataclasses.replace(options, run_dir=options.run_dir or new)

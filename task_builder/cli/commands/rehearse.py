@@ -18,6 +18,7 @@ def add_flags(parser: Parser) -> None:
     flag = parser.flag
     flag("target", "the job to run, if the bundle has both", choices=JOB_TARGETS)
     flag("browsers", "wait for N browser tabs, which each play a client", type=int, default=0, metavar="N")
+    flag("app", "serve this built web app, and let each browser join as one more device", metavar="FOLDER")
     add_format_flag(parser)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import flask
 import numpy as np
-from werkzeug.serving import WSGIRequestHandler, make_server
+from werkzeug.serving import BaseWSGIServer, WSGIRequestHandler, make_server
 
 from task_builder.local.rehearse.cluster import LOOPBACK
 from task_builder.local.rehearse.participants import Progress
@@ -43,6 +43,13 @@ class _Unlogged(WSGIRequestHandler):
         pass
 
 
+def local_server(app: flask.Flask) -> BaseWSGIServer:
+    """It serves on a free port until `shutdown`."""
+    server = make_server(LOOPBACK, 0, app, threaded=True, request_handler=_Unlogged)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return server
+
+
 class DevicePage:
     """It gives out examples and tokens, so its address has a secret in it, against other users and other sites."""
 
@@ -54,10 +61,9 @@ class DevicePage:
         self._changed = threading.Condition()
         self._progress: Progress | None = None  # Until the leaves listen.
         secret = secrets.token_urlsafe(16)
-        self._server = make_server(LOOPBACK, 0, self._app(secret), threaded=True, request_handler=_Unlogged)
+        self._server = local_server(self._app(secret))
         self.origin = f"http://{LOOPBACK}:{self._server.port}"
         self.address = f"{self.origin}/{secret}/"
-        threading.Thread(target=self._server.serve_forever, daemon=True).start()
 
     def wait_for_tabs(self) -> None:
         tabs = "a tab" if len(self._players) == 1 else f"{len(self._players):,} tabs"

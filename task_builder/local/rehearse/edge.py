@@ -7,12 +7,14 @@ import itertools
 import math
 import os
 import pathlib
+import random
 import socket
 from collections.abc import Callable, Iterator, Sequence
 
+from task_builder.local.rehearse.app import HEAD_START_SECONDS, AppHost
 from task_builder.local.rehearse.cluster import LOOPBACK, Environment, free_ports
 from task_builder.local.rehearse.device_page import DevicePage, SimulatedDevice
-from task_builder.local.rehearse.fleet import Fleet
+from task_builder.local.rehearse.fleet import Fleet, Poll
 from task_builder.local.rehearse.participants import Participants, Progress
 from task_builder.local.rehearse.simulated_clients import Device
 from task_builder.local.simulate.devices import as_arrays
@@ -26,11 +28,11 @@ from task_builder.support.diagnostics import Diagnostic, InputError, printable, 
 from task_builder.targets.nvflare.deployment.credentials import SignIn
 from task_builder.targets.nvflare.job import settings
 
-_LEAVES = 2
+LEAVES = 2
 # They keep a task's separation and caps, and take a task at any ε.
 _LIMITS = DeviceLimits(total_epsilon=math.inf, allow_no_guarantee=True)
 _MOST_WARNINGS = 5
-_POLLS_A_SECOND = 100  # For each leaf. The devices share the machine with it.
+POLLS_A_SECOND = 100  # For each leaf. The devices share the machine with it.
 _DEVICE_SECONDS, _INVITING_SECONDS, _EVALUATION_SECONDS, _LEAST_SAMPLED_SECONDS = 30, 2, 120, 10
 
 
@@ -39,14 +41,19 @@ class _Edge(Participants):
     ports: Sequence[int]
     fleet: Fleet
     page: DevicePage | None
+    app: AppHost | None
 
     def wait_until_present(self) -> None:
+        if self.app:
+            self.app.wait_until_opened()
         if self.page:
             self.page.wait_for_tabs()
 
     def attend(self, progress: Progress) -> None:
         # A device that found no leaf would back off, for up to a minute.
-        if not self.fleet.has_started and all(map(_is_listening, self.ports)):
+        if not self.fleet.has_started and (
+            self.app.is_served if self.app else all(map(_is_listening, self.ports))
+        ):
             self.fleet.start()
         if self.page and self.fleet.has_started:
             self.page.show(progress)
@@ -63,9 +70,10 @@ def as_devices(
     folder: pathlib.Path,
     notify: Callable[[str], None],
     warn: Callable[[Diagnostic], None],
+    app: AppHost | None = None,
 ) -> Iterator[Participants]:
     """The first `browsers` devices are left for people's tabs, and this process plays the others."""
-    sign_in, ports = SignIn(rules.name), free_ports(_LEAVES)
+    sign_in, ports = (app.sign_in, app.ports) if app else (SignIn(rules.name), free_ports(LEAVES))
     (key := folder / "sign_in.pem").write_bytes(sign_in.public_key)
     players = [
         SimulatedDevice(
@@ -87,9 +95,8 @@ def as_devices(
                 troubled.add(device.name)
                 warn(warning(f"for client {quoted(device.client)} in {phase}, {printable(reason)}"))
 
-        fleet = Fleet(
-            [_poll_of(simulated, rules.name, programs, on_problem) for simulated in players[browsers:]]
-        )
+        polls = [_poll_of(simulated, rules.name, programs, on_problem) for simulated in players[browsers:]]
+        fleet = Fleet([functools.partial(_after_browsers, app, poll) for poll in polls] if app else polls)
         stack.callback(fleet.stop)
         leaf = {
             settings.EDGE_DIR: "",  # Each job runs its own gateway.
@@ -99,17 +106,27 @@ def as_devices(
             settings.EDGE_AUDIENCE: rules.name,
             settings.EDGE_ISSUER: "",
             settings.EDGE_ORIGINS: page.origin if page else "",
-            **_unless_set({settings.EDGE_POLL_RATE: _POLLS_A_SECOND}),
+            **_unless_set({settings.EDGE_POLL_RATE: POLLS_A_SECOND}),
         }
         leaves = {f"leaf-{n}": {**leaf, settings.EDGE_PORT: str(port)} for n, port in enumerate(ports, 1)}
-        yield _Edge(_timeouts(rules, len(devices)), leaves, ports, fleet, page)
+        if app:
+            for own, gateway in zip(leaves.values(), app.gateways, strict=True):
+                own[settings.EDGE_DIR] = str(gateway.settings.folder)
+        timeouts = _timeouts(rules, len(devices), HEAD_START_SECONDS if app else 0)
+        yield _Edge(timeouts, leaves, ports, fleet, page, app)
 
 
-def _timeouts(rules: Rules, devices: int) -> Environment:
+def _after_browsers(app: AppHost, poll: Poll) -> float | None:
+    """Those that wait come back over a second, as a gateway would turn a crowd away."""
+    seconds = app.head_start_left()
+    return seconds + random.random() if seconds else poll()
+
+
+def _timeouts(rules: Rules, devices: int, head_start: int) -> Environment:
     seconds = _EVALUATION_SECONDS
     # Each round lasts this long: two turns for each device.
     if rules.training and rules.training.sampling_odds:
-        seconds = _LEAST_SAMPLED_SECONDS + 2 * devices // (_LEAVES * _POLLS_A_SECOND)
+        seconds = head_start + _LEAST_SAMPLED_SECONDS + 2 * devices // (LEAVES * POLLS_A_SECOND)
     return _unless_set(
         {
             settings.DEVICE_TIMEOUT: _DEVICE_SECONDS,

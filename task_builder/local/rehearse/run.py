@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import pathlib
 import shutil
 import tempfile
@@ -12,8 +13,9 @@ from collections.abc import Callable, Iterator, Mapping
 from task_builder.bundle.contents import read_round
 from task_builder.bundle.reading import Bundle
 from task_builder.local.rehearse import simulated_clients
+from task_builder.local.rehearse.app import AppHost
 from task_builder.local.rehearse.cluster import COMPLETED, SERVER, Cluster, has_ended, local_cluster
-from task_builder.local.rehearse.edge import as_devices
+from task_builder.local.rehearse.edge import LEAVES, POLLS_A_SECOND, as_devices
 from task_builder.local.rehearse.participants import Participants, Progress
 from task_builder.local.rehearse.server_folder import (
     ServerFolder,
@@ -41,14 +43,14 @@ from task_builder.runtime.schema import ExampleSchema
 from task_builder.runtime.server.rules import Rules
 from task_builder.spec.resolve.data import data_settings
 from task_builder.support.diagnostics import Diagnostic, InputError, TaskBuilderError, printable
-from task_builder.support.user_files import PathLike
+from task_builder.support.user_files import PathLike, user_path
 from task_builder.targets.nvflare.job import settings
 from task_builder.targets.nvflare.job.executor import PRIVATE_LOG
 
 _SERVER, _LOGS = "server", "logs"
 
 # Gives the participants, with their files in a temporary folder.
-_Setup = Callable[[pathlib.Path], contextlib.AbstractContextManager[Participants]]
+_Setup = Callable[[pathlib.Path, AppHost | None], contextlib.AbstractContextManager[Participants]]
 _POLL_SECONDS = 0.5
 _STALL_MINUTES = 15  # An edge server would wait for ever for a round's last device.
 
@@ -106,7 +108,7 @@ class Rehearsal:
             simulated_clients.require_enough(
                 rules, self._rounds, [site.phases for site in sites], as_devices=False
             )
-            return lambda folder: contextlib.nullcontext(as_sites(sites, rules, folder))
+            return lambda folder, _: contextlib.nullcontext(as_sites(sites, rules, folder))
         devices = simulated_clients.devices_for(datasets, rules)
         simulated_clients.require_enough(
             rules, self._rounds, [device.phases for device in devices], as_devices=True
@@ -119,7 +121,7 @@ class Rehearsal:
             problems.append(problem)
             self.listener.warn(problem)
 
-        return lambda folder: as_devices(
+        return lambda folder, app: as_devices(
             devices,
             browsers,
             rules,
@@ -128,6 +130,7 @@ class Rehearsal:
             folder,
             self.listener.notify,
             warn,
+            app,
         )
 
     def _play_in(
@@ -143,22 +146,43 @@ class Rehearsal:
             self.listener.notify(caveat)
         done = ledger.rounds_done()
         if done >= self._rounds and not ledger.owes_evaluation(self._rounds):
-            self.listener.notify(f"The run in {folder} has already reached round {done:,}.")
-        else:
-            if done:
-                self.listener.notify(f"Resuming the run in {folder} after round {done:,}.")
+            reached = f"run in {folder} has already reached round {done:,}"
+            if self.options.app:
+                raise InputError.of(f"the {reached}, so the app has none to join", "leave out --run_dir")
+            self.listener.notify(f"The {reached}.")
+            return self._write_folder(folder, ledger, datasets, notes)
+        if done:
+            self.listener.notify(f"Resuming the run in {folder} after round {done:,}.")
+        with self._hosting(ledger) as app:
             try:
-                self._run_job(enter, ledger, folder / _LOGS)
+                self._run_job(enter, app, ledger, folder / _LOGS)
             except BaseException:  # An interruption or a failure loses no finished round.
                 if ledger.rounds_done():
                     self._write_folder(folder, ledger, datasets, notes)
                 raise
-        return self._write_folder(folder, ledger, datasets, notes)
+            run = self._write_folder(folder, ledger, datasets, notes)
+            if app:
+                app.stay()
+        return run
 
-    def _run_job(self, enter: _Setup, ledger: ServerFolder, logs: pathlib.Path) -> None:
+    def _hosting(self, ledger: ServerFolder) -> contextlib.AbstractContextManager[AppHost | None]:
+        if not self.options.app:
+            return contextlib.nullcontext()
+        privacy = current_report(self.bundle).privacy
+        is_stated = privacy.HasField("epsilon") and math.isfinite(privacy.epsilon)
+        facts = {
+            "rounds": self._rounds,
+            "epsilon": privacy.epsilon if is_stated else None,
+            "delta": privacy.delta if is_stated else None,
+        }
+        files = user_path(self.options.app)
+        host = AppHost(files, self.rules.name, facts, ledger.rounds_done, self.listener.notify)
+        return host.serving(LEAVES, POLLS_A_SECOND)
+
+    def _run_job(self, enter: _Setup, app: AppHost | None, ledger: ServerFolder, logs: pathlib.Path) -> None:
         with (
             scratch(pathlib.Path(tempfile.gettempdir()), "task_builder-rehearsal-") as temporary,
-            enter(temporary) as participants,
+            enter(temporary, app) as participants,
         ):
             self.listener.notify(
                 f"Starting NVFlare, with {', '.join(participants.clients)}. Its logs are in {logs}"

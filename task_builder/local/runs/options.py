@@ -86,12 +86,17 @@ class RehearsalOptions(_RunOptions):
 
     target: str | None = None
     browsers: int = 0
+    app: PathLike | None = None
 
     def __post_init__(self) -> None:
         self.for_simulation()
         if not (isinstance(self.browsers, numbers.Integral) and self.browsers >= 0):
             raise InputError.of(f"--browsers is {self.browsers!r}", "give a whole number, 0 or more")
-        if self.browsers and self.target not in (None, EDGE):
+        if self.app == "":
+            raise InputError.of("--app is empty", "give it a value, or leave the flag out")
+        if self.app and self.browsers:
+            raise InputError.of("--app and --browsers each serve a page", "leave one of them out")
+        if (self.browsers or self.app) and self.target not in (None, EDGE):
             raise InputError.of("browsers can join only an edge job", f"use --target={EDGE}")
 
 
