@@ -26,8 +26,8 @@ from task_builder.runtime.device.manifest import MANIFEST, Manifest
 from task_builder.runtime.server import layout
 from task_builder.runtime.server.rules import Rules
 from task_builder.targets.nvflare.deployment.contents import Contents
-from task_builder.targets.nvflare.deployment.credentials import SignIn
 from task_builder.targets.nvflare.deployment.folder import read_topology
+from task_builder.targets.nvflare.deployment.sign_in import SignIn
 from task_builder.targets.nvflare.deployment.supervisor import Supervisor
 from task_builder.targets.nvflare.job import settings
 

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib.util
+import ipaddress
 import json
 import os
 import pathlib
@@ -14,7 +15,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from task_builder.runtime.files import locked, write_private
+from task_builder.runtime.secure.keys import sealing_key
 from task_builder.runtime.server.errors import JobError
+from task_builder.support import certificates
 from task_builder.support.diagnostics import (
     Diagnostic,
     InputError,
@@ -66,6 +69,9 @@ class DeployOptions:
     audience: str | None = None
     issuer: str | None = None
     origins: Sequence[str] = ()
+    keyholder: str | None = None
+    keyholder_key: PathLike | None = None
+    keyholder_port: int | None = None
     tokens: int = 0
     renew: bool = False
 
@@ -105,7 +111,7 @@ def deploy(output: PathLike, options: DeployOptions | None = None) -> Deployment
         raise TaskBuilderError.of(
             "deploy needs NVFlare", 'pip install "nvflare>=2.9,<2.10" prometheus-client'
         )
-    from task_builder.targets.nvflare.deployment import contents, credentials, kits
+    from task_builder.targets.nvflare.deployment import contents, kits
 
     check_outside_bundles(folder.resolve(), output, "--output")
     is_new = not (folder / DESCRIPTION).exists()
@@ -117,6 +123,7 @@ def deploy(output: PathLike, options: DeployOptions | None = None) -> Deployment
     given = {
         contents.OWN_KEYS: _sign_in_keys(options),
         contents.OWN_CERTIFICATE: _certificate(options, topology),
+        contents.KEYHOLDER_CERTIFICATE: _keyholder_certificate(options),
     }
 
     with _explained(folder):
@@ -142,11 +149,11 @@ def deploy(output: PathLike, options: DeployOptions | None = None) -> Deployment
         for name in edited
     ]
     if public := files.get(contents.PUBLIC_CERTIFICATE):
-        if (days := credentials.days_left(public)) < contents.RENEWAL_DAYS / 2:
+        if (days := certificates.days_left(public)) < contents.RENEWAL_DAYS / 2:
             warnings.append(
                 warning(f"the load balancer's certificate ends in {days:.0f} days", "give a new one")
             )
-        if not credentials.is_for(public, topology.host):
+        if not certificates.is_for(public, topology.host):
             warnings.append(
                 warning(f"the load balancer's certificate is not for {topology.host}", "give a new one")
             )
@@ -195,7 +202,7 @@ def _topology(before: Topology | None, options: DeployOptions) -> Topology:
         raise InputError.of("--key, --audience, --issuer and --origins take only printable characters")
     ports = {
         name: port
-        for name in ("port", "root_port", "leaf_port")
+        for name in ("port", "root_port", "leaf_port", "keyholder_port")
         if (port := getattr(options, name)) is not None
     }
     topology = dataclasses.replace(
@@ -203,6 +210,7 @@ def _topology(before: Topology | None, options: DeployOptions) -> Topology:
         leaves=_leaves(before, options.leaves, has_sites=bool(sites)),
         sites=sites,
         host=_host(options.host, "--host") if options.host else before.host,
+        keyholder=_host(options.keyholder, "--keyholder") if options.keyholder else before.keyholder,
         has_own_key=before.has_own_key or bool(options.key),
         has_own_certificate=before.has_own_certificate or bool(options.certificate),
         key_url=stated.pop("key_url", None) if options.key else before.key_url,
@@ -211,6 +219,9 @@ def _topology(before: Topology | None, options: DeployOptions) -> Topology:
     topology = dataclasses.replace(
         topology, origins=tuple(dict.fromkeys([*before.origins, *topology.origins]))
     )
+    stated_of_keyholder = (options.keyholder, options.keyholder_key, options.keyholder_port)
+    if not before.keyholder and any(stated_of_keyholder) and not all(stated_of_keyholder[:2]):
+        raise InputError.of("a keyholder needs both --keyholder, its host, and --keyholder_key")
     _require_sound(topology, options)
     return topology
 
@@ -223,6 +234,11 @@ def _host(text: str, flag: str) -> str:
     if not _HOST.fullmatch(host := text.strip().lower()) or len(host) > 253:
         help = "give a host's name or IPv4 address, with no https:// and no port"
         raise InputError.of(f"{flag} cannot be {quoted(text)}", help)
+    if host.rpartition(".")[2].isdecimal():
+        try:
+            ipaddress.IPv4Address(host)
+        except ValueError as fault:
+            raise InputError.of(f"{flag} cannot be {quoted(text)}", str(fault)) from None
     return LOCALHOST if flag == "--root" and host == LOOPBACK else host
 
 
@@ -273,6 +289,7 @@ def _require_sound(topology: Topology, options: DeployOptions) -> None:
         "issuer",
         "origins",
         "tokens",
+        "keyholder",
     )
     if topology.sites and (unused := [name for name in for_devices if getattr(options, name)]):
         raise InputError.of(f"--{unused[0]} would be ignored: it is for devices", "leave it out")
@@ -280,11 +297,18 @@ def _require_sound(topology: Topology, options: DeployOptions) -> None:
         raise InputError.of(
             "devices need an address", "give --host, the name that leads to the load balancer"
         )
-    servers = [machine for machine in topology.machines() if machine.port]
-    ports = [topology.port, *(port for machine in servers for port in (machine.port, machine.metrics_port))]
-    if odd := [
-        port for port in ports if not 0 < port < 65536 or (topology.is_one_machine and ports.count(port) > 1)
-    ]:
+    used = [(topology.host, topology.port)] if topology.leaves else []
+    used += [
+        (each.host, port)
+        for each in topology.machines()
+        if each.port
+        for port in (each.port, each.metrics_port)
+    ]
+    used += [(topology.keyholder, topology.keyholder_port)] if topology.keyholder else []
+    used = [(LOCALHOST if host == LOOPBACK else host, port) for host, port in used]
+    if topology.is_one_machine and topology.leaves:
+        used[0] = (LOCALHOST, topology.port)
+    if odd := [port for host, port in used if not 0 < port < 65536 or used.count((host, port)) > 1]:
         help = (
             "a machine's metrics are 1,000 above its port, and a machine's leaves count up from --leaf_port"
         )
@@ -336,14 +360,12 @@ def _web_keys(content: bytes) -> list[dict[str, Any]]:
     """Those of a JSON Web Key or Key Set. A file in any other form has none."""
     try:
         fields = json.loads(content)
-        return [key for key in fields.get("keys", [fields]) if "kty" in key.keys()]
+        return [key for key in fields.get("keys", [fields]) if key.get("kty")]
     except (ValueError, TypeError, AttributeError, RecursionError):
         return []
 
 
 def _certificate(options: DeployOptions, topology: Topology) -> bytes | None:
-    from task_builder.targets.nvflare.deployment import credentials
-
     if not options.certificate:
         if options.certificate_key:
             raise InputError.of("--certificate_key needs --certificate")
@@ -361,11 +383,22 @@ def _certificate(options: DeployOptions, topology: Topology) -> bytes | None:
                 "give a chain of certificates, and in --certificate_key the first one's key with no password"
             )
             raise InputError.of("this is not a certificate in PEM with its key", help, at=at) from None
-    if not credentials.is_for(pem, topology.host):
+    if not certificates.is_for(pem, topology.host):
         raise InputError.of(f"this certificate is not for {topology.host}", "give that name in --host", at=at)
-    if credentials.days_left(pem) < 0:
+    if certificates.days_left(pem) < 0:
         raise InputError.of("this certificate has expired", at=at)
     return pem
+
+
+def _keyholder_certificate(options: DeployOptions) -> bytes | None:
+    if not options.keyholder_key:
+        return None
+    content, at = _read(options.keyholder_key, "--keyholder_key"), user_path(options.keyholder_key)
+    with contextlib.suppress(ValueError):
+        if sealing_key(content):
+            return certificates.public_part(content)
+    help = "ask the keyholder for the keyholder.pub that `build_task keyholder init` wrote"
+    raise InputError.of("this file lacks a keyholder's public keys or its certificate", help, at=at)
 
 
 @contextlib.contextmanager
@@ -425,6 +458,8 @@ def _changes(deployment: Deployment, topology: Topology) -> Iterator[str]:
 def _for_devices(deployment: Deployment, topology: Topology) -> Iterator[str]:
     if not deployment.url:
         return
+    if keyholder := topology.keyholder_machine:
+        yield f"Hand {deployment.folder / keyholder.name} to the keyholder. It has its service, and no private key."
     direct = f", or without nginx {deployment.leaf_urls[0]}" if deployment.leaf_urls else ""
     yield f"Devices join:  {deployment.url}{direct}"
     if not topology.has_own_certificate:

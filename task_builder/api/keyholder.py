@@ -5,12 +5,12 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 
 from task_builder.keyholder import ledger, server
-from task_builder.runtime.device.terms import TERMS, TaskTerms
+from task_builder.runtime.device.terms import TaskTerms
 from task_builder.support.diagnostics import InputError, printable
 from task_builder.support.user_files import PathLike, check_outside_bundles, user_path
 
 DEFAULT_PORT = 8350
-_IN_A_BUNDLE = f"edge/app/task/litert/{TERMS}"
+_IN_A_BUNDLE = f"edge/{ledger.TERMS_IN_A_JOB}"
 _LARGEST_TERMS = 1 << 22
 
 

@@ -29,6 +29,7 @@ from task_builder.support.diagnostics import InputError
 
 FORMAT_VERSION = 1
 SETTINGS, PUBLIC, TLS, OPERATOR = "keyholder.json", "keyholder.pub", "tls.pem", "operator.crt"
+TERMS_IN_A_JOB = f"app/task/litert/{TERMS}"
 _SEALING, _SIGNING, _TASKS = "sealing.pem", "signing.pem", "tasks"
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _CERTIFICATE_DAYS = 3650

@@ -25,6 +25,8 @@ _TEXTS = {
         "the tokens' aud or client_id (default: the population's name; required with a URL)",
     ),
     "issuer": ("TEXT", "the tokens' iss (default: any)"),
+    "keyholder": ("HOST", "the machine of the second party to secure aggregation"),
+    "keyholder_key": ("FILE", "its keyholder.pub"),
 }
 _LISTS = {
     "leaves": ("HOSTS|N", "each leaf's host; or on one machine, their number (default: 2)"),
@@ -35,6 +37,7 @@ _PORTS = {
     "port": "the load balancer's (default: 443, or 8443 on one machine)",
     "root_port": "NVFlare's, at the root (default: 8002)",
     "leaf_port": "a gateway's (default: 8340)",
+    "keyholder_port": "the keyholder's (default: 8350)",
 }
 
 

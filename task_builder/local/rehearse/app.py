@@ -17,7 +17,7 @@ from task_builder.local.rehearse.device_page import local_server
 from task_builder.runtime.edge.gateway import Gateway, GatewaySettings, open_gateway
 from task_builder.runtime.edge.tokens import Verifier
 from task_builder.runtime.files import scratch
-from task_builder.targets.nvflare.deployment.credentials import SignIn
+from task_builder.targets.nvflare.deployment.sign_in import SignIn
 
 HEAD_START_SECONDS = 3  # Longer than a browser's wait between two polls.
 _SETTINGS, _COOKIE = "rehearsal.json", "rehearsal_device"

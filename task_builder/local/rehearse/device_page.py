@@ -28,6 +28,7 @@ class SimulatedDevice:
     url: str  # Of its leaf.
     token: str = dataclasses.field(repr=False)
     examples: Mapping[str, np.ndarray] = dataclasses.field(repr=False)
+    keyholder_keys: str | None = None
 
 
 def _as_json(values: np.ndarray) -> object:
@@ -106,6 +107,7 @@ class DevicePage:
                 "token": simulated.token,
                 "phases": simulated.device.phases,
                 "examples": {name: _as_json(values) for name, values in simulated.examples.items()},
+                **({"keyholderKeys": simulated.keyholder_keys} if simulated.keyholder_keys else {}),
             }
 
         @app.get(f"/{secret}/progress")

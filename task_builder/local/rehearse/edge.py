@@ -25,7 +25,7 @@ from task_builder.runtime.device.manifest import DeviceError
 from task_builder.runtime.schema import ExampleSchema
 from task_builder.runtime.server.rules import Rules
 from task_builder.support.diagnostics import Diagnostic, InputError, printable, quoted, warning
-from task_builder.targets.nvflare.deployment.credentials import SignIn
+from task_builder.targets.nvflare.deployment.sign_in import SignIn
 from task_builder.targets.nvflare.job import settings
 
 LEAVES = 2
@@ -71,6 +71,7 @@ def as_devices(
     notify: Callable[[str], None],
     warn: Callable[[Diagnostic], None],
     app: AppHost | None = None,
+    keyholder_keys: str | None = None,
 ) -> Iterator[Participants]:
     """The first `browsers` devices are left for people's tabs, and this process plays the others."""
     sign_in, ports = (app.sign_in, app.ports) if app else (SignIn(rules.name), free_ports(LEAVES))
@@ -81,6 +82,7 @@ def as_devices(
             f"http://{LOOPBACK}:{port}",
             sign_in.token(device.name),
             as_arrays(device.examples(), schema, data.raw_columns(schema)),
+            keyholder_keys,
         )
         for device, port in zip(devices, itertools.cycle(ports))
     ]
@@ -153,6 +155,7 @@ def _poll_of(
         token=simulated.token,
         phases=simulated.device.phases,
         programs=programs,
+        keyholder_keys=simulated.keyholder_keys,
         record=Record(None, _LIMITS),
         on_problem=functools.partial(on_problem, simulated.device),
     )

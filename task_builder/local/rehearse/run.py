@@ -16,6 +16,7 @@ from task_builder.local.rehearse import simulated_clients
 from task_builder.local.rehearse.app import AppHost
 from task_builder.local.rehearse.cluster import COMPLETED, SERVER, Cluster, has_ended, local_cluster
 from task_builder.local.rehearse.edge import LEAVES, POLLS_A_SECOND, as_devices
+from task_builder.local.rehearse.keyholder import Staged, with_keyholder
 from task_builder.local.rehearse.participants import Participants, Progress
 from task_builder.local.rehearse.server_folder import (
     ServerFolder,
@@ -47,10 +48,10 @@ from task_builder.support.user_files import PathLike, user_path
 from task_builder.targets.nvflare.job import settings
 from task_builder.targets.nvflare.job.executor import PRIVATE_LOG
 
-_SERVER, _LOGS = "server", "logs"
+_SERVER, _KEYHOLDER, _LOGS = "server", "keyholder", "logs"
 
 # Gives the participants, with their files in a temporary folder.
-_Setup = Callable[[pathlib.Path, AppHost | None], contextlib.AbstractContextManager[Participants]]
+_Setup = Callable[[pathlib.Path, AppHost | None, Staged], contextlib.AbstractContextManager[Participants]]
 _POLL_SECONDS = 0.5
 _STALL_MINUTES = 15  # An edge server would wait for ever for a round's last device.
 
@@ -108,7 +109,7 @@ class Rehearsal:
             simulated_clients.require_enough(
                 rules, self._rounds, [site.phases for site in sites], as_devices=False
             )
-            return lambda folder, _: contextlib.nullcontext(as_sites(sites, rules, folder))
+            return lambda folder, *_: contextlib.nullcontext(as_sites(sites, rules, folder))
         devices = simulated_clients.devices_for(datasets, rules)
         simulated_clients.require_enough(
             rules, self._rounds, [device.phases for device in devices], as_devices=True
@@ -121,7 +122,7 @@ class Rehearsal:
             problems.append(problem)
             self.listener.warn(problem)
 
-        return lambda folder, app: as_devices(
+        return lambda folder, app, staged: as_devices(
             devices,
             browsers,
             rules,
@@ -131,6 +132,7 @@ class Rehearsal:
             self.listener.notify,
             warn,
             app,
+            staged.keyholder_keys,
         )
 
     def _play_in(
@@ -153,9 +155,12 @@ class Rehearsal:
             return self._write_folder(folder, ledger, datasets, notes)
         if done:
             self.listener.notify(f"Resuming the run in {folder} after round {done:,}.")
-        with self._hosting(ledger) as app:
+        with (
+            with_keyholder(self.bundle.path / self.target, folder.absolute() / _KEYHOLDER) as staged,
+            self._hosting(ledger, staged) as app,
+        ):
             try:
-                self._run_job(enter, app, ledger, folder / _LOGS)
+                self._run_job(enter, app, staged, ledger, folder / _LOGS)
             except BaseException:  # An interruption or a failure loses no finished round.
                 if ledger.rounds_done():
                     self._write_folder(folder, ledger, datasets, notes)
@@ -165,7 +170,9 @@ class Rehearsal:
                 app.stay()
         return run
 
-    def _hosting(self, ledger: ServerFolder) -> contextlib.AbstractContextManager[AppHost | None]:
+    def _hosting(
+        self, ledger: ServerFolder, staged: Staged
+    ) -> contextlib.AbstractContextManager[AppHost | None]:
         if not self.options.app:
             return contextlib.nullcontext()
         privacy = current_report(self.bundle).privacy
@@ -174,24 +181,27 @@ class Rehearsal:
             "rounds": self._rounds,
             "epsilon": privacy.epsilon if is_stated else None,
             "delta": privacy.delta if is_stated else None,
+            **({"keyholderKeys": staged.keyholder_keys} if staged.keyholder_keys else {}),
         }
         files = user_path(self.options.app)
         host = AppHost(files, self.rules.name, facts, ledger.rounds_done, self.listener.notify)
         return host.serving(LEAVES, POLLS_A_SECOND)
 
-    def _run_job(self, enter: _Setup, app: AppHost | None, ledger: ServerFolder, logs: pathlib.Path) -> None:
+    def _run_job(
+        self, enter: _Setup, app: AppHost | None, staged: Staged, ledger: ServerFolder, logs: pathlib.Path
+    ) -> None:
         with (
             scratch(pathlib.Path(tempfile.gettempdir()), "task_builder-rehearsal-") as temporary,
-            enter(temporary, app) as participants,
+            enter(temporary, app, staged) as participants,
         ):
             self.listener.notify(
                 f"Starting NVFlare, with {', '.join(participants.clients)}. Its logs are in {logs}"
             )
-            server = {**participants.server, settings.SERVER_DIR: str(ledger.server_dir)}
+            server = {**participants.server, **staged.root, settings.SERVER_DIR: str(ledger.server_dir)}
             with local_cluster(temporary / "nvflare", server, participants.clients, logs) as cluster:
                 participants.wait_until_present()
                 self.listener.notify(f"Submitting the {self.target} job.")
-                job = Job(cluster, cluster.submit(self.bundle.path / self.target), ledger, participants)
+                job = Job(cluster, cluster.submit(staged.job), ledger, participants)
                 job.follow(self._rounds, self.listener.on_round)
 
     def _caveats(self, datasets: Datasets) -> Iterator[str]:

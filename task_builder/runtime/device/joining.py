@@ -201,8 +201,8 @@ class EdgeDevice:
                 return pause.seconds * random.uniform(1, 1.2)
             self._failures += 1
             return random.uniform(0.5, 1) * min(2.0 ** min(self._failures, 10), _LONGEST_BACKOFF)
-        if is_done and self._job:
-            self._record.forget_results(task_key(self._population, self._job.terms))
+        if is_done:
+            self._record.forget_results(self._population)
         self._failures = 0
         return None if is_done else random.uniform(0.5, 1)
 
@@ -267,6 +267,7 @@ class EdgeDevice:
                     raise DeviceError("the server offers a program that the task's terms do not name")
             self._require_signature(terms, [each.get("signature") for each in job["job_data"].values()])
             self._record.admit(self._population, terms)
+            self._record.forget_results(self._population, but=task_key(self._population, terms))
             manifests = {phase: self._programs.load(each, fetch)[0] for phase, each in files.items()}
             if any(
                 (each.upload_encoding is Encoding.MASKED_INT32) != bool(self._pinned)

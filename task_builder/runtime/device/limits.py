@@ -160,6 +160,11 @@ class Record:
             return
         costs = [*map(tuple, counted.values()), (terms.epsilon, terms.delta, terms.mu)]
         total, most = total_epsilon(costs, self._limits.delta), self._limits.total_epsilon
+        if total == math.inf and terms.mu is None:
+            raise DeviceError(
+                f"the task of {terms.population_name!r} has δ = {terms.delta:.4g}, which with its earlier tasks "
+                f"would pass this device's total δ of {self._limits.delta:.4g}"
+            )
         if total > most * _SLACK:
             raise DeviceError(
                 f"the task of {terms.population_name!r} would bring this device to ε = {total:.4g} at "
@@ -224,10 +229,11 @@ class Record:
             raise Declined(f"it has joined {joined:,}, which is the task's most")
         return None
 
-    def forget_results(self, key: str) -> None:
-        """Of a task that is over. They were made from the device's data."""
+    def forget_results(self, population: str, *, but: str = "") -> None:
+        """Of its tasks that are over, which are all but the one of that key. They were made from the device's data."""
         with self._transaction() as database:
-            database.execute("UPDATE phases SET result = NULL WHERE key = ?", [key])
+            over = "SELECT key FROM tasks WHERE population = ? AND key != ?"
+            database.execute(f"UPDATE phases SET result = NULL WHERE key IN ({over})", (population, but))
 
     def spending(self) -> Spending:
         with self._transaction() as database:

@@ -101,7 +101,10 @@ class TaskTerms:
         """A device counts a task once. One that comes back with other limits is another task."""
         if self.secure_aggregation:  # As its keyholder does.
             return self.digest
-        limits = {name: [each.max_participations, each.separation] for name, each in self.phases.items()}
+        limits = {
+            name: [each.max_participations, each.separation, [bound.norm for bound in each.bounds]]
+            for name, each in self.phases.items()
+        }
         return json.dumps(
             [self.task_id, self.rounds, self.epsilon, self.delta, self.mu, limits], sort_keys=True
         )

@@ -57,6 +57,10 @@ class Pacer:
         self._busy_until = max(self._busy_until, now) + 1 / (_HEADROOM * self._rate)
         return True
 
+    def give_back(self) -> None:
+        """For an admitted poll that had no valid token, or strangers could crowd out every device."""
+        self._busy_until -= 1 / (_HEADROOM * self._rate)
+
     def next_turn(self) -> float:
         """The wait for a device that has nothing to do. Each gets the next free moment."""
         now = time.monotonic()
@@ -304,6 +308,7 @@ class Gateway:
         try:
             identity = await self._identity(request)
         except Unauthorized:
+            self._pacer.give_back()
             self._count("unauthorized")
             raise
         self._count("admitted")

@@ -14,6 +14,7 @@ from task_builder.support.toolchain.browser import browser_files
 from tests import builds
 from tests.local import runs
 from tests.namespace import run_isolated
+from tests.secure.parties import SECURE
 
 pytestmark = pytest.mark.slow
 ROOT = pathlib.Path(__file__).parents[3]
@@ -33,13 +34,16 @@ def model_and_columns(rows):
     return tf.keras.Model([x, text, item], output), columns
 
 
-def compare(scene, target, folder, rounds, process=""):
+def compare(scene, target, folder, rounds, process="", privacy=""):
     """Every round has all three clients, so both commands have the same cohorts."""
     model, columns = model_and_columns(30)
     more = f"label_name: 'y' policies {{ model_release_policy {{ num_max_training_rounds: {rounds} }} }}"
     more += " model { adapted_to_public_data: true }"
     bundle = builds.build(
-        folder / "bundle", builds.make_spec(process=process, more=more), model, targets=[target]
+        folder / "bundle",
+        builds.make_spec(process=process, privacy=privacy, more=more),
+        model,
+        targets=[target],
     )
     x, y = (np.concatenate(part) for part in zip(*builds.make_clients(), strict=True))
     data, held_out = folder / "data.npz", folder / "held_out.npz"
@@ -75,6 +79,10 @@ def test_devices_and_a_chromium_tab_give_the_simulations_weights(tmp_path):
     assert f"the 3 examples of the client “{HOSTILE}”" in page
     for text in ("3 of 3 rounds done", "eval/loss", *(f"Round {n}: trained, sent" for n in (1, 2, 3))):
         assert text in page
+
+
+def test_secure_aggregation_gives_the_simulations_weights_across_an_interruption(tmp_path):
+    compare("interrupted_and_resumed", "edge", tmp_path, rounds=3, privacy=f"metrics_share: 0.1 {SECURE}")
 
 
 def test_sites_give_the_simulations_weights_across_an_interruption(tmp_path):

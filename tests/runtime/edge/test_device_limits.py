@@ -117,6 +117,16 @@ def test_a_renamed_task_counts_towards_the_total(server, change):
     assert len(server.uploads) == 3 and accountant.get_epsilon(1e-6) > 10
 
 
+def test_an_upload_is_forgotten_once_another_task_has_its_place(server, tmp_path):
+    device(state_dir=tmp_path).poll()
+    server.terms["phases"]["training"]["bounds"][0]["norm"] *= 2
+    server.round = 99
+    sent = base64.b64encode(server.uploads[0][2])
+    assert sent in (tmp_path / "privacy.sqlite").read_bytes()
+    device(state_dir=tmp_path).poll()
+    assert sent not in (tmp_path / "privacy.sqlite").read_bytes()
+
+
 def test_a_sampled_task_counts_from_the_first_poll_by_its_plain_figures(server):
     server.terms |= {"mu": None, "epsilon": 6.0}
     server.round = 99

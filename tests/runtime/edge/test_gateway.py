@@ -167,6 +167,9 @@ def test_polls_are_spaced_out_and_a_flood_is_shed_while_results_still_count(tmp_
     with Tree(bundle(more=TRAINING), tmp_path, pumped=False, polls_a_second=8) as tree:
         tree.at_round(1)
         tickets = tree.invite(*"abc")
+        assert {tree.post("task", None, {})[0] for _ in range(40)} == {
+            401
+        }  # Strangers take no device's turn.
         waits = [tree.post("task", token(str(number)), {})[1]["retry_wait"] for number in range(17)]
         assert waits == pytest.approx([1 + number / 8 for number in range(17)], abs=0.006)
         assert tree.post("task", None, {})[1]["status"] == "RETRY"  # Before any work is done for it.

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 from task_builder.runtime.edge import tokens
 from task_builder.runtime.edge.tokens import Unauthorized, UnknownKey, Verifier
 from task_builder.runtime.server.errors import JobError
-from task_builder.targets.nvflare.deployment import credentials
+from task_builder.support import certificates
 
-PEM = credentials.self_signed("sign-in.invalid", 1)
-CERTIFICATE = credentials.public_part(PEM).decode()
+PEM = certificates.self_signed("sign-in.invalid", 1)
+CERTIFICATE = certificates.public_part(PEM).decode()
 KEY = serialization.load_pem_private_key(PEM, None)
 OTHER, RSA = ec.generate_private_key(ec.SECP256R1()), rsa.generate_private_key(65537, 2048)
 

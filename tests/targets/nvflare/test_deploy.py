@@ -13,9 +13,13 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 import task_builder
 from task_builder import DeployOptions, InputError, cli
+from task_builder.local.rehearse.cluster import free_ports
 from task_builder.runtime.edge.tokens import Verifier
+from task_builder.runtime.edge.unmasking import KeyholderAway, KeyholderClient
 from task_builder.runtime.server.errors import JobError
-from task_builder.targets.nvflare.deployment import contents, credentials
+from task_builder.support import certificates
+from task_builder.targets.nvflare.deployment import contents
+from task_builder.targets.nvflare.deployment.sign_in import SignIn
 from task_builder.targets.nvflare.job import settings
 from task_builder.targets.nvflare.job.gateway_settings import gateway_settings
 from task_builder.targets.nvflare.job.settings import Settings
@@ -129,13 +133,38 @@ def test_trial_tokens_hold_until_a_sign_in_service_takes_over(tmp_path):
     tokens = deploy(tmp_path / "made", tokens=3).tokens.read_text().split()
     deploy(tmp_path / "made", renew=True)
     assert list(map(device_of, tokens)) == ["trial-1", "trial-2", "trial-3"]
-    (tmp_path / "key.pem").write_bytes((own := credentials.SignIn('a "quoted" \\ app')).public_key)
+    (tmp_path / "key.pem").write_bytes((own := SignIn('a "quoted" \\ app')).public_key)
     assert deploy(tmp_path / "made", key=tmp_path / "key.pem", audience='a "quoted" \\ app').tokens is None
     assert device_of(own.token("a")) == "a"
     with pytest.raises(Exception, match="verification failed"):
         Verifier(tmp_path / "made/leaf-1/kit/local/sign_in_keys").identity(tokens[0])
     with pytest.raises(InputError, match="only the tokens of your sign-in service"):
         deploy(tmp_path / "made", tokens=1)
+
+
+def test_the_keyholders_service_answers_this_root_and_holds_nothing_of_the_operators(tmp_path):
+    keyholder, port = task_builder.Keyholder.init(tmp_path / "keys"), free_ports(1)[0]
+    given = {"keyholder": "localhost", "keyholder_key": keyholder.public_keys, "keyholder_port": port}
+    folder = deploy(tmp_path / "made", **given).folder
+    assert not deploy(folder).changed
+    handed = snapshot(folder / "keyholder")
+    assert not [name for name, data in handed.items() if b"PRIVATE KEY" in data or name.endswith(".py")]
+    (unit,) = folder.glob("keyholder/systemd/*")
+    assert not subprocess.run(["systemd-analyze", "verify", unit]).returncode
+    assert not subprocess.run(["sh", "-n", folder / "keyholder/install"]).returncode
+    assert yaml.safe_load(handed["compose.yaml"])["services"]["serve"]["volumes"][-1].startswith("./state:")
+    (tmp_path / "keys").rename(folder / "keyholder/state")
+    own = Settings.load(folder / "root/kit")
+    root = KeyholderClient(own.keyholder_url, own.keyholder_certificate, own.root_certificate)
+    environment = os.environ | {"BUILD_TASK": os.path.join(os.path.dirname(sys.executable), "build_task")}
+    command = [folder / "keyholder/run", "serve"]
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as service:
+        try:
+            assert f"port {port}" in service.stderr.readline()
+            with pytest.raises(KeyholderAway, match="to approve the terms"):
+                root.ask("signature", {"digest": "0" * 64})
+        finally:
+            service.kill()
 
 
 def test_no_secret_of_a_key_set_reaches_a_leaf(tmp_path):
@@ -175,13 +204,17 @@ def test_no_secret_of_a_key_set_reaches_a_leaf(tmp_path):
         ("--key=notes.txt", "public RSA, EC or Ed25519"),
         ("--certificate=notes.txt", "not a certificate"),
         ("--certificate=both.pem", "is not for localhost"),
+        ("--root=r.example.com --leaves=10.0.0.256 --host=h", "Octet 256"),
+        ("--root=r.example.com --leaves=r.example.com --host=h --leaf_port=8002", "used twice"),
+        ("--keyholder=k.example.com", "needs both"),
+        ("--keyholder=k.example.com --keyholder_key=both.pem", "lacks a keyholder's"),
         ("--tokens=-1", "must be from"),
         ("--output=.", "neither empty nor a deployment"),
     ],
 )
 def test_a_mistake_is_named_and_nothing_is_written(flags, words, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "both.pem").write_bytes(credentials.self_signed("tasks.example.com", 90))
+    (tmp_path / "both.pem").write_bytes(certificates.self_signed("tasks.example.com", 90))
     (tmp_path / "notes.txt").write_text("notes")
     assert cli.run(["deploy", "--output=made", *flags.split()]) == 2
     assert words in capfd.readouterr().err and len(list(tmp_path.iterdir())) == 2

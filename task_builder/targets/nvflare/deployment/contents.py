@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator
 import jinja2
 
 from task_builder.runtime.files import write_private
+from task_builder.support import certificates
 from task_builder.support.diagnostics import InputError
 from task_builder.targets.nvflare.carried_code import code_for
-from task_builder.targets.nvflare.deployment import credentials, kits
+from task_builder.targets.nvflare.deployment import kits
 from task_builder.targets.nvflare.deployment.folder import has_written
+from task_builder.targets.nvflare.deployment.sign_in import SignIn
 from task_builder.targets.nvflare.deployment.topology import (
     ADMIN,
     AUTHORITY,
@@ -25,7 +27,8 @@ from task_builder.targets.nvflare.deployment.topology import (
 from task_builder.targets.nvflare.job import settings
 
 # In the authority's folder.
-OWN_KEYS, OWN_CERTIFICATE = "sign_in_keys", "certificate.pem"
+OWN_KEYS, OWN_CERTIFICATE, KEYHOLDER_CERTIFICATE = "sign_in_keys", "certificate.pem", "keyholder.crt"
+_OPERATOR = "operator.pem"
 _KITS, _TRIAL_KEY, _TRIAL_CERTIFICATE, _GATEWAYS = "kits.json", "trial_key.pem", "trial.pem", "gateways.pem"
 
 PUBLIC_CERTIFICATE = f"{BALANCER}/certificate.crt"
@@ -61,9 +64,9 @@ class Contents:
     def __init__(self, folder: pathlib.Path, topology: Topology, *, renew: bool) -> None:
         self._authority, self._topology, self._renew = folder / AUTHORITY, topology, renew
 
-    def sign_in(self) -> credentials.SignIn:
-        return credentials.SignIn(
-            self._topology.audience or _TRIAL_AUDIENCE, self._kept(_TRIAL_KEY, credentials.new_key)
+    def sign_in(self) -> SignIn:
+        return SignIn(
+            self._topology.audience or _TRIAL_AUDIENCE, self._kept(_TRIAL_KEY, certificates.new_key)
         )
 
     def files(self) -> dict[str, bytes]:
@@ -72,6 +75,8 @@ class Contents:
         for machine in self._topology.machines():
             files |= {f"{machine.name}/{CODE}/task_builder/{name}": source for name, source in code.items()}
             files |= {f"{machine.name}/{name}": content for name, content in self._machine(machine)}
+        if keyholder := self._topology.keyholder_machine:
+            files |= self._keyholder(keyholder)
         return files | dict(self._balancer() if self._topology.leaves else ())
 
     def _kept(self, name: str, make: Callable[[], bytes], is_good: Callable[[bytes], bool] = bool) -> bytes:
@@ -80,7 +85,7 @@ class Contents:
         return path.read_bytes()
 
     def _lasts(self, certificate: bytes) -> bool:
-        return not self._renew and credentials.days_left(certificate) > RENEWAL_DAYS
+        return not self._renew and certificates.days_left(certificate) > RENEWAL_DAYS
 
     def _kits(self) -> Iterator[tuple[str, bytes]]:
         topology, kept = self._topology, self._authority / _KITS
@@ -110,12 +115,8 @@ class Contents:
             f"{KIT}/{settings.FILE}",
             self._rendered(f"{machine.role}.toml", machine=machine, audience=audience),
         )
-        for name in ("run", "install", "requirements.txt", "Dockerfile", "compose.yaml"):
-            yield name, self._rendered(name, machine=machine)
-        yield ".dockerignore", b"*\n!requirements.txt\n"
-        for service in machine.services:
-            command = f"/bin/sh /srv/task_builder/{machine.name}/run {service}"
-            yield self._unit(machine.name, service, command)
+        yield "requirements.txt", self._rendered("requirements.txt", machine=machine)
+        yield from self._services(machine, installed="requirements.txt")
         if machine.role is not Role.LEAF:
             return
         if not topology.key_url:
@@ -127,8 +128,26 @@ class Contents:
         if not topology.is_one_machine:
             yield f"{local}/gateway.pem", self._gateways()
 
+    def _services(self, machine: Machine, *, installed: str) -> Iterator[tuple[str, bytes]]:
+        for name in ("run", "install", "Dockerfile", "compose.yaml"):
+            yield name, self._rendered(name, machine=machine)
+        yield ".dockerignore", f"*\n!{installed}\n".encode()
+        for service in machine.services:
+            command = f"/bin/sh /srv/task_builder/{machine.name}/run {service}"
+            yield self._unit(machine.name, service, command)
+
+    def _keyholder(self, machine: Machine) -> Iterator[tuple[str, bytes]]:
+        """Its folder has none of our code, which the keyholder must not take from the operator."""
+        operator = self._kept(_OPERATOR, lambda: certificates.self_signed("operator.invalid", 3650))
+        local = f"{Role.ROOT}/{KIT}/local"
+        yield f"{local}/{_OPERATOR}", operator
+        yield f"{local}/{KEYHOLDER_CERTIFICATE}", (self._authority / KEYHOLDER_CERTIFICATE).read_bytes()
+        yield f"{machine.name}/operator.crt", certificates.public_part(operator)
+        for name, content in self._services(machine, installed="*.whl"):
+            yield f"{machine.name}/{name}", content
+
     def _gateways(self) -> bytes:
-        return self._kept(_GATEWAYS, lambda: credentials.self_signed(_GATEWAY_NAME, 3650))
+        return self._kept(_GATEWAYS, lambda: certificates.self_signed(_GATEWAY_NAME, 3650))
 
     def _balancer(self) -> Iterator[tuple[str, bytes]]:
         host = self._topology.host
@@ -137,17 +156,17 @@ class Contents:
         else:
             certificate = self._kept(
                 _TRIAL_CERTIFICATE,
-                lambda: credentials.self_signed(host, 360),
-                lambda found: self._lasts(found) and credentials.is_for(found, host),
+                lambda: certificates.self_signed(host, 360),
+                lambda found: self._lasts(found) and certificates.is_for(found, host),
             )
         yield f"{BALANCER}/certificate.pem", certificate
-        yield PUBLIC_CERTIFICATE, credentials.public_part(certificate)
+        yield PUBLIC_CERTIFICATE, certificates.public_part(certificate)
         yield (
             f"{ADMIN}/local/balancer.crt",
-            credentials.public_part(certificate),
+            certificates.public_part(certificate),
         )  # `status` warns before it ends.
         if not self._topology.is_one_machine:
-            yield f"{BALANCER}/gateways.crt", credentials.public_part(self._gateways())
+            yield f"{BALANCER}/gateways.crt", certificates.public_part(self._gateways())
         leaves = self._topology.machines(Role.LEAF)
         yield (
             f"{BALANCER}/nginx.conf",

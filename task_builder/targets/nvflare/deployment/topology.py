@@ -14,6 +14,7 @@ class Role(enum.StrEnum):
     ROOT = enum.auto()
     LEAF = enum.auto()
     SITE = enum.auto()
+    KEYHOLDER = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +26,12 @@ class Machine:
 
     @property
     def services(self) -> tuple[str, ...]:
-        return {Role.ROOT: ("nvflare", "watch"), Role.LEAF: ("nvflare", "gateway"), Role.SITE: ("nvflare",)}[
-            self.role
-        ]
+        return {
+            Role.ROOT: ("nvflare", "watch"),
+            Role.LEAF: ("nvflare", "gateway"),
+            Role.SITE: ("nvflare",),
+            Role.KEYHOLDER: ("serve",),
+        }[self.role]
 
     @property
     def metrics_port(self) -> int:
@@ -51,6 +55,8 @@ class Topology:
     audience: str | None = None
     issuer: str | None = None
     origins: tuple[str, ...] = ()
+    keyholder: str | None = None  # Its host.
+    keyholder_port: int = 8350
 
     @property
     def is_one_machine(self) -> bool:
@@ -59,6 +65,13 @@ class Topology:
     @property
     def url(self) -> str:
         return f"https://{self.host}" + ("" if self.port == 443 else f":{self.port}")
+
+    @property
+    def keyholder_machine(self) -> Machine | None:
+        """Another party's, so it is not among the `machines`."""
+        if not self.keyholder:
+            return None
+        return Machine(Role.KEYHOLDER.value, Role.KEYHOLDER, self.keyholder, self.keyholder_port)
 
     def machines(self, role: Role | None = None) -> list[Machine]:
         return [machine for machine in self._machines() if role in (None, machine.role)]
