@@ -4,23 +4,15 @@ import dataclasses
 import math
 
 from task_builder.privacy.mechanisms import Mechanism
-from task_builder.privacy.mechanisms.banded import Banded
-from task_builder.privacy.mechanisms.blt import Blt
 from task_builder.privacy.mechanisms.independent import Strategy
-from task_builder.privacy.mechanisms.tree import Tree
 from task_builder.runtime.accounting import gaussian
 from task_builder.runtime.accounting.cost import TAIL_SHARE
-from task_builder.runtime.device.terms import PhaseTerms, SecureAggregation, TaskTerms
+from task_builder.runtime.device.terms import SLACK, PhaseTerms, SecureAggregation, TaskTerms
+from task_builder.runtime.secure.noise import CORRELATIONS
 
 TRAINING, EVALUATION = "training", "evaluation"
-_STRATEGIES: dict[Mechanism, type[Strategy]] = {
-    Mechanism.FIXED_GAUSSIAN: Strategy,
-    Mechanism.TREE_AGGREGATION: Tree,
-    Mechanism.BLT: Blt,
-    Mechanism.BANDED: Banded,
-}
-_MOST_ROUNDS, _MOST_ELEMENTS, _MOST_COEFFICIENTS = 1_000_000, 1 << 28, 100_000
-_SLACK = 1 + 1e-6
+_MOST_ROUNDS, _MOST_ELEMENTS = 1_000_000, 1 << 28
+_MOST_COEFFICIENTS = {"blt_decays": 64, "blt_scales": 64, "band_coefficients": 100_000}
 
 
 class Unsound(Exception):
@@ -36,7 +28,7 @@ def mu_of(terms: TaskTerms) -> float:
     strategy = _strategy(secure)
     mu = math.sqrt(sum(_mu_squared(terms, name, phase, strategy) for name, phase in terms.phases.items()))
     # Devices show their users these figures, and add them up.
-    if not (terms.mu and mu <= terms.mu * _SLACK and epsilon_of(mu, terms.delta) <= terms.epsilon * _SLACK):
+    if not (terms.mu and mu <= terms.mu * SLACK and epsilon_of(mu, terms.delta) <= terms.epsilon * SLACK):
         raise Unsound(
             f"they state ε = {terms.epsilon:.6g}, and their noise gives ε = {epsilon_of(mu, terms.delta):.6g}"
         )
@@ -48,13 +40,13 @@ def epsilon_of(mu: float, delta: float) -> float:
 
 
 def _strategy(secure: SecureAggregation) -> Strategy:
-    kind = next((kind for each, kind in _STRATEGIES.items() if each.name == secure.mechanism), None)
+    kind = Mechanism[secure.mechanism].strategy if secure.mechanism in list(CORRELATIONS) else None
     if not kind or secure.parameters.keys() != {field.name for field in dataclasses.fields(kind)}:
         raise Unsound("their mechanism is not one with a fixed clip, or has other parameters")
-    for values in secure.parameters.values():
+    for name, values in secure.parameters.items():
         is_in_range = all(type(each) in (int, float) and 0 <= each <= 1 for each in values)
-        if not (0 < len(values) <= _MOST_COEFFICIENTS and is_in_range):
-            raise Unsound("a coefficient of their noise is not from 0 to 1")
+        if not (0 < len(values) <= _MOST_COEFFICIENTS[name] and is_in_range):
+            raise Unsound(f"{name} has too many values, or one that is not from 0 to 1")
     for field, problem, _ in kind.problems(tuple(secure.parameters.items()), 0) if secure.parameters else ():
         raise Unsound(f"{field} {problem}")
     return kind(**secure.parameters)
@@ -78,10 +70,7 @@ def _mu_squared(terms: TaskTerms, name: str, phase: PhaseTerms, strategy: Strate
                 raise Unsound(str(failure)) from None
             deviation = math.sqrt(strategy.round_variances(terms.rounds).max())
         # With finer steps, a float64's last bit would be worth more than a step, and leave the low bits bare.
-        if (
-            type(bound.stddev) not in (int, float)
-            or not 0 < (bound.stddev or 0) * deviation <= bound.step * 2**31
-        ):
+        if not 0 < (bound.stddev or 0) * deviation <= bound.step * 2**31:
             raise Unsound(f"in {name}, a run has no noise, or steps that are too fine for it")
         total += sensitivity * (bound.norm / (bound.stddev or 0)) ** 2
     return total

@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from task_builder.keyholder.accounting import TRAINING, Unsound, epsilon_of, mu_of
 from task_builder.runtime.device.manifest import DeviceError
-from task_builder.runtime.device.terms import TERMS, TaskTerms
+from task_builder.runtime.device.terms import SLACK, TERMS, TaskTerms
 from task_builder.runtime.files import locked, remove, staged, write_private
 from task_builder.runtime.secure.keys import public_pem, signed_message
 from task_builder.runtime.secure.masks import opened, seed_info, sum_of_streams
@@ -33,7 +33,6 @@ TERMS_IN_A_JOB = f"app/task/litert/{TERMS}"
 _SEALING, _SIGNING, _TASKS = "sealing.pem", "signing.pem", "tasks"
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 _CERTIFICATE_DAYS = 3650
-_SLACK = 1 + 1e-6
 
 
 class NotApproved(Exception):
@@ -136,6 +135,10 @@ class Keyholder:
         """Raises InputError for terms that it cannot vouch for."""
         try:
             mu = mu_of(terms := TaskTerms.from_json(data))
+            if (
+                terms.to_json().encode() != data
+            ):  # Another client might read a repeated or unknown field otherwise.
+                raise Unsound("they are not exactly as this release of task_builder writes terms")
         except (DeviceError, Unsound) as fault:
             raise InputError.of(f"the keyholder cannot vouch for these terms: {fault}") from None
         assert terms.secure_aggregation
@@ -143,13 +146,13 @@ class Keyholder:
             raise InputError.of(
                 "these terms name another keyholder's key", f"have the task built with {PUBLIC}"
             )
-        is_approved, epsilon = terms in self.approved(), epsilon_of(mu, terms.delta)
+        is_approved, epsilon = (self.folder / _TASKS / terms.digest).exists(), epsilon_of(mu, terms.delta)
         return Review(
             terms, epsilon, is_approved, self.spent(), self.spent(terms), self.total_epsilon, self.delta
         )
 
     def require_room(self, review: Review) -> None:
-        if not review.is_approved and review.with_task > self.total_epsilon * _SLACK:
+        if not review.is_approved and review.with_task > self.total_epsilon * SLACK:
             message = (
                 f"this task would bring the keyholder's tasks to ε = {review.with_task:.6g} at δ = {self.delta:g}, "
                 f"over its total of {self.total_epsilon:g}"
@@ -183,11 +186,11 @@ class Keyholder:
             last = self._answered(terms, phase)
             if (number, request) == (last.round, last.request) and last.answer is not None:
                 return last.answer.tobytes()
-            if (
-                number <= last.round
-            ):  # Two answers for one round would give away the difference of their seeds.
+            # Two answers for one round would give away the difference of their seeds.
+            if number <= last.round:
                 raise Refusal(
-                    f"it has answered {phase} up to round {last.round}, and answers each round once"
+                    f"it has answered {phase} up to round {last.round}, and answers each round once; "
+                    "to begin again, build the task under another population_name"
                 )
             if last.count >= own.rounds or not min(terms.rounds, 1) <= number <= terms.rounds:
                 raise Refusal(f"{phase} round {number} is past the task's last")

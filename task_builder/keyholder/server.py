@@ -24,17 +24,16 @@ def _answer(
     try:
         fields = json.loads(body)
         digest = str(fields["digest"])
-        if route == "/signature":
-            return 200, keyholder.signature(digest)
-        phase, number = str(fields["phase"]), fields["round"]
-        sealed = [base64.b64decode(each, validate=True) for each in fields["seeds"]]
-        if route != "/unmask" or type(number) is not int:
-            raise ValueError
-    except NotApproved:
-        return 404, b"these terms are not approved"
+        if route != "/signature":
+            phase, number = str(fields["phase"]), fields["round"]
+            sealed = [base64.b64decode(each, validate=True) for each in fields["seeds"]]
+            if route != "/unmask" or type(number) is not int:
+                raise ValueError
     except (ValueError, KeyError, TypeError, RecursionError):
         return 400, b"the request is not in the protocol"
     try:
+        if route == "/signature":
+            return 200, keyholder.signature(digest)
         answer = keyholder.answer(digest, phase, number, sealed)
     except NotApproved:
         return 404, b"these terms are not approved"
@@ -89,9 +88,8 @@ def serving(
                 super().finish_request(secured, client_address)
 
         def server_bind(self) -> None:
-            socketserver.TCPServer.server_bind(
-                self
-            )  # HTTPServer's own looks its name up, which can take long.
+            """HTTPServer's own looks its name up, which can take long."""
+            socketserver.TCPServer.server_bind(self)
 
     try:
         server = Server((host, port), Handler)

@@ -76,7 +76,8 @@ class Keyholder(contextlib.ExitStack):
         """As a root asks."""
         fields = {"digest": terms.digest, "phase": phase, "round": number}
         seeds = [base64.b64encode(each).decode() for each in seeds]
-        return np.frombuffer(self.client().ask("unmask", fields | {"seeds": seeds}), "<u4")
+        size = 4 * terms.phases.get(phase, terms.phases["training"]).size
+        return np.frombuffer(self.client().ask("unmask", fields | {"seeds": seeds}, size), "<u4")
 
 
 def sealed(terms, upload, number=1, phase="training"):

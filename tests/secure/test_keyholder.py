@@ -2,12 +2,17 @@
 
 import base64
 import dataclasses
+import hashlib
+import http.server
 import json
+import math
 import pathlib
 import re
 import socket
+import ssl
 import subprocess
 import sys
+import threading
 
 import dp_accounting
 import numpy as np
@@ -22,7 +27,7 @@ from task_builder import InputError, cli
 from task_builder.runtime.device.terms import Bound, PhaseTerms
 from task_builder.runtime.edge.unmasking import KeyholderAway
 from task_builder.runtime.secure import keys, masks
-from task_builder.runtime.server.errors import Refused
+from task_builder.runtime.server.errors import JobError, Refused
 from task_builder.support.certificates import self_signed
 from tests.secure import parties
 from tests.secure.parties import Keyholder, bundle, sealed, terms_file, terms_of
@@ -40,6 +45,10 @@ def keyholder(tmp_path):
     """Its two tasks have the noise off, so that whatever an answer gives away shows."""
     with Keyholder(tmp_path, bundle(), bundle(rounds=4)) as keyholder:
         yield keyholder
+
+
+def digest_of(data):
+    return hashlib.sha256(data).hexdigest()
 
 
 def upload_of(terms, value=0.01):
@@ -122,18 +131,18 @@ def test_rounds_are_answered_in_order_and_not_past_the_last(keyholder):
 def changed(task, change):
     fields = json.loads(terms_file(task).read_bytes())
     change(fields, fields["phases"]["training"], fields["phases"]["training"]["bounds"][-1])
-    return json.dumps(fields).encode()
+    return json.dumps(fields, indent=2).encode() + b"\n"
 
 
 def test_changed_terms_are_not_signed_or_answered(keyholder):
     terms = terms_of(bundle())
-    digest = keys.digest_of(changed(bundle(), lambda task, phase, run: phase.update(max_participations=9)))
+    digest = digest_of(changed(bundle(), lambda task, phase, run: phase.update(max_participations=9)))
     for name in (digest, "../tasks/" + terms.digest):
         with pytest.raises(KeyholderAway, match="to approve"):
-            keyholder.client().ask("signature", {"digest": name})
+            keyholder.client().ask("signature", {"digest": name}, 64)
         with pytest.raises(KeyholderAway, match="to approve"):
             keyholder.unmask(dataclasses.replace(terms, digest=name), 1, [])
-    signature = keyholder.client().ask("signature", {"digest": terms.digest}).hex()
+    signature = keyholder.client().ask("signature", {"digest": terms.digest}, 64).hex()
     pinned = keys.signing_keys(parties.PUBLIC.encode())
     assert keys.is_signed(terms.digest, signature, pinned) and not keys.is_signed(digest, signature, pinned)
 
@@ -157,6 +166,14 @@ CHANGES = {
     ),
     "an adaptive clip": lambda task, phase, run: task["secure_aggregation"].update(mechanism="ADAPTIVE_TREE"),
     "another keyholder": lambda task, phase, run: task["secure_aggregation"].update(keyholder_key="00" * 32),
+    "a figure that is no number": lambda task, phase, run: run.update(longest_sum=math.nan),
+    "a subnormal clip": lambda task, phase, run: run.update(norm=2e-44, stddev=2e-42, step=2.0**-160),
+    "noise that overflows ε": lambda task, phase, run: run.update(stddev=1e-200),
+    "a field that another client might read": lambda task, phase, run: run.update(Norm=1000),
+    "text for a truth": lambda task, phase, run: run.update(is_correlated="false"),
+    "buffers that fill the memory": lambda task, phase, run: task["secure_aggregation"]["parameters"].update(
+        blt_decays=[0.5] * 50_000, blt_scales=[1e-9] * 50_000
+    ),
     "no masks": lambda task, phase, run: task.update(secure_aggregation=None),
 }
 
@@ -192,8 +209,32 @@ def test_it_answers_only_the_operators_root(keyholder, tmp_path):
     fields = {"digest": terms_of(bundle()).digest}
     with socket.create_connection(("127.0.0.1", keyholder.port)):  # One that says nothing holds nobody up.
         with pytest.raises(KeyholderAway, match="cannot be reached"):
-            keyholder.client(tmp_path / "stranger.pem").ask("signature", fields)
-        assert len(keyholder.client().ask("signature", fields)) == 64
+            keyholder.client(tmp_path / "stranger.pem").ask("signature", fields, 64)
+        assert len(keyholder.client().ask("signature", fields, 64)) == 64
+
+
+@pytest.mark.parametrize(("status", "failure"), [(302, KeyholderAway), (200, JobError)])
+def test_the_root_follows_no_redirect_and_takes_no_other_answer(keyholder, status, failure):
+    asked = []
+
+    class Dishonest(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            asked.append(self.rfile.read(int(self.headers.get("Content-Length", 0))))
+            self.send_response(status)
+            self.send_header("Location", "/elsewhere")
+            self.end_headers()
+            self.wfile.write(bytes(65))
+
+        do_GET = do_POST
+
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(keyholder.ledger.folder / "tls.pem")
+    with http.server.HTTPServer(("127.0.0.1", 0), Dishonest) as mock:
+        mock.socket, keyholder.port = tls.wrap_socket(mock.socket, server_side=True), mock.server_port
+        threading.Thread(target=mock.serve_forever, daemon=True).start()
+        with pytest.raises(failure):
+            keyholder.client().ask("signature", {"digest": "0" * 64}, 64)
+        mock.shutdown()
+    assert len(asked) == 1
 
 
 def test_the_command_shows_approves_and_keeps_a_total(tmp_path, monkeypatch, capfd):
@@ -246,7 +287,7 @@ def test_whatever_a_program_gives_its_steps_are_within_the_clip(values, norm, fi
 def test_the_protocols_test_vectors():
     page = (pathlib.Path(__file__).parents[2] / "docs/secure-aggregation.md").read_text()
     given_ = json.loads(re.search(r"(?s)## Test vectors.*?```json\n(.*?)```", page)[1])
-    digest, seed = keys.digest_of(given_["terms"].encode()), bytes.fromhex(given_["seed"])
+    digest, seed = digest_of(given_["terms"].encode()), bytes.fromhex(given_["seed"])
     signing = Ed25519PrivateKey.from_private_bytes(bytes.fromhex(given_["ed25519_private"]))
     assert (digest, signing.sign(keys.signed_message(digest)).hex()) == (
         given_["digest"],

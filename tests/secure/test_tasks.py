@@ -15,7 +15,7 @@ from task_builder import DeviceError
 from task_builder.bundle.reading import read_plan
 from task_builder.keyholder import ledger
 from task_builder.local.simulate.player import RoundPlayer
-from task_builder.runtime.device import connection
+from task_builder.runtime.device import connection, joining
 from task_builder.runtime.edge import root, unmasking
 from task_builder.runtime.round.checkpoints import decode_checkpoint
 from task_builder.runtime.secure.keys import public_pem
@@ -23,6 +23,7 @@ from task_builder.runtime.server import layout
 from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.ledger import Ledger
 from tests import builds, numpy_rounds
+from tests.columns import tasks as tables
 from tests.local import runs
 from tests.runtime.edge import tree as plain
 from tests.runtime.edge.tree import Tree, token, until
@@ -252,6 +253,53 @@ def test_a_dishonest_device_spoils_its_round_and_the_root_says_so(tmp_path, capl
         tree.at_round(1, "evaluation")
     assert not tree.total_applied(1).any() and tree.records()[0]["metrics"][unmasking.SPOILED] == 1
     assert "counts as zero" in caplog.text
+
+
+@pytest.mark.parametrize("spoiled", [0, 1])
+def test_statistics_are_right_and_leave_a_spoiled_round_out(spoiled, tmp_path, monkeypatch):
+    privacy = f"max_examples_per_participant: 20 noise_multiplier: 1e-3 {parties.SECURE}"
+    more = "policies { model_release_policy { num_max_training_rounds: 2 } }"
+    spec = tables.statistics_spec(tables.AGE + tables.SEX, privacy=privacy, more=more)
+    task, table = tables.build(tmp_path / "bundle", spec, targets=["edge"]), tables.table()
+    honest, faults = joining.masked, iter([bytes(80)] * spoiled)
+    monkeypatch.setattr(
+        joining, "masked", lambda *given: ((made := honest(*given))[0], next(faults, made[1]))
+    )
+    with Keyholder(tmp_path, task) as keyholder, Tree(task, tmp_path, keyholder=keyholder.client) as tree:
+        devices = [
+            joining.EdgeDevice(
+                tree.urls[0],
+                "survey",
+                {name: table[name][number::3] for name in ("age", "sex")},
+                token=token(str(number), aud="survey"),
+                limits=plain.ANY_TASK,
+                keyholder_keys=parties.PUBLIC,
+                state_dir=tmp_path / str(number),
+            )
+            for number in range(3)
+        ]
+        poll_until(devices, tree.is_done)
+    task_builder.export(task, layout.checkpoint(tree.home, 2), tmp_path / "statistics.json")
+    found = json.loads((tmp_path / "statistics.json").read_text())
+    assert found["rows"]["value"] == pytest.approx(len(table["age"]), abs=0.5)
+    assert found["rounds"] == 2 - spoiled and ("spoiled" in str(found.get("caveats"))) == bool(spoiled)
+
+
+def test_a_server_cannot_have_a_device_read_its_examples_again_and_again(tmp_path, monkeypatch):
+    reads, request = [], connection._request
+    no_job = connection._Reply(200, b'{"status": "NO_JOB", "retry_wait": 1}')
+    monkeypatch.setattr(
+        connection, "_request", lambda r: no_job if r.full_url.endswith("/task") else request(r)
+    )
+    with (
+        Keyholder(tmp_path, bundle()) as keyholder,
+        Tree(bundle(), tmp_path, keyholder=keyholder.client) as tree,
+    ):
+        one = device(tree, "a", lambda: reads.append(1) or EXAMPLES[0], tmp_path)
+        poll_until([one], lambda: reads)
+        for _ in range(5):
+            one.poll()
+    assert len(reads) == 2  # Once for each phase.
 
 
 def test_a_keyholder_that_puts_the_sum_at_a_wrap_meets_the_roots_noise_first(tmp_path):

@@ -38,7 +38,10 @@ def file_and_page(
     if reason := tasks[-1].no_guarantee:
         verdict = Verdict(Tone.NONE, "No guarantee covers these statistics", f"The task has none: {reason}.")
     if found.rounds < task.rounds:
-        caveats = (f"Only {found.rounds:,} of the {task.rounds:,} rounds are done.", *caveats)
+        spoiled = " A round that a dishonest device has spoiled is left out." * bool(
+            bundle.report.privacy.keyholder_key
+        )
+        caveats = (f"Only {found.rounds:,} of the {task.rounds:,} rounds are done.{spoiled}", *caveats)
     notes = Section("Notes", [Bullets(caveats)] if caveats else [])
     sections = [notes, overview(found), *map(column_section, found.columns)]
     return dataclasses.replace(found, caveats=tuple(caveats)).to_json(), render_plain_page(

@@ -52,7 +52,10 @@ def _of_secure_aggregation(plan: PrivacyPlan) -> list[str]:
         "be asked for the whole task again, so it counts as two.",
         "The keyholder has checked that the programs in the terms that it signs come from this task's spec and model, "
         "and keeps its keys, its noise and its ledger to itself.",
-        "The operator still sees who polls and takes part, and when, and how long each device takes.",
+        "The keyholder never sees an upload or the root's folder, so it runs none of the operator's proxies, hosting "
+        "or backups.",
+        "The operator still sees who polls and takes part, and when, and how long each device takes. That time grows "
+        "with a device's examples, and ε does not cover it.",
         "A leaf cannot clip a masked update again, so one dishonest device can spoil each round that it is invited "
         "to. That costs accuracy, and no privacy.",
         "No outside audit of the protocol or its code has been done.",

@@ -174,9 +174,9 @@ class EdgeDevice:
                 "keyholder_keys needs a state_dir: the default follows the token, which the operator issues"
             )
         self._job: _Job | None = None
-        self._unanswered: tuple[str, int, dict[str, Any]] | None = (
-            None  # A result that was told to come back.
-        )
+        # A result that was told to come back.
+        self._unanswered: tuple[str, int, dict[str, Any]] | None = None
+        self._checked: set[str] = set()
         self._open_phases: list[str] = []
         self._failures = self._resends = 0
 
@@ -275,9 +275,10 @@ class EdgeDevice:
             ):
                 raise DeviceError("the task's terms and its program disagree about secure aggregation")
             taken = _Job(job["job_id"], files, terms)
-        for phase, manifest in manifests.items():
+        for phase in [each for each in manifests if each not in self._checked]:
+            self._checked.add(phase)  # Once, or a server could time the examples as often as it liked.
             with self._kept_from_the_server(phase):
-                self._columns(phase, manifest)
+                self._columns(phase, manifests[phase])
         self._note_open_phases(taken)
         return taken
 
@@ -337,9 +338,8 @@ class EdgeDevice:
         with self._kept_from_the_server(invitation.phase):
             chance = np.random.default_rng()
             columns, count = self._columns(invitation.phase, manifest)
-            if (
-                count > (manifest.max_batches or count) * manifest.batch_size
-            ):  # Or only the oldest would be used.
+            # Or only the oldest would be used.
+            if count > (manifest.max_batches or count) * manifest.batch_size:
                 order = chance.permutation(count)
                 columns = {name: column[order] for name, column in columns.items()}
             made = play_columns(manifest, call, broadcast, columns, count, chance).reshape(upload.shape)

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .manifest import DeviceError
-from .terms import TaskTerms
+from .terms import SLACK, TaskTerms
 
 FORMAT_VERSION = 1
 _FILE = "privacy.sqlite"
@@ -26,7 +26,6 @@ CREATE TABLE IF NOT EXISTS phases (
 """
 _BUSY_SECONDS = 60
 _MOST_TASKS = 100  # Or a server could state that each of its tasks is all but free.
-_SLACK = 1 + 1e-6  # For a task whose ε is the total, at the same δ.
 
 Result = dict[str, Any]  # As it is sent.
 
@@ -87,7 +86,7 @@ def total_epsilon(costs: Sequence[tuple[float, float, float | None]], delta: flo
     from ..accounting import gaussian  # It imports SciPy.
 
     mus = [mu for *_, mu in costs if mu is not None]
-    left = delta * _SLACK - sum(each for _, each, mu in costs if mu is None)
+    left = delta * SLACK - sum(each for _, each, mu in costs if mu is None)
     if left <= 0:
         return math.inf
     gaussians = gaussian.epsilon(math.hypot(*mus), min(left, delta)) if mus else 0.0
@@ -165,7 +164,7 @@ class Record:
                 f"the task of {terms.population_name!r} has δ = {terms.delta:.4g}, which with its earlier tasks "
                 f"would pass this device's total δ of {self._limits.delta:.4g}"
             )
-        if total > most * _SLACK:
+        if total > most * SLACK:
             raise DeviceError(
                 f"the task of {terms.population_name!r} would bring this device to ε = {total:.4g} at "
                 f"δ = {self._limits.delta:.4g}, over its total of {most:g}"

@@ -14,7 +14,9 @@ from .manifest import DeviceError
 
 FORMAT_VERSION = 1
 TERMS = "terms.json"
-_MARGIN = 2**-20  # For rounding to float32.
+SLACK = 1 + 1e-6  # In comparing figures that two parties have each worked out.
+_MARGIN = 2**-20  # For rounding to float32. It would not cover a subnormal number, hence the least figure.
+_LEAST, _MOST = 1e-13, 1e60
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,16 +136,23 @@ class TaskTerms:
             number for each in self.phases.values() for number in (each.max_participations, each.separation)
         ]
         places = [number for each in bounds for number in (each.offset, each.size, each.norm_offset or 0)]
+        norms = [each.norm for each in bounds if each.norm is not None or each.norm_offset is None]
+        figures = [self.mu, *(n for each in bounds for n in (each.step, each.stddev, each.longest_sum))]
         return (
             isinstance(self.task_id, str)
+            and all(_is_within(each, _LEAST) for each in norms)
+            and all(each is None or _is_within(each, 1 / _MOST) for each in figures)
+            and all(type(each.is_correlated) is bool for each in bounds)
             and all(type(number) is int and 0 <= number < 2**31 for number in (self.rounds, *counts, *places))
             and all(counts)
-            and 0 <= self.epsilon < math.inf
+            and _is_within(self.epsilon, 0)
             and 0 < self.delta < 1
-            and (self.mu is None or 0 < self.mu < math.inf)
-            and all(each.norm_offset is not None if each.norm is None else each.norm > 0 for each in bounds)
             and (not self.secure_aggregation or all(map(_can_be_masked, self.phases.values())))
         )
+
+
+def _is_within(figure: object, least: float) -> bool:
+    return isinstance(figure, int | float) and not isinstance(figure, bool) and least <= figure <= _MOST
 
 
 def _can_be_masked(phase: PhaseTerms) -> bool:

@@ -31,7 +31,7 @@ T = TypeVar("T")
 MEMORY = f"{layout.BESIDE_THE_GRAPHS}noise"  # In a checkpoint: the root's noise of earlier rounds.
 SPOILED = "secure_aggregation/spoiled"
 _DIGEST = "terms.sha256"
-_ANSWER_SECONDS = 120
+_ANSWER_SECONDS, _SIGNATURE_BYTES = 120, 64
 
 _log = logging.getLogger(__name__)
 
@@ -40,27 +40,36 @@ class KeyholderAway(Exception):
     """Its message is what the round waits for."""
 
 
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """Or the keyholder could have the root fetch the operator's own pages."""
+
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        return None
+
+
 class KeyholderClient:
     """Each side knows the other by one certificate, so no authority can stand in for either."""
 
     def __init__(self, url: str, certificate: pathlib.Path, identity: pathlib.Path) -> None:
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        tls.check_hostname = False
+        tls.check_hostname, tls.minimum_version = False, ssl.TLSVersion.TLSv1_3
         for path, load in ((certificate, tls.load_verify_locations), (identity, tls.load_cert_chain)):
             try:
                 load(path)
             except OSError as failure:
                 raise JobError(f"cannot read the certificate in {path}: {failure.strerror}") from None
         self._url = url.rstrip("/")
-        self._opener = urllib.request.build_opener(urllib.request.HTTPSHandler(context=tls))
+        self._opener = urllib.request.build_opener(urllib.request.HTTPSHandler(context=tls), _NoRedirects)
 
-    def ask(self, route: str, fields: Mapping[str, Any]) -> bytes:
-        """Raises KeyholderAway if waiting may help, and Refused if not."""
+    def ask(self, route: str, fields: Mapping[str, Any], size: int) -> bytes:
+        """For an answer of `size` bytes. Raises KeyholderAway if waiting may help, and JobError if not."""
         try:
             with self._opener.open(
                 f"{self._url}/{route}", json.dumps(fields).encode(), _ANSWER_SECONDS
             ) as reply:
-                return reply.read()
+                answer = reply.read(size + 1)
+                if reply.length and len(answer) <= size:
+                    raise http.client.IncompleteRead(answer, reply.length)
         except urllib.error.HTTPError as refusal:
             if refusal.code == 404:
                 raise KeyholderAway(f"the keyholder to approve the terms {fields['digest'][:16]}") from None
@@ -71,6 +80,9 @@ class KeyholderClient:
         except (OSError, http.client.HTTPException) as failure:
             reason = shown(getattr(failure, "reason", failure))
             raise KeyholderAway(f"the keyholder at {self._url}, which cannot be reached: {reason}") from None
+        if len(answer) != size:
+            raise JobError(f"the keyholder's answer does not have the {size:,} bytes that it should")
+        return answer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,10 +113,12 @@ class Unmasker:
                 "upload the bundle that began it"
             )
         write_private(noted, terms.digest.encode())
-        self.signature = self._ask("signature").hex()
+        self.signature = self._ask("signature", _SIGNATURE_BYTES).hex()
 
-    def _ask(self, route: str, **fields: Any) -> bytes:
-        return self._patiently(lambda: self._keyholder.ask(route, {"digest": self._terms.digest, **fields}))
+    def _ask(self, route: str, size: int, **fields: Any) -> bytes:
+        return self._patiently(
+            lambda: self._keyholder.ask(route, {"digest": self._terms.digest, **fields}, size)
+        )
 
     def store(self, masked: MaskedRound) -> MaskedRound:
         """Before the keyholder is asked. It answers a round once, so after a restart it must be asked the same."""
@@ -135,12 +149,10 @@ class Unmasker:
     ) -> Gathered:
         assert self._terms.secure_aggregation
         own, trains = self._terms.phases[masked.phase], masked.phase == TRAINING
-        seeds = [
-            base64.b64encode(each).decode() for each in sorted(masked.seeds)
-        ]  # Their order says who was slow.
-        answer = self._ask("unmask", phase=masked.phase, round=masked.round, seeds=seeds)
-        if len(answer) != WORD.itemsize * own.size:
-            raise JobError(f"the keyholder's answer has {len(answer):,} bytes, which is not this task's size")
+        # Their order would say who was slow.
+        seeds = [base64.b64encode(each).decode() for each in sorted(masked.seeds)]
+        size = WORD.itemsize * own.size
+        answer = self._ask("unmask", size, phase=masked.phase, round=masked.round, seeds=seeds)
         noise, memory = round_noise(
             self._terms.secure_aggregation, own, state.get(MEMORY), masked.round - 1 if trains else 0
         )
@@ -162,5 +174,6 @@ class Unmasker:
             masked.invited,
             own_metrics={SPOILED: 1.0} if spoiled else {},
             is_noised=True,
+            is_spoiled=bool(spoiled),
             kept={MEMORY: memory} if memory.shape[1] else {},
         )

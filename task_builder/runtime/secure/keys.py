@@ -1,7 +1,6 @@
 """A keyholder's public keys, as keyholder.pub has them, and its signature on a task's terms."""
 
 import contextlib
-import hashlib
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -33,10 +32,6 @@ def sealing_key(pem: bytes) -> X25519PublicKey | None:
 
 def signing_keys(pem: bytes) -> list[Ed25519PublicKey]:
     return [key for key in _keys(pem) if isinstance(key, Ed25519PublicKey)]
-
-
-def digest_of(terms: bytes) -> str:
-    return hashlib.sha256(terms).hexdigest()
 
 
 def signed_message(digest: str) -> bytes:

@@ -84,6 +84,7 @@ class Ledger:
         self._summary = dataclasses.replace(self._summary, is_stopped=True)
         self._file.commit(self._summary)
         self._remove_old_secrets()
+        self._forget_masked_round()
 
     @property
     def owes_evaluation(self) -> bool:
@@ -148,6 +149,7 @@ class Ledger:
         self._tell_population()
         self._add_metrics(line)
         self._keep_only_weights(number - 1)
+        self._forget_masked_round()
         self._forget_draws()
 
     def _after(self, line: dict[str, Any], **changes: Any) -> Summary:
@@ -223,6 +225,11 @@ class Ledger:
         self._summary = summary
         self._tell_population()
         self._add_metrics(line)
+        self._forget_masked_round()
+
+    def _forget_masked_round(self) -> None:
+        """With the keyholder's key, it would give a sum that has no noise."""
+        (self.folder / layout.MASKED).unlink(missing_ok=True)
 
     def _has_metrics(self, round_number: int, phase: str) -> bool:
         lines = layout.metric_lines(self.folder)

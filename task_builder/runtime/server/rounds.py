@@ -29,6 +29,7 @@ class Gathered:
     has_statistics: bool = True
     own_metrics: Mapping[str, float] = dataclasses.field(default_factory=dict)  # Not from the sums.
     is_noised: bool = False  # The graph then adds none.
+    is_spoiled: bool = False  # Some of the sums are zeros, in place of what no honest devices give.
     kept: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)  # For the next round's state.
 
 
@@ -88,7 +89,10 @@ class _Server:
                 self._evaluate_or_give_up(state)
             while not ledger.is_finished:
                 gathered = self.participants.gather(TRAINING, runner, state)
-                state, metrics = _finish(runner, state, gathered)
+                following, metrics = _finish(runner, state, gathered)
+                # Statistics would take the zeros for a count, so such a round is left out of them.
+                if not (gathered.is_spoiled and rules.finds_statistics):
+                    state = following
                 ledger.commit(state, gathered.invited if rules.records_participants else (), metrics)
                 if self.rules.evaluates_after(ledger.rounds_done):
                     self._evaluate_or_give_up(state)

@@ -30,6 +30,7 @@ class TrainingRules:
     epochs: int
     max_aggregation_size: int = 0  # For a server that over-selects.
     groups: int = 1
+    finds_statistics: bool = False
 
     @property
     def limits(self) -> Limits:

@@ -56,6 +56,7 @@ def _training(task: Task) -> TrainingRules | None:
         epochs=1 if training.algorithm is Algorithm.FED_SGD else training.client_epochs,
         max_aggregation_size=training.cohort.max_aggregation_size,
         groups=plan.groups if plan and odds else 1,
+        finds_statistics=bool(plan and plan.request.finds_statistics),
     )
 
 

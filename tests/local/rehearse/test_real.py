@@ -65,7 +65,8 @@ def compare(scene, target, folder, rounds, process="", privacy=""):
     np.testing.assert_allclose(
         runs.weights(checkpoint), runs.weights(simulation.checkpoint), atol=1e-5, rtol=0
     )
-    for name in ("train/loss", "train/num_examples", "eval/loss", "eval/num_examples"):
+    count = "participants" if privacy else "num_examples"  # Noised metrics have no count of examples.
+    for name in ("train/loss", f"train/{count}", "eval/loss", f"eval/{count}"):
         assert outcome["metrics"][name][-1] == pytest.approx(simulation.metrics[name][-1], abs=1e-5)
     task_builder.export(bundle, checkpoint, folder / "trained.npz")
     assert "This is a rehearsal" in (folder / outcome["report"]).read_text()

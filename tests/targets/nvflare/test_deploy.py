@@ -162,7 +162,7 @@ def test_the_keyholders_service_answers_this_root_and_holds_nothing_of_the_opera
         try:
             assert f"port {port}" in service.stderr.readline()
             with pytest.raises(KeyholderAway, match="to approve the terms"):
-                root.ask("signature", {"digest": "0" * 64})
+                root.ask("signature", {"digest": "0" * 64}, 64)
         finally:
             service.kill()
 
