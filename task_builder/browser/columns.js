@@ -23,6 +23,9 @@ const [UNKNOWN, START, FIRST_WORD] = [1, 2, 3];
 const MISSING = new Set(["", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "?", "-", "\\n"]);
 const PUNCTUATION = /[!-/:-@[-`{-~¡¿«»、。\u2010-\u2027]/g;
 
+/** @type {WeakMap<RawColumn, Map<string, number>>} Stored examples are prepared one at a time. */
+const placesByColumn = new WeakMap();
+
 /**
  * The model's input, with the rows one after another.
  * @param {{columns?: RawColumn[], dtype: string}} input The JSON file that `export` writes beside a model.
@@ -52,7 +55,8 @@ function valuesOf(column, rows) {
   if (!Array.isArray(rows[name]) && !ArrayBuffer.isView(rows[name])) {
     throw new DeviceError(`the column '${name}' must be a list, with a value for each row`);
   }
-  const places = new Map(column.tokens.map((token, place) => [token, place]));
+  const places = placesByColumn.get(column) ?? new Map(column.tokens.map((token, place) => [token, place]));
+  placesByColumn.set(column, places);
   return Array.from(rows[name], (value, number) => {
     const read = kind === "number" ? asNumber(value) : canonical(value);
     if (read === null) {

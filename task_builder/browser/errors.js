@@ -3,6 +3,9 @@ export class DeviceError extends Error {
   name = "DeviceError";
 }
 
+/** The task is beyond the device's limits, so the device stays out of it. */
+export class Refused extends DeviceError {}
+
 /** @param {unknown} failure Anything that was thrown. */
 export function messageOf(failure) {
   return failure instanceof Error ? failure.message : String(failure);

@@ -16,6 +16,10 @@ const LONE_SURROGATE = /\p{Surrogate}/u;
  *   a row for each example, or one typed array that holds the rows one after another.
  */
 
+/** @typedef {Record<string, unknown>} Example One example's raw value for each feature or column. */
+
+/** @typedef {Pick<Manifest, "features"> & {class_names?: string[]}} Inputs */
+
 /**
  * @typedef {object} Column
  * @property {Feature} feature
@@ -24,12 +28,14 @@ const LONE_SURROGATE = /\p{Surrogate}/u;
  */
 
 /**
- * @param {Manifest} manifest
+ * @param {Inputs} manifest
  * @param {Examples} examples
  * @returns {{columns: Column[], count: number}}
  */
 export function readExamples(manifest, examples) {
-  const columns = manifest.features.map((feature) => readColumn(feature, examples ?? {}));
+  const columns = manifest.features.map((feature) =>
+    readColumn(feature, examples ?? {}, manifest.class_names),
+  );
   const lengths = columns.map(({ values, rowSize }) => values.length / rowSize);
   if (new Set(lengths).size > 1) {
     const found = columns.map(({ feature }, index) => `'${feature.name}' has ${lengths[index]}`);
@@ -55,9 +61,10 @@ export function readBroadcast(manifest, broadcast) {
 /**
  * @param {Feature} feature
  * @param {Examples} examples
+ * @param {string[]} classNames
  * @returns {Column}
  */
-function readColumn(feature, examples) {
+function readColumn(feature, examples, classNames = []) {
   const rowSize = sizeOf(feature.shape);
   if (feature.columns) return { feature, rowSize, values: prepare(feature, examples) };
   const title = `the feature '${feature.name}'`;
@@ -65,7 +72,10 @@ function readColumn(feature, examples) {
     const names = Object.keys(examples).map((name) => `'${name}'`);
     throw new DeviceError(`the examples lack ${title}; they have ${names.join(", ") || "nothing"}`);
   }
-  const given = examples[feature.name];
+  let given = examples[feature.name];
+  if (feature.is_label && classNames.length && Array.isArray(given)) {
+    given = given.map((label, number) => numbered(label, number, classNames, rowSize));
+  }
   if (feature.vocabulary) {
     return { feature, rowSize, values: lookedUp(title, feature, feature.vocabulary, given) };
   }
@@ -85,6 +95,23 @@ function readColumn(feature, examples) {
     );
   }
   return { feature, rowSize, values: whole ? new Int32Array(numbers) : new Float32Array(numbers) };
+}
+
+/**
+ * A label that is a class's name becomes its number, or a one-hot row if the loss takes those.
+ * @param {unknown} label
+ * @param {number} number Of the example.
+ * @param {string[]} classNames
+ * @param {number} rowSize
+ */
+function numbered(label, number, classNames, rowSize) {
+  if (typeof label !== "string") return label;
+  const index = classNames.indexOf(label);
+  if (index < 0) {
+    const shown = JSON.stringify(label).slice(0, 100);
+    throw new DeviceError(`example ${number} has the label ${shown}, which names none of the task's classes`);
+  }
+  return rowSize === 1 ? index : classNames.map((_, each) => Number(each === index));
 }
 
 /**
@@ -217,11 +244,11 @@ function isNumber(value) {
  * @param {unknown} value
  * @returns {value is ArrayLike<unknown>}
  */
-function isList(value) {
+export function isList(value) {
   return Array.isArray(value) || (ArrayBuffer.isView(value) && "length" in value);
 }
 
 /** @param {number[]} shape */
-function sizeOf(shape) {
+export function sizeOf(shape) {
   return shape.reduce((size, length) => size * length, 1);
 }

@@ -11,3 +11,13 @@ export async function sha256(bytes) {
   const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes));
   return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
 }
+
+/**
+ * @param {{program_sha256: string}} manifest
+ * @param {Uint8Array<ArrayBuffer>} flatbuffer
+ */
+export async function requireProgram(manifest, flatbuffer) {
+  if ((await sha256(flatbuffer)) !== manifest.program_sha256) {
+    throw new DeviceError("program.tflite is not the program that program.json describes; fetch both again");
+  }
+}

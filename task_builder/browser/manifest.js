@@ -6,11 +6,13 @@ import { DeviceError } from "./errors.js";
 /** @import { Vocabulary } from "./vocabulary.js" */
 
 const FORMAT_VERSION = 3;
+const PREDICTION_VERSION = 1;
 const FIELDS = [
   ...["format_version", "population_name", "phase", "program_sha256", "batch_size", "epochs", "max_batches"],
   ...["min_example_count", "features", "class_names", "state_size", "draws_size", "broadcast", "upload"],
 ];
 const FEATURE_FIELDS = ["name", "input", "dtype", "shape", "minimum", "maximum", "is_label"];
+const OUTPUT_FIELDS = ["name", "tensor", "shape", "class_names", "gives"];
 const VOCABULARY_FIELDS = [
   ...["takes", "shape", "lower", "strip_punctuation", "split", "ngrams"],
   ...["mask_token", "oov_buckets", "output", "idf_weights", "tokens"],
@@ -56,31 +58,79 @@ const VOCABULARY_FIELDS = [
  */
 
 /**
+ * @typedef {object} Output
+ * @property {string} name
+ * @property {string} tensor Of `predict`.
+ * @property {number[]} shape Of one example.
+ * @property {string[]} class_names
+ * @property {"logits" | "probabilities" | "logit" | "probability" | "values"} gives
+ */
+
+/**
+ * @typedef {object} PredictionManifest
+ * @property {string} program_sha256
+ * @property {number} weights_size
+ * @property {Feature[]} features
+ * @property {Output[]} outputs
+ */
+
+/**
  * @param {Uint8Array} bytes
  * @returns {Manifest}
  */
 export function readManifest(bytes) {
-  try {
-    const fields = JSON.parse(new TextDecoder().decode(bytes));
-    if (fields.format_version > FORMAT_VERSION) {
-      throw new DeviceError(
-        `program.json has format version ${fields.format_version}, ` +
-          `and this client reads up to ${FORMAT_VERSION}; upgrade it`,
-      );
-    }
+  return readVersioned(bytes, "program.json", "a device program's", FORMAT_VERSION, (fields) => {
     if ((fields.upload_encoding ?? "FLOAT32") !== "FLOAT32") {
       throw new DeviceError("program.json asks for an encoding that this client lacks; upgrade it");
     }
     requireFields(fields, FIELDS);
-    for (const feature of fields.features) {
-      requireFields(feature, FEATURE_FIELDS);
-      if (feature.vocabulary) requireFields(feature.vocabulary, VOCABULARY_FIELDS);
-    }
+    requireFeatures(fields.features);
     for (const layout of [fields.broadcast, fields.upload]) requireFields(layout, ["size", "parts"]);
+  });
+}
+
+/**
+ * @param {Uint8Array} bytes
+ * @returns {PredictionManifest}
+ */
+export function readPredictionManifest(bytes) {
+  return readVersioned(bytes, "program.json", "a prediction program's", PREDICTION_VERSION, (fields) => {
+    requireFields(fields, ["program_sha256", "weights_size", "features", "outputs"]);
+    requireFeatures(fields.features);
+    for (const output of fields.outputs) requireFields(output, OUTPUT_FIELDS);
+    if (!fields.outputs.length) throw new TypeError("no outputs");
+  });
+}
+
+/**
+ * @param {Uint8Array} bytes A JSON object with a format_version.
+ * @param {string} name
+ * @param {string} kind
+ * @param {number} newest
+ * @param {(fields: any) => void} check Throws if the fields are unsound.
+ */
+export function readVersioned(bytes, name, kind, newest, check) {
+  try {
+    const fields = JSON.parse(new TextDecoder().decode(bytes));
+    if (!Number.isInteger(fields.format_version)) throw new TypeError("missing: format_version");
+    if (fields.format_version > newest) {
+      throw new DeviceError(
+        `${name} has format version ${fields.format_version}, and this client reads up to ${newest}; upgrade it`,
+      );
+    }
+    check(fields);
     return fields;
   } catch (cause) {
     if (cause instanceof DeviceError) throw cause;
-    throw new DeviceError("program.json is damaged, or is not a device program's", { cause });
+    throw new DeviceError(`${name} is damaged, or is not ${kind}`, { cause });
+  }
+}
+
+/** @param {Feature[]} features */
+function requireFeatures(features) {
+  for (const feature of features) {
+    requireFields(feature, FEATURE_FIELDS);
+    if (feature.vocabulary) requireFields(feature.vocabulary, VOCABULARY_FIELDS);
   }
 }
 

@@ -29,6 +29,8 @@ _SET_UP = """async () => {
     };
     const signal = AbortSignal.any([stopping.signal, AbortSignal.timeout(120_000)]);
     const defaults = { populationName: "test", signal, onEvent: (event) => events.push(event) };
+    defaults.storageName = `device ${endings.length}`;
+    defaults.limits = { totalEpsilon: Infinity, allowNoGuarantee: true };
     endings.push(joinTask({ ...defaults, ...(tokens && { token }), ...options }).then(() => "done", String));
   };
 }"""
@@ -186,7 +188,11 @@ def test_what_waiting_cannot_mend_is_an_error(tab, tmp_path):
     cases = [
         ({"token": expired}, "has expired"),
         ({"tokens": [expired]}, "has expired"),
-        ({"tokens": [{"access_token": good}]}, "the token must be a string"),
+        ({"token": {"access_token": good}}, "the token is not a JWT"),
+        ({"token": good + "a" * 16_000}, "over the limit of 16000 characters"),
+        ({"token": good, "limits": {}}, "states no privacy guarantee"),
+        ({"token": good, "limits": {"total_epsilon": 1}}, "not total_epsilon"),
+        ({"token": good, "limits": {"totalEpsilon": "1"}}, "totalEpsilon must be above 0"),
         ({"token": good, "phases": ["train"]}, "phases must list"),
         ({"token": good, "populationName": None}, "give the task's populationName"),
         ({"token": good, "deviceId": "a"}, "give either a token, or a deviceId"),

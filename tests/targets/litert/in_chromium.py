@@ -8,6 +8,7 @@ from task_builder import DeviceError
 _SCRIPT = """async ({signature, types, examples}) => {
   const { DeviceClient, DeviceError } = await import("task_builder");
   const { Program } = await import("/task_builder/program.js");
+  const { liteRtOnPage } = await import("/task_builder/litert_on_page.js");
   const inputs = {};
   for (const [name, type] of Object.entries(types)) {
     const buffer = await (await fetch(`/inputs/${name}`)).arrayBuffer();
@@ -16,7 +17,8 @@ _SCRIPT = """async ({signature, types, examples}) => {
   let loaded, outputs;
   try {
     if (signature) {
-      loaded = await Program.compile(await (await fetch("/program/program.tflite")).bytes());
+      const flatbuffer = await (await fetch("/program/program.tflite")).bytes();
+      loaded = await Program.compile(flatbuffer, await liteRtOnPage());
       outputs = await loaded.call(signature, inputs);
     } else {
       loaded = await DeviceClient.load("/program");

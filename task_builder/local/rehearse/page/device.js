@@ -3,6 +3,9 @@
 import { joinTask } from "task_builder";
 
 const POLL_MILLISECONDS = 500;
+const ANY_TASK = { totalEpsilon: Infinity, allowNoGuarantee: true };
+// Each device of each rehearsal has an address of its own, and so a record of its own.
+const STORAGE_NAME = `task_builder ${location.pathname}`;
 const DOING = { training: "Training", evaluation: "Evaluating" };
 const DID = { training: "trained", evaluation: "evaluated" };
 
@@ -41,9 +44,9 @@ function showEvent({ type, phase, round, taken, reason }) {
       create("li", create("span", `Round ${round}: ${DID[phase]}, ${outcome}`), create("span", took)),
     );
   } else if (type === "problem") {
-    element("results").prepend(
-      create("li", create("span", `In ${phase}, this device sends zeros: ${reason}`)),
-    );
+    element("results").prepend(create("li", create("span", `In ${phase}, ${reason}`)));
+  } else if (type === "declined") {
+    element("results").prepend(create("li", create("span", `Round ${round}: declined, since ${reason}`)));
   } else if (type === "retrying") {
     showStatus("waiting", `Trying again: ${reason}`);
   } else {
@@ -80,8 +83,15 @@ let hasOutcome = false;
 
 async function takePart() {
   try {
-    await joinTask({ ...options, signal: ending.signal, onEvent: showEvent });
+    await joinTask({
+      ...options,
+      limits: ANY_TASK,
+      storageName: STORAGE_NAME,
+      signal: ending.signal,
+      onEvent: showEvent,
+    });
     showStatus("done", "The task is done");
+    indexedDB.deleteDatabase(STORAGE_NAME);
   } catch (failure) {
     if (ending.signal.aborted) return;
     showStatus("failed", `This device stopped: ${failure.message}`);
