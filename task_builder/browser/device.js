@@ -94,11 +94,8 @@ export class Device {
       hasConsent: () => this.hasConsent(),
     });
     this.#models = new ModelCache(options, database, signal, {
-      onModel: (model) => {
-        // Loaded now, so that the first prediction needs no network.
-        this.#worker.call("load", model, signal).catch((failure) => this.#fail("model", failure));
-        this.#tell({ type: "model", round: model.round });
-      },
+      load: (model) => this.#worker.call("load", model, signal),
+      onModel: (round) => this.#tell({ type: "model", round }),
       onFailure: (reason) => this.#fail("model", reason),
     });
     this.#otherTabs = new BroadcastChannel(JSON.stringify([database.name, population]));

@@ -68,6 +68,7 @@ const VOCABULARY_FIELDS = [
 
 /**
  * @typedef {object} PredictionManifest
+ * @property {string} population_name
  * @property {string} program_sha256
  * @property {number} weights_size
  * @property {Feature[]} features

@@ -24,9 +24,19 @@ import { between, sleep } from "./waiting.js";
 /** @typedef {OutputPrediction & {round: number, outputs: Record<string, OutputPrediction>}} Prediction */
 
 /** @typedef {Record<typeof FILES[number], string>} Addresses */
-/** @typedef {{jobId: string, round: number, addresses: Addresses} & Record<keyof Addresses, Blob>} Model */
+/** @typedef {{jobId: string, round: number, addresses: Addresses}} Release */
+/** @typedef {Release & Record<keyof Addresses, Blob>} Model */
+/** @typedef {Release & Record<keyof Addresses, Uint8Array<ArrayBuffer>>} StoredModel Not every browser stores a Blob. */
+
+/**
+ * @typedef {object} ModelListeners
+ * @property {(model: Model) => Promise<void>} load
+ * @property {(round: number) => void} onModel
+ * @property {(reason: string) => void} onFailure
+ */
 
 const FILES = /** @type {const} */ (["manifest", "program", "weights"]);
+const OFFERS_OF_AN_OLDER_ROUND = 3;
 
 export class ModelCache {
   #connection;
@@ -38,14 +48,18 @@ export class ModelCache {
   #model = null;
   /** @type {Promise<unknown> | null} Settles once storage, and then if need be the server, has been asked. */
   #firstLook = null;
-  #whyNone = "";
+  /** @type {Model | null} The newest that was downloaded. */
+  #candidate = null;
+  #hasTimer = false;
+  #whyNone = "it was erased";
+  #olderOffers = 0;
   #failures = 0;
 
   /**
    * @param {Access} access
    * @param {Database} database
    * @param {AbortSignal} signal
-   * @param {{onModel: (model: Model) => void, onFailure: (reason: string) => void}} listeners
+   * @param {ModelListeners} listeners
    */
   constructor(access, database, signal, listeners) {
     this.#connection = new Connection(access);
@@ -60,6 +74,7 @@ export class ModelCache {
    * @param {number} seconds
    */
   async follow(seconds) {
+    this.#hasTimer = true;
     const restored = this.#restore();
     let look = restored.then(() => this.#look(seconds));
     this.#firstLook = restored.then(() => (this.#model ? 0 : look));
@@ -71,21 +86,21 @@ export class ModelCache {
 
   async current() {
     if (!this.#model) await (this.#firstLook ??= this.#restore().then(() => this.#look(0)));
+    if (!this.#hasTimer) this.#firstLook = null;
     if (!this.#model) throw new DeviceError(`there is no model to predict with yet: ${this.#whyNone}`);
     return this.#model;
   }
 
   /** After an erasure. */
   forget() {
-    this.#model = this.#firstLook = null;
+    this.#model = this.#candidate = this.#firstLook = null;
   }
 
   async #restore() {
     const stored = await this.#database
       .transaction(["models"], "readonly", (models) => resultOfRequest(models.get(this.#population)))
       .catch(() => null); // A model needs no storage, except to work offline.
-    if (stored)
-      this.#use({ ...stored, ...Object.fromEntries(FILES.map((name) => [name, new Blob([stored[name]])])) });
+    if (stored) this.#use(inBlobs(stored));
   }
 
   /**
@@ -116,8 +131,9 @@ export class ModelCache {
     const { job_id: jobId, round } = answer;
     if (!isCount(round)) throw new DeviceError("the server's answer is not in the protocol");
     const old = this.#model;
-    // Another gateway may be a round behind.
-    if (old && old.jobId === jobId && round < old.round) return;
+    // A gateway may lag behind the last one. But if every answer is older, the task has started again.
+    this.#olderOffers = old && old.jobId === jobId && round < old.round ? this.#olderOffers + 1 : 0;
+    if (this.#olderOffers && this.#olderOffers < OFFERS_OF_AN_OLDER_ROUND) return;
     if (old && old.round === round && FILES.every((name) => old.addresses[name] === answer[name])) return;
     const [manifest, program, weights] = await Promise.all(
       FILES.map(async (name) =>
@@ -128,26 +144,51 @@ export class ModelCache {
     );
     const described = readPredictionManifest(manifest);
     await requireProgram(described, program);
+    if (described.population_name !== this.#population) {
+      throw new DeviceError(
+        `the server offers the model of '${String(described.population_name).slice(0, 100)}'`,
+      );
+    }
     if (weights.length !== 4 * described.weights_size) {
-      throw new DeviceError("the server's weights do not fit its program");
+      throw new DeviceError("the model's weights do not fit its program");
     }
     const addresses = { manifest: answer.manifest, program: answer.program, weights: answer.weights };
-    // As bytes, since Safari's private windows store no Blob.
-    const stored = { jobId, round, addresses, manifest, program, weights };
-    await this.#database
-      .transaction(["models"], "readwrite", (models) => models.put(stored, this.#population))
-      .catch((failure) => this.#listeners.onFailure(messageOf(failure)));
-    this.#use({
-      ...stored,
-      manifest: new Blob([manifest]),
-      program: new Blob([program]),
-      weights: new Blob([weights]),
-    });
+    const keeping = this.#keep({ jobId, round, addresses, manifest, program, weights });
+    if (!old) await keeping; // Otherwise it waits for the worker, and training must not move the timer.
+  }
+
+  /**
+   * A model that does not load never replaces one that works.
+   * @param {StoredModel} stored
+   */
+  async #keep(stored) {
+    const model = (this.#candidate = inBlobs(stored));
+    try {
+      if (this.#model) await this.#listeners.load(model);
+      if (this.#candidate !== model) return;
+      await this.#database
+        .transaction(["models"], "readwrite", (models) => models.put(stored, this.#population))
+        .finally(() => this.#candidate === model && this.#use(model));
+    } catch (failure) {
+      this.#listeners.onFailure(messageOf(failure));
+    }
   }
 
   /** @param {Model} model */
   #use(model) {
+    // It is loaded now, so that the first prediction needs no network.
+    if (!this.#model)
+      this.#listeners.load(model).catch((failure) => this.#listeners.onFailure(messageOf(failure)));
     this.#model = model;
-    if (!this.#signal.aborted) this.#listeners.onModel(model);
+    if (!this.#signal.aborted) this.#listeners.onModel(model.round);
   }
+}
+
+/**
+ * @param {StoredModel} stored
+ * @returns {Model}
+ */
+function inBlobs(stored) {
+  const [manifest, program, weights] = FILES.map((name) => new Blob([stored[name]]));
+  return { ...stored, manifest, program, weights };
 }

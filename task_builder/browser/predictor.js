@@ -59,7 +59,7 @@ function interpreted({ gives, shape, class_names: names }, values) {
     values,
     probabilities: rows && Float32Array.from(rows.flat()),
     classIndex,
-    className: classIndex === null ? null : (names[classIndex] ?? null),
+    className: classIndex !== null && names.length === rows?.[0].length ? names[classIndex] : null,
     classIndices: classIndices ?? null,
     classNames: names,
   };
