@@ -7,12 +7,20 @@
 export function defaultWasmFiles(build) {
   if (build === "litert_wasm_internal") {
     return {
-      script: new URL("@litertjs/core/wasm/litert_wasm_internal.js", import.meta.url).href,
-      binary: new URL("@litertjs/core/wasm/litert_wasm_internal.wasm", import.meta.url).href,
+      script: served(new URL("@litertjs/core/wasm/litert_wasm_internal.js", import.meta.url)),
+      binary: served(new URL("@litertjs/core/wasm/litert_wasm_internal.wasm", import.meta.url)),
     };
   }
   return {
-    script: new URL("@litertjs/core/wasm/litert_wasm_compat_internal.js", import.meta.url).href,
-    binary: new URL("@litertjs/core/wasm/litert_wasm_compat_internal.wasm", import.meta.url).href,
+    script: served(new URL("@litertjs/core/wasm/litert_wasm_compat_internal.js", import.meta.url)),
+    binary: served(new URL("@litertjs/core/wasm/litert_wasm_compat_internal.wasm", import.meta.url)),
   };
+}
+
+/**
+ * Vite's development server takes the other package's name for a folder in this one. It is a neighbour.
+ * @param {URL} url
+ */
+function served(url) {
+  return url.href.replace("/node_modules/task_builder/@litertjs/", "/node_modules/@litertjs/");
 }
