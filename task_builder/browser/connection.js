@@ -1,12 +1,13 @@
 /** A device's requests to a gateway, and which of their failures are worth another try. */
 
 import { DeviceError, messageOf } from "./errors.js";
-import { sha256 } from "./hashing.js";
+import { blobSha256 } from "./hashing.js";
 import { between, within } from "./waiting.js";
 
 const LOOPBACK = ["localhost", "127.0.0.1", "[::1]"];
 const JWT = /^[\w-]+\.[\w-]+\.[\w-]*$/;
 const LONGEST_TOKEN = 16_000;
+const LONGEST_TEXT = 65_536;
 const POLL_SECONDS = 60;
 const TRANSFER_SECONDS = 600;
 const [USUAL_WAIT, SHORTEST_WAIT, LONGEST_WAIT] = [60, 0.5, 3600];
@@ -25,6 +26,8 @@ const MOST_REFUSALS = 5;
  * @property {Token} [token] From the operator's sign-in service, or a function that gives a current one.
  * @property {string} [deviceId] In place of a token, for a gateway on this machine that has no key.
  */
+
+/** @typedef {Record<string, unknown> & {result?: import("./uploads.js").Result}} Fields Of a request. */
 
 /** The server could not be reached, or asks for patience. */
 export class Interrupted extends Error {
@@ -78,13 +81,13 @@ export class Connection {
 
   /**
    * @param {"job" | "task" | "result" | "model"} route
-   * @param {object} fields
+   * @param {Fields} fields
    * @param {AbortSignal} signal
    * @param {() => Promise<void>} [lastCheck] May throw. It comes after the wait for a token.
    * @returns {Promise<Record<string, any>>} An answer whose status is OK or DONE or, for a result, NO_TASK.
    */
   async post(route, fields, signal, lastCheck) {
-    const request = { method: "POST", headers: await this.#headers(signal), body: JSON.stringify(fields) };
+    const request = { method: "POST", headers: await this.#headers(signal), body: bodyOf(fields) };
     await lastCheck?.();
     const reply = await this.#send(
       route,
@@ -92,7 +95,7 @@ export class Connection {
       route === "result" ? TRANSFER_SECONDS : POLL_SECONDS,
       signal,
     );
-    const answer = parsed(reply.bytes);
+    const answer = await parsed(reply.body);
     const status = answer?.status;
     if (typeof status !== "string") throw this.#fromProxy(reply);
     this.#refusals = 0;
@@ -110,9 +113,9 @@ export class Connection {
   /**
    * @param {string} address
    * @param {AbortSignal} signal
-   * @param {RequestCache} [cache]
+   * @param {{cache?: RequestCache, hash?: typeof blobSha256}} [options] A worker's `hash` keeps the page free.
    */
-  async blob(address, signal, cache = "default") {
+  async blob(address, signal, { cache = "default", hash = blobSha256 } = {}) {
     const digest = typeof address === "string" && /^blobs\/([0-9a-f]{64})$/.exec(address)?.[1];
     if (!digest) {
       throw new DeviceError(
@@ -122,7 +125,7 @@ export class Connection {
     const request = { cache: this.#damaged.delete(address) ? "reload" : cache };
     const reply = await this.#send(address, request, TRANSFER_SECONDS, signal);
     if (reply.code !== 200 && reply.code !== 404) throw this.#fromProxy(reply);
-    if ((await sha256(reply.bytes)) === digest) return reply.bytes;
+    if ((await hash(reply.body)) === digest) return reply.body;
     this.#damaged.add(address);
     throw new Interrupted(`a file is damaged, or has gone with its round (HTTP ${reply.code})`);
   }
@@ -179,8 +182,8 @@ export class Connection {
     try {
       return await within(seconds, signal, async (signal) => {
         const response = await fetch(`${this.#url}/${path}`, { ...request, signal });
-        const bytes = new Uint8Array(await response.arrayBuffer());
-        return { code: response.status, bytes, retryAfter: response.headers.get("Retry-After") };
+        const body = await response.blob();
+        return { code: response.status, body, retryAfter: response.headers.get("Retry-After") };
       });
     } catch (failure) {
       signal.throwIfAborted();
@@ -190,6 +193,17 @@ export class Connection {
       );
     }
   }
+}
+
+/** @param {Fields} fields */
+function bodyOf({ result, ...others }) {
+  const text = JSON.stringify(others);
+  if (!result) return text;
+  const parts = [`${text.slice(0, -1)},"result":`, result, "}"];
+  // Fetch takes a large Blob far faster than text, but a browser's tools show only text.
+  return result.length > LONGEST_TEXT
+    ? new Blob(parts)
+    : parts[0] + new TextDecoder().decode(result) + parts[2];
 }
 
 /** @param {unknown} url */
@@ -208,10 +222,10 @@ function secondsOf(stated) {
   return Math.min(Math.max(seconds, SHORTEST_WAIT), LONGEST_WAIT);
 }
 
-/** @param {Uint8Array} bytes */
-function parsed(bytes) {
+/** @param {Blob} body */
+async function parsed(body) {
   try {
-    return JSON.parse(new TextDecoder().decode(bytes));
+    return JSON.parse(await body.text());
   } catch {
     return null;
   }

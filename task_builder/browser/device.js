@@ -87,6 +87,7 @@ export class Device {
         prepare: (work, signal) => this.#worker.call("prepare", work, signal),
         play: (work, signal) => this.#worker.call("play", work, signal),
       },
+      hash: (blob, signal) => this.#worker.call("hash", blob, signal),
       storageName: database.name,
       tell: this.#tell,
       phases: options.phases,

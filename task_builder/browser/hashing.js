@@ -12,6 +12,16 @@ export async function sha256(bytes) {
   return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
 }
 
+/** @param {Blob} blob */
+export async function blobSha256(blob) {
+  return sha256(await bytesOf(blob));
+}
+
+/** @param {Blob} blob */
+export async function bytesOf(blob) {
+  return new Uint8Array(await blob.arrayBuffer());
+}
+
 /**
  * @param {{program_sha256: string}} manifest
  * @param {Uint8Array<ArrayBuffer>} flatbuffer

@@ -1,6 +1,6 @@
 /** The compiled programs of one thread. */
 
-import { requireProgram } from "./hashing.js";
+import { bytesOf, requireProgram } from "./hashing.js";
 import { Program } from "./program.js";
 
 /** @import { LiteRt } from "./litert.js" */
@@ -38,8 +38,8 @@ export class LoadedPrograms {
   async get(use, files) {
     const earlier = this.#byUse.get(use);
     if (earlier?.address === files.address) return earlier;
-    const manifest = this.#readManifest(new Uint8Array(await files.manifest.arrayBuffer()));
-    const flatbuffer = new Uint8Array(await files.program.arrayBuffer());
+    const manifest = this.#readManifest(await bytesOf(files.manifest));
+    const flatbuffer = await bytesOf(files.program);
     await requireProgram(manifest, flatbuffer);
     const program = await Program.compile(flatbuffer, await this.#liteRt());
     const loaded = { address: files.address, manifest, program };

@@ -3,7 +3,7 @@
 import { Connection, Interrupted } from "./connection.js";
 import { resultOfRequest } from "./database.js";
 import { DeviceError, messageOf } from "./errors.js";
-import { requireProgram } from "./hashing.js";
+import { bytesOf, requireProgram } from "./hashing.js";
 import { readPredictionManifest } from "./manifest.js";
 import { isCount } from "./terms.js";
 import { between, sleep } from "./waiting.js";
@@ -136,11 +136,12 @@ export class ModelCache {
     if (this.#olderOffers && this.#olderOffers < OFFERS_OF_AN_OLDER_ROUND) return;
     if (old && old.round === round && FILES.every((name) => old.addresses[name] === answer[name])) return;
     const [manifest, program, weights] = await Promise.all(
-      FILES.map(async (name) =>
-        old && old.addresses[name] === answer[name]
-          ? new Uint8Array(await old[name].arrayBuffer())
-          : this.#connection.blob(answer[name], this.#signal, "no-store"),
-      ),
+      FILES.map(async (name) => {
+        const isHeld = old && old.addresses[name] === answer[name];
+        return bytesOf(
+          isHeld ? old[name] : await this.#connection.blob(answer[name], this.#signal, { cache: "no-store" }),
+        );
+      }),
     );
     const described = readPredictionManifest(manifest);
     await requireProgram(described, program);

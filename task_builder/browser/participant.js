@@ -2,6 +2,7 @@
 
 import { Connection, Interrupted } from "./connection.js";
 import { DeviceError, messageOf, Refused } from "./errors.js";
+import { bytesOf } from "./hashing.js";
 import { Declined } from "./limits.js";
 import { readManifest } from "./manifest.js";
 import { isCount, readTerms } from "./terms.js";
@@ -22,6 +23,7 @@ const RECHECK_SECONDS = 5; // Of the app's conditions.
  * @typedef {object} Parts
  * @property {PrivacyRecord} record
  * @property {Pick<Trainer, "prepare" | "play">} trainer
+ * @property {(blob: Blob, signal: AbortSignal) => Promise<string>} [hash] SHA-256, off the page's thread.
  * @property {string} storageName
  * @property {Listener} tell
  * @property {string[]} [phases]
@@ -171,10 +173,9 @@ export class Participant {
     const problems = [];
     for (const phase of phases) {
       const address = data[phase].manifest;
-      const listing = await this.#connection.blob(address, signal);
-      const { broadcast, upload } = readManifest(listing);
-      const program = new Blob([await this.#connection.blob(data[phase].program, signal)]);
-      const files = { address, manifest: new Blob([listing]), program };
+      const manifest = await this.#fetch(address, signal);
+      const { broadcast, upload } = readManifest(await bytesOf(manifest));
+      const files = { address, manifest, program: await this.#fetch(data[phase].program, signal) };
       offers.set(phase, { files, broadcastSize: broadcast.size, uploadSize: upload.size });
       const problem = await trainer.prepare({ phase, files }, signal);
       if (problem) problems.push({ phase, ...problem });
@@ -191,7 +192,17 @@ export class Participant {
    */
   async #termsOf(data, signal) {
     const address = Object.values(data).find((files) => "terms" in files)?.terms;
-    return address ? readTerms(await this.#connection.blob(address, signal)) : null;
+    return address ? readTerms(await bytesOf(await this.#connection.blob(address, signal))) : null;
+  }
+
+  /**
+   * @param {string} address
+   * @param {AbortSignal} signal
+   * @param {RequestCache} [cache]
+   */
+  #fetch(address, signal, cache) {
+    const { hash } = this.#parts;
+    return this.#connection.blob(address, signal, { cache, hash: hash && ((blob) => hash(blob, signal)) });
   }
 
   /**
@@ -240,15 +251,11 @@ export class Participant {
     const earlier = await record.earlierResult(invitation);
     if (earlier) return earlier;
     tell({ type: "working", phase, round });
-    const bytes = await this.#connection.blob(invitation.broadcast, signal, "no-store"); // It serves one round.
-    if (bytes.length !== 4 * broadcastSize)
+    const broadcast = await this.#fetch(invitation.broadcast, signal, "no-store"); // It serves one round.
+    if (broadcast.size !== 4 * broadcastSize) {
       throw new DeviceError("the server's broadcast does not fit its program");
-    const work = {
-      phase,
-      files,
-      broadcast: new Float32Array(bytes.buffer),
-      bounds: terms && terms.phases[phase].bounds,
-    };
+    }
+    const work = { phase, files, broadcast, bounds: terms && terms.phases[phase].bounds };
     const { result, problem } = await trainer.play(work, signal).catch(async (failure) => {
       signal.throwIfAborted();
       // The examples may be what ended the worker, so the server must not see a difference.

@@ -15,7 +15,7 @@ import { bounded, resultOf } from "./uploads.js";
 /** @import { Bound } from "./terms.js" */
 
 /** @typedef {{phase: string, files: ProgramFiles}} Phase */
-/** @typedef {Phase & {broadcast: Float32Array, bounds: Bound[] | null}} Round No bounds without a guarantee. */
+/** @typedef {Phase & {broadcast: Blob, bounds: Bound[] | null}} Round No bounds without a guarantee. */
 
 export class Trainer {
   #programs;
@@ -47,7 +47,8 @@ export class Trainer {
    * @param {Round} work
    * @param {AbortSignal} signal
    */
-  async play({ phase, files, broadcast, bounds }, signal) {
+  async play({ phase, files, broadcast: blob, bounds }, signal) {
+    const broadcast = new Float32Array(await blob.arrayBuffer());
     const { manifest, program } = await this.#programs.get(phase, files);
     /** @type {Float32Array} */
     let upload = new Float32Array(manifest.upload.size);

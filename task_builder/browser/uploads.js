@@ -2,7 +2,10 @@
 
 /** @import { Bound } from "./terms.js" */
 
-/** @typedef {{upload: string}} Result As it is stored and sent. */
+/**
+ * @typedef {Uint8Array<ArrayBuffer>} Result The JSON of a request's `result`, as it is stored and sent. As text, a
+ *   large one would hold up the page's thread.
+ */
 
 const MARGIN = 2 ** -20; // For rounding to float32.
 
@@ -32,7 +35,8 @@ export function bounded(upload, bounds, broadcast) {
  * @returns {Promise<Result>}
  */
 export async function resultOf(upload) {
-  return { upload: base64(new Uint8Array(upload.buffer, upload.byteOffset, upload.byteLength)) };
+  const result = { upload: base64(new Uint8Array(upload.buffer, upload.byteOffset, upload.byteLength)) };
+  return new TextEncoder().encode(JSON.stringify(result));
 }
 
 /** @param {Uint8Array} bytes */

@@ -3,6 +3,7 @@
 import { Database } from "./database.js";
 import { messageOf } from "./errors.js";
 import { ExampleStore } from "./example_store.js";
+import { blobSha256 } from "./hashing.js";
 import { startLiteRt } from "./litert.js";
 import { Predictor } from "./predictor.js";
 import { usableRows } from "./rows.js";
@@ -28,6 +29,7 @@ self.onmessage = ({ data: { wasmFiles, storageName, store } }) => {
   const [training, predicting] = [queue(), queue()];
   /** @type {Calls} */
   const calls = {
+    hash: blobSha256,
     prepare: (work, signal) => training(() => trainer.prepare(work, signal)),
     play: (work, signal) => training(() => trainer.play(work, signal)),
     load: (model) => predicting(async () => void (await predictor.load(model))),
@@ -43,7 +45,11 @@ self.onmessage = ({ data: { wasmFiles, storageName, store } }) => {
     const stopping = new AbortController();
     running.set(id, stopping);
     try {
-      self.postMessage({ id, output: await calls[name](input, stopping.signal) });
+      const output = await calls[name](input, stopping.signal);
+      self.postMessage(
+        { id, output },
+        { transfer: output instanceof Object && "result" in output ? [output.result.buffer] : [] },
+      );
     } catch (failure) {
       self.postMessage({ id, failure: messageOf(failure), isFatal: !canStart });
     } finally {

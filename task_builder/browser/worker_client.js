@@ -13,6 +13,7 @@ import { unlessAborted } from "./waiting.js";
 
 /**
  * @typedef {object} Calls
+ * @property {(blob: Blob) => Promise<string>} hash
  * @property {Trainer["prepare"]} prepare
  * @property {Trainer["play"]} play
  * @property {(model: Model) => Promise<void>} load

@@ -167,6 +167,33 @@ def test_it_recovers_when_the_webassembly_arrives_late(gateway, new_tab, program
     tab.until("joined")
 
 
+def test_a_client_uses_the_litert_that_its_app_has_loaded(browser, program):
+    files = {f"/program/{path.name}": path.read_bytes() for path in program.iterdir()}
+    script = """async (examples) => {
+      await (await import("@litertjs/core")).loadLiteRt("/litertjs/core/wasm/");
+      const client = await (await import("task_builder")).DeviceClient.load("/program");
+      const broadcast = new Float32Array(await (await fetch("/program/first_broadcast.bin")).arrayBuffer());
+      return [[...(await client.run(broadcast, examples))], document.querySelectorAll("script[src]").length];
+    }"""
+    with client_page(browser, files) as page:
+        upload, scripts = page.evaluate(script, {"x": X.tolist(), "y": Y.tolist()})
+    expected = DeviceClient(program).run(
+        np.fromfile(program / "first_broadcast.bin", "<f4"), {"x": X, "y": Y}
+    )
+    np.testing.assert_allclose(upload, expected, atol=1e-5)
+    assert scripts == 1
+
+
+def test_a_large_result_is_sent_whole(gateway, new_tab):
+    new_tab().run("""async () => {
+      const { Connection } = await import("/task_builder/connection.js");
+      const { resultOf } = await import("/task_builder/uploads.js");
+      const result = await resultOf(new Float32Array(100_000).map((_, place) => place));
+      await new Connection(defaults).post("result", { task_id: "7", result }, new AbortController().signal);
+    }""")
+    assert gateway.rounds() == [7] and (gateway.uploads()[0] == np.arange(100_000)).all()
+
+
 def test_the_package_imports_under_node_and_has_the_projects_versions():
     folder = ROOT / "task_builder/browser"
     script = """
