@@ -141,8 +141,9 @@ def test_a_device_offers_the_phases_that_it_wants_whatever_it_holds(tab, tmp_pat
         tree.at_round(1)
         tab.join(tree.urls[0], EXAMPLES[1], deviceId="unwilling", phases=["evaluation"])
         until(lambda: tab.events("waiting"))
-        tab.join(tree.urls[0], EXAMPLES[0], deviceId="few")
-        offers = until(lambda: tree.leaves[0].take_report().offers)
+        with tree._pumping:  # Or the tree's own thread may take the report first.
+            tab.join(tree.urls[0], EXAMPLES[0], deviceId="few")
+            offers = until(lambda: tree.leaves[0].take_report().offers)
         tab.page.evaluate("stopping.abort()")
         assert list(offers) == ["few"] and all(each.startswith("AbortError") for each in tab.endings())
 

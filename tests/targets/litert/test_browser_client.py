@@ -89,7 +89,8 @@ def test_a_signal_stops_a_run(with_client):
 
 def test_every_tensor_is_deleted(with_client):
     deleted = with_client("""
-      const { Tensor } = await import("@litertjs/core"), original = Tensor.prototype.delete, seen = new Set();
+      const { wasm } = await (await import("/task_builder/litert_on_page.js")).liteRtOnPage();
+      const Tensor = wasm.LiteRtTensorBuffer, original = Tensor.prototype.delete, seen = new Set();
       Tensor.prototype.delete = function () { seen.add(this); original.call(this); };
       await client.run(broadcast, {x, y}).finally(() => { Tensor.prototype.delete = original; });
       return seen.size;""")
