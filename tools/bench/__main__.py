@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 
-from tools.bench import commands, data, inputs
+from tools.bench import browser, commands, data, inputs
 from tools.bench.timing import PEERS_PYTHON, Row, command
 from tools.isolation import can_isolate, run_isolated
 
@@ -41,6 +41,7 @@ GROUPS: dict[str, Callable[[pathlib.Path, int], Iterator[Row]]] = {
     "edge": functools.partial(_in_own_process, "edge"),
     "ledger": functools.partial(_in_own_process, "ledger"),
     "device_client": functools.partial(_in_own_process, "device_client"),
+    "browser": browser.rows,
     "noise": functools.partial(_in_own_process, "noise"),
     "private_steps": functools.partial(_in_own_process, "private_steps"),
     "largest": commands.largest,
