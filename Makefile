@@ -3,12 +3,24 @@ PYTHON ?= $(shell python3.11 -c '' 2>/dev/null && echo python3.11 || echo python
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps
 READY := .venv/requirements.lock $(BIN)/build_task
+APP := plans/draw/app
+QUIET_NPM := --ignore-scripts --no-audit --no-fund
 
-.PHONY: demo test test-quick lint protos lock bench peers venv bytecode
+.PHONY: demo app test test-quick lint protos lock bench peers venv bytecode
 
 demo: $(READY) plans/digits/model.keras
 	$(BIN)/build_task --config plans/digits/spec.textproto
 	$(BIN)/build_task simulate out/digits --data plans/digits/data --eval_data plans/digits/data/held_out.npz --cohort 10
+
+app: $(READY) plans/draw/model.keras $(APP)/dist/index.html
+	$(BIN)/build_task --config plans/draw/spec.textproto
+	$(BIN)/build_task rehearse out/draw --data plans/draw/data/devices.npz --app $(APP)/dist
+
+# The app gets the browser client as any other would: packed, and then installed.
+$(APP)/dist/index.html: $(wildcard task_builder/browser/*.js* $(APP)/*.* $(APP)/src/*) node_modules/.package-lock.json
+	cd $(APP) && npm ci $(QUIET_NPM)
+	npm pack --silent ./task_builder/browser --pack-destination $(APP)/node_modules
+	cd $(APP) && npm install --no-save $(QUIET_NPM) ./node_modules/task_builder-*.tgz && npm run --silent build
 
 # The script writes the data too, and the model last.
 plans/%/model.keras: plans/%/make_inputs.py | $(READY)

@@ -62,6 +62,38 @@ def with_a_tab(flags):
         return result | {"page": tab.inner_text("body")}
 
 
+def with_the_example_app(flags):
+    """At a phone's width, and by keyboard alone."""
+    seven = ["ArrowLeft"] * 3 + ["Space"] + ["ArrowRight"] * 6 + ["ArrowDown", "End"] * 3 + ["Space"]
+    expect.set_options(timeout=120_000)
+    with rehearsing(flags) as process, chromium() as browser:
+        tab = browser.new_page(viewport={"width": 360, "height": 640})
+        tab.goto(wait_for(process, r"http://\S+"))
+
+        def press(*keys):
+            for key in keys:
+                tab.keyboard.press(key)
+
+        expect(consent := tab.get_by_role("switch")).to_be_enabled()
+        press("Tab", *seven, "7", *["Tab"] * 12, "Space")
+        expect(consent).to_be_checked()
+        wait_for(process, "The rounds are over")
+        expect(tab.locator("#cost")).to_contain_text(re.compile("You joined [12] round"))
+
+        tab.reload()  # NVFlare has gone by now.
+        expect(tab.locator("#round")).to_have_text("4 of 4")
+        expect(tab.locator("#kept")).to_have_text("1 drawing kept on this device.")
+        press("Tab", *seven)
+        expect(tab.locator("#verdict")).to_contain_text("% sure")
+        assert tab.evaluate("document.documentElement.scrollWidth") <= 360
+        press(*["Tab"] * 13, "Enter")
+        expect(consent).not_to_be_checked()
+        expect(tab.locator("#kept")).not_to_contain_text("1 drawing")
+        expect(tab.locator("#spent")).to_have_text("ε = 8 of 10")
+        process.send_signal(signal.SIGINT)
+        return json.loads(finish(process))
+
+
 def interrupted_and_resumed(flags):
     with rehearsing(flags) as process:
         wait_for(process, "^round ")
