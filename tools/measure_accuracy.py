@@ -1,6 +1,8 @@
-"""Prints the tables of docs/accuracy.md: the example plans, and the mechanisms at equal ε."""
+"""Prints the tables of docs/accuracy.md: the example plans, the mechanisms at equal ε, and secure aggregation."""
 
+import argparse
 import itertools
+import json
 import os
 import pathlib
 import runpy
@@ -52,7 +54,8 @@ class Plan:
         text_format.Merge(changes, spec)
         rounds = spec.policies.model_release_policy.num_max_training_rounds
         spec.federated_learning.evaluation.checkpoint_selector = f"every_{rounds}_round"
-        options = task_builder.Options(targets=["tff"], skip_dp_check=changes == NO_NOISE)
+        target = "edge" if spec.differential_privacy.HasField("secure_aggregation") else "tff"
+        options = task_builder.Options(targets=[target], skip_dp_check=changes == NO_NOISE)
         model, output_dir = self._folder / "model.keras", tempfile.mkdtemp(dir=self._folder)
         return task_builder.build(spec, options, model=model, output_dir=output_dir)
 
@@ -98,6 +101,20 @@ def compare(plan: Plan, epsilon: float, mechanism: str) -> list[str]:
     return [f"{privacy.epsilon:.3g}", mechanism, *figures, tried, plan.held_out(bundles[best], SEEDS)]
 
 
+def print_secure_aggregation(plan: Plan, scratch: pathlib.Path) -> None:
+    key = json.dumps(str(task_builder.Keyholder.init(scratch / "keyholder").public_keys))
+    secure = f"differential_privacy {{ secure_aggregation {{ keyholder_key: {key} }} }}"
+    print_header("ε", "Report goal", "Without", "With secure aggregation")
+    for epsilon, goal, rate in ((4, 1000, 1), (4, REPORT_GOAL, 1), (1, REPORT_GOAL, 0.3)):
+        changes = f"""
+            policies {{ model_release_policy {{ dp_target_epsilon: {epsilon} }} }}
+            federated_learning {{
+              learning_process {{ server_learning_rate: {rate} runtime_config {{ report_goal: {goal} }} }}
+            }}"""
+        found = (plan.held_out(plan.build(changes + more), SEEDS) for more in ("", secure))
+        print_row(str(epsilon), f"{goal:,}", *found)
+
+
 def print_row(*cells: str) -> None:
     print(f"| {' | '.join(cells)} |", flush=True)
 
@@ -108,18 +125,28 @@ def print_header(*cells: str) -> None:
     print("|---" * len(cells) + "|")
 
 
+def print_plans_and_mechanisms(scratch: pathlib.Path) -> None:
+    plans = {name: Plan(name, scratch) for name in ("digits", "mnist_cnn")}
+    print_header("Plan", "Without noise", "As specified")
+    for name, plan in plans.items():
+        print_row(name, *(plan.held_out(plan.build(changes), SEEDS[:3]) for changes in (NO_NOISE, "")))
+    tuning = f"Training accuracy at rates {', '.join(f'{rate:g}' for rate in SERVER_RATES)}"
+    print_header("ε", "Mechanism", "Noise multiplier", "Noise in the model", tuning, "Held-out accuracy")
+    for epsilon, mechanism in itertools.product(EPSILONS, MECHANISMS):
+        print_row(*compare(plans["digits"], epsilon, mechanism))
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--secure", action="store_true", help="print only the table of secure aggregation")
+    flags = parser.parse_args()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     set_tensorflow_defaults()
     with tempfile.TemporaryDirectory() as scratch:
-        plans = {name: Plan(name, pathlib.Path(scratch)) for name in ("digits", "mnist_cnn")}
-        print_header("Plan", "Without noise", "As specified")
-        for name, plan in plans.items():
-            print_row(name, *(plan.held_out(plan.build(changes), SEEDS[:3]) for changes in (NO_NOISE, "")))
-        tuning = f"Training accuracy at rates {', '.join(f'{rate:g}' for rate in SERVER_RATES)}"
-        print_header("ε", "Mechanism", "Noise multiplier", "Noise in the model", tuning, "Held-out accuracy")
-        for epsilon, mechanism in itertools.product(EPSILONS, MECHANISMS):
-            print_row(*compare(plans["digits"], epsilon, mechanism))
+        if flags.secure:
+            print_secure_aggregation(Plan("digits", pathlib.Path(scratch)), pathlib.Path(scratch))
+        else:
+            print_plans_and_mechanisms(pathlib.Path(scratch))
     print(f"\n{time.process_time():.0f} CPU seconds")
 
 

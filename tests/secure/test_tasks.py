@@ -16,7 +16,7 @@ from task_builder.bundle.reading import read_plan
 from task_builder.keyholder import ledger
 from task_builder.local.simulate.player import RoundPlayer
 from task_builder.runtime.device import connection, joining
-from task_builder.runtime.edge import root, unmasking
+from task_builder.runtime.edge import announcements, messages, nodes, root, unmasking
 from task_builder.runtime.round.checkpoints import decode_checkpoint
 from task_builder.runtime.secure.keys import public_pem
 from task_builder.runtime.server import layout
@@ -62,6 +62,13 @@ def test_with_the_noise_off_training_and_evaluation_are_numpys(tmp_path):
     assert tree.records()[-1]["metrics"]["eval/loss"] == pytest.approx(np.mean(losses), abs=1e-5)
     assert keyholder.ledger.rounds_answered(terms_of(bundle())) == {"training": 3, "evaluation": 3}
     assert not (tree.home / layout.MASKED).exists()
+
+
+def test_a_leaf_that_hears_of_the_model_before_any_round_shows_the_signature(tmp_path):
+    leaf = nodes.Leaf("leaf", bundle().path / "edge/app/task", tmp_path)
+    leaf.hear(messages.Notice(model_round=0, model=b"weights", signature="signed"))
+    (found,) = announcements.read_announcements(tmp_path)[0].values()
+    assert found.model and {each["signature"] for each in found.programs.values()} == {"signed"}
 
 
 def test_a_task_that_only_evaluates(tmp_path):
@@ -193,8 +200,8 @@ def test_a_death_at_any_step_of_round_two_loses_nothing_and_no_round_has_two_ans
             raise OSError("killed") if owner is ledger.Keyholder else JobError("killed")
         return result
 
-    def noted(client, route, fields):
-        answers.setdefault(fields.get("round"), set()).add(answer := ask(client, route, fields))
+    def noted(client, route, fields, size):
+        answers.setdefault(fields.get("round"), set()).add(answer := ask(client, route, fields, size))
         return answer
 
     monkeypatch.setattr(owner, name, dying)

@@ -16,7 +16,7 @@ from tools.isolation import can_isolate, run_isolated
 def _in_own_process(group: str, folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     """So that each has a peak memory of its own."""
     arguments = [sys.executable, "-m", "tools.bench.calls", group, folder, str(repeats)]
-    if group not in ("simulated_round", "edge"):
+    if group not in ("simulated_round", "edge", "secure"):
         command(*arguments)()
     elif not can_isolate():
         print(
@@ -39,6 +39,7 @@ GROUPS: dict[str, Callable[[pathlib.Path, int], Iterator[Row]]] = {
     "device": functools.partial(_in_own_process, "device"),
     "data": data.loading,
     "edge": functools.partial(_in_own_process, "edge"),
+    "secure": functools.partial(_in_own_process, "secure"),
     "ledger": functools.partial(_in_own_process, "ledger"),
     "device_client": functools.partial(_in_own_process, "device_client"),
     "browser": browser.rows,

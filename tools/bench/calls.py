@@ -15,6 +15,7 @@ from tools.bench import inputs
 from tools.bench.ledger import ledger
 from tools.bench.private_steps import private_steps
 from tools.bench.rounds import BATCH, against_pfl, build_for_rounds, embedding, made_up, simulated_round
+from tools.bench.secure import secure
 from tools.bench.timing import Figure, Row, and_also, at_most, call, faster, in_turns
 
 DEVICE_EXAMPLES = 300
@@ -243,6 +244,7 @@ GROUPS = {
     "edge": edge,
     "ledger": ledger,
     "noise": noise,
+    "secure": secure,
     "private_steps": private_steps,
     "calibration": calibration,
     "simulated_round": simulated_round,

@@ -66,20 +66,24 @@ class Announcer:
         self.announcement = Announcement(rules.name, job_id, addresses, is_sampled)
         self._changing: dict[str, list[str]] = {"broadcast": [], "model": []}  # Hashes, the newest last.
 
-    def announce_round(self, broadcast: bytes, signature: str) -> str:
+    def note_signature(self, signature: str) -> None:
+        """Before anything is announced: a device that pins keys gives up on a task that has none."""
+        programs = {
+            phase: {**files, "signature": signature} for phase, files in self.announcement.programs.items()
+        }
+        self.announcement = dataclasses.replace(self.announcement, programs=programs)
+
+    def announce_round(self, broadcast: bytes) -> str:
         """Returns the broadcast's hash."""
         digest = self._replace("broadcast", broadcast)
-        programs = self.announcement.programs
-        if signature:
-            programs = {phase: {**files, "signature": signature} for phase, files in programs.items()}
-        if not self.announcement.since or programs != self.announcement.programs:
-            self._announce(programs=programs)
+        if not self.announcement.since:
+            self._announce()
         return digest
 
-    def announce_model(self, rounds_done: int, weights: bytes) -> None:
+    def announce_model(self, rounds_done: int, weights: bytes, *, is_done: bool = False) -> None:
         if self._predicting:
             model = self._predicting | {"weights": f"{BLOBS}/{self._replace('model', weights)}"}
-            self._announce(model=model, model_round=rounds_done)
+            self._announce(model=model, model_round=rounds_done, is_done=is_done)
 
     def announce_end(self) -> None:
         if not self.announcement.is_done:

@@ -137,9 +137,11 @@ class Leaf(Relay):
     def hear(self, notice: Notice) -> None:
         with self._lock:
             before = self.notice.heard.get(self._name, 0)
+            if notice.signature:
+                self.announcer.note_signature(notice.signature)
             super().hear(notice)
             if notice.model:
-                self.announcer.announce_model(notice.model_round, notice.model)
+                self.announcer.announce_model(notice.model_round, notice.model, is_done=notice.is_done)
             if notice.is_done:
                 self.announcer.announce_end()
             for device, (upload, seeds, outcome) in list(self._held.items()):
@@ -160,7 +162,7 @@ class Leaf(Relay):
             outcome.set_result(False)
         self._held = {}
         if self.notice.attempt:
-            self._broadcast_hash = self.announcer.announce_round(self.notice.broadcast, self.notice.signature)
+            self._broadcast_hash = self.announcer.announce_round(self.notice.broadcast)
 
     def next_answer(self) -> Future[None]:
         """Is done once the notice answers all that the leaf knows now."""

@@ -233,9 +233,11 @@ class Root:
             heard = {name: number for name, (number, *_) in self._leaves.items()}
             self._changed.notify()
             model_round, model = self._model
-        return dataclasses.replace(notice, heard=heard, model_round=model_round, model=model).as_answer_to(
-            report
+        signature = self._unmasker.signature if self._unmasker else ""
+        notice = dataclasses.replace(
+            notice, heard=heard, model_round=model_round, model=model, signature=signature
         )
+        return notice.as_answer_to(report)
 
     def _for_task(self, rules: Rules, ledger: Ledger) -> "Root":
         self._rules, self._ledger = rules, ledger
@@ -300,7 +302,6 @@ class Root:
             group_key=self._rules.groups.key,
             broadcast=manifest.broadcast.pack(broadcast).astype("<f4").tobytes(),
             encoding=manifest.upload_encoding.name,
-            signature=self._unmasker.signature if self._unmasker else "",
         )
         free = self._ledger.free_to_train if training else self._ledger.free_to_evaluate
         self._hold_open(attempt := _Attempt(notice, manifest.upload.size, rules, self._timeouts, free))

@@ -105,6 +105,7 @@ OF_COLUMNS = [
     f"{DP}.max_examples_per_participant",
     *(f"data.columns.{name}" for name in Column.DESCRIPTOR.fields_by_name),
 ]
+SECURE = f"{DP}.secure_aggregation.keyholder_key"
 for side in (f"{PROCESS}.client", f"{PROCESS}.server"):
     DECISIVE |= {
         f"{side}_optimizer": ("ADAM", {}),
@@ -157,7 +158,7 @@ def settings_of(message, prefix=""):
         yield from settings_of(field.message_type, f"{name}.") if field.message_type else [name]
 
 
-def key_of(settings):
+def key_of(settings, target="nvflare"):
     config = text_format.Parse(BASE, task_builder.TaskConfig())
     for path, value in settings.items():
         *blocks, name = path.split(".")
@@ -171,7 +172,7 @@ def key_of(settings):
             block = functools.reduce(getattr, blocks, config)
         block.ClearField(name)
         text_format.Merge(f"{name}: {value}", block)
-    options = task_builder.Options(targets=["nvflare"], skip_dp_check=True)
+    options = task_builder.Options(targets=[target], skip_dp_check=True)
     task = run_front_end(config, options, None, None).resolution.task
     return task.population_name, identity(task, {}, None), job_rules(task).noise
 
@@ -179,9 +180,14 @@ def key_of(settings):
 def test_each_setting_is_decisive_or_declared_harmless():
     blocks = (each for group in HARMLESS.values() for each in group)
     harmless = [f"{block}.{name}".lstrip(".") for block, names in blocks for name in names.split()]
-    assert sorted([*DECISIVE, *OF_COLUMNS, *harmless]) == sorted(
+    assert sorted([*DECISIVE, SECURE, *OF_COLUMNS, *harmless]) == sorted(
         settings_of(task_builder.TaskConfig.DESCRIPTOR)
     )
+
+
+def test_a_keyholder_makes_another_task(tmp_path):
+    keys = [f'"{task_builder.Keyholder.init(tmp_path / name).public_keys}"' for name in "ab"]
+    assert len({str(key_of(each, "edge")) for each in ({}, {SECURE: keys[0]}, {SECURE: keys[1]})}) == 3
 
 
 @pytest.mark.parametrize("setting", DECISIVE)
