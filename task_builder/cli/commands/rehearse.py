@@ -26,7 +26,11 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     from task_builder.api.rehearse import rehearse
 
     options = from_flags(RehearsalOptions, flags)
-    rehearsal = played(rehearse, flags, options, console)
+    try:
+        rehearsal = played(rehearse, flags, options, console)
+    finally:
+        if options.app and not options.run_dir:
+            console.after_interruption = "the same command starts a new trial"
     if flags.format == "json":
         console.show(_as_json(rehearsal))
     else:
