@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps
 READY := .venv/requirements.lock $(BIN)/build_task
 APP := plans/draw/app
-QUIET_NPM := --ignore-scripts --no-audit --no-fund
+NPM_FLAGS := --prefer-offline --ignore-scripts --no-audit --no-fund
 
 .PHONY: demo app test test-quick lint protos lock bench peers venv bytecode
 
@@ -18,9 +18,9 @@ app: $(READY) plans/draw/model.keras $(APP)/dist/index.html
 
 # The app gets the browser client as any other would: packed, and then installed.
 $(APP)/dist/index.html: $(wildcard task_builder/browser/*.js* $(APP)/*.* $(APP)/src/*) node_modules/.package-lock.json
-	cd $(APP) && npm ci $(QUIET_NPM)
+	cd $(APP) && npm ci $(NPM_FLAGS)
 	npm pack --silent ./task_builder/browser --pack-destination $(APP)/node_modules
-	cd $(APP) && npm install --no-save $(QUIET_NPM) ./node_modules/task_builder-*.tgz && npm run --silent build
+	cd $(APP) && npm install --no-save $(NPM_FLAGS) ./node_modules/task_builder-*.tgz && npm run --silent build
 
 # The script writes the data too, and the model last.
 plans/%/model.keras: plans/%/make_inputs.py | $(READY)
@@ -77,7 +77,7 @@ $(BIN)/pip:
 
 node_modules/.package-lock.json: package-lock.json
 	@command -v npm >/dev/null || { echo "Checking the browser client needs Node.js 20 or later, with npm" >&2; exit 1; }
-	npm ci --ignore-scripts --no-audit --no-fund
+	npm ci $(NPM_FLAGS)
 
 $(BIN)/build_task: | .venv/requirements.lock
 	$(INSTALL) --no-build-isolation --editable .
