@@ -188,7 +188,9 @@ def test_the_old_bundle_finds_its_task_after_a_rebuild_was_refused(
     workspaces["job-2"].mkdir()
     context = FLContextManager(identity_name="server", job_id="job-2").new_context()
     context.get_workspace = lambda: types.SimpleNamespace(
-        get_app_dir=lambda _: new.path / "nvflare/app", get_run_dir=workspaces.get
+        get_app_dir=lambda _: new.path / "nvflare/app",
+        get_run_dir=workspaces.get,
+        get_root_dir=lambda: second_release,
     )
     ProgressReporter().handle_event(EventType.END_RUN, context)
     download = session.download_job_result
