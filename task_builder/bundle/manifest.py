@@ -53,6 +53,11 @@ def listing_hash(files: Mapping[str, FileHash]) -> str:
     return hashlib.sha256("".join(lines).encode()).hexdigest()
 
 
+def bundle_hash(files: Mapping[str, FileHash]) -> str:
+    """What a reviewer signs for: every file but the page that shows it."""
+    return listing_hash({name: each for name, each in files.items() if name != layout.REPORT_HTML})
+
+
 def content_hash(path: pathlib.Path) -> str:
     """A file's SHA-256; for a folder, that of a line "<hash>  <name>" for each of its files, by name."""
     if not path.is_dir():

@@ -17,6 +17,7 @@ from task_builder.privacy.history import (
     unconditional_cost,
     way_to_a_total,
 )
+from task_builder.privacy.odds import odds_of
 from task_builder.privacy.plan import PrivacyPlan, Unit
 from task_builder.proto.privacy_report_pb2 import PrivacyReport, TaskRecord
 from task_builder.proto.report_pb2 import TaskReport
@@ -74,6 +75,7 @@ def add_total(
     if budget := plan.request.total_target_epsilon:
         privacy.total_target_epsilon = budget
     add_conditions(privacy, plan, history, targets)
+    add_odds(privacy, history)
     if history.why_no_total:
         privacy.why_no_total = f"{sentence(history.why_no_total)}."
         return
@@ -103,6 +105,11 @@ def add_total(
         for task in history.counted
         if task.releases_exact_values
     )
+
+
+def add_odds(privacy: PrivacyReport, history: History) -> None:
+    tasks = [*(() if history.why_no_total else history.counted), privacy.tasks[-1]]
+    privacy.odds.CopyFrom(PrivacyReport.Odds(**vars(odds_of(unconditional_cost(tasks)))))
 
 
 def add_conditions(

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class PrivacyReport(_message.Message):
-    __slots__ = ("verdict", "summary", "epsilon", "delta", "target_epsilon", "noise_multiplier", "epsilon_without_sampling", "rho", "sensitivity_squared", "max_loss", "assumptions", "not_covered", "enforced", "trust", "unit", "adjacency", "accountant", "mechanism", "participation", "noise", "epsilon_by_round", "comparison", "conditions", "unconditional_epsilon", "unconditional_delta", "metrics", "total_epsilon", "total_target_epsilon", "unconditional_total_epsilon", "tasks", "why_no_total", "initial_weights", "records", "epsilon_against_server", "keyholder_key")
+    __slots__ = ("verdict", "summary", "epsilon", "delta", "target_epsilon", "noise_multiplier", "epsilon_without_sampling", "rho", "sensitivity_squared", "max_loss", "assumptions", "not_covered", "enforced", "trust", "unit", "adjacency", "accountant", "mechanism", "participation", "noise", "epsilon_by_round", "comparison", "conditions", "unconditional_epsilon", "unconditional_delta", "metrics", "total_epsilon", "total_target_epsilon", "unconditional_total_epsilon", "tasks", "why_no_total", "initial_weights", "records", "epsilon_against_server", "keyholder_key", "odds")
     class Verdict(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         VERDICT_UNKNOWN: _ClassVar[PrivacyReport.Verdict]
@@ -178,6 +178,15 @@ class PrivacyReport(_message.Message):
         chosen: bool
         final_model_stddev: float
         def __init__(self, type: _Optional[str] = ..., sampling: _Optional[str] = ..., noise_multiplier: _Optional[float] = ..., largest_prefix_sum_stddev: _Optional[float] = ..., max_loss: _Optional[float] = ..., chosen: bool = ..., final_model_stddev: _Optional[float] = ...) -> None: ...
+    class Odds(_message.Message):
+        __slots__ = ("best_guess", "most_found", "false_alarms")
+        BEST_GUESS_FIELD_NUMBER: _ClassVar[int]
+        MOST_FOUND_FIELD_NUMBER: _ClassVar[int]
+        FALSE_ALARMS_FIELD_NUMBER: _ClassVar[int]
+        best_guess: float
+        most_found: float
+        false_alarms: float
+        def __init__(self, best_guess: _Optional[float] = ..., most_found: _Optional[float] = ..., false_alarms: _Optional[float] = ...) -> None: ...
     VERDICT_FIELD_NUMBER: _ClassVar[int]
     SUMMARY_FIELD_NUMBER: _ClassVar[int]
     EPSILON_FIELD_NUMBER: _ClassVar[int]
@@ -213,6 +222,7 @@ class PrivacyReport(_message.Message):
     RECORDS_FIELD_NUMBER: _ClassVar[int]
     EPSILON_AGAINST_SERVER_FIELD_NUMBER: _ClassVar[int]
     KEYHOLDER_KEY_FIELD_NUMBER: _ClassVar[int]
+    ODDS_FIELD_NUMBER: _ClassVar[int]
     verdict: PrivacyReport.Verdict
     summary: str
     epsilon: float
@@ -248,7 +258,8 @@ class PrivacyReport(_message.Message):
     records: PrivacyReport.Records
     epsilon_against_server: float
     keyholder_key: str
-    def __init__(self, verdict: _Optional[_Union[PrivacyReport.Verdict, str]] = ..., summary: _Optional[str] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., target_epsilon: _Optional[float] = ..., noise_multiplier: _Optional[float] = ..., epsilon_without_sampling: _Optional[float] = ..., rho: _Optional[float] = ..., sensitivity_squared: _Optional[float] = ..., max_loss: _Optional[float] = ..., assumptions: _Optional[_Iterable[str]] = ..., not_covered: _Optional[_Iterable[str]] = ..., enforced: _Optional[_Iterable[str]] = ..., trust: _Optional[str] = ..., unit: _Optional[str] = ..., adjacency: _Optional[str] = ..., accountant: _Optional[str] = ..., mechanism: _Optional[_Union[PrivacyReport.Mechanism, _Mapping]] = ..., participation: _Optional[_Union[PrivacyReport.Participation, _Mapping]] = ..., noise: _Optional[_Union[PrivacyReport.Noise, _Mapping]] = ..., epsilon_by_round: _Optional[_Iterable[_Union[PrivacyReport.Spend, _Mapping]]] = ..., comparison: _Optional[_Iterable[_Union[PrivacyReport.Candidate, _Mapping]]] = ..., conditions: _Optional[_Iterable[_Union[PrivacyReport.Condition, _Mapping]]] = ..., unconditional_epsilon: _Optional[float] = ..., unconditional_delta: _Optional[float] = ..., metrics: _Optional[_Union[PrivacyReport.Metrics, _Mapping]] = ..., total_epsilon: _Optional[float] = ..., total_target_epsilon: _Optional[float] = ..., unconditional_total_epsilon: _Optional[float] = ..., tasks: _Optional[_Iterable[_Union[TaskRecord, _Mapping]]] = ..., why_no_total: _Optional[str] = ..., initial_weights: _Optional[str] = ..., records: _Optional[_Union[PrivacyReport.Records, _Mapping]] = ..., epsilon_against_server: _Optional[float] = ..., keyholder_key: _Optional[str] = ...) -> None: ...
+    odds: PrivacyReport.Odds
+    def __init__(self, verdict: _Optional[_Union[PrivacyReport.Verdict, str]] = ..., summary: _Optional[str] = ..., epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., target_epsilon: _Optional[float] = ..., noise_multiplier: _Optional[float] = ..., epsilon_without_sampling: _Optional[float] = ..., rho: _Optional[float] = ..., sensitivity_squared: _Optional[float] = ..., max_loss: _Optional[float] = ..., assumptions: _Optional[_Iterable[str]] = ..., not_covered: _Optional[_Iterable[str]] = ..., enforced: _Optional[_Iterable[str]] = ..., trust: _Optional[str] = ..., unit: _Optional[str] = ..., adjacency: _Optional[str] = ..., accountant: _Optional[str] = ..., mechanism: _Optional[_Union[PrivacyReport.Mechanism, _Mapping]] = ..., participation: _Optional[_Union[PrivacyReport.Participation, _Mapping]] = ..., noise: _Optional[_Union[PrivacyReport.Noise, _Mapping]] = ..., epsilon_by_round: _Optional[_Iterable[_Union[PrivacyReport.Spend, _Mapping]]] = ..., comparison: _Optional[_Iterable[_Union[PrivacyReport.Candidate, _Mapping]]] = ..., conditions: _Optional[_Iterable[_Union[PrivacyReport.Condition, _Mapping]]] = ..., unconditional_epsilon: _Optional[float] = ..., unconditional_delta: _Optional[float] = ..., metrics: _Optional[_Union[PrivacyReport.Metrics, _Mapping]] = ..., total_epsilon: _Optional[float] = ..., total_target_epsilon: _Optional[float] = ..., unconditional_total_epsilon: _Optional[float] = ..., tasks: _Optional[_Iterable[_Union[TaskRecord, _Mapping]]] = ..., why_no_total: _Optional[str] = ..., initial_weights: _Optional[str] = ..., records: _Optional[_Union[PrivacyReport.Records, _Mapping]] = ..., epsilon_against_server: _Optional[float] = ..., keyholder_key: _Optional[str] = ..., odds: _Optional[_Union[PrivacyReport.Odds, _Mapping]] = ...) -> None: ...
 
 class TaskRecord(_message.Message):
     __slots__ = ("id", "name", "units", "epsilon", "delta", "cost", "conditions", "unconditional_cost", "no_guarantee", "simulated", "releases_exact_values", "total_so_far", "public_data", "targets", "only_evaluates")

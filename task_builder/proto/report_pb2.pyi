@@ -78,20 +78,26 @@ class TaskReport(_message.Message):
         source_line: str
         def __init__(self, severity: _Optional[str] = ..., message: _Optional[str] = ..., help: _Optional[str] = ..., field: _Optional[str] = ..., file: _Optional[str] = ..., line: _Optional[int] = ..., column: _Optional[int] = ..., source_line: _Optional[str] = ...) -> None: ...
     class Summary(_message.Message):
-        __slots__ = ("population_name", "mode", "rounds", "report_goal", "max_aggregation_size", "targets")
+        __slots__ = ("population_name", "mode", "rounds", "report_goal", "max_aggregation_size", "targets", "label_column", "client_column", "person_column")
         POPULATION_NAME_FIELD_NUMBER: _ClassVar[int]
         MODE_FIELD_NUMBER: _ClassVar[int]
         ROUNDS_FIELD_NUMBER: _ClassVar[int]
         REPORT_GOAL_FIELD_NUMBER: _ClassVar[int]
         MAX_AGGREGATION_SIZE_FIELD_NUMBER: _ClassVar[int]
         TARGETS_FIELD_NUMBER: _ClassVar[int]
+        LABEL_COLUMN_FIELD_NUMBER: _ClassVar[int]
+        CLIENT_COLUMN_FIELD_NUMBER: _ClassVar[int]
+        PERSON_COLUMN_FIELD_NUMBER: _ClassVar[int]
         population_name: str
         mode: _spec_pb2.TaskMode.Enum
         rounds: int
         report_goal: int
         max_aggregation_size: int
         targets: _containers.RepeatedScalarFieldContainer[str]
-        def __init__(self, population_name: _Optional[str] = ..., mode: _Optional[_Union[_spec_pb2.TaskMode.Enum, str]] = ..., rounds: _Optional[int] = ..., report_goal: _Optional[int] = ..., max_aggregation_size: _Optional[int] = ..., targets: _Optional[_Iterable[str]] = ...) -> None: ...
+        label_column: str
+        client_column: str
+        person_column: str
+        def __init__(self, population_name: _Optional[str] = ..., mode: _Optional[_Union[_spec_pb2.TaskMode.Enum, str]] = ..., rounds: _Optional[int] = ..., report_goal: _Optional[int] = ..., max_aggregation_size: _Optional[int] = ..., targets: _Optional[_Iterable[str]] = ..., label_column: _Optional[str] = ..., client_column: _Optional[str] = ..., person_column: _Optional[str] = ...) -> None: ...
     class ModelSummary(_message.Message):
         __slots__ = ("kind", "trainable_parameters", "non_trainable_parameters", "loss")
         KIND_FIELD_NUMBER: _ClassVar[int]

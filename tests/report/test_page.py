@@ -26,6 +26,7 @@ def test_the_verdict_comes_first_and_then_each_part():
     page = render_page(*built("weak"), FILES)
     assert [text_of(f"<body>{title}") for title in re.findall(r"<h2>(.*?)</h2>", page)] == [
         "Within budget, but ε = 50 is a weak guarantee",
+        "For the expert",
         "Warnings",
         "The task",
         "Noised metrics",

@@ -146,7 +146,7 @@ def test_nvflare_enforces_what_odp_assumes():
         assert any(words in line for line in both.assumptions), words
     for report in (alone, both):
         assert "unit of privacy is a site" in report.unit
-        assert "individual update" in report.trust
+        assert "each update" in report.trust
 
 
 def test_a_server_that_really_samples_promises_no_largest_round():
@@ -158,7 +158,7 @@ def test_a_server_that_really_samples_promises_no_largest_round():
 
 def test_the_statement_owns_up_to_its_limits():
     report = statement(planned())
-    assert "sees each individual update" in report.trust
+    assert "sees each update before any noise" in report.trust
     assert "without sampling are for zero-out" in report.adjacency
     assert any("ideal Gaussian" in line and "no proof" in line for line in report.assumptions)
     tails = [" ".join(statement(planned(target_epsilon=epsilon)).assumptions) for epsilon in (20, 40)]

@@ -18,13 +18,15 @@ def words(text):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_summary_fits_a_screen_and_drops_no_condition(kind):
-    report, _ = built(kind)
+    report, config = built(kind)
     summary = render_summary(report)
     privacy = report.privacy
     assert summary.startswith("[")
-    assert len(summary.splitlines()) <= 45
+    assert len(summary.splitlines()) <= 40
+    for condition in privacy.conditions:
+        assert condition.description in words(summary)
     for sentence in (privacy.summary, privacy.trust, *privacy.assumptions, *privacy.not_covered):
-        assert sentence in words(summary)
+        assert sentence in words(render_report(report, config))
     assert "2 kB down, 2 kB up" in summary
     assert "loss, binary_accuracy" in summary
 

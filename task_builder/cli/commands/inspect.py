@@ -102,6 +102,7 @@ def _warn_of_strays(bundle: "task_builder.Bundle", console: Console) -> None:
 
 
 def _report(bundle: "task_builder.Bundle", as_json: bool) -> str:
+    from task_builder.bundle.manifest import bundle_hash
     from task_builder.bundle.reading import read_config
     from task_builder.report.render.blocks import Paragraph, Section, counted
     from task_builder.report.render.terminal import render_report, render_sections
@@ -112,6 +113,7 @@ def _report(bundle: "task_builder.Bundle", as_json: bool) -> str:
     manifest = bundle.manifest
     tools = ", ".join(f"{tool} {version}" for tool, version in manifest.tool_versions.items())
     text = f"All {counted(len(manifest.files), 'file')} match the manifest. Built with {tools}."
+    text += f" Its hash, which report.html shows too, is {bundle_hash(manifest.files)}"
     report = render_report(bundle.report, read_config(bundle))
     return f"{report}\n\n{render_sections([Section('The bundle is intact', [Paragraph(text)])])}"
 

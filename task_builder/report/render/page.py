@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping
 import jinja2
 import markupsafe
 
-from task_builder.bundle.manifest import FileHash
+from task_builder.bundle.manifest import FileHash, bundle_hash
 from task_builder.privacy.figures import at_most, exactly
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskConfig
@@ -19,6 +19,7 @@ from task_builder.report.render import charts
 from task_builder.report.render.blocks import Section
 from task_builder.report.sections import baselines, canaries, guarantee, task_facts, traffic
 from task_builder.report.sections import simulation as run_section
+from task_builder.report.sections.answers import answers
 from task_builder.report.sections.model_noise import too_much_noise
 from task_builder.report.sections.simulation import SimulationRecord
 from task_builder.report.statement.verdict import Verdict, is_sampled, judge, unit_of
@@ -62,6 +63,9 @@ def render_page(
         audit=canaries.verdict(audit) if audit else None,
         seeded=bool(simulation and simulation.seeded),
         conditions=guarantee.conditions(report),
+        answers=answers(report),
+        warnings=len(report.diagnostics),
+        signed_for=bundle_hash(files) if files and not (simulation or progress or audit) else "",
     )
 
 
@@ -76,6 +80,7 @@ def render_plain_page(name: str, outline: str, opening: Verdict, sections: Itera
         audit=None,
         seeded=False,
         conditions=(),
+        answers=(),
     )
 
 

@@ -18,8 +18,9 @@ from task_builder.report.render.blocks import (
     Table,
 )
 from task_builder.report.sections import guarantee, task_facts, traffic
+from task_builder.report.sections.answers import answers
 from task_builder.report.sections.model_noise import too_much_noise
-from task_builder.report.statement.verdict import Tone, judge
+from task_builder.report.statement.verdict import Tone, has_guarantee, judge
 from task_builder.support.diagnostics import printable
 
 _NARROWEST, _WIDEST = 40, 100
@@ -30,8 +31,10 @@ _NO_BREAK = "\N{NO-BREAK SPACE}"
 
 
 def render_summary(report: TaskReport) -> str:
-    """About a screen. It leaves out the warnings, which go to standard error."""
+    """One screen. The warnings go to standard error, and the report has the assumptions in full."""
+    figures = ", ".join(f"{each.label} {each.value}" for each in judge(report).figures)
     facts = Facts.known(
+        ("Figures", figures),
         *task_facts.task_facts(report, brief=True),
         ("Metrics' noise", guarantee.metrics_noise_line(report)),
         *traffic.totals(report),
@@ -39,13 +42,14 @@ def render_summary(report: TaskReport) -> str:
     details = [guarantee.all_tasks(report), Section("The task", [facts]), too_much_noise(report)]
     if report.task.mode == TaskMode.STATISTICS:
         details.append(task_facts.columns(report))
-    return render_sections([*_verdict(report), *details])
+    return render_sections([*_opening(report), *details])
 
 
 def render_report(report: TaskReport, config: TaskConfig) -> str:
     return render_sections(
         [
-            *_verdict(report),
+            *_opening(report),
+            *_for_the_expert(report),
             guarantee.warnings(report),
             too_much_noise(report),
             task_facts.task(report, config),
@@ -75,15 +79,20 @@ def render_sections(sections: Iterable[Section]) -> str:
     return "\n\n".join(paragraphs)
 
 
-def _verdict(report: TaskReport) -> list[Section]:
+def _opening(report: TaskReport) -> list[Section]:
     verdict = judge(report)
-    blocks = [
-        Paragraph(verdict.caution),
-        Paragraph(verdict.summary),
-        Facts([(figure.label, figure.value) for figure in verdict.figures]),
-    ]
     title = f"[{_LABELS[verdict.tone]}] {verdict.headline}"
-    return [Section(title, blocks), *guarantee.conditions(report)]
+    if not (
+        rows := [(each.question, " ".join([each.text, *each.points]).strip()) for each in answers(report)]
+    ):
+        return [Section(title, [Paragraph(verdict.summary)]), *guarantee.conditions(report)]
+    return [Section(title, [Paragraph(verdict.caution), Facts(rows)])]
+
+
+def _for_the_expert(report: TaskReport) -> list[Section]:
+    verdict = judge(report)
+    blocks = [Paragraph(verdict.summary), Facts([(each.label, each.value) for each in verdict.figures])]
+    return [Section("For the expert", blocks), *guarantee.conditions(report)] if has_guarantee(report) else []
 
 
 def _width() -> int:

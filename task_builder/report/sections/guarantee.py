@@ -16,6 +16,7 @@ from task_builder.report.render.blocks import (
     byte_size,
     counted,
 )
+from task_builder.report.statement.nouns import nouns_of
 from task_builder.report.statement.verdict import has_guarantee, is_sampled, unit_of
 
 
@@ -24,7 +25,7 @@ def conditions(report: TaskReport) -> list[Section]:
     privacy = report.privacy
     not_covered = list(privacy.not_covered)
     if has_guarantee(report) and not not_covered:
-        not_covered = ["Nothing: every value that leaves devices is clipped and noised."]
+        not_covered = [f"Nothing: every value that leaves {nouns_of(report).senders} is clipped and noised."]
     assumptions = [text for text in (privacy.trust, *privacy.assumptions) if text]
     lists = {"Assumptions": assumptions, "Enforced": list(privacy.enforced), "Not covered": not_covered}
     return [Section(title, [Bullets(items)]) for title, items in lists.items() if items]
@@ -86,11 +87,21 @@ def statement(report: TaskReport) -> Section:
         ),
         ("Steps at a site", _steps(privacy.records, unit_of(report))),
         ("Sites", ", ".join(f"{each.name} ({each.size:,})" for each in privacy.records.sites)),
+        ("ε without sampling", _unsampled(report)),
         ("Accountant", privacy.accountant),
         ("ρ (zCDP)", at_most(privacy.rho) + unsampled),
         ("Sensitivity²", at_most(privacy.sensitivity_squared) + unsampled),
     )
     return Section(title, [facts])
+
+
+def _unsampled(report: TaskReport) -> str:
+    if not (is_sampled(report) and unit_of(report).within_a_site):
+        return ""
+    return (
+        f"{at_most(report.privacy.epsilon_without_sampling)}. It does not apply: each site samples in secret. It would "
+        "hold even against someone who learnt every draw."
+    )
 
 
 def _steps(records: PrivacyReport.Records, unit: Unit) -> str:
@@ -198,7 +209,7 @@ def spending(report: TaskReport, *charts: Block) -> Section:
         text += " Each figure includes all the evaluations."
     if unit_of(report).within_a_site:
         text += " A round that a site ran counts, even if the server did not use it."
-    if is_sampled(report):
+    elif is_sampled(report):
         text += (
             " All of them count on sampling; without it, the whole task spends "
             f"ε = {at_most(report.privacy.epsilon_without_sampling)}."

@@ -9,6 +9,7 @@ from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import LearningAlgo, Optimizer, TaskConfig, TaskMode
 from task_builder.report.render.blocks import (
     Facts,
+    Folded,
     Notice,
     Paragraph,
     Section,
@@ -19,6 +20,7 @@ from task_builder.report.render.blocks import (
 )
 from task_builder.report.sections.guarantee import mechanism_line
 from task_builder.report.sections.model_noise import noise_line
+from task_builder.report.statement.nouns import nouns_of
 from task_builder.report.statement.verdict import unit_of
 from task_builder.runtime.round.graphs import STATISTICS
 from task_builder.targets import targets_named
@@ -37,7 +39,7 @@ def outline(report: TaskReport) -> str:
     return f"{_MODES.get(report.task.mode, 'a task')}, for {', '.join(report.task.targets)}"
 
 
-def _is_silent(report: TaskReport) -> bool:
+def is_silent(report: TaskReport) -> bool:
     """Whether no metric leaves any participant."""
     if report.privacy.HasField("metrics"):
         return False
@@ -65,24 +67,30 @@ def task_facts(report: TaskReport, *, brief: bool = False) -> list[tuple[str, st
         return [*opening, ("Mechanism", mechanism_line(report)), ("Noise", report.privacy.noise.explanation)]
     return [
         *opening,
-        ("Algorithm", _algorithm(report.applied_algorithms)),
+        ("Algorithm", _algorithm(report)),
         ("Mechanism", mechanism_line(report)),
         ("Noise", noise_line(report)),
         ("Model", _model(report.model) + unknown if report.HasField("model") else ""),
         ("Initial weights", "" if brief and is_unknown else origin),
         (
             "Metrics",
-            "none" if _is_silent(report) else ", ".join(filter(None, ("loss", results.accepted_metrics))),
+            "none" if is_silent(report) else ", ".join(filter(None, ("loss", results.accepted_metrics))),
         ),
         ("Rejected metrics", results.rejected_metrics),
         *(("Shortened on ODP", f"{each.name} is {each.odp_name}") for each in results.shortened),
     ]
 
 
-def _algorithm(applied: TaskReport.AppliedAlgorithms) -> str:
-    if not applied.learning_algo:
+def _places(report: TaskReport) -> tuple[str, str]:
+    """Of the client's optimizer, and of the server's."""
+    senders = nouns_of(report).senders
+    return f"{'on' if senders.startswith('devices') else 'at'} {senders}", "on the server"
+
+
+def _algorithm(report: TaskReport) -> str:
+    if not (applied := report.applied_algorithms).learning_algo:
         return ""
-    places = ((applied.client_optimizer, "on devices"), (applied.server_optimizer, "on the server"))
+    places = zip((applied.client_optimizer, applied.server_optimizer), _places(report), strict=True)
     optimizers = " and ".join(f"{Optimizer.Enum.Name(which)} {place}" for which, place in places if which)
     return f"{LearningAlgo.Enum.Name(applied.learning_algo)}, with {optimizers}"
 
@@ -95,7 +103,7 @@ def _model(model: TaskReport.ModelSummary) -> str:
 def task(report: TaskReport, config: TaskConfig) -> Section:
     process, policies = config.federated_learning.learning_process, config.policies
     evaluation = config.federated_learning.evaluation
-    rates = ((process.client_learning_rate, "on devices"), (process.server_learning_rate, "on the server"))
+    rates = zip((process.client_learning_rate, process.server_learning_rate), _places(report), strict=True)
     trains = report.task.mode != TaskMode.EVAL_ONLY
     evaluates = report.task.mode in (TaskMode.TRAINING_AND_EVAL, TaskMode.EVAL_ONLY)
     separation = policies.min_separation_policy.minimum_separation
@@ -136,9 +144,10 @@ def example_schema(report: TaskReport) -> Section:
         )
         for each in report.example_schema
     ]
-    text = "A device must hold tf.train.Examples with these features, each a flat list in row-major order."
+    sender = nouns_of(report).sender
+    text = f"A {sender} must hold tf.train.Examples with these features, each a flat list in row-major order."
     if report.columns:
-        text = "A device or site holds raw columns. Its client makes these features of them."
+        text = f"A {sender} holds raw columns. Its client makes these features of them."
     table = Table(("Feature", "Role", "Stored as", "Read as"), rows, code=(0, 2, 3))
     return Section("Example schema", [Paragraph(text), table] if rows else [])
 
@@ -161,4 +170,4 @@ def artifacts(files: Mapping[str, FileHash]) -> Section:
         "manifest.json has the whole hashes, and build_task inspect verifies them."
     )
     table = Table(("File", "Size", "SHA-256 starts"), rows, numeric=(1,), code=(0, 2))
-    return Section("Artifacts", [Paragraph(text), table] if rows else [])
+    return Section("Artifacts", [Paragraph(text), Folded("Each file", [table])] if rows else [])

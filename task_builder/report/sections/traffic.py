@@ -15,6 +15,7 @@ from task_builder.report.render.blocks import (
     counted,
     tensor_type,
 )
+from task_builder.report.statement.nouns import nouns_of
 from task_builder.report.statement.verdict import unit_of
 
 _Value = TaskReport.Transfer | TaskReport.Aggregation
@@ -28,10 +29,11 @@ _PROTECTION = {
 
 
 def totals(report: TaskReport) -> list[tuple[str, str]]:
+    sender = nouns_of(report).sender
     return [
         (
             f"{phase} traffic",
-            f"{byte_size(each.bytes_down)} down, {byte_size(each.bytes_up)} up, per device and round",
+            f"{byte_size(each.bytes_down)} down, {byte_size(each.bytes_up)} up, per {sender} and round",
         )
         for phase, each in _phases(report)
     ] + [
@@ -45,26 +47,28 @@ def totals(report: TaskReport) -> list[tuple[str, str]]:
 
 
 def traffic(report: TaskReport) -> Section:
-    blocks: list[Block] = []
+    blocks, sender = list[Block](), nouns_of(report).sender
     for phase, each in _phases(report):
         blocks += _direction(
-            f"{phase}: {byte_size(each.bytes_down)} to each device",
+            f"{phase}: {byte_size(each.bytes_down)} to each {sender}",
             [t for t in each.broadcasts if not t.sent_once],
         )
         if once := [value for value in each.broadcasts if value.sent_once]:
             blocks += _direction(
                 f"{phase}: {byte_size(sum(value.bytes for value in once))} once, in the program", once
             )
-        blocks += _direction(f"{phase}: {byte_size(each.bytes_up)} from each device", each.aggregations)
+        blocks += _direction(f"{phase}: {byte_size(each.bytes_up)} from each {sender}", each.aggregations)
     text = (
         "Every value in one round, as the audit found it in the compiled computation. Sizes leave out the plan, "
         "framing and compression. "
     )
     if unit_of(report).within_a_site:
         text += f"A site clips each {unit_of(report).value} and adds the noise in each step, before it sends anything. "
-        text += "The value devices is always 1."
+        text += "The value named devices counts the sites."
     else:
         text += "Noise is added to a sum on the server."
+    if report.privacy.keyholder_key:
+        text += " Every upload is then masked, and the keyholder adds noise to each sum too."
     if report.task.mode == TaskMode.STATISTICS and "nvflare" in report.task.targets:
         text += " A site is also sent the noised sums and the words of the rounds so far."
     return Section("What travels", [Paragraph(text), *blocks] if blocks else [])

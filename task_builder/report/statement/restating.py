@@ -48,7 +48,7 @@ def current_report(bundle: Bundle) -> TaskReport:
     if bundle.manifest.format_version > 2 or not has_guarantee(bundle.report):
         return bundle.report
     from task_builder.privacy.conditions import guarantee_on  # SciPy takes a while to import.
-    from task_builder.privacy.totals import add_conditions, task_record
+    from task_builder.privacy.totals import add_conditions, add_odds, task_record
 
     report, plan, targets = TaskReport(), read_plan(bundle), targets_named(bundle.report.task.targets)
     report.CopyFrom(bundle.report)
@@ -67,6 +67,8 @@ def current_report(bundle: Bundle) -> TaskReport:
                 field=ADAPTED, description=f"Not covered: {privacy.not_covered[0]}", unbounded=True
             )
         add_conditions(privacy, plan, stored_history(report), targets)
+        if not any(why_outdated(bundle, target) for target in targets):
+            add_odds(privacy, stored_history(report))
     for target in targets:
         if why := why_outdated(bundle, target):
             privacy.conditions.add(

@@ -130,14 +130,12 @@ def _one_record(plan: PrivacyPlan) -> str:
 
 def _summary(plan: PrivacyPlan) -> str:
     request = plan.request
-    unsampled = Accountant.for_plan(plan).epsilon_without_sampling(plan.noise_multiplier)
     who = "person" if request.unit is Unit.PERSON else "record at a site"
     claim = (
         f"{counted(request.rounds, 'round')} of {request.work} {'gives' if request.rounds == 1 else 'give'} each "
         f"{who} differential privacy with ε = {at_most(plan.epsilon)} and δ = {at_most(request.delta)}, "
-        "also against the server, under the listed assumptions"
+        "also against the server, under the listed assumptions."
     )
-    claim += "." if request.finds_statistics else f" (counting on no sampling, ε = {at_most(unsampled)})."
     is_over = plan.epsilon > request.target_epsilon
     return f"Over the budget of ε = {exactly(request.target_epsilon)}: {claim}" if is_over else claim
 

@@ -134,7 +134,8 @@ def _figures(report: TaskReport) -> tuple[Figure, ...]:
             Figure("ε without the condition", at_most(holding), holding > privacy.target_epsilon),
             dataclasses.replace(stated, label="ε with it"),
         ]
-    if is_sampled(report) and not any(condition.field == SAMPLING for condition in privacy.conditions):
+    is_by_server = is_sampled(report) and not unit_of(report).within_a_site  # A site draws for itself.
+    if is_by_server and not any(condition.field == SAMPLING for condition in privacy.conditions):
         figures.append(Figure("ε without sampling", at_most(privacy.epsilon_without_sampling)))
     if privacy.keyholder_key:
         figures.append(
