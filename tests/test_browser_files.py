@@ -1,6 +1,7 @@
-"""Fetching LiteRT.js, with a script in npm's place."""
+"""Fetching a page's packages, with a script in npm's place."""
 
 import base64
+import dataclasses
 import hashlib
 import json
 import os
@@ -24,7 +25,8 @@ def npm(tmp_path, monkeypatch):
     digest = base64.b64encode(hashlib.sha512(archive.read_bytes()).digest()).decode()
     script.write_text(f"#!/bin/sh\n/bin/cp {archive} .\n")
     script.chmod(0o700)
-    monkeypatch.setattr(browser, "PACKAGES", (browser.Package("core", digest, ("dist/index.js",)),))
+    package = dataclasses.replace(browser.PACKAGES[0], sha512=digest, files=("dist/index.js",))
+    monkeypatch.setattr(browser, "PACKAGES", (package,))
     monkeypatch.setenv("PATH", os.fspath(tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", os.fspath(tmp_path / "cache"))
     monkeypatch.delenv(toolchain.NO_FETCH_VARIABLE, raising=False)
@@ -35,8 +37,8 @@ def test_the_version_that_is_served_is_the_one_that_is_type_checked():
     locked = json.loads((pathlib.Path(__file__).parents[1] / "package-lock.json").read_text())["packages"]
     assert not any("resolved" in entry for entry in locked.values())
     for package in browser.PACKAGES:
-        entry = locked[f"node_modules/@litertjs/{package.name}"]
-        assert (entry["version"], entry["integrity"]) == (browser.LITERT_VERSION, f"sha512-{package.sha512}")
+        entry = locked[f"node_modules/{package.name}"]
+        assert (entry["version"], entry["integrity"]) == (package.version, f"sha512-{package.sha512}")
 
 
 def test_it_is_fetched_again_only_if_a_file_has_gone(npm):

@@ -4,7 +4,7 @@ import { DeviceError, messageOf } from "./errors.js";
 import { readBroadcast, readExamples } from "./examples.js";
 import { requireProgram } from "./hashing.js";
 import { liteRtOnPage } from "./litert_on_page.js";
-import { readManifest } from "./manifest.js";
+import { MASKED, readManifest } from "./manifest.js";
 import { Program } from "./program.js";
 import { playRound } from "./round.js";
 
@@ -53,6 +53,11 @@ export class DeviceClient {
    */
   static async fromBytes(listing, flatbuffer, { wasmUrl } = {}) {
     const manifest = readManifest(listing);
+    if (manifest.upload_encoding === MASKED) {
+      throw new DeviceError(
+        "this task uses secure aggregation, so it needs a Device or joinTask, which mask",
+      );
+    }
     await requireProgram(manifest, flatbuffer);
     return new DeviceClient(manifest, await Program.compile(flatbuffer, await liteRtOnPage(wasmUrl)));
   }

@@ -22,6 +22,8 @@ const FIRST_RETRY_SECONDS = 30; // After a failure that waiting seldom mends.
 /**
  * @typedef {object} DeviceSettings
  * @property {Limits} [limits]
+ * @property {string} [keyholderKeys] The text of one or more keyholder.pub, which must come with the app and not from
+ *   the server. The device then joins only tasks that one of them has signed, and masks all that it sends.
  * @property {number} [maxExamples] Beyond it the oldest go. By default 1,000.
  * @property {number} [maxAgeDays] Of an example. By default 30.
  * @property {() => boolean | Promise<boolean>} [conditions] Asked before each poll. It must not depend on examples.
@@ -85,12 +87,14 @@ export class Device {
       record: this.#record,
       trainer: {
         prepare: (work, signal) => this.#worker.call("prepare", work, signal),
+        check: (work, signal) => this.#worker.call("check", work, signal),
         play: (work, signal) => this.#worker.call("play", work, signal),
       },
       hash: (blob, signal) => this.#worker.call("hash", blob, signal),
       storageName: database.name,
       tell: this.#tell,
       phases: options.phases,
+      keyholderKeys: options.keyholderKeys,
       conditions: options.conditions,
       hasConsent: () => this.hasConsent(),
     });

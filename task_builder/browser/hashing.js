@@ -12,6 +12,11 @@ export async function sha256(bytes) {
   return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
 }
 
+/** @param {string} text */
+export function fromHex(text) {
+  return Uint8Array.from(text.match(/\w\w/g) ?? [], (byte) => parseInt(byte, 16));
+}
+
 /** @param {Blob} blob */
 export async function blobSha256(blob) {
   return sha256(await bytesOf(blob));

@@ -19,6 +19,8 @@ import { unlessAborted } from "./waiting.js";
  * @property {Examples | (() => Examples | Promise<Examples>)} examples A function is called for each round.
  * @property {string[]} [phases] Those to take part in. By default, both.
  * @property {Limits} [limits]
+ * @property {string} [keyholderKeys] The text of one or more keyholder.pub, which must come with the app and not from
+ *   the server. The device then joins only tasks that one of them has signed, and masks all that it sends.
  * @property {string} [storageName] For a page that plays several devices. Each name has a record of its own.
  * @property {string | URL} [wasmUrl] Of the wasm folder of `@litertjs/core`.
  * @property {AbortSignal} [signal] Ends the call, which then rejects with the signal's reason.
@@ -38,7 +40,7 @@ import { unlessAborted } from "./waiting.js";
  * @throws {DeviceError} The task is beyond `limits`, the program cannot be loaded, or the server refuses the token.
  */
 export async function joinTask(options) {
-  const { examples, phases, wasmUrl, signal = new AbortController().signal } = options;
+  const { examples, phases, keyholderKeys, wasmUrl, signal = new AbortController().signal } = options;
   const database = new Database(options.storageName);
   const record = new PrivacyRecord(database, options.populationName, options.limits);
   const current = () => unlessAborted(typeof examples === "function" ? examples() : examples, signal);
@@ -48,10 +50,9 @@ export async function joinTask(options) {
     { alwaysShuffles: false },
   );
   const tell = guarded(options.onEvent);
+  const parts = { record, trainer, storageName: database.name, tell, phases, keyholderKeys };
   try {
-    await new Participant(options, { record, trainer, storageName: database.name, tell, phases }).takePart(
-      signal,
-    );
+    await new Participant(options, parts).takePart(signal);
   } finally {
     trainer.delete();
   }

@@ -89,6 +89,7 @@ export class PrivacyRecord {
 
   /**
    * A sampled task is counted now: it also spends the privacy of those whom it could have drawn.
+   * The population's other tasks are over, so their stored results go.
    * @param {Terms | null} terms
    * @throws {Refused}
    */
@@ -99,9 +100,13 @@ export class PrivacyRecord {
           "for a trial, pass limits: { allowNoGuarantee: true }",
       );
     }
-    await this.#database.transaction(["tasks"], "readwrite", async (tasks) => {
+    const key = taskKey(this.#population, terms);
+    await this.#database.transaction(["tasks", "uploads"], "readwrite", async (tasks, uploads) => {
       const task = await this.#find(tasks, terms);
-      if (terms?.mu === null) tasks.put(task, taskKey(this.#population, terms));
+      if (terms?.mu === null) tasks.put(task, key);
+      for (const stored of await resultOfRequest(uploads.getAllKeys(keysOf(this.#population)))) {
+        if (/** @type {string[]} */ (stored)[1] !== key) uploads.delete(stored);
+      }
     });
   }
 
@@ -191,15 +196,25 @@ export class PrivacyRecord {
     if (stored) return stored;
     const others = await allTasks(tasks);
     const cost = terms && { epsilon: terms.epsilon, delta: terms.delta, mu: terms.mu };
-    if (cost) this.#requireRoom([...costsOf(others), cost]);
+    if (cost) this.#requireRoom(cost, costsOf(others));
     return { order: others.length, population: this.#population, cost, phases: {} };
   }
 
-  /** @param {Cost[]} costs */
-  #requireRoom(costs) {
+  /**
+   * @param {Cost} cost
+   * @param {Cost[]} earlier
+   */
+  #requireRoom(cost, earlier) {
     const { delta, totalEpsilon: most } = this.#limits;
     if (most === Infinity) return;
+    const costs = [...earlier, cost];
     const total = totalEpsilon(costs, delta);
+    if (total === Infinity && cost.mu === null) {
+      throw new Refused(
+        `the task of '${this.#population}' has δ = ${cost.delta.toExponential()}, which with its earlier tasks ` +
+          `would pass this device's total δ of ${delta.toExponential()}`,
+      );
+    }
     if (!(total <= most * SLACK)) {
       throw new Refused(
         `the task of '${this.#population}' would bring this device to ε = ${Number(total.toPrecision(4))} ` +

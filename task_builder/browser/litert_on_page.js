@@ -1,5 +1,6 @@
 /** The page's choice of LiteRT.js. No worker imports this file. */
 
+import { fromHex } from "./hashing.js";
 import { startLiteRt } from "./litert.js";
 import { defaultWasmFiles } from "./wasm_files.js";
 
@@ -13,7 +14,7 @@ const RELAXED_SIMD = "0061736d01000000 010401600000 03020100 0a09010700 00 fd800
  * @returns {WasmFiles} The build that this browser can run.
  */
 export function wasmFiles(wasmUrl) {
-  const probe = Uint8Array.from(RELAXED_SIMD.match(/\w\w/g) ?? [], (byte) => parseInt(byte, 16));
+  const probe = fromHex(RELAXED_SIMD);
   const build = WebAssembly.validate(probe) ? "litert_wasm_internal" : "litert_wasm_compat_internal";
   if (wasmUrl === undefined) return defaultWasmFiles(build);
   const stem = new URL(String(wasmUrl).replace(/\/?$/, `/${build}`), location.href).href;

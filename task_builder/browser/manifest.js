@@ -5,6 +5,8 @@ import { DeviceError } from "./errors.js";
 /** @import { RawColumn } from "./columns.js" */
 /** @import { Vocabulary } from "./vocabulary.js" */
 
+export const MASKED = "MASKED_INT32";
+
 const FORMAT_VERSION = 3;
 const PREDICTION_VERSION = 1;
 const FIELDS = [
@@ -81,7 +83,7 @@ const VOCABULARY_FIELDS = [
  */
 export function readManifest(bytes) {
   return readVersioned(bytes, "program.json", "a device program's", FORMAT_VERSION, (fields) => {
-    if ((fields.upload_encoding ?? "FLOAT32") !== "FLOAT32") {
+    if (!["FLOAT32", MASKED].includes(fields.upload_encoding ?? "FLOAT32")) {
       throw new DeviceError("program.json asks for an encoding that this client lacks; upgrade it");
     }
     requireFields(fields, FIELDS);

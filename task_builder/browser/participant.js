@@ -3,8 +3,10 @@
 import { Connection, Interrupted } from "./connection.js";
 import { DeviceError, messageOf, Refused } from "./errors.js";
 import { bytesOf } from "./hashing.js";
+import { isSigned, signingKeys } from "./keys.js";
 import { Declined } from "./limits.js";
-import { readManifest } from "./manifest.js";
+import { MASKED, readManifest } from "./manifest.js";
+import { loadSuite, newMask } from "./sealing.js";
 import { isCount, readTerms } from "./terms.js";
 import { resultOf } from "./uploads.js";
 import { between, sleep, unlessAborted } from "./waiting.js";
@@ -13,8 +15,9 @@ import { between, sleep, unlessAborted } from "./waiting.js";
 /** @import { Listener } from "./events.js" */
 /** @import { Invitation, PrivacyRecord } from "./limits.js" */
 /** @import { ProgramFiles } from "./loaded.js" */
+/** @import { Manifest } from "./manifest.js" */
 /** @import { Terms } from "./terms.js" */
-/** @import { Trainer } from "./trainer.js" */
+/** @import { Calls } from "./worker_client.js" */
 
 const PHASES = ["training", "evaluation"];
 const RECHECK_SECONDS = 5; // Of the app's conditions.
@@ -22,11 +25,12 @@ const RECHECK_SECONDS = 5; // Of the app's conditions.
 /**
  * @typedef {object} Parts
  * @property {PrivacyRecord} record
- * @property {Pick<Trainer, "prepare" | "play">} trainer
+ * @property {Pick<Calls, "prepare" | "check" | "play">} trainer
  * @property {(blob: Blob, signal: AbortSignal) => Promise<string>} [hash] SHA-256, off the page's thread.
  * @property {string} storageName
  * @property {Listener} tell
  * @property {string[]} [phases]
+ * @property {string} [keyholderKeys]
  * @property {() => Promise<boolean>} [hasConsent] Without it, the app answers for consent.
  * @property {() => boolean | Promise<boolean>} [conditions]
  */
@@ -39,6 +43,9 @@ export class Participant {
   #population;
   #phases;
   #parts;
+  #pinned;
+  /** @type {Set<string>} The phases for which the examples have been checked. */
+  #checked = new Set();
   /** @type {Job | null} */
   #job = null;
   #failures = 0;
@@ -59,6 +66,7 @@ export class Participant {
     this.#population = access.populationName;
     this.#phases = phases;
     this.#parts = parts;
+    this.#pinned = parts.keyholderKeys === undefined ? null : signingKeys(parts.keyholderKeys);
   }
 
   /**
@@ -168,16 +176,23 @@ export class Participant {
     ) {
       throw new DeviceError("the server offers a program that the task's terms do not name");
     }
+    if (this.#pinned) await unlessAborted(loadSuite(), signal);
     await record.admit(terms);
     const offers = new Map();
-    const problems = [];
     for (const phase of phases) {
       const address = data[phase].manifest;
       const manifest = await this.#fetch(address, signal);
-      const { broadcast, upload } = readManifest(await bytesOf(manifest));
+      const fields = readManifest(await bytesOf(manifest));
+      requireAgreement(terms, phase, fields);
       const files = { address, manifest, program: await this.#fetch(data[phase].program, signal) };
-      offers.set(phase, { files, broadcastSize: broadcast.size, uploadSize: upload.size });
-      const problem = await trainer.prepare({ phase, files }, signal);
+      offers.set(phase, { files, broadcastSize: fields.broadcast.size, uploadSize: fields.upload.size });
+      await trainer.prepare({ phase, files }, signal);
+    }
+    const problems = [];
+    for (const [phase, { files }] of offers) {
+      if (this.#checked.has(phase)) continue;
+      this.#checked.add(phase); // Once, or a server could time the examples as often as it liked.
+      const problem = await trainer.check({ phase, files }, signal);
       if (problem) problems.push({ phase, ...problem });
     }
     tell({ type: "joined", phases });
@@ -186,13 +201,30 @@ export class Participant {
   }
 
   /**
-   * The one place that sees the terms' exact bytes. Nothing of the task has been counted or run yet.
-   * @param {Record<string, {terms?: string}>} data
+   * The one place that sees the terms' exact bytes. Nothing of the task has been counted or fetched yet: a crafted
+   * program could read examples through its running time.
+   * @param {Record<string, {terms?: string, signature?: unknown}>} data
    * @param {AbortSignal} signal
    */
   async #termsOf(data, signal) {
-    const address = Object.values(data).find((files) => "terms" in files)?.terms;
-    return address ? readTerms(await bytesOf(await this.#connection.blob(address, signal))) : null;
+    const { terms: address, signature } = Object.values(data).find((files) => "terms" in files) ?? {};
+    const terms = address
+      ? await readTerms(await bytesOf(await this.#connection.blob(address, signal)))
+      : null;
+    const name = `'${this.#population}'`;
+    if (!this.#pinned) {
+      if (terms?.secure_aggregation) {
+        throw new Refused(`the task of ${name} uses secure aggregation; give its keyholder's keyholderKeys`);
+      }
+    } else if (!terms?.secure_aggregation) {
+      throw new Refused(`the task of ${name} has no secure aggregation, and this app sends nothing unmasked`);
+    } else if (
+      terms.population_name !== this.#population ||
+      !(await isSigned(terms.digest, signature, this.#pinned))
+    ) {
+      throw new Refused(`no keyholder that this app knows has signed the terms of ${name}`);
+    }
+    return terms;
   }
 
   /**
@@ -255,18 +287,32 @@ export class Participant {
     if (broadcast.size !== 4 * broadcastSize) {
       throw new DeviceError("the server's broadcast does not fit its program");
     }
-    const work = { phase, files, broadcast, bounds: terms && terms.phases[phase].bounds };
+    const mask = terms && (await newMask(terms, phase, round));
+    const work = { phase, files, broadcast, bounds: terms && terms.phases[phase].bounds, mask };
     const { result, problem } = await trainer.play(work, signal).catch(async (failure) => {
       signal.throwIfAborted();
       // The examples may be what ended the worker, so the server must not see a difference.
       const reason = `this device sends zeros: ${messageOf(failure)}`;
-      const result = await resultOf(new Float32Array(uploadSize));
+      const result = await resultOf(new Float32Array(uploadSize), mask);
       return { result, problem: { reason, misfits: 0, usable: 0, sendsZeros: true } };
     });
     if (problem) tell({ type: "problem", phase, ...problem });
     signal.throwIfAborted();
     return record.commit(invitation, result, Boolean(hasConsent));
   }
+}
+
+/**
+ * @param {Terms | null} terms
+ * @param {string} phase
+ * @param {Manifest} manifest
+ */
+function requireAgreement(terms, phase, { upload_encoding: encoding, upload }) {
+  const runs = terms?.secure_aggregation ? terms.phases[phase].bounds : null;
+  const agree = runs
+    ? encoding === MASKED && runs.reduce((sum, { size }) => sum + size, 0) === upload.size
+    : encoding !== MASKED;
+  if (!agree) throw new DeviceError("the task's terms and its program disagree about secure aggregation");
 }
 
 /** @param {boolean} holds */

@@ -13,9 +13,10 @@ import { bounded, resultOf } from "./uploads.js";
 /** @import { Manifest } from "./manifest.js" */
 /** @import { Usable } from "./rows.js" */
 /** @import { Bound } from "./terms.js" */
+/** @import { Mask } from "./uploads.js" */
 
 /** @typedef {{phase: string, files: ProgramFiles}} Phase */
-/** @typedef {Phase & {broadcast: Blob, bounds: Bound[] | null}} Round No bounds without a guarantee. */
+/** @typedef {Phase & {broadcast: Blob, bounds: Bound[] | null, mask: Mask | null}} Round No bounds without a guarantee. */
 
 export class Trainer {
   #programs;
@@ -33,12 +34,17 @@ export class Trainer {
     this.#alwaysShuffles = alwaysShuffles;
   }
 
+  /** @param {Phase} work */
+  async prepare({ phase, files }) {
+    await this.#programs.get(phase, files);
+  }
+
   /**
-   * Loads the program, and returns what is wrong with the examples, if anything.
+   * Returns what is wrong with the examples, if anything.
    * @param {Phase} work
    * @param {AbortSignal} signal
    */
-  async prepare({ phase, files }, signal) {
+  async check({ phase, files }, signal) {
     const { manifest } = await this.#programs.get(phase, files);
     return this.#withExamples(manifest, signal, async () => {});
   }
@@ -47,7 +53,7 @@ export class Trainer {
    * @param {Round} work
    * @param {AbortSignal} signal
    */
-  async play({ phase, files, broadcast: blob, bounds }, signal) {
+  async play({ phase, files, broadcast: blob, bounds, mask }, signal) {
     const broadcast = new Float32Array(await blob.arrayBuffer());
     const { manifest, program } = await this.#programs.get(phase, files);
     /** @type {Float32Array} */
@@ -61,7 +67,7 @@ export class Trainer {
       }
       upload = bounds ? bounded(made, bounds, broadcast) : made;
     });
-    return { result: await resultOf(upload), problem };
+    return { result: await resultOf(upload, mask), problem };
   }
 
   delete() {

@@ -30,7 +30,8 @@ self.onmessage = ({ data: { wasmFiles, storageName, store } }) => {
   /** @type {Calls} */
   const calls = {
     hash: blobSha256,
-    prepare: (work, signal) => training(() => trainer.prepare(work, signal)),
+    prepare: (work) => training(() => trainer.prepare(work)),
+    check: (work, signal) => training(() => trainer.check(work, signal)),
     play: (work, signal) => training(() => trainer.play(work, signal)),
     load: (model) => predicting(async () => void (await predictor.load(model))),
     predict: ({ model, example }) => predicting(() => predictor.predict(model, example)),

@@ -7,14 +7,15 @@ import { unlessAborted } from "./waiting.js";
 /** @import { Example } from "./examples.js" */
 /** @import { WasmFiles } from "./litert.js" */
 /** @import { Model, Prediction } from "./models.js" */
-/** @import { Trainer } from "./trainer.js" */
+/** @import { Phase, Trainer } from "./trainer.js" */
 
 /** @typedef {{wasmFiles: WasmFiles, storageName: string, store: StoreSettings}} WorkerSettings */
 
 /**
  * @typedef {object} Calls
  * @property {(blob: Blob) => Promise<string>} hash
- * @property {Trainer["prepare"]} prepare
+ * @property {(work: Phase, signal: AbortSignal) => Promise<void>} prepare
+ * @property {Trainer["check"]} check
  * @property {Trainer["play"]} play
  * @property {(model: Model) => Promise<void>} load
  * @property {(input: {model: Model, example: Example}) => Promise<Prediction>} predict

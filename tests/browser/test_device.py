@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from task_builder import DeviceClient
-from task_builder.support.toolchain.browser import LITERT_VERSION
+from task_builder.support.toolchain.browser import PACKAGES
 from tests import builds
 from tests.chromium import client_page
 from tests.runtime.edge.tree import Tree, bundle, token, until
@@ -205,4 +205,5 @@ def test_the_package_imports_under_node_and_has_the_projects_versions():
     assert printed.startswith("Device,DeviceClient,DeviceError,joinTask,prepare 0\na Device needs a browser")
     package = json.loads((folder / "package.json").read_text())
     assert package["version"] == tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
-    assert package["dependencies"] == {"@litertjs/core": LITERT_VERSION}
+    served = {each.name: each.version for each in PACKAGES if each.name != "@litertjs/wasm-utils"}
+    assert package["dependencies"] == served

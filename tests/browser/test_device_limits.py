@@ -61,12 +61,22 @@ def test_a_renamed_task_counts_again_and_erasing_resets_nothing(gateway, new_tab
     assert "over its total of 10" in tab.until("refused")[0]["reason"]
     spent = tab.call("spending")
     assert spent["epsilon"] == pytest.approx(gaussian.epsilon(3**0.5, 1e-6)) and len(spent["tasks"]) == 3
-    assert tab.stored("uploads") == 3
+    assert tab.stored("uploads") == 1
     tab.call("erase")
     assert [tab.stored(name) for name in ("uploads", "examples", "consent")] == [0, 0, 0]
     tab.page.reload()
     tab.start(populationName="another").agree().until("refused")
     assert tab.call("spending") == spent and len(gateway.results) == 3
+
+
+def test_another_clip_is_another_task_and_examples_are_checked_once(gateway, new_tab, program):
+    tab = new_tab().start().agree([{"x": [1], "y": 0}])
+    for number, norm in enumerate([1, 2], 1):
+        gateway.offer(program, norm=norm)
+        gateway.invite(1)
+        tab.until("result", number)
+    assert len(tab.call("spending")["tasks"]) == len(tab.events("joined")) == 2
+    assert len(tab.events("problem")) == 1 + 2  # On first joining, and in each round.
 
 
 def test_closing_a_tab_in_mid_round_counts_the_round_once(gateway, new_tab, program):
@@ -94,10 +104,11 @@ def test_it_stays_out_of_a_task_whose_terms_are_absent_or_unsound(gateway, new_t
     other = {"training": {"manifest_sha256": "0", "max_participations": 1, "separation": 1, "bounds": []}}
     unsound = [{"mu": 0}, {"mu": "1"}, {"delta": 1}, {"epsilon": -1}, {"rounds": 0.5}, {"task_id": 1}]
     unsound += [{"separation": 0}, {"most": 2**31}, {"norm": 0}, {"norm": None}, {"phases": None}]
+    unsound += [{"norm": 1e-14}, {"norm": 1e61}, {"mu": 1e-61}, {"secure_aggregation": 0}]
     for terms, message in [
         ({"guarantee": False}, "states no privacy guarantee"),
         ({"mu": 2}, "over its total"),
-        ({"mu": None, "delta": 1e-5}, "ε = Infinity"),
+        ({"mu": None, "delta": 1e-5}, "total δ of 1e-6"),
         ({"format_version": 2}, "upgrade it"),
         ({"phases": other}, "terms do not name"),
         *((each, "terms.json is damaged") for each in unsound),

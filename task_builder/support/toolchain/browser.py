@@ -1,10 +1,11 @@
-"""The files that a page needs to run the browser client: our modules, and LiteRT.js, which npm fetches."""
+"""The files that a page needs to run the browser client: our modules, and the packages that npm fetches."""
 
 import base64
 import dataclasses
 import hashlib
 import json
 import pathlib
+import posixpath
 import subprocess
 import tarfile
 
@@ -24,23 +25,33 @@ IMPORT_MAP = json.dumps(
     }
 )
 _MODULES = pathlib.Path(__file__).parents[2] / "browser"
+_HPKE = "/task_builder/dist/hpke"  # Where the npm package has its copy.
 
 
 @dataclasses.dataclass(frozen=True)
 class Package:
-    name: str  # Within @litertjs.
+    name: str
+    version: str
     sha512: str  # In base64, as package-lock.json has it.
-    files: tuple[str, ...]
+    url: str  # The path that its files are served under.
+    files: tuple[str, ...]  # A folder stands for all its modules.
 
     @property
     def pin(self) -> str:
-        return f"@litertjs/{self.name}@{LITERT_VERSION}"
+        return f"{self.name}@{self.version}"
+
+    @property
+    def stem(self) -> str:
+        """As npm names its archive."""
+        return f"{self.name.removeprefix('@').replace('/', '-')}-{self.version}"
 
 
 PACKAGES = (
     Package(
-        "core",
+        "@litertjs/core",
+        LITERT_VERSION,
         "PlGmbMOq9WitX7FO0jhbdJw9GthatsyuCQXjTt/wJZo0FLaw48q4tz8IwqgqCIkviYGr9OFDL1kCnN4nzWoyJQ==",
+        "/litertjs/core",
         (
             "dist/index.js",
             "wasm/litert_wasm_internal.js",
@@ -50,28 +61,44 @@ PACKAGES = (
         ),
     ),
     Package(
-        "wasm-utils",
+        "@litertjs/wasm-utils",
+        LITERT_VERSION,
         "4fJiw6tBQnIs+0jH/OQ16nYOiSl8/+zZnn5h2ul8aTKHi05sVqZW580Tmk78pC2kT39A9OYBVdFawteZ/sI1kQ==",
+        "/litertjs/wasm-utils",
         ("dist/index.js",),
+    ),
+    Package(
+        "@hpke/core",
+        "1.10.1",
+        "VZOk0rHC4vPsbW/fIRz7Q2IviSl0+9dRhP9yi/PmkKVKjj4vZDs1ufkN47twBFLZmiw37YFtTqBrxKAI7dlOrg==",
+        f"{_HPKE}/core",
+        ("esm",),
+    ),
+    Package(
+        "@hpke/common",
+        "1.13.0",
+        "PqaJR89RWJQmt/WOGuBLrcrtXtEMbWu91XIbxDjKDTDgKvqvhlxOzQ9BAf9a0Q+yqqbTtQ0pK6KUyVi2WMehbA==",
+        f"{_HPKE}/common",
+        ("esm",),
     ),
 )
 
 
 def browser_files() -> dict[str, pathlib.Path]:
-    """The file to serve at each URL path. The first call fetches LiteRT.js into the user's cache folder."""
+    """The file to serve at each URL path. The first call fetches the packages into the user's cache folder."""
     files = {f"/task_builder/{path.name}": path for path in sorted(_MODULES.glob("*.js"))}
     for package in PACKAGES:
-        folder = toolchain.cache_root() / f"litertjs-{package.name}-{LITERT_VERSION}"
-        paths = {f"/litertjs/{package.name}/{name}": folder / name for name in package.files}
+        folder = toolchain.cache_root() / package.stem
         try:
-            if not all(path.is_file() for path in paths.values()):
+            if not all((folder / name).exists() for name in package.files):
                 _fetch(package, folder)
         except OSError as problem:
             raise TaskBuilderError.of(
-                f"cannot keep LiteRT.js in {folder.parent}: {problem.strerror or problem}",
+                f"cannot keep {package.pin} in {folder.parent}: {problem.strerror or problem}",
                 "set XDG_CACHE_HOME to a writable folder with 50 MB free",
             ) from problem
-        files |= paths
+        paths = (path for path in folder.rglob("*") if path.is_file())
+        files |= {f"{package.url}/{path.relative_to(folder).as_posix()}": path for path in paths}
     return files
 
 
@@ -89,11 +116,25 @@ def _fetch(package: Package, folder: pathlib.Path) -> None:
                 f"the {package.pin} that npm fetched has the wrong hash", "check npm's registry setting"
             )
         with tarfile.open(archive) as contents:
-            for name in package.files:
+            for name in _wanted(package, contents):
                 member = contents.extractfile(f"package/{name}")
                 assert member is not None
                 (new / name).parent.mkdir(parents=True, exist_ok=True)
-                (new / name).write_bytes(member.read())
+                (new / name).write_bytes(_with_paths(member.read(), f"{package.url}/{name}"))
+
+
+def _wanted(package: Package, contents: tarfile.TarFile) -> list[str]:
+    names = (name.removeprefix("package/") for name in contents.getnames())
+    folders = tuple(f"{name}/" for name in package.files)
+    return [
+        name for name in names if name in package.files or (name.startswith(folders) and name.endswith(".js"))
+    ]
+
+
+def _with_paths(module: bytes, url: str) -> bytes:
+    """So that HPKE loads with no import map. tools/copy_hpke.js does the same for the npm package."""
+    common = posixpath.relpath(f"{_HPKE}/common/esm/mod.js", posixpath.dirname(url))
+    return module.replace(b'"@hpke/common"', f'"{common}"'.encode())
 
 
 def _download(package: Package, folder: pathlib.Path) -> pathlib.Path:
@@ -109,11 +150,11 @@ def _download(package: Package, folder: pathlib.Path) -> pathlib.Path:
         )
     except FileNotFoundError:
         raise TaskBuilderError.of(
-            "a browser needs LiteRT.js, and npm, which fetches it, is not on PATH", "install Node.js"
+            f"a browser needs {package.pin}, and npm, which fetches it, is not on PATH", "install Node.js"
         ) from None
     except subprocess.CalledProcessError as failure:
         first_words = "".join(f"\n    {line.strip()}" for line in failure.stderr.strip().splitlines()[:4])
         raise TaskBuilderError.of(
             f"npm could not fetch {package.pin}:{first_words}", "check the network and npm's settings"
         ) from None
-    return folder / f"litertjs-{package.name}-{LITERT_VERSION}.tgz"
+    return folder / f"{package.stem}.tgz"

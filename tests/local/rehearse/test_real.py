@@ -48,6 +48,8 @@ def compare(scene, target, folder, rounds, process="", privacy=""):
     x, y = (np.concatenate(part) for part in zip(*builds.make_clients(), strict=True))
     data, held_out = folder / "data.npz", folder / "held_out.npz"
     np.savez(data, x=x, y=y, client=np.repeat([HOSTILE, "b", "c"], [3, 10, 17]), **columns)
+    if privacy:  # A noised metric is a mean over devices, so both commands must split the examples alike.
+        columns["client"] = np.resize([HOSTILE, "b", "c"], 30)
     np.savez(held_out, x=-x[:20], y=y[:20], **{name: values[:20] for name, values in columns.items()})
 
     flags = [bundle.path, "--data", data, "--eval_data", held_out, "--run_dir", "run"]
@@ -84,6 +86,12 @@ def test_devices_and_a_chromium_tab_give_the_simulations_weights(tmp_path):
 
 def test_secure_aggregation_gives_the_simulations_weights_across_an_interruption(tmp_path):
     compare("interrupted_and_resumed", "edge", tmp_path, rounds=3, privacy=f"metrics_share: 0.1 {SECURE}")
+
+
+def test_secure_aggregation_with_a_chromium_tab_gives_the_simulations_weights(tmp_path):
+    browser_files()  # The namespace has no network to fetch them over.
+    page = compare("with_a_tab", "edge", tmp_path, rounds=2, privacy=f"metrics_share: 0.1 {SECURE}")["page"]
+    assert all(f"Round {n}: trained, sent" in page for n in (1, 2))
 
 
 def test_sites_give_the_simulations_weights_across_an_interruption(tmp_path):
