@@ -127,12 +127,14 @@ class TaskReport(_message.Message):
         is_person: bool
         def __init__(self, name: _Optional[str] = ..., stored_as: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., is_label: bool = ..., is_weight: bool = ..., is_person: bool = ...) -> None: ...
     class Column(_message.Message):
-        __slots__ = ("name", "use")
+        __slots__ = ("name", "use", "finds_words")
         NAME_FIELD_NUMBER: _ClassVar[int]
         USE_FIELD_NUMBER: _ClassVar[int]
+        FINDS_WORDS_FIELD_NUMBER: _ClassVar[int]
         name: str
         use: str
-        def __init__(self, name: _Optional[str] = ..., use: _Optional[str] = ...) -> None: ...
+        finds_words: bool
+        def __init__(self, name: _Optional[str] = ..., use: _Optional[str] = ..., finds_words: bool = ...) -> None: ...
     class Transfer(_message.Message):
         __slots__ = ("name", "dtype", "shape", "bytes", "sent_once")
         NAME_FIELD_NUMBER: _ClassVar[int]

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import task_builder
 from task_builder.bundle.manifest import FileHash, bundle_hash
+from task_builder.privacy.figures import at_most
 from task_builder.privacy.odds import odds_of
 from task_builder.report.render.page import render_page
 from task_builder.report.sections.answers import answers
@@ -58,10 +59,12 @@ def test_the_odds_count_on_no_condition(kind):
     privacy = report.privacy
     epsilon = privacy.unconditional_epsilon if privacy.conditions else privacy.epsilon
     assert privacy.odds.best_guess <= 1 / (1 + math.exp(-epsilon)) + privacy.delta
-    assert f"This is ε = {epsilon:.4g}"[:13] in said(report)[2]
+    assert f"is ε = {at_most(epsilon)}" in said(report)[2]
     if kind == "sampled_on_odp":
         assert privacy.odds.best_guess > 0.99 > 0.9 > checked("sampled_on_nvflare")[0].privacy.odds.best_guess
         assert "too weak" in said(report)[2] and "without the condition" in said(report)[2]
+    is_drawn = kind in ("sampled_on_nvflare", "sampled_on_tff")
+    assert ("data was available" in said(report)[2]) == ("at random" in said(report)[4]) == is_drawn
 
 
 def test_an_earlier_task_raises_the_odds(tmp_path):
@@ -73,6 +76,14 @@ def test_an_earlier_task_raises_the_odds(tmp_path):
     mu = math.sqrt(2) * first.privacy.tasks[-1].cost.mu
     assert second.privacy.odds.best_guess == pytest.approx((1 + math.erf(mu / math.sqrt(8))) / 2, abs=1e-4)
     assert "with the earlier tasks" in said(second)[2]
+    key = task_builder.Keyholder.init(tmp_path / "keys").public_keys
+    config.targets[:], config.differential_privacy.secure_aggregation.keyholder_key = ["edge"], str(key)
+    assert "used secure aggregation too" in said(task_builder.check(config))[4]
+
+
+def test_a_task_that_finds_words_says_that_they_leave():
+    report = task_builder.check(HOSPITALS.parents[1] / "keyboard/vocabulary.textproto")
+    assert "which words" in said(report)[3]
 
 
 def test_a_hospital_task_speaks_of_its_own_patients_columns_and_sites():
@@ -96,14 +107,15 @@ def test_a_column_names_the_person(column, noun):
 
 
 def test_who_is_kept_out_follows_the_task(tmp_path):
-    assert "Not from whoever runs the server" in said(checked()[0])[1]
-    assert "get no noise" in said(checked("exact")[0])[3] and "does not cover" in said(checked("exact")[0])[2]
+    assert "Not protected from the server's operator" in said(checked()[0])[1]
+    assert "get no noise" in said(checked("exact")[0])[3] and "do not cover" in said(checked("exact")[0])[2]
+    assert said(checked("exact")[0])[1].endswith("the accuracy figures, which are exact.")
     assert said(checked("capped_on_nvflare")[0])[0].startswith("Each site,")
     key = task_builder.Keyholder.init(tmp_path / "keys").public_keys
     more = f'targets: "edge" differential_privacy {{ secure_aggregation {{ keyholder_key: "{key}" }} }}'
     _, whom, _, leaves, assumed = said(checked(more=more)[0])
-    assert whom.startswith("From whoever runs the server") and "masked" in leaves
-    assert "do not work together" in assumed
+    assert whom.startswith("Protected from the server's operator") and "scrambled" in leaves
+    assert "never sees an upload" in assumed
 
 
 def test_the_page_to_sign_has_the_hash_of_every_other_file():

@@ -20,7 +20,7 @@ from task_builder.report.render.blocks import (
 from task_builder.report.sections import guarantee, task_facts, traffic
 from task_builder.report.sections.answers import answers
 from task_builder.report.sections.model_noise import too_much_noise
-from task_builder.report.statement.verdict import Tone, has_guarantee, judge
+from task_builder.report.statement.verdict import Tone, judge
 from task_builder.support.diagnostics import printable
 
 _NARROWEST, _WIDEST = 40, 100
@@ -85,14 +85,17 @@ def _opening(report: TaskReport) -> list[Section]:
     if not (
         rows := [(each.question, " ".join([each.text, *each.points]).strip()) for each in answers(report)]
     ):
-        return [Section(title, [Paragraph(verdict.summary)]), *guarantee.conditions(report)]
+        return [
+            Section(title, [Paragraph(verdict.caution), Paragraph(verdict.summary)]),
+            *guarantee.conditions(report),
+        ]
     return [Section(title, [Paragraph(verdict.caution), Facts(rows)])]
 
 
 def _for_the_expert(report: TaskReport) -> list[Section]:
     verdict = judge(report)
     blocks = [Paragraph(verdict.summary), Facts([(each.label, each.value) for each in verdict.figures])]
-    return [Section("For the expert", blocks), *guarantee.conditions(report)] if has_guarantee(report) else []
+    return [Section("For the expert", blocks), *guarantee.conditions(report)] if answers(report) else []
 
 
 def _width() -> int:

@@ -4,20 +4,21 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
-from task_builder.privacy.figures import at_most
-from task_builder.privacy.history import EXACT_METRICS
+from task_builder.privacy.figures import at_most, exactly
+from task_builder.privacy.history import EXACT_METRICS, FORMAT, SAMPLING
 from task_builder.privacy.plan import Unit
-from task_builder.proto.privacy_report_pb2 import PrivacyReport
+from task_builder.proto.privacy_report_pb2 import TaskRecord
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.proto.spec_pb2 import TaskMode
 from task_builder.report.render.blocks import counted
 from task_builder.report.sections.task_facts import is_silent
 from task_builder.report.statement.nouns import Nouns, nouns_of, plural
-from task_builder.report.statement.verdict import has_guarantee, has_total, is_sampled, unit_of
+from task_builder.report.statement.verdict import has_guarantee, is_sampled, unit_of
+from task_builder.targets import targets_named
 
 _MOST_NAMES = 15
 _RESULTS = {TaskMode.EVAL_ONLY: "the results", TaskMode.STATISTICS: "the statistics"}
-_SCORES = "figures of how well the model does"
+_SCORES = "accuracy figures"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Answer:
 
 
 def answers(report: TaskReport) -> list[Answer]:
-    if not has_guarantee(report):
+    if not has_guarantee(report) or _has_condition(report, FORMAT):
         return []
     nouns = nouns_of(report)
     return [
@@ -38,6 +39,23 @@ def answers(report: TaskReport) -> list[Answer]:
         Answer(f"What leaves a {nouns.sender}?", _what_leaves(report, nouns)),
         Answer("What must be true?", points=list(_what_must_be_true(report, nouns))),
     ]
+
+
+def _has_condition(report: TaskReport, field: str) -> bool:
+    return any(each.field == field for each in report.privacy.conditions)
+
+
+def _counted_before(report: TaskReport) -> list[TaskRecord]:
+    """The earlier tasks that the odds include."""
+    privacy = report.privacy
+    return [] if privacy.why_no_total else [each for each in privacy.tasks[:-1] if not each.public_data]
+
+
+def _is_drawn(report: TaskReport) -> bool:
+    """Whether the odds count on this task's sampling."""
+    own = report.privacy.tasks[-1:]
+    is_counted = any((each.unconditional_cost if each.conditions else each.cost).sampled for each in own)
+    return is_sampled(report) and is_counted and not _has_condition(report, SAMPLING)
 
 
 def _listed(names: Sequence[str]) -> str:
@@ -54,7 +72,7 @@ def _who(report: TaskReport, nouns: Nouns) -> str:
             return f"Each {nouns.protected} {place}, with all of their records."
         case Unit.RECORD:
             return f"Each single record {place}. A person with several records is protected less."
-    return f"Each {sender}, with all of its data. A person whose data is on several is protected less."
+    return f"Each {sender}, with all of its data. A person with data on two is protected less."
 
 
 def _data(report: TaskReport) -> str:
@@ -71,45 +89,51 @@ def _data(report: TaskReport) -> str:
 
 
 def _from_whom(report: TaskReport, nouns: Nouns) -> str:
-    results = _RESULTS.get(report.task.mode, "the model, in any round, or its scores")
-    everyone = f"From the other {nouns.senders}, and from anyone who sees {results}."
+    results, excepted = _RESULTS.get(report.task.mode, "the model at any stage"), []
+    if _has_condition(report, EXACT_METRICS):
+        excepted.append(f"anyone who sees the {_SCORES}, which are exact")
+    elif report.task.mode not in _RESULTS:
+        results += f", or its {_SCORES}"
+    others = f"the other {nouns.senders}, and anyone who sees {results}"
     if unit_of(report).within_a_site:
-        own = f"the {nouns.protected}'s own {nouns.sender}, which holds the data"
-        return f"From whoever runs the server. {everyone} Not from {own}."
-    if report.privacy.keyholder_key:
-        return (
-            "From whoever runs the server, and from the keyholder, a second party that unlocks only sums. "
-            f"{everyone} Not from the server's operator and the keyholder working together."
+        others = f"the server's operator, {others}"
+        excepted.insert(0, f"a {nouns.sender} that holds the {nouns.protected}'s data")
+    elif report.privacy.keyholder_key:
+        others = f"the server's operator, the keyholder (a separate party that unlocks only totals), {others}"
+        excepted.insert(0, "the operator and the keyholder, if they share what they hold")
+    else:
+        excepted.insert(
+            0, f"the server's operator, who could work out a {nouns.sender}'s data from what it sends"
         )
-    return (
-        f"{everyone} Not from whoever runs the server: they see what each {nouns.sender} sends, and could work "
-        "out its data from that."
-    )
+    return f"Protected from {others}. Not protected from {'; or from '.join(excepted)}."
 
 
 def _how_strongly(report: TaskReport, nouns: Nouns) -> str:
     privacy = report.privacy
     if not privacy.HasField("odds"):
         return "No odds can be given for this bundle. Build it again."
-    odds, who = privacy.odds, nouns.protected
+    odds, who, earlier = privacy.odds, nouns.protected, _counted_before(report)
     guess, found = (math.ceil(100 * each) for each in (odds.best_guess, odds.most_found))
-    text = f"Suppose that someone knows all the other data, and tries to tell whether one {who}'s data was used. "
+    # Sampling hides those who are in the population. One who is known to have been drawn is easier to find.
+    state = "available" if _is_drawn(report) or any(each.cost.sampled for each in earlier) else "used"
+    state = "in the data set" if unit_of(report).within_a_site else state
+    text = f"Someone who knows all the other data tries to tell whether one {who}'s data was {state}. "
     if guess >= 100:
         text += "This guarantee is too weak to stop that: they may be right almost every time."
     else:
         text += (
-            f"If yes and no are equally likely, they are right at most {guess} times in 100, where a coin gets 50. "
-            f"If they allow {100 * odds.false_alarms:g} false alarm in 100, they find at most {found} in 100 of the "
-            f"{plural(who)} whose data was used."
+            f"Starting from 50:50, they guess right at most {guess} times in 100; a coin gets 50. If they wrongly pick "
+            f"{100 * odds.false_alarms:g} in 100 whose data was not {state}, they rightly pick at most {found} in 100 "
+            "whose data was."
         )
-    text += f" This is ε = {at_most(_holding_epsilon(report))}"
-    if has_total(report) and not all(task.public_data for task in privacy.tasks[:-1]):
-        text += ", with the earlier tasks"
-    if any(not each.unbounded for each in privacy.conditions):
-        text += ", without the condition above"
+    text += f" The technical measure is ε = {at_most(_holding_epsilon(report))}"
+    text += ", with the earlier tasks" * bool(earlier)
+    text += ", without the condition above" * any(not each.unbounded for each in privacy.conditions)
+    budget = privacy.total_target_epsilon if earlier else privacy.target_epsilon
+    text += f"; the task's author set a limit of {exactly(budget)}." if budget else "."
     if any(each.unbounded for each in privacy.conditions):
-        text += ", and does not cover what is named above"
-    return f"{text}. What many {plural(who)} have in common is not hidden."
+        text += " These figures do not cover what is named above."
+    return f"{text} General patterns among many {plural(who)} are not hidden."
 
 
 def _holding_epsilon(report: TaskReport) -> float:
@@ -120,44 +144,53 @@ def _holding_epsilon(report: TaskReport) -> float:
 
 
 def _what_leaves(report: TaskReport, nouns: Nouns) -> str:
-    privacy = report.privacy
-    sent = {TaskMode.EVAL_ONLY: _SCORES, TaskMode.STATISTICS: "counts and sums of its data"}.get(
-        report.task.mode,
-        "changes to the model that it works out from its data" + f", and {_SCORES}" * (not is_silent(report)),
-    )
+    sent = "changes to the model" + f", and {_SCORES}" * (not is_silent(report))
+    if report.task.mode == TaskMode.EVAL_ONLY:
+        sent = _SCORES
+    elif report.task.mode == TaskMode.STATISTICS:
+        finds_words = any(each.finds_words for each in report.columns)
+        sent = "counts and sums" + ", and which words or parts of words it holds" * finds_words
     if unit_of(report).within_a_site:
         how = "It adds random noise to them first."
-    elif privacy.keyholder_key:
-        how = "They leave masked. Only their sum can be read, once random noise is in it."
+    elif report.privacy.keyholder_key:
+        how = "They are scrambled, so only the total over all devices can be read, with random noise in it."
     else:
-        how = f"The server adds up what all {nouns.senders} send, and adds random noise to the sum."
-    if any(each.field == EXACT_METRICS for each in privacy.conditions):
+        how = "The server reads them, and adds random noise to their total."
+    if _has_condition(report, EXACT_METRICS):
         how += f" The {_SCORES} get no noise."
     return (
-        f"No raw data. It sends {sent}. {how} The server also sees when it takes part, and how long it takes."
+        f"No whole records, but {sent}, worked out from its data. {how} Which {nouns.senders} take part, and how long "
+        "each takes, is not hidden from the server, and can show how much data one has."
     )
 
 
 def _what_must_be_true(report: TaskReport, nouns: Nouns) -> Iterator[str]:
-    privacy, sender = report.privacy, nouns.sender
+    privacy, sender, who = report.privacy, nouns.sender, nouns.protected
     if unit_of(report).within_a_site:
-        yield f"Each {sender} approves exactly this job, trusts its builder, and keeps its log of the rounds run."
-        yield _one_identity(privacy.records, nouns)
-    elif privacy.keyholder_key:
-        yield "The operator and the keyholder do not work together, and the keyholder has checked this task."
-        yield "The app's code is honest, and accepts only this keyholder. No outsider has audited that code."
-        yield "A device keeps its log of the rounds that it joined. One whose storage is cleared is protected less."
+        yield f"Whoever built this job is honest, and each {sender} approves exactly this job."
+        secret = f", and does not disclose which {plural(who)} it drew" * _is_drawn(report)
+        yield f"Each {sender} keeps its log of the rounds that it ran{secret}."
+        if most := privacy.records.sites_per_person:
+            yield f"Each {who} has one id, and has records at no more than {counted(most, sender)}."
+        yield f"No record's values were worked out from another {who}'s."
     else:
-        yield f"The operator runs this task once, as built, and keeps its files and what {nouns.senders} send secret."
-        yield f"Each {sender} has one identity, and whether it takes part does not depend on its data."
-        if is_sampled(report):
-            yield f"Each round draws its {nouns.senders} at random, and who was drawn stays secret."
-    yield "The starting model and the settings hold no private data."
-    yield f"No {'unlisted' if privacy.tasks[1:] else 'other'} task uses this data. Each one would add to the risk."
-
-
-def _one_identity(records: PrivacyReport.Records, nouns: Nouns) -> str:
-    if not records.sites_per_person:
-        return "No record's values were worked out from other records."
-    most = counted(records.sites_per_person, nouns.sender)
-    return f"Each {nouns.protected} has one id of their own, and is at no more than {most}."
+        if privacy.keyholder_key:
+            yield "The keyholder has checked this task, shares no key or noise, and never sees an upload."
+            yield "The app works as described, and accepts only this keyholder. (It has had no outside audit.)"
+            yield "A device keeps its log of the rounds that it joined, or it may join too often."
+        else:
+            has_server = any(each.server for each in targets_named(report.task.targets))
+            limits = "as built" if has_server else f"keeps its limits on how often a {sender} joins"
+            yield f"The operator runs this task once, {limits}, and discloses no file or upload."
+            yield f"Each {sender} has one identity."
+        yield f"What a {sender} holds does not affect whether or when it joins."
+        if _is_drawn(report):
+            yield f"Each round draws its {nouns.senders} at random. One that is known to be drawn is protected less."
+    public = [each.name for each in privacy.tasks[:-1] if each.public_data]
+    if _counted_before(report):
+        also = ", and used secure aggregation too, for any of this to hold against the operator"
+        yield f"Each earlier task met its own report's conditions{also * bool(privacy.keyholder_key)}."
+    if public:
+        yield f"Only public data was read by {_listed(public)}."
+    unlisted = "unlisted" if privacy.tasks[1:] else "other"
+    yield f"The starting model and the settings hold no private data, and no {unlisted} task uses this data."

@@ -22,7 +22,8 @@ def column_entries(task: Task) -> Iterator[TaskReport.Column]:
     for name, parts in itertools.groupby(
         task.tally.parts if task.tally else (), lambda part: part.column.name
     ):
-        yield TaskReport.Column(name=name, use=" ".join(map(_found, parts)))
+        finds_words = any(tree.column.name == name for tree in (task.tally.trees if task.tally else ()))
+        yield TaskReport.Column(name=name, use=" ".join(map(_found, parts)), finds_words=finds_words)
     for column in () if task.tally else task.data.columns:
         yield TaskReport.Column(name=column.name, use=_made(column))
 

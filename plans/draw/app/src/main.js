@@ -133,9 +133,11 @@ async function readTask() {
 async function start() {
   view.setUp((digit) => keep(digit).catch(showTrouble));
   task = await readTask();
-  const { url, populationName, token } = task;
+  // A real app ships its keyholderKeys. A rehearsal makes its own keyholder, if the task has secure aggregation.
+  const { url, populationName, token, keyholderKeys } = task;
+  const limits = { totalEpsilon: 10 };
   // A model a second is for watching. The default, one an hour, suits a real app.
-  device = new Device({ url, populationName, token, limits: { totalEpsilon: 10 }, modelSeconds: 1, onEvent });
+  device = new Device({ url, populationName, token, keyholderKeys, limits, modelSeconds: 1, onEvent });
 
   element("clear").onclick = () => pad.clear();
   element("consent").onchange = ({ target }) => setConsent(target.checked).catch(showTrouble);
