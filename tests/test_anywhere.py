@@ -187,10 +187,15 @@ _ARGUMENTS = {
     "tune": "--config=spec --data=data",
     "rehearse": "bundle --data=data",
     "status": "bundle --nvflare=kit",
+    "deploy": "--output=servers",
+    "watch": "--nvflare=kit",
+    "stop": "bundle --nvflare=kit",
 }
 
 
-@pytest.mark.parametrize("command", sorted(task_builder.cli.COMMANDS.keys() - {"check", "inspect", "plan"}))
+@pytest.mark.parametrize(
+    "command", sorted(task_builder.cli.COMMANDS.keys() - {"check", "inspect", "keyholder", "plan"})
+)
 def test_each_other_command_says_where_it_can_run(build_task, command):
     done = build_task(command, *_ARGUMENTS.get(command, "").split())
     assert done.returncode == 1 and WHERE in done.stderr and "Dockerfile" in done.stderr, done.stderr

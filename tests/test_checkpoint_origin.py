@@ -153,7 +153,9 @@ def end(job, status, session, monkeypatch):
     session.workspace.mkdir()
     context = FLContextManager(identity_name="server", job_id="job-1").new_context()
     context.get_workspace = lambda: types.SimpleNamespace(
-        get_app_dir=lambda _: job.assets.parent, get_run_dir=lambda _: session.workspace
+        get_app_dir=lambda _: job.assets.parent,
+        get_run_dir=lambda _: session.workspace,
+        get_root_dir=lambda: job.folder,
     )
     ProgressReporter().handle_event(EventType.END_RUN, context)
     session.listed.append({"job_id": "job-1", "name": "test", "status": status, "start_time": "then"})

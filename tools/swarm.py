@@ -129,7 +129,7 @@ class Swarm:
     async def of(self, devices: int) -> AsyncIterator[None]:
         """The devices run for as long as the block does."""
         self._uploads = {}
-        for path in self.task.bundle.glob(f"litert/*/{MANIFEST}"):
+        for path in (self.task.bundle / "litert" / phase / MANIFEST for phase in self.task.rules.phases):
             form = Manifest.from_json(path.read_bytes()).upload
             parts = {p.name: np.full(p.shape, STEP * ("model_update" in p.name)) for p in form.parts}
             self._uploads[path.parent.name] = base64.b64encode(form.pack(parts).tobytes()).decode()

@@ -33,7 +33,8 @@ CASES = {
 }
 _IN_BROWSER = """async ({values, isWhole}) => {
   const { Program } = await import("/task_builder/program.js");
-  const program = await Program.compile(await (await fetch("/model.tflite")).bytes());
+  const { liteRtOnPage } = await import("/task_builder/litert_on_page.js");
+  const program = await Program.compile(await (await fetch("/model.tflite")).bytes(), await liteRtOnPage());
   const x = isWhole ? new Int32Array(values) : new Float32Array(values);
   return Array.from((await program.call("serving_default", { x })).output_0);
 }"""

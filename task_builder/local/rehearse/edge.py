@@ -59,6 +59,11 @@ class _Edge(Participants):
             self.page.show(progress)
         self.fleet.raise_failure()
 
+    def have_model(self, rounds_done: int) -> bool:
+        gateways = self.app.gateways if self.app else ()
+        found = [task.announcement for gateway in gateways for task in gateway.tasks]
+        return all(each.model_round >= rounds_done for each in found if each.model)
+
 
 @contextlib.contextmanager
 def as_devices(

@@ -25,3 +25,7 @@ class Participants:
 
     def attend(self, progress: Progress) -> None:
         """Called again and again while the job runs. Raises what keeps a participant from its work."""
+
+    def have_model(self, rounds_done: int) -> bool:
+        """Whether all that go on serving a model after the job have this one."""
+        return True

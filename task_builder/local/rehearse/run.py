@@ -264,7 +264,8 @@ class Job:
                     on_round(record.round, rounds, record.metrics)
                 told, last_news = told + 1, time.monotonic()
             self.participants.attend(progress)
-            if status == COMPLETED or (stops_early and have_reached(records, rules, rounds)):
+            is_far_enough = stops_early and have_reached(records, rules, rounds)
+            if status == COMPLETED or (is_far_enough and self.participants.have_model(rounds)):
                 return
             if has_ended(status):
                 reason = self.cluster.failure(self.id)

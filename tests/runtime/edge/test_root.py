@@ -187,7 +187,7 @@ def test_the_report_says_what_is_enforced_and_who_is_trusted():
     report = task_builder.check(spec, task_builder.Options(targets=["edge"]))
     privacy = report.privacy
     assert list(report.task.targets) == ["litert", "edge"] and privacy.verdict == privacy.GUARANTEED
-    assert len(privacy.enforced) == 4 and not any("separation" in line for line in privacy.assumptions)
+    assert len(privacy.enforced) == 5 and not any("separation" in line for line in privacy.assumptions)
     assert "No invited device is replaced" in " ".join(privacy.enforced) and "timing" in " ".join(
         privacy.assumptions
     )

@@ -25,10 +25,11 @@ from nvflare.tool.job.job_cli import prepare_job_config
 
 import task_builder
 from task_builder import ApproveOptions, InputError, cli
-from task_builder.local.rehearse.cluster import COMPLETED, provision
+from task_builder.local.rehearse.cluster import ADMIN, COMPLETED, SERVER
 from task_builder.runtime.server.rules import Rules
 from task_builder.runtime.site.ledger import Budget, SiteLedger
 from task_builder.targets.nvflare.approval import gate
+from task_builder.targets.nvflare.deployment.kits import provision
 from tests import builds
 from tests.namespace import run_isolated
 from tests.records import tasks
@@ -61,7 +62,7 @@ def second(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def kits(tmp_path_factory):
-    return provision(tmp_path_factory.mktemp("kits"), ["north", "south"], 8002)
+    return provision(tmp_path_factory.mktemp("kits"), SERVER, 8002, ["north", "south"], [ADMIN])
 
 
 @pytest.fixture

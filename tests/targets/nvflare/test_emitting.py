@@ -72,6 +72,7 @@ def test_an_edge_job_carries_only_what_it_runs():
         "device",
         "edge",
         "round",
+        "secure",
         "server",
     }
     modules = [

@@ -76,7 +76,9 @@ class Server:
             (workspace := job.folder / "workspace").mkdir()
             context = FLContextManager(identity_name="server", job_id=job_id).new_context()
             context.get_workspace = lambda: types.SimpleNamespace(
-                get_app_dir=lambda _: job.assets.parent, get_run_dir=lambda _: workspace
+                get_app_dir=lambda _: job.assets.parent,
+                get_run_dir=lambda _: workspace,
+                get_root_dir=lambda: workspace,
             )
             ProgressReporter().handle_event(EventType.END_RUN, context)
             listing = {"job_id": job_id, "name": "test", "status": "FINISHED:ABORTED", "start_time": "then"}
