@@ -146,8 +146,8 @@ def _require_room_for_a_person(lowered: Lowered, most_rows: int) -> None:
     width = sum(port.shape[1] or 0 for each in lowered.record_sums for part in each.rows for port in part)
     if most_rows > (fitting := max(_MOST_PERSON_VALUES // width, 1)):
         raise InputError.of(
-            f"the gradients of one person's {most_rows:,} rows would take {most_rows * width / 2**27:.1f} GiB",
-            f"lower max_examples_per_person to {fitting:,}, or train fewer parameters",
+            f"one person's {most_rows:,} rows would take {most_rows * width / 2**27:.1f} GiB",
+            f"lower max_examples_per_person to {fitting:,}, or train or count less",
             field="differential_privacy.max_examples_per_person",
         )
 
@@ -168,6 +168,7 @@ def _statistics(task: Task, tally: Tally, training: Training, model: Model) -> P
         schema = _schema_at_sites(task, model)
         sampled = _sampled(training.privacy, training.cohort.report_goal, takes_all=True)
         lowered = lower(first, next_, schema, parsing_graph(schema), sampled)
+        _require_room_for_a_person(lowered, sampled.most_rows)
         traffic = verify_steps(lowered, step_claims(training.privacy, tally.bound, training=True))
     else:
         lowered = lower(first, next_, model.schema, batching_graph(model, task.batch_size))

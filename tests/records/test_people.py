@@ -355,7 +355,7 @@ def test_no_person_is_both_trained_on_and_held_out(one_step, tmp_path):
         task_builder.simulate(tasks.build(tmp_path, by_person(METRICS)), table, options)
 
 
-def test_statistics_count_each_person_once(tmp_path):
+def test_statistics_count_each_person_once(tmp_path, monkeypatch):
     (spec := tmp_path / "spec.textproto").write_text("""
         population_name: "ages"  mode: STATISTICS  targets: ["nvflare"]
         data { person_column: "patient"  columns { name: "x0" min: -5 max: 5 } }
@@ -374,6 +374,9 @@ def test_statistics_count_each_person_once(tmp_path):
     (column,) = json.loads((run.path / "statistics.json").read_text())["columns"]
     assert column["mean"]["value"] == pytest.approx(np.mean(means), abs=1e-4)
     assert bundle.report.privacy.sensitivity_squared == 2
+    monkeypatch.setattr("task_builder.compiler.phases._MOST_PERSON_VALUES", 10)
+    with pytest.raises(task_builder.InputError, match="one person's 10 rows would take"):
+        task_builder.build(spec, task_builder.Options(skip_dp_check=True), output_dir=tmp_path / "large")
 
 
 def test_a_sites_ledger_does_not_add_records_to_people(tmp_path):
