@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import functools
+import itertools
 import json
 import os
 import pathlib
+import statistics
 import time
 import urllib.parse
 from collections.abc import AsyncIterator, Iterator
@@ -28,7 +31,7 @@ federated_learning {{ learning_process {{ runtime_config {{ report_goal: {goal} 
 differential_privacy {{ type: BLT clip_norm: 1 }}
 """
 _SERVED = 2 * GatewaySettings.polls_a_second  # By one leaf, in a second.
-_FLOOD_CONNECTIONS, _FLOODED_ROUNDS = 40, 5
+_FLOOD_CONNECTIONS, _FLOODED_ROUNDS = 40, 10
 
 
 def edge(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
@@ -70,10 +73,16 @@ async def _many_devices(running: swarm.Running, task: swarm.Task) -> list[Row]:
     def leaves_cpu() -> float:
         return sum(sum(process.cpu_times()[:2]) for process in _at_leaves(running))
 
-    async def seconds_for(rounds: int) -> float:
-        began, last = time.monotonic(), task.rounds_done() + rounds
-        await swarm.until(lambda: task.rounds_done() >= last, 600)
-        return time.monotonic() - began
+    async def seconds_for(rounds: int) -> list[float]:
+        """Each one's. A round with a missing result waits out its deadline, which would swamp a mean."""
+        times, first = [time.monotonic()], task.rounds_done() + 1
+        for number in range(first, first + rounds):
+            await swarm.until(functools.partial(has_done, number), 600)
+            times.append(time.monotonic())
+        return [end - start for start, end in itertools.pairwise(times)]
+
+    def has_done(rounds: int) -> bool:
+        return task.rounds_done() >= rounds
 
     async with devices.of(DEVICES):
         await swarm.until(lambda: devices.polls >= 2 * DEVICES, 600)  # Each has joined, and has its turn.
@@ -84,13 +93,13 @@ async def _many_devices(running: swarm.Running, task: swarm.Task) -> list[Row]:
         seconds = await seconds_for(2)
         early = _resident_mib(running)
         seconds += await seconds_for(ROUNDS - 2)
-        late, each_round = _resident_mib(running), seconds / ROUNDS
+        late, each_round = _resident_mib(running), statistics.median(seconds)
         async with _flood(running, task) as answered:
             flooded = await seconds_for(_FLOODED_ROUNDS)
         peak = max(_resident_mib(running))
 
-    growth, load = sum(late) / sum(early) - 1, answered[0] / flooded / len(swarm.LEAVES) / _SERVED
-    usual, slowdown = f"{each_round:.2g} s a round", flooded / _FLOODED_ROUNDS / each_round
+    growth, load = sum(late) / sum(early) - 1, answered[0] / sum(flooded) / len(swarm.LEAVES) / _SERVED
+    usual, slowdown = f"{each_round:.2g} s a round", statistics.median(flooded) / each_round
     return [
         Row(
             "A leaf's CPU time for an idle poll",
@@ -103,7 +112,7 @@ async def _many_devices(running: swarm.Running, task: swarm.Task) -> list[Row]:
         ),
         Row(
             f"{ROUNDS} edge rounds of {COHORT}, with {DEVICES:,} devices",
-            usual,
+            f"{usual}, and at most {max(seconds):.3g}",
             "",
             f"{growth:+.1%} memory after round 2",
             "flat memory",
@@ -112,7 +121,7 @@ async def _many_devices(running: swarm.Running, task: swarm.Task) -> list[Row]:
         ),
         Row(
             f"The same under a flood of {load:.1f}× the polls that a leaf serves",
-            f"{flooded / _FLOODED_ROUNDS:.2g} s a round",
+            f"{statistics.median(flooded):.2g} s a round, and at most {max(flooded):.3g}",
             usual,
             f"{slowdown:.1f}×",
             "≤ 3× at 5×",

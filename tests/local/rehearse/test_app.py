@@ -83,7 +83,7 @@ def test_a_model_of_scikit_learns_digits_reads_drawings_of_any_size_and_place():
 
 def test_the_example_app_trains_and_predicts_from_the_packed_package(tmp_path):
     built = shutil.ignore_patterns("node_modules", "dist", "data", "*.keras")
-    for name in ("plans/draw", "task_builder/browser"):
+    for name in ("plans/draw", "task_builder/browser", "tools"):
         shutil.copytree(ROOT / name, tmp_path / name, ignore=built)
     for name in ("Makefile", "package.json", "package-lock.json"):
         shutil.copy(ROOT / name, tmp_path)
