@@ -193,16 +193,14 @@ async def _play(running: Running, bundles: pathlib.Path, scene: str, with_both: 
         )
         assert not each.unanswered
         if scene in ("none", "gateway"):
-            assert (
-                taken >= invited - (scene == "gateway") * GOAL
-            )  # A kill may lose the answer, though not the result.
+            # A kill may lose the answer, though not the result.
+            assert taken >= invited - (scene == "gateway") * GOAL
             assert task.rules.terms or _results_applied(task) == invited
     logs = "".join(
         path.read_text(errors="replace") for path in running.deployment.folder.glob("*/state/*.log")
     )
-    assert (
-        "eyJ" not in logs and "device-" not in logs
-    )  # The start of every token, and of every device's name.
+    # The start of every token, and of every device's name.
+    assert "eyJ" not in logs and "device-" not in logs
 
 
 def play(bundles: pathlib.Path, scene: str, folder: pathlib.Path, *, with_both: bool) -> None:

@@ -135,9 +135,8 @@ class Keyholder:
         """Raises InputError for terms that it cannot vouch for."""
         try:
             mu = mu_of(terms := TaskTerms.from_json(data))
-            if (
-                terms.to_json().encode() != data
-            ):  # Another client might read a repeated or unknown field otherwise.
+            # Another client might read a repeated or unknown field otherwise.
+            if terms.to_json().encode() != data:
                 raise Unsound("they are not exactly as this release of task_builder writes terms")
         except (DeviceError, Unsound) as fault:
             raise InputError.of(f"the keyholder cannot vouch for these terms: {fault}") from None

@@ -31,9 +31,8 @@ class Accountant:
     mechanism: Mechanism
     sampling: Sampling
     strategy: Strategy = dataclasses.field(default_factory=Strategy)
-    metrics: MetricsNoise | None = (
-        None  # A plan's. Otherwise it follows from the share and the update's noise.
-    )
+    # A plan's. Otherwise it follows from the share and the update's noise.
+    metrics: MetricsNoise | None = None
 
     @classmethod
     def for_request(cls, request: PrivacyRequest, mechanism: Mechanism, sampling: Sampling) -> "Accountant":

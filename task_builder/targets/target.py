@@ -40,9 +40,8 @@ class Target:
     trust: str = ""  # Who else must be trusted, in sentences.
     needs: tuple[str, ...] = ()  # Targets that are built with it, and before it.
     keeps_frozen_weights: bool = False  # Whether a participant gets them once, and not in each round.
-    runs_loops: bool = (
-        True  # In a model. If one of a build's targets does not, recurrent layers are unrolled.
-    )
+    # In a model. If one of a build's targets does not, recurrent layers are unrolled.
+    runs_loops: bool = True
     # Takes a models.model.Model, and yields an error for each layer that it cannot run, before any compiling.
     refusals: Callable[[Any], Iterable[Diagnostic]] = lambda model: ()
     # What a task asks for that it cannot do: yields warnings, and raises InputError.

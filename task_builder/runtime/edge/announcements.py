@@ -32,16 +32,14 @@ _ABANDONED_SECONDS = 3600  # For the folder of a job that was killed before it a
 @dataclasses.dataclass(frozen=True)
 class Announcement:
     population: str
-    job_id: (
-        str  # As devices know it. Every job of one build has the same, so a new job changes nothing for them.
-    )
+    # As devices know it. Every job of one build has the same, so a new job changes nothing for them.
+    job_id: str
     programs: Mapping[str, Mapping[str, str]]  # For each phase, the addresses of its files.
     is_sampled: bool
     since: float = 0.0
     is_done: bool = False
-    model: Mapping[str, str] | None = (
-        None  # The addresses of the newest model's manifest, program and weights.
-    )
+    # The addresses of the newest model's manifest, program and weights.
+    model: Mapping[str, str] | None = None
     model_round: int = 0
 
 

@@ -228,9 +228,8 @@ class Gateway:
         try:
             return await handler(request)
         except _Busy:
-            if (
-                request.method == "GET" or request.path == "/result"
-            ):  # Its round does not wait for a later turn.
+            # Its round does not wait for a later turn.
+            if request.method == "GET" or request.path == "/result":
                 return _retry(
                     random.uniform(SOON, _SPREAD_SECONDS / 2), 503 if request.method == "GET" else 200
                 )

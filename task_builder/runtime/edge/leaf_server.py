@@ -25,9 +25,8 @@ def open_leaf(leaf: Leaf) -> Iterator[None]:
         listening.bind(address)
     with contextlib.closing(leaf.announcer), concurrent.futures.ThreadPoolExecutor(1) as screening:
         routes = _Routes(leaf, screening)
-        application = web.Application(
-            middlewares=[refusals], client_max_size=0
-        )  # The gateway has the limits.
+        # The gateway has the limits.
+        application = web.Application(middlewares=[refusals], client_max_size=0)
         application.add_routes(
             web.post(f"/{route.__name__}", route)
             for route in (routes.state, routes.task, routes.invited, routes.result)

@@ -39,9 +39,8 @@ class Notice:
     group_key: str = ""
     broadcast: bytes = b""  # Left out for a node that has it.
     encoding: str = Encoding.FLOAT32.name
-    heard: Mapping[str, float] = dataclasses.field(
-        default_factory=dict
-    )  # Each leaf's newest report at the root.
+    # Each leaf's newest report at the root.
+    heard: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     signature: str = ""  # The keyholder's, on the task's terms.
     # The trainable weights after the last round that is in the ledger, for devices to predict with.

@@ -111,9 +111,8 @@ class Leaf(Relay):
         self.announcer = Announcer(gateway_dir, Rules.load(assets), assets / LITERT)
         self._reports = 0
         self._waiting: list[tuple[int, Future[None]]] = []  # For the root to hear the report of that number.
-        self._held: dict[
-            str, tuple[np.ndarray, list[bytes], Future[bool]]
-        ] = {}  # Uploads that are claimed, by device.
+        # Uploads that are claimed, by device.
+        self._held: dict[str, tuple[np.ndarray, list[bytes], Future[bool]]] = {}
         self._root_heard = self._gateway_heard = -math.inf
         self._broadcast_hash = ""
 
@@ -129,9 +128,8 @@ class Leaf(Relay):
             self._reports += 1
             has_gateway = time.monotonic() < self._gateway_heard + SILENCE_SECONDS
             self._leaves = {self._name: (self._reports, has_gateway, self._certificate_ends)}
-            self._claims = dict.fromkeys(
-                self._held, self._name
-            )  # Again and again, since a report can be lost.
+            # Again and again, since a report can be lost.
+            self._claims = dict.fromkeys(self._held, self._name)
             return super().take_report()
 
     def hear(self, notice: Notice) -> None:

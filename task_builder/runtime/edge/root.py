@@ -65,9 +65,8 @@ class _Attempt:
         # A sample has no goal and no cap: one device's chance must not depend on the others.
         self.goal = math.inf if notice.odds else rules.report_goal
         self._room = max(rules.max_aggregation_size, self.goal)
-        self.invited: dict[
-            str, tuple[str, str]
-        ] = {}  # Each device's ticket, and the leaf that has its upload.
+        # Each device's ticket, and the leaf that has its upload.
+        self.invited: dict[str, tuple[str, str]] = {}
         self._unused: set[str] = set()  # Tickets.
         self.total = np.zeros(size, notice.codec.added_as)
         self.seeds: list[bytes] = []

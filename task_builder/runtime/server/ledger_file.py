@@ -40,9 +40,8 @@ class Summary:
     # The privacy record of each build that has run a round. None if an earlier release began the task: what its
     # job released is not known, so the checkpoints get no origin.
     builds: list[dict[str, Any]] | None = None
-    latest: dict[str, Any] | None = (
-        None  # The last line of metrics.jsonl, which a crash may have kept from it.
-    )
+    # The last line of metrics.jsonl, which a crash may have kept from it.
+    latest: dict[str, Any] | None = None
     entry: Entry | None = None  # What the task has spent. None before it has, and in formats 1 and 2.
     last_round_at: float | None = None
     is_stopped: bool = False  # For good, before its end.

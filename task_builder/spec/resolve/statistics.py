@@ -133,9 +133,8 @@ def _request(root: Section, tally: Tally, training: Training) -> PrivacyRequest 
             root, "so large a dp_delta" * (budget.message.dp_delta > 1 / ASSUMED_POPULATION)
         )
         delta = privacy.resolve_record_delta(root, steps.records_per_site)
-        steps = dataclasses.replace(
-            steps, records_per_site=1, batch_size=1
-        )  # One step, which draws everyone.
+        # One step, which draws everyone.
+        steps = dataclasses.replace(steps, records_per_site=1, batch_size=1)
     else:
         delta = privacy.resolve_delta(budget, settings)
     request = PrivacyRequest(

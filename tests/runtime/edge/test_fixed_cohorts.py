@@ -58,9 +58,8 @@ def run(folder, clock, examples=USUAL, conduct="", *, batched=False):
                     tree.invite(name)
                 else:
                     device.poll()
-            for name in (
-                tree.leaves[0].notice.invitations if batched else ()
-            ):  # Results come after every offer.
+            # Results come after every offer.
+            for name in tree.leaves[0].notice.invitations if batched else ():
                 if not (name == ODD_ONE and conduct):
                     devices[name].poll()
             tree.pump()

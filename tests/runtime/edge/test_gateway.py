@@ -326,9 +326,8 @@ def test_a_leaf_that_says_it_has_no_key_listens_on_loopback_or_not_at_all(monkey
     assert settings_of_gateway().verifier is None
     with listening_socket(GatewaySettings(pathlib.Path(), port=0)) as listening:
         assert listening.getsockname()[0] == settings_of_gateway().host == "127.0.0.1"
-    with pytest.raises(
-        JobError, match="anyone could pose as any device"
-    ):  # Refused before anything is bound.
+    # Refused before anything is bound.
+    with pytest.raises(JobError, match="anyone could pose as any device"):
         listening_socket(GatewaySettings(pathlib.Path(), host="0.0.0.0"))
 
 

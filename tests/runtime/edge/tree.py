@@ -110,9 +110,8 @@ class Tree(contextlib.ExitStack):
         self.leaves = [
             Leaf(f"leaf-{n}", self.assets, each.settings.folder) for n, each in enumerate(self.gateways)
         ]
-        self.jobs = [
-            self.enter_context(contextlib.ExitStack()) for _ in self.leaves
-        ]  # Closing one ends its leaf.
+        # Closing one ends its leaf.
+        self.jobs = [self.enter_context(contextlib.ExitStack()) for _ in self.leaves]
         for job, leaf in zip(self.jobs, self.leaves, strict=True):
             job.enter_context(open_leaf(leaf))
         self.layouts = {phase: each.manifest.upload for phase, each in self.leaves[0].phases.items()}

@@ -30,9 +30,8 @@ class Job:
     submitted: float = 0.0  # By the server's clock.
     is_watched: bool = False  # Whether `watch` may clone it.
     stops: bool = False  # `stop` submitted it.
-    has_process: bool = (
-        False  # At the server. NVFlare lists a job as running until each client has said goodbye.
-    )
+    # At the server. NVFlare lists a job as running until each client has said goodbye.
+    has_process: bool = False
     refused_by: frozenset[str] = frozenset()  # The clients that would not have it.
 
     @classmethod

@@ -32,9 +32,8 @@ class Watched:
 class Watcher:
     def __init__(self, kit: AdminKit, notify: Callable[[str], None]) -> None:
         self._kit, self._notify = kit, notify
-        self.tasks: dict[
-            str, Watched
-        ] = {}  # By population, as of the last look. Empty while the server is away.
+        # By population, as of the last look. Empty while the server is away.
+        self.tasks: dict[str, Watched] = {}
         self.is_connected = False
         self._answers: dict[tuple[str, str], Answer] = {}  # By population and identity.
         self._left: dict[str, Answer | None] = {}  # By the id of a job that has ended.
