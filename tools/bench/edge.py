@@ -85,9 +85,13 @@ async def _many_devices(running: swarm.Running, task: swarm.Task) -> list[Row]:
         return task.rounds_done() >= rounds
 
     async with devices.of(DEVICES):
-        await swarm.until(lambda: devices.polls >= 2 * DEVICES, 600)  # Each has joined, and has its turn.
-        cpu, polls = leaves_cpu(), devices.polls
-        await asyncio.sleep(10)
+        # While they join, the gateways shed most polls. That would flatter a poll's cost, and slow the rounds.
+        async with asyncio.timeout(900):
+            while True:
+                cpu, polls = leaves_cpu(), devices.polls
+                await asyncio.sleep(10)
+                if polls > 2 * DEVICES and devices.polls - polls < 10 * len(swarm.LEAVES) * _SERVED * 0.75:
+                    break
         poll = (leaves_cpu() - cpu) / (devices.polls - polls)
         devices.phases = ("training",)
         seconds = await seconds_for(2)
