@@ -35,7 +35,7 @@ def recipe(optimizer="SGD", *, epochs=1, proximal=0.0, privacy=None, **parameter
     )
 
 
-def training_client(model, training=None, metrics=(), batch_size=3):
+def training_client(model, training=None, metrics=(), batch_size=3, max_batches=None):
     """Returns the client graph, and its inputs. It uploads the update as it is, and the metrics' sums."""
     inputs = {f"w{index}": w for index, w in enumerate(model.trainable + model.non_trainable)}
     meter = Meter(model.outputs, fit_metrics([choose_metric(*metric) for metric in metrics], model)[0])
@@ -54,7 +54,7 @@ def training_client(model, training=None, metrics=(), batch_size=3):
         values, count = list(fed.values()), len(model.trainable)
         weights = local.ModelWeights(values[:count], values[count:])
         batches = examples.batch(batch_size).map(parse)
-        update, totals = local.model_delta(model, meter, training or recipe(), None, weights, batches)
+        update, totals = local.model_delta(model, meter, training or recipe(), max_batches, weights, batches)
         return {"update": tf.concat(tf.nest.flatten(update), 0), **totals}
 
     return clients.client_graph(work, inputs), inputs

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from task_builder.local.simulate.devices import GraphDevice
+from task_builder.local.simulate import devices
+from task_builder.local.simulate.devices import GraphDevice, aligned
 from task_builder.local.simulate.loops import with_plain_loops
 from task_builder.runtime.round.graphs import EXAMPLES
 from task_builder.runtime.round.runner import Program
@@ -38,6 +39,16 @@ def read_twice(ids):
     return layers.Flatten()(shared(ids) * shared(tf.reverse(ids, [1])))
 
 
+def one_layer_twice(ids):
+    shared = layers.GRU(5, return_sequences=True)
+    return layers.Flatten()(shared(shared(table()(ids))))
+
+
+def dropped_twice(ids):
+    rows, dropout = table()(ids), layers.Dropout(0.5)
+    return layers.Flatten()(dropout(rows) - dropout(rows))
+
+
 def chain(*stack):
     return tf.keras.Sequential(list(stack))
 
@@ -50,6 +61,20 @@ BODIES = {
     "regularized": (lambda: chain(table(embeddings_regularizer="l2"), layers.Flatten()), False),
     "masked GRU": (lambda: chain(table(mask_zero=True), layers.GRU(6)), True),
     "masked LSTMs": (lambda: chain(table(mask_zero=True), layers.Bidirectional(layers.LSTM(3))), True),
+    "two GRUs": (
+        lambda: chain(
+            table(mask_zero=True),
+            layers.GRU(6, return_sequences=True, go_backwards=True),
+            layers.GRU(4, reset_after=False, use_bias=False),
+        ),
+        True,
+    ),
+    "simple, with no mask": (
+        lambda: chain(table(), layers.SimpleRNN(4, return_sequences=True), layers.Flatten()),
+        True,
+    ),
+    "one GRU twice": (lambda: one_layer_twice, True),
+    "two equal dropouts": (lambda: dropped_twice, True),
     "convolution": (lambda: chain(table(), layers.Conv1D(4, 2), layers.MaxPool1D(), layers.Flatten()), True),
     "dropouts": (
         lambda: chain(
@@ -60,11 +85,13 @@ BODIES = {
 }
 
 
-def client_of(name, recipe):
+def client_of(name, recipe, **more):
     tf.keras.utils.set_random_seed(0)
     ids = tf.keras.Input([STEPS], dtype="int32")
     model = tf.keras.Model(ids, layers.Dense(CLASSES)(BODIES[name][0]()(ids)))
-    return training.training_client(training.load(model, "sparse_categorical_crossentropy", True), recipe)
+    return training.training_client(
+        training.load(model, "sparse_categorical_crossentropy", True), recipe, **more
+    )
 
 
 def ops_of(client):
@@ -86,35 +113,59 @@ def check(client, broadcast):
     np.testing.assert_equal(broadcast, untouched)
 
 
-def aligned(array):
-    """TensorFlow reads such an array where it is, and copies any other."""
-    room = np.empty(array.nbytes + 64, np.uint8)
-    view = room[-room.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
-    view[...] = array
-    return view
-
-
 @pytest.mark.parametrize("name", BODIES)
 def test_it_gives_the_same_update_and_leaves_the_broadcast_alone(name):
     client, broadcast = client_of(name, training.recipe(epochs=2))
-    ops = ops_of(with_plain_loops(client))
+    ops = ops_of(with_plain_loops(client).work)
     assert "ReduceDataset" not in ops
     assert ("InplaceSub" in ops) == BODIES[name][1]
-    check(client, {port: aligned(value) for port, value in broadcast.items()})
+    check(client, aligned(broadcast))
 
 
 @pytest.mark.parametrize("settings", [{"momentum": 0.9}, {"proximal": 0.1}])
 def test_an_optimizer_that_moves_every_row_keeps_doing_so(settings):
     client, broadcast = client_of("embedding", training.recipe(**settings))
-    assert "InplaceSub" not in ops_of(with_plain_loops(client))
+    assert "InplaceSub" not in ops_of(with_plain_loops(client).work)
     check(client, broadcast)
 
 
-def test_an_unrolled_layer_has_one_product_for_each_kernels_gradient():
+def test_an_unrolled_layer_keeps_only_the_products_that_wait_for_the_step_before():
     client, _ = client_of("masked GRU", training.recipe())
-    before, after = ops_of(client), ops_of(with_plain_loops(client))
-    assert before.count("MatMul") - after.count("MatMul") == 2 * (STEPS - 1)
-    assert after.count("Select") >= STEPS
+    ops = ops_of(with_plain_loops(client).work)
+    # Forwards and backwards in each step; the input's three and the state's kernel; and the head's three.
+    assert ops.count("MatMul") == (2 * STEPS - 1) + 4 + 3
+    assert ops.count("BiasAddGrad") == 3 and ops.count("Select") >= STEPS
+
+
+@pytest.mark.parametrize("most", [1, 3, 100])
+def test_it_stops_after_as_many_batches_as_the_graph_does(most):
+    check(*client_of("embedding", training.recipe(epochs=2), max_batches=most))
+
+
+class CountedClients:
+    def __init__(self):
+        x = np.random.default_rng(0).normal(size=(2, 4, 16))
+        self.held, self.reads = [clients.serialize(x=each, y=np.arange(4) % CLASSES) for each in x], 0
+
+    def examples(self, index):
+        self.reads += 1
+        return self.held[index]
+
+
+@pytest.mark.parametrize(("room", "reads"), [(10**6, 2), (1500, 4), (0, 6)])
+def test_clients_are_read_once_while_there_is_room_and_never_overwritten(monkeypatch, room, reads):
+    monkeypatch.setattr(devices, "_MOST_PARSED_BYTES", room)
+    # Such a first op may write its result over its input.
+    model = chain(tf.keras.Input([16]), layers.Activation("tanh"), layers.Dense(CLASSES))
+    client, broadcast = training.training_client(
+        training.load(model, "sparse_categorical_crossentropy", True), training.recipe()
+    )
+    data = CountedClients()
+    with contextlib.closing(GraphDevice(client)) as device:
+        for index in (0, 1) * 3:
+            expected = device.run(broadcast, data.held[index], None)
+            np.testing.assert_equal(device.run_client(broadcast, data, index, None), expected)
+    assert data.reads == reads
 
 
 def test_a_small_learning_rate_survives_float16():

@@ -69,7 +69,7 @@ def test_it_matches_the_outside_check(tmp_path):
 )
 def test_plain_loops_give_what_the_graph_as_built_gives(name, phase):
     round_ = read_round(runs.bundle(name), phase)
-    graph = tf.compat.v1.GraphDef.FromString(with_plain_loops(round_.client).graph_def)
+    graph = tf.compat.v1.GraphDef.FromString(with_plain_loops(round_.client).work.graph_def)
     ops = {node.op for nodes in (graph.node, *(f.node_def for f in graph.library.function)) for node in nodes}
     assert not ops & {"MapDataset", "TakeDataset", "ReduceDataset"}
     device = GraphDevice(round_.client)

@@ -6,21 +6,41 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from task_builder.runtime.round.noise import NoiseStream, standard_normals
+from task_builder.compiler.processes import noisy_sum
+from task_builder.runtime.normals import standard_normals
+from task_builder.runtime.round.noise import NoiseStream
 
-WORD = st.one_of(st.just(0), st.integers(0, 2**63 - 1))
+# Of every length, so that each of the three approximations is met.
+WORD = st.integers(0, 63).flatmap(lambda bits: st.integers(2**bits // 2, 2**bits - 1))
 
 
-@settings(derandomize=True, deadline=None)
+def in_numpy(words):
+    return standard_normals(words.shape[1], lambda _: words.astype("<i8").tobytes())
+
+
+def in_a_graph(words):
+    return noisy_sum.standard_normals(tf.constant(words)).numpy()
+
+
+@pytest.mark.parametrize("draws_of", [in_numpy, in_a_graph])
+@settings(derandomize=True, deadline=None, max_examples=300)
 @given(high=WORD, middle=WORD, low=WORD, sign=st.sampled_from([0, 1]))
 @example(high=0, middle=0, low=0, sign=1)
+@example(high=0, middle=0, low=2**62, sign=0)
 @example(high=2**63 - 1, middle=2**63 - 1, low=2**63 - 1, sign=0)
-def test_a_draw_is_the_normal_quantile_of_all_its_bits(high, middle, low, sign):
-    draw = float(standard_normals(tf.constant([high - sign * 2**63, middle, low], tf.int64)))
+def test_a_draw_is_the_normal_quantile_of_all_its_bits(draws_of, high, middle, low, sign):
+    (draw,) = draws_of(np.array([[high - sign * 2**63], [middle], [low]], np.int64)).tolist()
     assert draw == 0 or (draw < 0) == sign
     with mpmath.workprec(300):
         uniform = (mpmath.mpf((high << 126) + (middle << 63) + low) + 0.5) / 2**189
         assert float(2 * mpmath.ncdf(-abs(draw)) / uniform) == pytest.approx(1, rel=1e-12)
+
+
+def test_many_draws_at_once_are_those_of_a_graph():
+    generator = np.random.default_rng(0)
+    words = generator.integers(-(2**63), 2**63, (3, 50_000))
+    words[0, ::3] >>= generator.integers(0, 64, words[0, ::3].size)
+    np.testing.assert_allclose(in_numpy(words), in_a_graph(words), rtol=4e-15, atol=0)
 
 
 def test_a_stream_is_standard_normal_and_never_repeats():

@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 from unittest import mock
 
@@ -13,6 +13,7 @@ import tensorflow as tf
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.protobuf.config_pb2 import CallableOptions
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 from tensorflow.lite.python import convert as _convert
@@ -62,6 +63,11 @@ def op_definition(op: str) -> Any:
 def partial_shape(shape: tf.Tensor) -> tf.TensorShape:
     """Returns what is known, before the graph runs, of a vector that holds a shape."""
     return tensor_util.constant_value_as_shape(shape)
+
+
+def bound_run(session: Any, feeds: Sequence[str], fetches: Sequence[str]) -> Callable[..., list[Any]]:
+    """Session.run for these tensors, without its checks and conversions. It takes arrays of the exact types."""
+    return session._make_callable_from_options(CallableOptions(feed=feeds, fetch=fetches))
 
 
 def add_functions(library: Any, graph: tf.Graph) -> None:

@@ -11,7 +11,7 @@ import tensorflow_privacy as tfp
 from task_builder.compiler.graph.nodes import Mark
 from task_builder.privacy.mechanisms.independent import Strategy
 from task_builder.privacy.plan import STEPS_PER_STDDEV
-from task_builder.runtime.round import noise
+from task_builder.runtime.normals import LOW_BITS, WORDS
 from task_builder.runtime.round.graphs import CLIP_MARGIN
 
 SECRET = "secret"  # The field of SumState that only a graph that draws for itself needs.
@@ -73,12 +73,8 @@ class NoisySum(tfp.SumAggregationDPQuery):
         """The secret alone would repeat after a restore. Fresh words alone have 32 bits of entropy in a process."""
         place = tf.cast(tf.stack([state.rounds_done, index]), tf.int64)
         seed = tf.bitwise.bitwise_xor(tf.bitwise.bitwise_xor(state.secret, place), _fresh_words())
-        words = tf.raw_ops.StatelessRandomUniformFullInt(
-            shape=[noise.WORDS, *shape], seed=seed, dtype=tf.int64
-        )
-        return Mark.DRAW.on(
-            tf.ensure_shape(noise.standard_normals(words), shape, name="standard_normal_draw")
-        )
+        words = tf.raw_ops.StatelessRandomUniformFullInt(shape=[WORDS, *shape], seed=seed, dtype=tf.int64)
+        return Mark.DRAW.on(tf.ensure_shape(standard_normals(words), shape, name="standard_normal_draw"))
 
     def release(self, noised: tf.Tensor, stddev: tf.Tensor) -> tf.Tensor:
         """Rounds to a power of two, which hides the gaps between the values that float64 noise can take."""
@@ -88,6 +84,14 @@ class NoisySum(tfp.SumAggregationDPQuery):
 
     def derive_metrics(self, global_state: SumState) -> collections.OrderedDict[str, tf.Tensor]:
         return collections.OrderedDict({"clip": global_state.clip_norm} if self.reports_clip else {})
+
+
+def standard_normals(words: tf.Tensor) -> tf.Tensor:
+    """What runtime/normals.py makes of each column of int64 words, for a graph that must draw for itself."""
+    high, middle, low = tf.unstack(tf.cast(tf.bitwise.bitwise_and(words, LOW_BITS), tf.float64))
+    uniform = (high + (middle + (low + 0.5) * 2.0**-63) * 2.0**-63) * 2.0**-63
+    negative = tf.math.ndtri(uniform / 2)
+    return tf.where(words[0] < 0, negative, -negative)
 
 
 def _fresh_words() -> tf.Tensor:

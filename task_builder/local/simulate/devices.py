@@ -1,15 +1,18 @@
-"""The runtimes that can play a device. Each takes a broadcast, serialized examples and a seed, and gives uploads."""
+"""The runtimes that can play a device. Each takes a broadcast, examples and a seed, and gives uploads."""
 
 import pathlib
 import threading
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from task_builder.compiler.graph.internals import quietly
+from task_builder.compiler.graph.internals import bound_run, quietly
 from task_builder.compiler.lowering.examples import parse_stored
 from task_builder.local.simulate.loops import EXECUTOR, with_plain_loops
+from task_builder.runtime.data import Clients
 from task_builder.runtime.device.client import DeviceClient
 from task_builder.runtime.raw_columns import (
     CATEGORY,
@@ -28,6 +31,9 @@ from task_builder.runtime.round.seeding import Seed
 from task_builder.runtime.schema import ExampleSchema
 
 _UNLISTED = "\x01"  # No spec can list it.
+_MOST_PARSED_BYTES = 256 << 20
+_ARRAY_BYTES = 500  # What an array takes beside its values.
+_ALIGNMENT = 64
 
 
 def as_arrays(
@@ -49,6 +55,18 @@ def as_arrays(
     return held
 
 
+def aligned(values: Values) -> Values:
+    """TensorFlow reads such arrays where they are. It would copy any other for each client."""
+    copies = dict(values)
+    for name, value in values.items():
+        if isinstance(value, np.ndarray) and value.dtype == np.float32:
+            room = np.empty(value.nbytes + _ALIGNMENT, np.uint8)
+            start = -room.ctypes.data % _ALIGNMENT
+            copies[name] = room[start : start + value.nbytes].view(np.float32).reshape(value.shape)
+            copies[name][...] = value
+    return copies
+
+
 def _raw_value(column: Column, row: Sequence[float]) -> float | str | None:
     """One that is prepared to this row. The file's own is not kept."""
     if column.kind == NUMBER:
@@ -62,20 +80,62 @@ def _raw_value(column: Column, row: Sequence[float]) -> float | str | None:
     return " ".join("".join(column.alphabet[int(i) - 1] for i in each if i) for each in spellings if each[0])
 
 
+class _QuickProgram(Program):
+    """Runs on the caller's thread, and skips Session.run's Python, which is a tenth of a small client's time."""
+
+    def __init__(self, graph: graphs.Graph) -> None:
+        config = session_config()
+        config.inter_op_parallelism_threads = -1
+        config.experimental.executor_type = EXECUTOR
+        super().__init__(graph, config)
+        self._runs: dict[tf.compat.v1.Session, Callable[..., list[Any]]] = {}
+        self._feeds = [(port.name, tf.as_dtype(port.dtype).as_numpy_dtype) for port in graph.inputs]
+
+    def _fetch(self, session: tf.compat.v1.Session, values: Mapping[str, np.ndarray]) -> Values:
+        inputs, outputs = self._ports.inputs, self._ports.outputs
+        if session not in self._runs:
+            self._runs[session] = bound_run(session, [p.tensor for p in inputs], [p.tensor for p in outputs])
+        found = self._runs[session](*(np.asarray(values[name], dtype) for name, dtype in self._feeds))
+        return {port.name: value for port, value in zip(outputs, found, strict=True)}
+
+    def close(self) -> None:
+        self._runs.clear()  # Each frees its handle in its session.
+        super().close()
+
+
 class GraphDevice:
     """Runs the client graph in TensorFlow, on the caller's thread: each core has a client of its own."""
 
     def __init__(self, client: graphs.Graph) -> None:
-        config = session_config()
-        config.inter_op_parallelism_threads = -1
-        config.experimental.executor_type = EXECUTOR
-        self._program = Program(with_plain_loops(client), config)
+        plain = with_plain_loops(client)
+        self._parse = plain and _QuickProgram(plain.parse)
+        self._work = _QuickProgram(plain.work if plain else client)
+        self._parsed: weakref.WeakKeyDictionary[Clients, dict[int, Values]] = weakref.WeakKeyDictionary()
+        self._room = _MOST_PARSED_BYTES
 
     def run(self, broadcast: Values, examples: Sequence[bytes], seed: Seed) -> Values:
-        return self._program.run({**broadcast, graphs.EXAMPLES: np.array(examples, object)}, seed)
+        return self._work.run(broadcast | self._read(examples), seed)
+
+    def run_client(self, broadcast: Values, clients: Clients, index: int, seed: Seed) -> Values:
+        """Keeps the arrays of the first clients that it meets, for the next time that they take part."""
+        kept = self._parsed.setdefault(clients, {})
+        if (arrays := kept.get(index)) is None:
+            arrays = self._read(examples := clients.examples(index))
+            size = sum(each.nbytes + _ARRAY_BYTES for each in arrays.values())
+            if any(each.dtype == object for each in arrays.values()):  # These hold only the texts' addresses.
+                size += sum(map(len, examples))
+            if size <= self._room:
+                kept[index], self._room = arrays, self._room - size
+        return self._work.run(broadcast | arrays, seed)
+
+    def _read(self, examples: Sequence[bytes]) -> Values:
+        serialized = {graphs.EXAMPLES: np.array(examples, object)}
+        return self._parse.run(serialized) if self._parse else serialized
 
     def close(self) -> None:
-        self._program.close()
+        self._work.close()
+        if self._parse:
+            self._parse.close()
 
 
 class LiteRtDevice:

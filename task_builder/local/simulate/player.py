@@ -8,7 +8,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from task_builder.compiler.graph.internals import GraphDef
 from task_builder.compiler.graph.nodes import needed_nodes, node_name
 from task_builder.compiler.processes.record_gradients import STATISTICS
 from task_builder.local.runs.metric_names import CLIPPED_SHARE, EVAL, NON_FINITE, TRAIN, is_score, short_name
-from task_builder.local.simulate.devices import GraphDevice, LiteRtDevice
+from task_builder.local.simulate.devices import GraphDevice, LiteRtDevice, aligned
 from task_builder.models.vocabularies import UNKNOWN_TOKEN
 from task_builder.proto import plan_pb2
 from task_builder.report.sections.simulation import EXACT
@@ -30,6 +30,7 @@ from task_builder.runtime.round import graphs
 from task_builder.runtime.round.graphs import CLIP_MARGIN, Role, with_role
 from task_builder.runtime.round.runner import MISFITS, Program, Runner, Values
 from task_builder.runtime.round.seeding import Seed
+from task_builder.runtime.schema import ExampleSchema
 from task_builder.spec.resolve.records import site_name
 from task_builder.support.diagnostics import InputError, printable, quoted
 from task_builder.targets.odp.phone import DeviceRunner
@@ -37,6 +38,8 @@ from task_builder.targets.odp.phone import DeviceRunner
 # Each metric is a quotient of sums. Scaling them up leaves it as it is, and puts the server's rounding out of sight.
 _MAGNIFIER = 2.0**30
 _VECTORS = (Role.BOUNDED_STATISTICS, Role.NOISED_STATISTICS)
+
+T = TypeVar("T")
 
 
 class Use(enum.IntEnum):
@@ -71,6 +74,16 @@ _STRICT_LOOKUP = re.compile(rf"([\w.-]+)/{UNKNOWN_TOKEN}")
 _NOISE = re.compile(r"\{\{.*?\}\}|\[\[.*?\]\]|Label values:.*|Node number .*|\S+\.cc:\d+ .*? was not true\.")
 
 
+@dataclasses.dataclass
+class _Seen:
+    """What a simulation sees of a client's round, and a real one would keep to itself."""
+
+    norms: list[float] = dataclasses.field(default_factory=list)
+    is_silent: bool = False
+    statistics: Any = 0.0  # A site's, before their noise.
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+
+
 class RoundPlayer:
     """It keeps no count of rounds: its caller enforces the budget."""
 
@@ -81,15 +94,13 @@ class RoundPlayer:
         )
         client = self.runner.round.client
         self._graph_device: GraphDevice | None = None
-        self._run_client: Callable[[Values, Sequence[bytes], Seed], Values] = self.runner.client
-        if isinstance(bundle, Bundle) and device_runtime == "tflite":
-            plan = (bundle.path / "odp" / phase / layout.ODP_CLIENT_PLAN).read_bytes()
-            self._run_client = DeviceRunner(plan_pb2.ClientOnlyPlan.FromString(plan).tflite_graph).run_on
-        elif isinstance(bundle, Bundle) and device_runtime == "litert":
-            self._run_client = LiteRtDevice(bundle.path / "litert" / phase, self.runner.round.schema).run
+        self._run_device: Callable[[Values, Clients, int, Seed], Values]
+        if isinstance(bundle, Bundle) and device_runtime != "tensorflow":
+            run = _other_runtime(bundle, phase, device_runtime, self.runner.round.schema)
+            self._run_device = lambda broadcast, clients, i, seed: run(broadcast, clients.examples(i), seed)
         elif not self.runner.round.steps:
             self._graph_device = GraphDevice(client)
-            self._run_client = self._graph_device.run
+            self._run_device = self._graph_device.run_client
         self._prefix = TRAIN if phase == layout.TRAINING else EVAL
         self._aggregator_sums = with_role(
             client.outputs, Role.UPDATE, Role.UNCLIPPED_COUNT, Role.DEVICE_COUNT, Role.BOUNDED_STATISTICS
@@ -147,46 +158,28 @@ class RoundPlayer:
         `on_norms` is told the norm of each update as it was sent, if updates are clipped. Within a site it is told
         each drawn record's or person's norm before the clip, over its limit.
         """
-        broadcast = self.runner.broadcast(state)
-        norms, silent = [], []
-        sites = {index: _AtSite(site_name(clients.ids[index])) for index in cohort if self.runner.round.steps}
+        broadcast = aligned(self.runner.broadcast(state))
+        take_part = self._at_site if self.runner.round.steps else self._on_device
+        seen: list[_Seen] = []
 
-        def work(index: int) -> Values:
-            examples, seed = clients.examples(index), seeds.of(Use.CLIENT, round_number, index)
+        def work(index: int) -> tuple[Values, _Seen]:
             try:
-                if sites:
-                    return sites[index].run(self.runner, broadcast, examples, seed)
-                upload = self._run_client(broadcast, examples, seed)
+                return take_part(broadcast, clients, index, seeds.of(Use.CLIENT, round_number, index))
             except (*MISFITS, InputError, DeviceError) as failure:
                 doing = "train on" if self._prefix == TRAIN else "be evaluated on"
                 what = f"the model cannot {doing} the examples of client {quoted(clients.ids[index])}"
                 raise misfit(what, failure) from failure
-            if self._clip_norm:
-                norms.append(math.sqrt(sum(float(np.square(upload[name]).sum()) for name in self._update)))
-            if self._vector:  # Every client here has examples, so it sends zeros only if it is not finite.
-                silent.append(not upload[self._vector][0])
-            return self._rounding(upload) if self._rounding else upload
 
         def uploads() -> Iterator[Values]:
-            """In the cohort's order, so that the sums repeat exactly, and with only a few in memory."""
-            pending: collections.deque[concurrent.futures.Future[Values]] = collections.deque()
-            for index in cohort:
-                pending.append(self._pool.submit(work, index))
-                if len(pending) > 2 * self._threads:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
+            for upload, each in self._in_order(work, cohort):
+                seen.append(each)
+                yield upload
 
         sums = self.runner.add_up(uploads())
         for port in self._aggregator_sums:
             sums[port.name] *= scale
-        local: dict[str, float] = {}
-        if self._exact and self._vector and sites:
-            exact = sum((each.statistics for each in sites.values()), np.zeros_like(sums[self._vector]))
-            local = self._exact.of(state, {self._vector: exact})
-        elif self._exact:
-            local = self._exact.of(state, sums) | {self._prefix + NON_FINITE: float(sum(silent))}
-        for each in sites.values():
+        local = self._exact_metrics(state, sums, seen)
+        for each in seen:
             local |= each.metrics
         state, released = self.runner.finish(state, sums, seeds.of(self._server, round_number))
         metrics = {f"{self._prefix}clients": float(len(cohort))} | {
@@ -195,15 +188,64 @@ class RoundPlayer:
         # The graph's 0/0 is 0, which looks like a fine loss.
         if metrics.get(f"{self._prefix}num_examples") == 0:
             metrics |= {n: math.nan for n in metrics if is_score(n)}
-        if self._clip_norm:
-            clipped = np.array(norms) >= broadcast[self._clip_norm] * (1 - 2 * CLIP_MARGIN)
-            metrics[CLIPPED_SHARE] = float(np.mean(clipped)) if norms else math.nan
-            on_norms(norms)
-        elif self._tells_clipped:
-            norms = [norm for each in sites.values() for norm in each.excess]
-            metrics[CLIPPED_SHARE] = float(np.mean(np.array(norms) > 1)) if norms else math.nan
-            on_norms(norms)
+        if self._tells_clipped:
+            norms = np.array([norm for each in seen for norm in each.norms])
+            limit = self._clip_norm and broadcast[self._clip_norm] * (1 - 2 * CLIP_MARGIN)
+            clipped = norms >= limit if self._clip_norm else norms > 1
+            metrics[CLIPPED_SHARE] = float(np.mean(clipped)) if norms.size else math.nan
+            on_norms(norms.tolist())
         return state, metrics | local
+
+    def _in_order(self, work: Callable[[int], T], cohort: Sequence[int]) -> Iterator[T]:
+        """In the cohort's order, so that the sums repeat exactly, and with only a few results in memory."""
+        if self._threads == 1:
+            yield from map(work, cohort)
+            return
+        pending: collections.deque[concurrent.futures.Future[T]] = collections.deque()
+        for index in cohort:
+            pending.append(self._pool.submit(work, index))
+            if len(pending) > 2 * self._threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    def _on_device(self, broadcast: Values, clients: Clients, index: int, seed: Seed) -> tuple[Values, _Seen]:
+        upload, seen = self._run_device(broadcast, clients, index, seed), _Seen()
+        if self._clip_norm:
+            # Not a dot product, which would wake BLAS's threads.
+            seen.norms.append(math.sqrt(sum(np.einsum("i,i", upload[n], upload[n]) for n in self._update)))
+        # Every client here has examples, so it sends zeros only if it is not finite.
+        seen.is_silent = bool(self._vector and not upload[self._vector][0])
+        return self._rounding(upload) if self._rounding else upload, seen
+
+    def _at_site(self, broadcast: Values, clients: Clients, index: int, seed: Seed) -> tuple[Values, _Seen]:
+        name, seen = site_name(clients.ids[index]), _Seen()
+
+        def watch(found: Values) -> None:
+            seen.statistics = seen.statistics + found.get(STATISTICS, 0.0)
+            seen.norms += np.ravel(found.get(graphs.EXCESS, ())).tolist()
+
+        upload = self.runner.client(broadcast, clients.examples(index), seed, site=name, watch=watch)
+        seen.metrics = self.runner.site_metrics(name, upload)
+        return self.runner.weighed(upload, name), seen
+
+    def _exact_metrics(self, state: Values, sums: Values, seen: Sequence[_Seen]) -> dict[str, float]:
+        if not (self._exact and self._vector):
+            return {}
+        if self.runner.round.steps:
+            exact = sum((each.statistics for each in seen), np.zeros_like(sums[self._vector]))
+            return self._exact.of(state, {self._vector: exact})
+        silent = float(sum(each.is_silent for each in seen))
+        return self._exact.of(state, sums) | {self._prefix + NON_FINITE: silent}
+
+
+def _other_runtime(
+    bundle: Bundle, phase: str, runtime: str, schema: ExampleSchema
+) -> Callable[[Values, Sequence[bytes], Seed], Values]:
+    if runtime == "litert":
+        return LiteRtDevice(bundle.path / "litert" / phase, schema).run
+    plan = (bundle.path / "odp" / phase / layout.ODP_CLIENT_PLAN).read_bytes()
+    return DeviceRunner(plan_pb2.ClientOnlyPlan.FromString(plan).tflite_graph).run_on
 
 
 def _rounding(bundle: Bundle, phase: str) -> Callable[[Values], Values] | None:
@@ -220,25 +262,6 @@ def _with_excess(round_: graphs.Round) -> graphs.Round:
         return round_
     clip = dataclasses.replace(steps.clip, outputs=(*steps.clip.outputs, *round_.excess))
     return dataclasses.replace(round_, steps=dataclasses.replace(steps, clip=clip))
-
-
-@dataclasses.dataclass
-class _AtSite:
-    """One site's round, with what a real site would keep to itself."""
-
-    name: str
-    statistics: Any = 0.0  # Before their noise.
-    excess: list[float] = dataclasses.field(default_factory=list)
-    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
-
-    def run(self, runner: Runner, broadcast: Values, examples: Sequence[bytes], seed: Seed) -> Values:
-        upload = runner.client(broadcast, examples, seed, site=self.name, watch=self._watch)
-        self.metrics = runner.site_metrics(self.name, upload)
-        return runner.weighed(upload, self.name)
-
-    def _watch(self, found: Values) -> None:
-        self.statistics = self.statistics + found.get(STATISTICS, 0.0)
-        self.excess += np.ravel(found.get(graphs.EXCESS, ())).tolist()
 
 
 def misfit(what: str, failure: Exception) -> InputError:

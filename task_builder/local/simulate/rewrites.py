@@ -1,14 +1,16 @@
 """Says a client's work again in the ops that TensorFlow runs quickest on one core. Results agree to rounding."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Hashable
 
 import tensorflow as tf
 
 from task_builder.compiler.graph import bodies
 from task_builder.compiler.graph.bodies import Body, Outputs, Rule
-from task_builder.compiler.graph.nodes import needed_nodes, node_name
+from task_builder.compiler.graph.internals import op_definition
+from task_builder.compiler.graph.nodes import needed_nodes, node_name, outputs_of
 from task_builder.compiler.graph.probing import fix_shapes
+from task_builder.local.simulate.unrolled import Unrolled
 
 # A result of this op overwrites the step's argument in the same place, so the loop must start from a copy.
 IN_PLACE = "InplaceSub"
@@ -16,23 +18,34 @@ IN_PLACE = "InplaceSub"
 
 def quicker_step(step: Body) -> Body:
     """`step` is a ReduceDataset's function: its results are the next values of its first arguments."""
-    step = fix_shapes(step.bypassing(["Identity"]))
-    rules: dict[str, Rule] = {
-        "AddN": _sum_of_products,
-        "MatMul": functools.partial(
-            _product_with_transpose, functools.cache(lambda x: tf.transpose(x.deref()))
-        ),
+    step = _without_repeats(fix_shapes(_without_repeats(step.bypassing(["Identity"]))))
+    unrolled = Unrolled().rules()
+    rules: dict[str, Rule] = unrolled | {
         "Reshape": _reshape_to_itself,
-        "SelectV2": _choice_of_rows,
+        "SelectV2": lambda op: _all_or_nothing(op) or unrolled["SelectV2"](op),
         "Sub": functools.partial(_update_of_rows, _updates_of_tables(step)),
         "Sum": _sum_over_no_axis,
     }
-    return bodies.with_rules(step, rules)
+    return _without_repeats(bodies.with_rules(step, rules))
 
 
 def quicker_ends(client: Body) -> Body:
     """For what comes after the steps, where the whole update is screened."""
     return bodies.with_rules(client, {"SelectV2": _all_or_nothing, "Sum": _sum_of_squares})
+
+
+def _without_repeats(body: Body) -> Body:
+    """Of nodes that compute the same thing, only the first is kept."""
+    firsts: dict[Hashable, str] = {}
+    aliases: dict[str, str] = {}
+    for node in body.nodes.values():
+        if node.op == "Placeholder" or op_definition(node.op).is_stateful:
+            continue
+        settings = sorted((k, v.SerializeToString()) for k, v in node.attr.items() if k != bodies.SHAPES)
+        key = (node.op, *settings, *(aliases.get(tensor, tensor) for tensor in node.input))
+        if (first := firsts.setdefault(key, node.name)) != node.name:
+            aliases |= {f"{node.name}:{i}": f"{first}:{i}" for i, _ in enumerate(outputs_of(node))}
+    return body.reconnected(body.nodes, aliases)
 
 
 def _sum_of_squares(op: tf.Operation) -> Outputs:
@@ -43,11 +56,13 @@ def _sum_of_squares(op: tf.Operation) -> Outputs:
 
 
 def _all_or_nothing(op: tf.Operation) -> Outputs:
-    """The older op copies a whole tensor, where this one asks about each element."""
+    """SelectV2 asks about each element. This product is zero whatever the values are, even NaN."""
     keep, values, otherwise = op.inputs
-    if keep.shape.rank != 0 or otherwise.shape.rank != 0:
+    if keep.shape.rank != 0 or otherwise.shape.rank != 0 or values.dtype != tf.float32:
         return None
-    return [tf.raw_ops.Select(condition=keep, x=values, y=tf.fill(tf.shape(values), otherwise))]
+    if tf.get_static_value(otherwise) != 0:
+        return None
+    return [tf.math.multiply_no_nan(values, tf.cast(keep, tf.float32))]
 
 
 def _sum_over_no_axis(op: tf.Operation) -> Outputs:
@@ -60,39 +75,6 @@ def _reshape_to_itself(op: tf.Operation) -> Outputs:
     before, after = op.inputs[0].shape, op.outputs[0].shape
     is_same = before.rank is not None and before == after and before[1:].is_fully_defined()
     return [op.inputs[0]] if is_same and 0 not in before else None
-
-
-def _is_product(op: tf.Operation, *transposes: bool) -> bool:
-    return op.type == "MatMul" and (op.get_attr("transpose_a"), op.get_attr("transpose_b")) == transposes
-
-
-def _sum_of_products(op: tf.Operation) -> Outputs:
-    """An unrolled layer's kernel gets aᵀb from each step. Stacked, they are one product."""
-    if len(op.inputs) < 2 or not all(_is_product(term.op, True, False) for term in op.inputs):
-        return None
-    left, right = (tf.concat([term.op.inputs[side] for term in op.inputs], 0) for side in (0, 1))
-    return [tf.matmul(left, right, transpose_a=True)]
-
-
-def _product_with_transpose(transposed: Callable[[object], tf.Tensor], op: tf.Operation) -> Outputs:
-    """An unrolled layer's kernel is transposed once, not in each step."""
-    left, right = op.inputs
-    if not _is_product(op, False, True) or sum(_is_product(e, False, True) for e in right.consumers()) < 2:
-        return None
-    return [tf.matmul(left, transposed(right.ref()))]
-
-
-def _choice_of_rows(op: tf.Operation) -> Outputs:
-    """Keras spreads a step's mask over the units. The older op takes it as it is, and copies whole rows."""
-    spread, *choices = op.inputs
-    if spread.op.type != "Tile" or spread.op.inputs[0].shape != [None, 1]:
-        return None
-    rows = [each for each in choices if each.shape.rank != 0]
-    repeats = tf.get_static_value(spread.op.inputs[1], partial=True)
-    if repeats is None or repeats[0] != 1 or not rows or any(e.shape != [None, repeats[1]] for e in rows):
-        return None
-    first, second = (each if each.shape.rank else tf.fill(tf.shape(rows[0]), each) for each in choices)
-    return [tf.raw_ops.Select(condition=tf.squeeze(spread.op.inputs[0], 1), x=first, y=second)]
 
 
 def _updates_of_tables(step: Body) -> set[str]:

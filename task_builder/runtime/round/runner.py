@@ -56,6 +56,9 @@ class Program:
         if self._random_ops:
             states = seeding.generator_states(self._random_ops, seed)
             session.run(seeding.SET_STATES, {f"{seeding.STATES_INPUT}:0": states})
+        return self._fetch(session, values)
+
+    def _fetch(self, session: tf.compat.v1.Session, values: Mapping[str, np.ndarray]) -> Values:
         feeds = {port.tensor: values[port.name] for port in self._ports.inputs}
         return session.run({port.name: port.tensor for port in self._ports.outputs}, feeds)
 

@@ -8,28 +8,13 @@ import os
 from collections.abc import Callable
 
 import numpy as np
-from scipy import special
 
 from ..device.terms import PhaseTerms, SecureAggregation
+from ..normals import standard_normals
 from .masks import WORD
-
-_LOW_BITS = np.uint64((1 << 63) - 1)
-_BLOCK = 1 << 18
 
 # From a draw, the memory and the rounds done, to the round's noise and the next memory. A memory starts with no rows.
 _Step = Callable[..., tuple[np.ndarray, np.ndarray]]
-
-
-def standard_normals(size: int) -> np.ndarray:
-    """As in round/noise.py: 189 bits of the operating system's make u in (0, 1), and one more gives the sign."""
-    draws = np.empty(size)
-    for start in range(0, size, _BLOCK):
-        block = draws[start : start + _BLOCK]
-        words = np.frombuffer(os.urandom(24 * block.size), np.uint64).reshape(3, -1)
-        high, middle, low = (words & _LOW_BITS).astype(np.float64)
-        negative = special.ndtri((high + (middle + (low + 0.5) * 2.0**-63) * 2.0**-63) * 2.0**-64)
-        block[:] = np.where(words[0] > _LOW_BITS, negative, -negative)
-    return draws
 
 
 def _independent(draw: np.ndarray, memory: np.ndarray, rounds_done: int) -> tuple[np.ndarray, np.ndarray]:
@@ -82,7 +67,7 @@ def round_noise(
     runs, kept = [], np.zeros((0, 0))
     for bound in phase.bounds:
         assert bound.step and bound.stddev
-        noise = standard_normals(bound.size)
+        noise = standard_normals(bound.size, os.urandom)
         if bound.is_correlated:
             if rounds_done and (memory is None or memory.shape[1:] != noise.shape):
                 raise ValueError("the noise of the earlier rounds is lost")

@@ -12,8 +12,7 @@ from tensorflow.python.framework import config
 import task_builder
 from task_builder.compiler.graph.nodes import Mark
 from task_builder.compiler.processes import aggregator, composing, noised_metrics
-from task_builder.compiler.processes.noisy_sum import NoisySum
-from task_builder.runtime.round import noise
+from task_builder.compiler.processes.noisy_sum import NoisySum, standard_normals
 from tests import builds
 from tests.builds import CLIP, GOAL
 
@@ -97,7 +96,7 @@ def drawn_from(seed_of, scale=1.0):
         words = tf.raw_ops.StatelessRandomUniformFullInt(
             shape=[3, *shape], seed=seed_of(state), dtype=tf.int64
         )
-        return Mark.DRAW.on(tf.ensure_shape(scale * noise.standard_normals(words), shape))
+        return Mark.DRAW.on(tf.ensure_shape(scale * standard_normals(words), shape))
 
     return broken(draw=draw)
 
