@@ -43,9 +43,9 @@ def _with_canaries_ports(round_: graphs.Round) -> graphs.Round:
     for name, node in sorted(pool_of(round_.steps.clip).nodes.items()):
         if match := re.fullmatch(r"call\d+/record_gradient/rows/(\d+)/\d", name):
             parts[int(match[1])].append(shaped_port(node, name))
-    rows = tuple(tuple(parts[index]) for index in sorted(parts))
+    found = tuple(graphs.Part(tuple(parts[index])) for index in sorted(parts))
     return dataclasses.replace(
-        round_, released=released_ports(node.name for node in casts if node), gradient_rows=rows
+        round_, released=released_ports(node.name for node in casts if node), gradient_parts=found
     )
 
 

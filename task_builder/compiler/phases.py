@@ -8,7 +8,7 @@ import numpy as np
 
 from task_builder.compiler.graph.internals import unseeded_ops_allowed
 from task_builder.compiler.lowering.examples import batching_graph, parsing_graph
-from task_builder.compiler.lowering.rounds import Lowered, Sampled, lower
+from task_builder.compiler.lowering.rounds import Lowered, Sampled, lower, record_width
 from task_builder.compiler.lowering.walker import serialize
 from task_builder.compiler.processes import composing, record_steps
 from task_builder.compiler.processes.measuring import Meter
@@ -126,11 +126,14 @@ class _SiteSteps:
         return self._phase(process.next, _sampled(self._plan, goal, takes_all=True), training=False)
 
     def _phase(self, computation: Any, sampled: Sampled, *, training: bool) -> Phase:
-        next_ = serialize(computation)
-        lowered = lower(self._first, next_, self._schema, parsing_graph(self._schema), sampled)
-        _require_room_for_a_person(lowered, sampled.most_rows)
-        traffic = verify_steps(lowered, step_claims(self._plan, self._bound, training=training))
-        return Phase({"initialize": self._first, "next": next_}, lowered.round, traffic)
+        claims = step_claims(self._plan, self._bound, training=training)
+        return _phase_at_sites(self._first, serialize(computation), self._schema, sampled, claims)
+
+
+def _phase_at_sites(first: Any, next_: Any, schema: ExampleSchema, sampled: Sampled, claims: Any) -> Phase:
+    lowered = lower(first, next_, schema, parsing_graph(schema), sampled)
+    _require_room_for_a_person(lowered, sampled.most_rows)
+    return Phase({"initialize": first, "next": next_}, lowered.round, verify_steps(lowered, claims))
 
 
 def _schema_at_sites(task: Task, model: Model) -> ExampleSchema:
@@ -143,7 +146,7 @@ def _schema_at_sites(task: Task, model: Model) -> ExampleSchema:
 
 def _require_room_for_a_person(lowered: Lowered, most_rows: int) -> None:
     """A site that ran out of memory would show that a person with many rows was drawn."""
-    width = sum(port.shape[1] or 0 for each in lowered.record_sums for part in each.rows for port in part)
+    width = record_width(lowered.record_sums)
     if most_rows > (fitting := max(_MOST_PERSON_VALUES // width, 1)):
         raise InputError.of(
             f"one person's {most_rows:,} rows would take {most_rows * width / 2**27:.1f} GiB",
@@ -165,14 +168,11 @@ def _statistics(task: Task, tally: Tally, training: Training, model: Model) -> P
     process = compose_statistics(tally, model, training)
     first, next_ = serialize(process.initialize), serialize(process.next)
     if training.privacy and task.unit.within_a_site:
-        schema = _schema_at_sites(task, model)
         sampled = _sampled(training.privacy, training.cohort.report_goal, takes_all=True)
-        lowered = lower(first, next_, schema, parsing_graph(schema), sampled)
-        _require_room_for_a_person(lowered, sampled.most_rows)
-        traffic = verify_steps(lowered, step_claims(training.privacy, tally.bound, training=True))
-    else:
-        lowered = lower(first, next_, model.schema, batching_graph(model, task.batch_size))
-        traffic = verify(lowered, training_claims(training, tally.bound))
+        claims = step_claims(training.privacy, tally.bound, training=True)
+        return _phase_at_sites(first, next_, _schema_at_sites(task, model), sampled, claims)
+    lowered = lower(first, next_, model.schema, batching_graph(model, task.batch_size))
+    traffic = verify(lowered, training_claims(training, tally.bound))
     return Phase({"initialize": first, "next": next_}, lowered.round, traffic)
 
 

@@ -205,6 +205,27 @@ def test_no_rows_of_one_person_add_more_than_the_clip_norm(powers, seed, cancels
     assert np.linalg.norm(total) <= CLIP
 
 
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(
+    st.lists(st.integers(-30, 30), min_size=1, max_size=6), st.integers(0, 99), st.booleans(), st.booleans()
+)
+def test_an_embeddings_rows_are_clipped_as_if_they_were_written_out(powers, seed, by_person, cancels):
+    random, count = np.random.default_rng(seed), len(powers)
+    ids, values = random.integers(-1, 6, (count, 4)), random.normal(size=(count, 4, 2)).astype(np.float32)
+    values *= np.float32(10) ** np.array(powers, np.float32)[:, None, None]
+    if cancels:
+        ids[:, 1], values[:, 1] = ids[:, 0], -np.nextafter(values[:, 0], 0)
+    people = random.integers(0, 2, count) if by_person else np.arange(count)
+    tables = np.zeros((count, 5, 2))
+    np.add.at(tables, (np.arange(count)[:, None], ids.clip(0, 4)), values)
+    means = [tables[people == each].mean(0).ravel() for each in set(people)]
+    expected = sum(mean * min(1, CLIP * (1 - 2**-15) / np.linalg.norm(mean)) for mean in means)
+    part = record_gradients.Lookup(tf.constant(ids), tf.constant(values.reshape(count, 8)), 5)
+    beside = {"person": tf.constant(people.astype(str))} if by_person else {}
+    total = record_gradients.clipped_sum([part], CLIP, "sum", beside)
+    assert np.linalg.norm(total - expected) <= 1e-6 * np.linalg.norm(expected)
+
+
 @pytest.mark.parametrize("unit", ["RECORD", "PERSON"])
 def test_class_weights_act_when_the_clip_binds(unit, tmp_path):
     more = (NOISE_OFF, ONE_STEP, "model { class_weights: [1, 30, 3] }")
@@ -278,7 +299,8 @@ def test_a_missing_id_as_programs_write_it_is_no_person(missing, one_step, tmp_p
 
 
 def test_a_person_who_could_fill_the_memory_is_refused(tmp_path):
-    layers = [tf.keras.layers.Input([2], dtype="int64"), tf.keras.layers.Embedding(100_000, 3)]
+    table = tf.keras.layers.Embedding(100_000, 3, embeddings_regularizer="l2")  # So each row has a gradient.
+    layers = [tf.keras.layers.Input([2], dtype="int64"), table]
     model = tf.keras.Sequential([*layers, tf.keras.layers.GlobalAveragePooling1D()])
     with pytest.raises(task_builder.InputError, match="lower max_examples_per_person to"):
         tasks.build(tmp_path, by_person(), model=model)

@@ -1,5 +1,7 @@
 """A site's private steps, against NumPy and Keras, and the audit of them."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -33,7 +35,9 @@ def _stack(name):
     if name == "text":
         words = layers.TextVectorization(vocabulary=["a", "b"], output_sequence_length=3)
         return [layers.Input([1], dtype="string"), words, layers.Embedding(4, 2), layers.Flatten()]
-    ids = [layers.Input([6], dtype="int64"), layers.Embedding(5, 3, mask_zero=name == "recurrent")]
+    # With fewer rows than a record reads, the gradient is written out.
+    table = layers.Embedding(5 if name == "small table" else 7, 3, mask_zero=name == "recurrent")
+    ids = [layers.Input([6], dtype="int64"), table]
     return [*ids, layers.GRU(3) if name == "recurrent" else layers.GlobalAveragePooling1D()]
 
 
@@ -86,7 +90,7 @@ def reference_step(model, x, y, clip):
     return norms
 
 
-@pytest.mark.parametrize("name", ["dense", "cnn", "embedding", "recurrent", "text"])
+@pytest.mark.parametrize("name", ["dense", "cnn", "embedding", "small table", "recurrent", "text"])
 def test_steps_match_per_example_clipping(name, tmp_path):
     model, random = tf.keras.Sequential([*_stack(name), layers.Dense(3)]), np.random.default_rng(0)
     shape = (11, *model.input_shape[1:])  # More than records_per_site: the divisor stays the batch size.
@@ -95,6 +99,8 @@ def test_steps_match_per_example_clipping(name, tmp_path):
     clip = float(np.median(reference_step(model, x, y, 1e-9)))
     model.set_weights(before)
     bundle = tasks.build(tmp_path, NOISE_OFF, f"differential_privacy {{ clip_norm: {clip} }}", model=model)
+    tables = [part.table_rows for part in read_round(bundle, "training").gradient_parts]
+    assert max(tables) == {"embedding": 7, "recurrent": 7, "text": 4}.get(name, 0)
     for _ in range(2):
         reference_step(model, x, y, clip)
     run, expected = site(bundle), flat(before) - flat(model.weights)
@@ -238,6 +244,15 @@ def test_a_faulty_step_fails_the_audit(fault, message, monkeypatch, tmp_path):
     monkeypatch.setattr(*fault)
     with pytest.raises(task_builder.TaskBuilderError, match=f"audit.*{message}"):
         tasks.build(tmp_path)
+
+
+def test_an_id_that_a_record_reads_twice_must_count_as_one_row(monkeypatch, tmp_path):
+    def apart(rows, owners, count):
+        return dataclasses.replace(rows, owners=owners, count=count)
+
+    monkeypatch.setattr(record_gradients._Sparse, "_added_up", apart)
+    with pytest.raises(task_builder.TaskBuilderError, match=r"audit.*(each clipped alone|add a norm)"):
+        tasks.build(tmp_path, model=tf.keras.Sequential([*_stack("embedding"), layers.Dense(3)]))
 
 
 def _model(middle=lambda x: x, extra_loss=None):

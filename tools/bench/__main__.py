@@ -12,15 +12,18 @@ from tools.bench import browser, commands, data, inputs
 from tools.bench.timing import PEERS_PYTHON, Row, command
 from tools.isolation import can_isolate, run_isolated
 
+_START_SERVERS = ("simulated_round", "against_flower", "edge", "secure")
+_NEED_PEERS = ("against_pfl", "against_flower", "from_pytorch", "private_steps")
+
 
 def _in_own_process(group: str, folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     """So that each has a peak memory of its own."""
     arguments = [sys.executable, "-m", "tools.bench.calls", group, folder, str(repeats)]
-    if group not in ("simulated_round", "edge", "secure"):
+    if group not in _START_SERVERS:
         command(*arguments)()
     elif not can_isolate():
         print(
-            "Left out: TFF's executor and NVFlare need a network namespace, and this user cannot make one.",
+            f"Left out: {group} needs a network namespace, and this user cannot make one.",
             file=sys.stderr,
         )
         return
@@ -35,6 +38,8 @@ GROUPS: dict[str, Callable[[pathlib.Path, int], Iterator[Row]]] = {
     "warm_service": commands.warm_service,
     "simulated_round": functools.partial(_in_own_process, "simulated_round"),
     "against_pfl": functools.partial(_in_own_process, "against_pfl"),
+    "against_flower": functools.partial(_in_own_process, "against_flower"),
+    "from_pytorch": functools.partial(_in_own_process, "from_pytorch"),
     "embedding": functools.partial(_in_own_process, "embedding"),
     "device": functools.partial(_in_own_process, "device"),
     "data": data.loading,
@@ -68,7 +73,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         command(sys.executable, "-m", "tools.bench.inputs", folder)()
         for group in flags.only:
-            if group in ("against_pfl", "private_steps") and not PEERS_PYTHON.exists():
+            if group in _NEED_PEERS and not PEERS_PYTHON.exists():
                 print(f"Left out: {group} needs the environment that `make peers` sets up.", file=sys.stderr)
                 continue
             for row in GROUPS[group](pathlib.Path(folder), flags.repeats):

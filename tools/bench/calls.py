@@ -14,7 +14,16 @@ import task_builder
 from tools.bench import inputs
 from tools.bench.ledger import ledger
 from tools.bench.private_steps import private_steps
-from tools.bench.rounds import BATCH, against_pfl, build_for_rounds, embedding, made_up, simulated_round
+from tools.bench.rounds import (
+    BATCH,
+    against_flower,
+    against_pfl,
+    build_for_rounds,
+    embedding,
+    from_pytorch,
+    made_up,
+    simulated_round,
+)
 from tools.bench.secure import secure
 from tools.bench.timing import Figure, Row, and_also, at_most, call, faster, in_turns
 
@@ -249,6 +258,8 @@ GROUPS = {
     "calibration": calibration,
     "simulated_round": simulated_round,
     "against_pfl": against_pfl,
+    "against_flower": against_flower,
+    "from_pytorch": from_pytorch,
     "embedding": embedding,
     "device": device,
 }

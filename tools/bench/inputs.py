@@ -79,6 +79,7 @@ def write_models(folder: pathlib.Path) -> None:
         "20_steps": recurrent(20),
         "200_steps": recurrent(200),
         "1000_rows": embedded(1000),
+        "10000_rows": embedded(10_000),
         "100000_rows": embedded(100_000),
     }
     for name, stack in models.items():

@@ -1,4 +1,4 @@
-"""A site's private step against Opacus's. Each runs on one thread, and is timed in CPU seconds."""
+"""A site's private step against the quicker of Opacus's two. Each runs on one thread, and is timed in CPU seconds."""
 
 import os
 import pathlib
@@ -9,10 +9,11 @@ from google.protobuf import text_format
 
 import task_builder
 from task_builder.runtime.round.kernels import prefer_onednn
-from tools.bench.timing import Figure, Row, at_most, cpu_call, in_turns, peer
+from tools.bench.timing import Figure, Row, at_most, cpu_call, peer, warmed_up
 
 BATCH, RECORDS, STEPS = 64, 1024, 40
-_NAMES = {"mlp": "784-256-10 MLP", "cnn": "small CNN"}
+_HOOKS_STEPS = 10  # Each can take a sixth of a second.
+_NAMES = {"mlp": "784-256-10 MLP", "cnn": "small CNN", "10000_rows": "an embedding of 10,000 × 64"}
 _SPEC = f"""
 population_name: "bench"  targets: ["nvflare"]
 policies {{
@@ -50,18 +51,19 @@ def _rows(model: str, folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     from task_builder.runtime.data import encode_examples
     from task_builder.runtime.round.runner import Runner
 
-    def opacus() -> Figure:
-        with peer("opacus_steps", model, STEPS) as measure:
-            return measure()
-
     with (
         Runner(read_round(bundle, "training")) as runner,
         Runner(read_round(people, "training")) as by_person,
+        peer("opacus_steps", model, "hooks", _HOOKS_STEPS) as hooks,
+        peer("opacus_steps", model, "ghost", STEPS) as ghost,
     ):
         schema, random = runner.round.schema, np.random.default_rng(0)
-        (image,), (label,) = schema.inputs, schema.labels
+        (feature,), (label,) = schema.inputs, schema.labels
+        shape = (RECORDS, *feature.shape)
         arrays = {
-            image.name: random.random((RECORDS, *image.shape), np.float32),
+            feature.name: random.integers(0, 10_000, shape)
+            if "int" in feature.dtype
+            else random.random(shape, "f"),
             label.name: random.integers(0, 10, (RECORDS, *label.shape)),
         }
         broadcast, examples = runner.broadcast(initial_weights(bundle)), encode_examples(schema, arrays)
@@ -73,8 +75,9 @@ def _rows(model: str, folder: pathlib.Path, repeats: int) -> Iterator[Row]:
         names = np.array([str(row // _VISITS) for row in range(RECORDS)], object)
         visits = encode_examples(by_person.round.schema, arrays | {"person": names})
         grouped = cpu_call(lambda: by_person.client(broadcast, visits), STEPS)
-        ours()
-        grouped()
-        step, person, baseline = in_turns([ours, grouped, opacus], repeats)
-    yield at_most(f"A private step, {_NAMES[model]}, against Opacus's", step, baseline, 1)
+        step, person, *opacus = warmed_up([ours, grouped, hooks, ghost], repeats)
+    baseline, way = min(
+        zip(opacus, ("hooks", "ghost clipping"), strict=True), key=lambda pair: pair[0].seconds
+    )
+    yield at_most(f"A private step, {_NAMES[model]}, against Opacus with {way}", step, baseline, 1)
     yield at_most(f"The same rows by person, {_VISITS} for each, against by record", person, step, 1.5)

@@ -1,5 +1,6 @@
 """The rows that time the simulator."""
 
+import contextlib
 import functools
 import os
 import pathlib
@@ -11,7 +12,19 @@ import numpy as np
 import task_builder
 from task_builder.runtime.round.kernels import set_tensorflow_defaults
 from tools.bench import inputs
-from tools.bench.timing import Figure, Row, at_most, call, cpu_call, faster, in_turns, peer
+from tools.bench.timing import (
+    PEERS,
+    PEERS_PYTHON,
+    Figure,
+    Row,
+    at_most,
+    call,
+    command,
+    cpu_call,
+    faster,
+    peer,
+    warmed_up,
+)
 
 CLIENTS, EXAMPLES, BATCH = 50, 50, 10
 _KEYBOARD_BATCH = 16  # As in its spec.
@@ -31,11 +44,15 @@ def _made_up_lines(schema: Any, count: int) -> dict[str, np.ndarray]:
     return {name: generator.integers(1, 98, (count, steps)) * is_real for name in "xy"}
 
 
-def build_for_rounds(folder: pathlib.Path, name: str) -> task_builder.Bundle:
+def build_for_rounds(folder: pathlib.Path, name: str, suffix: str = ".keras") -> task_builder.Bundle:
     spec = inputs.write_spec(folder / "round.textproto", batch_size=BATCH, goal=CLIENTS)
     if name == "keyboard":
         spec = inputs.PLANS / "keyboard/spec.textproto"
-    return task_builder.build(spec, model=folder / f"{name}.keras", output_dir=folder / name)
+    elif suffix == ".pt2":
+        spec.write_text(spec.read_text() + 'model { loss: "sparse_categorical_crossentropy" }')
+    return task_builder.build(
+        spec, model=folder / f"{name}{suffix}", output_dir=folder / f"{name}{suffix}.out"
+    )
 
 
 def _round(bundle: task_builder.Bundle, player: Any, data: dict[str, np.ndarray], path: pathlib.Path) -> Any:
@@ -47,11 +64,6 @@ def _round(bundle: task_builder.Bundle, player: Any, data: dict[str, np.ndarray]
     clients = open_clients(path, player.runner.round.schema)
     state = player.runner.initialize(initial_weights(bundle))
     return lambda: player.play(state, clients, range(CLIENTS))
-
-
-def _warmed_up(measures: list[Callable[[], Figure]], repeats: int) -> list[Figure]:
-    in_turns(measures, 1)  # Each sets itself up in its first run.
-    return in_turns(measures, 3 * repeats)
 
 
 def simulated_round(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
@@ -77,24 +89,63 @@ def _against_executor(folder: pathlib.Path, name: str, goal: float, repeats: int
         parts = zip(np.split(data["x"], CLIENTS), np.split(data["y"], CLIENTS), strict=True)
         datasets = [tf.data.Dataset.from_tensor_slices(part).batch(BATCH) for part in parts]
         play, state = _round(bundle, player, data, folder / "clients.npz"), process.initialize()
-        ours, theirs = _warmed_up([call(play), call(lambda: process.next(state, datasets))], repeats)
+        ours, theirs = warmed_up([call(play), call(lambda: process.next(state, datasets))], repeats)
     return faster(f"A simulated round, {_TITLES[name]}, against TFF's executor", ours, theirs, goal)
 
 
-def against_pfl(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
-    """Both get the same single core. Two busy virtual cores slow each other, which would count as CPU time."""
+@contextlib.contextmanager
+def _playing(folder: pathlib.Path, name: str, suffix: str = ".keras") -> Iterator[Callable[[], Any]]:
+    """Gives a function that plays a round. Its data is in clients.npz."""
+    bundle = build_for_rounds(folder, name, suffix)
+    from task_builder.local.simulate.player import RoundPlayer
+
+    make = _made_up_lines if name == "keyboard" else made_up
+    with RoundPlayer(bundle, "training") as player:
+        data = make(player.runner.round.schema, CLIENTS * EXAMPLES)
+        yield _round(bundle, player, data, folder / "clients.npz")
+
+
+def _batch_size(name: str) -> int:
+    return _KEYBOARD_BATCH if name == "keyboard" else BATCH
+
+
+def _use_one_core() -> None:
+    """Two busy virtual cores slow each other, which would count as CPU time."""
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+
+
+def against_pfl(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
+    _use_one_core()
     set_tensorflow_defaults()
     for name, title in _TITLES.items():
-        bundle, path = build_for_rounds(folder, name), folder / "clients.npz"
-        from task_builder.local.simulate.player import RoundPlayer
+        with (
+            _playing(folder, name) as play,
+            peer("pfl_rounds", name, folder / "clients.npz", _batch_size(name)) as pfl,
+        ):
+            ours, theirs = warmed_up([cpu_call(play), pfl], repeats)
+        yield faster(f"A simulated round, {title}, against pfl-research, in CPU time", ours, theirs, 2.5)
 
-        make, batch = (_made_up_lines, _KEYBOARD_BATCH) if name == "keyboard" else (made_up, BATCH)
-        with RoundPlayer(bundle, "training") as player:
-            play = _round(bundle, player, make(player.runner.round.schema, CLIENTS * EXAMPLES), path)
-            with peer("pfl_rounds", name, path, batch) as pfl:
-                ours, theirs = _warmed_up([cpu_call(play), pfl], repeats)
-        yield faster(f"A simulated round, {title}, against pfl-research, in CPU time", ours, theirs, 1.5)
+
+def against_flower(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
+    """Starts Ray's servers, so it runs isolated."""
+    set_tensorflow_defaults()
+    for name, title in _TITLES.items():
+        arguments = name, folder / "clients.npz", _batch_size(name), 1 + 3 * repeats
+        with _playing(folder, name) as play, peer("flower_rounds", *arguments) as flower:
+            ours, theirs = warmed_up([call(play), flower], repeats)
+        yield faster(f"A simulated round, {title}, against Flower", ours, theirs, 10)
+
+
+def from_pytorch(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
+    _use_one_core()
+    set_tensorflow_defaults()
+    for name in ("mlp", "cnn"):
+        command(PEERS_PYTHON, PEERS / "networks.py", name, folder / f"{name}.pt2")()
+        with _playing(folder, name, ".pt2") as exported, _playing(folder, name) as keras:
+            ours, theirs = warmed_up([cpu_call(exported), cpu_call(keras)], repeats)
+        yield at_most(
+            f"A simulated round, {_TITLES[name]} from `.pt2`, against Keras's, in CPU time", ours, theirs, 1.2
+        )
 
 
 def embedding(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
@@ -117,7 +168,7 @@ def embedding(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
             runs = [
                 functools.partial(device.run, broadcast, each, None) for each in (examples, examples[:BATCH])
             ]
-            many, one = _warmed_up([cpu_call(run, steps) for run in runs], repeats)
+            many, one = warmed_up([cpu_call(run, steps) for run in runs], repeats)
         figures.append(Figure(many.seconds - one.seconds, many.peak_mib))
     small, large = figures
     yield at_most("A local step with an embedding of 100,000 × 64, against 1,000 × 64", large, small, 3)

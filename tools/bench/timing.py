@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+PEERS = pathlib.Path(__file__).with_name("peers")
 PEERS_PYTHON = pathlib.Path(sys.prefix, "peers", "bin", "python")  # `make bench` sets it up.
 
 
@@ -67,6 +68,12 @@ def in_turns(measures: Sequence[Callable[[], Figure]], repeats: int) -> list[Fig
     return [median(figures) for figures in zip(*turns, strict=True)]
 
 
+def warmed_up(measures: Sequence[Callable[[], Figure]], repeats: int) -> list[Figure]:
+    """For short calls, which set themselves up in their first run."""
+    in_turns(measures, 1)
+    return in_turns(measures, 3 * repeats)
+
+
 def command(*arguments: Any, status: int = 0) -> Callable[[], Figure]:
     def measure() -> Figure:
         with tempfile.TemporaryFile("w+") as log:
@@ -102,9 +109,8 @@ def cpu_call(function: Callable[[], Any], parts: int = 1) -> Callable[[], Figure
 @contextlib.contextmanager
 def peer(script: str, *arguments: Any) -> Iterator[Callable[[], Figure]]:
     """Starts a script of peers/. One thread is PyTorch's best setting for CPU time."""
-    path = pathlib.Path(__file__).with_name("peers") / f"{script}.py"
     with subprocess.Popen(
-        [PEERS_PYTHON, path, *map(str, arguments)],
+        [PEERS_PYTHON, "-W", "ignore", PEERS / f"{script}.py", *map(str, arguments)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | {"OMP_NUM_THREADS": "1"},

@@ -43,9 +43,18 @@ _ROLES = {
 @dataclasses.dataclass(frozen=True)
 class RecordSum:
     total: Port
-    rows: graphs.Rows
+    parts: tuple[graphs.Part, ...]
     beside: tuple[Port, ...]
     excess: tuple[Port, ...]
+
+    @property
+    def rows(self) -> list[Port]:
+        return [port for part in self.parts for port in part.ports]
+
+
+def record_width(sums: Sequence[RecordSum]) -> int:
+    """How many numbers the clips take for one record."""
+    return sum(sum(part.widths) for each in sums for part in each.parts)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +155,7 @@ def _lower(
     for each in record_sums:
         if each.total.name == record_gradients.GRADIENT:
             round_ = dataclasses.replace(
-                round_, gradient_rows=each.rows, beside_rows=each.beside, excess=each.excess
+                round_, gradient_parts=each.parts, beside_rows=each.beside, excess=each.excess
             )
     return Lowered(round_, pool, broadcasts, sums, record_sums)
 
@@ -166,14 +175,13 @@ def _steps(
         for before, after in zip(kept, _with_roles(loop.after_step), strict=True)
         if pool.source(after.tensor) != before.tensor
     ]
-    width = sum(port.shape[1] or 0 for each in sums for part in each.rows for port in part)
     return Steps(
         begin=pool.cut(received, _with_roles(loop.before)),
         clip=pool.cut([*kept, records], totals),
         step=pool.cut([*kept, *totals, *_draws(pool, changed)], changed),
         count=sampled.steps,
         odds=sampled.odds,
-        records_at_once=min(max(_MOST_ROW_VALUES // max(width, 1), 1), _MOST_RECORDS_AT_ONCE),
+        records_at_once=min(max(_MOST_ROW_VALUES // max(record_width(sums), 1), 1), _MOST_RECORDS_AT_ONCE),
         most_rows=sampled.most_rows,
         sizes=sampled.sizes,
         report_goal=sampled.report_goal,
@@ -183,15 +191,15 @@ def _steps(
 def _record_sums(pool: NodePool) -> list[RecordSum]:
     found = []
     for (name,), node in Mark.RECORD_SUM.among(pool.nodes.values()):
-        parts: dict[int, list[Port]] = collections.defaultdict(list)
-        for (owner, index, _), row in Mark.ROWS.among(pool.nodes.values()):
+        parts: dict[tuple[int, int], list[Port]] = collections.defaultdict(list)
+        for (owner, index, _, table_rows), row in Mark.ROWS.among(pool.nodes.values()):
             if owner == name:
-                parts[index].append(shaped_port(row, row.name))
+                parts[index, table_rows].append(shaped_port(row, row.name))
         marks = Mark.BESIDE_ROWS.among(pool.nodes.values())
         beside = tuple(shaped_port(each, key) for (owner, key), each in marks if owner == name)
         marks = Mark.EXCESS.among(pool.nodes.values())
         excess = tuple(shaped_port(each, graphs.EXCESS) for label, each in marks if label == [name])
-        rows = tuple(map(tuple, parts.values()))
+        rows = tuple(graphs.Part(tuple(ports), table_rows) for (_, table_rows), ports in parts.items())
         found.append(RecordSum(shaped_port(node, name, Role.RECORD_SUM), rows, beside, excess))
     return found
 

@@ -26,15 +26,30 @@ _CANCELLING = 2.0**-30
 
 
 @dataclasses.dataclass(frozen=True)
+class Lookup:
+    """An embedding's gradients, with a row for each record: the ids that it read, and what it adds to those rows."""
+
+    ids: tf.Tensor
+    values: tf.Tensor
+    table_rows: int
+
+
+Part = Factors | Lookup
+
+
+@dataclasses.dataclass(frozen=True)
 class Piece:
     """One record's part of a tensor, in a form that is cheap to compute for many records at once."""
 
     tensors: Sequence[tf.Tensor]
-    finish: Callable[..., Factors] = lambda *tensors: tensors  # Takes them stacked over the records.
+    finish: Callable[..., Part] = lambda *tensors: tensors  # Takes them stacked over the records.
 
 
 def gradient_piece(gradient: Any, shape: Sequence[int]) -> Piece:
-    gradient = tf.convert_to_tensor(gradient)  # An Embedding's comes as IndexedSlices.
+    if isinstance(gradient, tf.IndexedSlices) and 0 < (reads := gradient.indices.shape[0] or 0) < shape[0]:
+        values = tf.reshape(gradient.values, [reads * math.prod(shape[1:])])
+        return Piece([gradient.indices, values], functools.partial(Lookup, table_rows=shape[0]))
+    gradient = tf.convert_to_tensor(gradient)
     op = gradient.op
     if op.type == "MatMul" and op.get_attr("transpose_a") and not op.get_attr("transpose_b"):
         if op.inputs[0].shape[0] == 1:  # A dense layer's: its input times its output's gradient.
@@ -75,7 +90,7 @@ def _filter_gradients(op: tf.Operation, images: tf.Tensor, slopes: tf.Tensor) ->
 
 def by_record(
     pieces_of: Callable[[list[tf.Tensor]], Sequence[Piece]], features: Sequence[tf.Tensor]
-) -> list[Factors]:
+) -> list[Part]:
     """`pieces_of` takes the features as a batch of one."""
     pieces: list[Piece] = []
 
@@ -115,9 +130,90 @@ def _side_by_side(one: Callable[[Sequence[tf.Tensor]], Any], features: Sequence[
         logger.setLevel(level)
 
 
-def clipped_sum(
-    parts: Sequence[Factors], bound: float, name: str, beside: Mapping[str, tf.Tensor]
-) -> tf.Tensor:
+@dataclasses.dataclass(frozen=True)
+class _Dense:
+    factors: Factors
+
+    @property
+    def size(self) -> int:
+        return math.prod(factor.shape[1] for factor in self.factors)
+
+    def squares(self) -> tf.Tensor:
+        return tf.reduce_prod([tf.reduce_sum(tf.square(factor), 1) for factor in self.factors], 0)
+
+    def only(self, is_kept: tf.Tensor) -> "_Dense":
+        return _Dense([tf.where(is_kept, factor, 0.0) for factor in self.factors])
+
+    def squares_of_sums(self, owners: tf.Tensor, people: tf.Tensor) -> tf.Tensor:
+        """Of each person's records, added up. No outer product is written out."""
+        if len(self.factors) == 1:
+            return tf.reduce_sum(tf.square(tf.math.unsorted_segment_sum(self.factors[0], owners, people)), 1)
+        # The inner product of a ⊗ b and c ⊗ d is (a · c)(b · d).
+        products = math.prod(tf.matmul(factor, factor, transpose_b=True) for factor in self.factors)
+        own = tf.where(tf.equal(owners, owners[:, tf.newaxis]), products, 0.0)
+        return tf.maximum(tf.math.unsorted_segment_sum(tf.reduce_sum(own, 1), owners, people), 0.0)
+
+    def total(self, scales: tf.Tensor) -> tf.Tensor:
+        *left, right = self.factors
+        return tf.matmul(left[0] * scales if left else scales, right, transpose_a=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Sparse:
+    """Rows to add to a table, each with its id and its owner. An owner has one row for an id, so norms are plain."""
+
+    owners: tf.Tensor
+    ids: tf.Tensor
+    rows: tf.Tensor
+    count: tf.Tensor  # Of owners.
+    table_rows: int
+
+    @classmethod
+    def of(cls, ids: tf.Tensor, values: tf.Tensor, table_rows: int) -> "_Sparse":
+        count, reads = tf.shape(ids)[0], ids.shape[1]
+        # An id out of range would get another record's key.
+        ids = tf.clip_by_value(tf.reshape(tf.cast(ids, tf.int64), [-1]), 0, table_rows - 1)
+        rows = tf.reshape(values, [-1, values.shape[1] // reads])
+        records = tf.range(count * reads) // reads
+        return cls(records, ids, rows, count, table_rows)._added_up(records, count)
+
+    def _added_up(self, owners: tf.Tensor, count: tf.Tensor) -> "_Sparse":
+        keys, places = tf.unique(tf.cast(owners, tf.int64) * self.table_rows + self.ids)
+        rows = tf.math.unsorted_segment_sum(self.rows, places, tf.size(keys))
+        return _Sparse(keys // self.table_rows, keys % self.table_rows, rows, count, self.table_rows)
+
+    @property
+    def size(self) -> int:
+        return self.table_rows * self.rows.shape[1]
+
+    def squares(self) -> tf.Tensor:
+        return tf.math.unsorted_segment_sum(tf.reduce_sum(tf.square(self.rows), 1), self.owners, self.count)
+
+    def only(self, is_kept: tf.Tensor) -> "_Sparse":
+        return dataclasses.replace(self, rows=tf.where(tf.gather(is_kept, self.owners), self.rows, 0.0))
+
+    def squares_of_sums(self, owners: tf.Tensor, people: tf.Tensor) -> tf.Tensor:
+        return self._added_up(tf.gather(owners, self.owners), people).squares()
+
+    def total(self, scales: tf.Tensor) -> tf.Tensor:
+        return tf.math.unsorted_segment_sum(
+            self.rows * tf.gather(scales, self.owners), self.ids, self.table_rows
+        )
+
+
+def _entering(part: Part, name: str, index: int) -> _Dense | _Sparse:
+    """Marks a part where it enters the clip, and takes it to float64."""
+
+    def marked(row: tf.Tensor, side: int, table_rows: int = 0) -> tf.Tensor:
+        return Mark.ROWS.on(tf.ensure_shape(row, row.shape), name, index, side, table_rows)
+
+    if isinstance(part, Lookup):
+        ids, values = (marked(row, side, part.table_rows) for side, row in enumerate([part.ids, part.values]))
+        return _Sparse.of(ids, tf.cast(values, tf.float64), part.table_rows)
+    return _Dense([tf.cast(marked(factor, side), tf.float64) for side, factor in enumerate(part)])
+
+
+def clipped_sum(parts: Sequence[Part], bound: float, name: str, beside: Mapping[str, tf.Tensor]) -> tf.Tensor:
     """One float64 vector. A record's parts are clipped together, and count as zero unless all are finite.
 
     With a PERSON `beside` each record, a person's records are averaged, and clipped as one. A CLIP_SHARE lowers a
@@ -125,20 +221,10 @@ def clipped_sum(
 
     In float64 no float32 number's square overflows or vanishes, and adding up loses nothing that matters.
     """
-    rows = [
-        [
-            tf.cast(Mark.ROWS.on(tf.ensure_shape(factor, factor.shape), name, index, side), tf.float64)
-            for side, factor in enumerate(factors)
-        ]
-        for index, factors in enumerate(parts)
-    ]
-    squares = [tf.reduce_prod([tf.reduce_sum(tf.square(f), 1) for f in factors], 0) for factors in rows]
-    norms = tf.sqrt(tf.add_n(squares))[:, tf.newaxis]
+    rows = [_entering(part, name, index) for index, part in enumerate(parts)]
+    norms = tf.sqrt(tf.add_n([each.squares() for each in rows]))[:, tf.newaxis]
     is_finite = tf.math.is_finite(norms)
-    norms, rows = (
-        tf.where(is_finite, norms, 0.0),
-        [[tf.where(is_finite, f, 0.0) for f in each] for each in rows],
-    )
+    norms, rows = tf.where(is_finite, norms, 0.0), [each.only(is_finite) for each in rows]
     beside = {
         key: Mark.BESIDE_ROWS.on(tf.ensure_shape(each, [None]), name, key) for key, each in beside.items()
     }
@@ -152,13 +238,8 @@ def clipped_sum(
     scales = clip_scales(norms, shares * bound, name)
     if PERSON in beside:
         scales = tf.gather(scales / counts, owners)
-    sums = []
-    for *left, right in rows:
-        sums.append(
-            tf.reshape(tf.matmul(left[0] * scales if left else scales, right, transpose_a=True), [-1])
-        )
-    size = sum(math.prod(factor.shape[1] for factor in factors) for factors in parts)
-    return Mark.RECORD_SUM.on(tf.ensure_shape(tf.concat(sums, 0), [size]), name)
+    total = tf.concat([tf.reshape(each.total(scales), [-1]) for each in rows], 0)
+    return Mark.RECORD_SUM.on(tf.ensure_shape(total, [sum(each.size for each in rows)]), name)
 
 
 def clip_scales(norms: tf.Tensor, bounds: tf.Tensor, name: str) -> tf.Tensor:
@@ -177,13 +258,8 @@ def _means(rows: tf.Tensor, owners: tf.Tensor, counts: tf.Tensor) -> tf.Tensor:
 
 
 def _norms_of_means(
-    parts: Sequence[Factors], norms: tf.Tensor, owners: tf.Tensor, counts: tf.Tensor
+    parts: Sequence[_Dense | _Sparse], norms: tf.Tensor, owners: tf.Tensor, counts: tf.Tensor
 ) -> tf.Tensor:
-    """Never too low, even where a person's huge gradients cancel. No outer product is written out."""
-    means = functools.partial(_means, owners=owners, counts=counts)
-    squares = [tf.reduce_sum(tf.square(means(each[0])), 1, keepdims=True) for each in parts if len(each) == 1]
-    # The inner product of a ⊗ b and c ⊗ d is (a · c)(b · d).
-    if products := [math.prod(tf.matmul(f, f, transpose_b=True) for f in each) for each in parts if each[1:]]:
-        own = tf.where(tf.equal(owners, owners[:, tf.newaxis]), tf.add_n(products), 0.0)
-        squares.append(tf.maximum(means(tf.reduce_sum(own, 1, keepdims=True)) / counts, 0.0))
-    return tf.sqrt(tf.add_n(squares) + _CANCELLING * tf.square(means(norms)))
+    """Never too low, even where a person's huge gradients cancel."""
+    squares = tf.add_n([each.squares_of_sums(owners, tf.shape(counts)[0]) for each in parts])[:, tf.newaxis]
+    return tf.sqrt(squares / tf.square(counts) + _CANCELLING * tf.square(_means(norms, owners, counts)))

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import tensorflow as tf
 import tensorflow_federated as tff
@@ -26,6 +26,7 @@ from task_builder.compiler.processes.record_gradients import (
     GRADIENT,
     STATISTICS,
     Factors,
+    Part,
     Piece,
     by_record,
     clipped_sum,
@@ -70,7 +71,7 @@ def _no_statistics(meter: NoisedMeter) -> tf.Tensor:
 
 
 def noisy_sum(
-    parts: Sequence[Factors],
+    parts: Sequence[Part],
     bound: float,
     noise_multiplier: float,
     name: str,
@@ -116,7 +117,9 @@ def _private_step(model: Model, meter: Meter, training: Training) -> Callable[[A
 
         features, people = features_and_people(model, batch)
         parts, after = by_record(pieces_of, features), collections.OrderedDict(kept)
-        beside = people | ({CLIP_SHARE: parts.pop()[0]} if has_class_weights else {})
+        beside = dict(people)
+        if has_class_weights:
+            (beside[CLIP_SHARE],) = cast(Factors, parts.pop())
         if isinstance(meter, NoisedMeter):
             after["statistics"] += noisy_sum(
                 [parts.pop()], meter.bound, meter.noise_multiplier, STATISTICS, people

@@ -98,7 +98,7 @@ def _noise_fault(pool: NodePool, total: Port, draw: Port, flow: dataflow.StepFlo
 def _clip_fault(pool: NodePool, summed: RecordSum, bound: float) -> str:
     """Feeds made-up rows in place of the records', and holds the sum to the same thing in NumPy."""
     try:
-        graph = pool.cut([*(port for part in summed.rows for port in part), *summed.beside], [summed.total])
+        graph = pool.cut([*summed.rows, *summed.beside], [summed.total])
     except ValueError:
         return "depends on more than its records' rows, so the server or the data could change its clip"
     random, limit = np.random.default_rng(0), bound * (1 - CLIP_MARGIN)
@@ -108,17 +108,17 @@ def _clip_fault(pool: NodePool, summed: RecordSum, bound: float) -> str:
             stacked = {name: np.stack([record[name] for record in records]) for name in records[0]}
             return program.run(stacked | each_alone(len(records)) | beside)[summed.total.name]
 
-        within, over, huge = (_rows(summed.rows, norm, random) for norm in (bound / 2, 1.5 * bound, 1e33))
+        within, over, huge = (_rows(summed.parts, norm, random) for norm in (bound / 2, 1.5 * bound, 1e33))
         for record in (over, huge):
             if not (norm := probes.l2_norm([total(record)])) <= bound:
                 return f"lets one record add a norm of {norm:.6g}, and the clip norm is {bound:.6g}"
         broken = {name: row.copy() for name, row in within.items()}
-        broken[min(broken)][0] = np.nan
+        broken[summed.parts[0].ports[-1].name][0] = np.nan
 
         def clipped(vector: np.ndarray) -> np.ndarray:
             return vector * min(1, limit / probes.l2_norm([vector]))
 
-        small, large = (_written_out(summed.rows, record) for record in (within, over))
+        small, large = (_written_out(summed.parts, record) for record in (within, over))
         expected = clipped(small) + clipped(large)
         if not probes.l2_norm([total(within, broken, over) - expected]) <= _ROUNDING * bound:
             return "is not the sum of its records, each clipped alone, with zero for one that is not finite"
@@ -133,8 +133,8 @@ def _clip_fault(pool: NodePool, summed: RecordSum, bound: float) -> str:
                 <= _ROUNDING * bound
             ):
                 return "is not the sum of its people's means, each clipped as one"
-            firsts = [part[0].name for part in summed.rows]
-            opposite = huge | {name: -np.nextafter(huge[name], 0, dtype=huge[name].dtype) for name in firsts}
+            lasts = [part.ports[-1].name for part in summed.parts]
+            opposite = huge | {name: -np.nextafter(huge[name], 0, dtype=huge[name].dtype) for name in lasts}
             if not probes.l2_norm([total(huge, opposite, **{PERSON: np.array([b"a"] * 2, object)})]) <= bound:
                 return "lets a person whose records nearly cancel add more than the clip norm"
     return ""
@@ -155,24 +155,36 @@ def _knows_people(lowered: Lowered, steps: graphs.Steps, summed: RecordSum) -> b
     return np.array_equal(found.get(PERSON, ()), people)
 
 
-def _rows(parts: Sequence[Sequence[Port]], norm: float, random: np.random.Generator) -> Values:
+def _rows(parts: Sequence[graphs.Part], norm: float, random: np.random.Generator) -> Values:
     """One record's. Each part has the same share of the norm, so that none can be left out unseen."""
-    record = {}
+    record: Values = {}
+    share = norm / math.sqrt(len(parts))
     for part in parts:
-        for port in part:
-            row = random.normal(size=port.shape[1])
-            scale = (norm / math.sqrt(len(parts))) ** (1 / len(part)) / probes.l2_norm([row])
-            record[port.name] = (row * scale).astype(port.dtype)
+        rows = [random.normal(size=width) for width in part.widths]
+        if part.table_rows:
+            # From few ids, so that they repeat within a record and between records.
+            rows[0] = part.table_rows - 1 - random.integers(0, 1 + len(rows[0]) // 2, len(rows[0]))
+            rows[1] *= share / probes.l2_norm([_part_written_out(part, rows)])
+        else:
+            rows = [row * share ** (1 / len(rows)) / probes.l2_norm([row]) for row in rows]
+        record |= {port.name: row.astype(port.dtype) for port, row in zip(part.ports, rows, strict=True)}
     return record
 
 
-def _written_out(parts: Sequence[Sequence[Port]], record: Values) -> np.ndarray:
-    factors = ([record[port.name].astype(np.float64) for port in part] for part in parts)
-    return np.concatenate([functools.reduce(np.outer, each).ravel() for each in factors])
+def _part_written_out(part: graphs.Part, rows: Sequence[np.ndarray]) -> np.ndarray:
+    if not part.table_rows:
+        return functools.reduce(np.outer, [row.astype(np.float64) for row in rows]).ravel()
+    table, (ids, values) = np.zeros(part.shape), rows
+    np.add.at(table, ids, values.reshape(len(ids), -1))
+    return table.ravel()
+
+
+def _written_out(parts: Sequence[graphs.Part], record: Values) -> np.ndarray:
+    return np.concatenate([_part_written_out(each, [record[p.name] for p in each.ports]) for each in parts])
 
 
 def _rows_mix(lowered: Lowered, steps: graphs.Steps) -> bool:
-    rows = [port for each in lowered.record_sums for part in each.rows for port in part]
+    rows = [port for each in lowered.record_sums for port in each.rows]
     rows += [port for each in lowered.record_sums for port in each.beside if port.name == CLIP_SHARE]
     graph, schema = lowered.pool.cut(steps.clip.inputs, rows), lowered.round.schema
     random = np.random.default_rng(0)

@@ -133,11 +133,11 @@ class Site:
         self._steps, self._clip_norm = steps, clip_norm
         (self._sum,) = (port for port in steps.clip.outputs if port.name == GRADIENT)
         (self.size,) = self._sum.fixed_shape
-        self._parts = round_.gradient_rows
-        self._starts = np.cumsum([0, *(math.prod(_widths(part)) for part in self._parts)])
+        self._parts = round_.gradient_parts
+        self._starts = np.cumsum([0, *(math.prod(part.shape) for part in self._parts)])
         sums = [port for port in steps.step.inputs if port.name == GRADIENT]
         (self._tap,) = _taps(round_, steps.step, sums, steps.step.outputs)
-        inputs = [*(port for part in self._parts for port in part), *round_.beside_rows]
+        inputs = [*(port for part in self._parts for port in part.ports), *round_.beside_rows]
         self._clip = Program(_cut(steps.clip, inputs, [self._sum]))
         self._most_rows = min(steps.most_rows, _MOST_ROWS)
         self._step = Program(dataclasses.replace(steps.step, outputs=(*steps.step.outputs, self._tap)))
@@ -159,15 +159,17 @@ class Site:
 
     def _rows(self, canaries: Canaries) -> Values:
         count = len(canaries.places)
-        rows = {p.name: np.zeros((count, *_widths([p])), p.dtype) for part in self._parts for p in part}
+        ports = (port for part in self._parts for port in part.ports)
+        rows = {port.name: np.zeros((count, port.shape[1] or 0), port.dtype) for port in ports}
         for record, ((place,), (sign,)) in enumerate(zip(canaries.places, canaries.values, strict=True)):
             index = int(np.searchsorted(self._starts, place, side="right")) - 1
             part = self._parts[index]
-            for port, column in zip(
-                part, np.unravel_index(place - self._starts[index], _widths(part)), strict=True
-            ):
-                rows[port.name][record, column] = 1
-            rows[part[0].name][record] *= sign * OVERSIZE * self._clip_norm
+            *row, column = np.unravel_index(place - self._starts[index], part.shape)
+            if part.table_rows:
+                rows[part.ports[0].name][record, 0] = row[0]
+            elif row:
+                rows[part.ports[0].name][record, row[0]] = 1
+            rows[part.ports[-1].name][record, column] = sign * OVERSIZE * self._clip_norm
         # Were a person's rows clipped one by one, the canary would count several times.
         return {name: each.repeat(self._most_rows, 0) for name, each in (rows | each_alone(count)).items()}
 
@@ -183,10 +185,6 @@ class Site:
     def close(self) -> None:
         self._clip.close()
         self._step.close()
-
-
-def _widths(part: Sequence[Port]) -> list[int]:
-    return [port.shape[1] or 0 for port in part]
 
 
 def _cut(graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port]) -> Graph:

@@ -5,6 +5,7 @@ small client's real work, while a While op does it once. The graph's parsing is 
 """
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
@@ -29,6 +30,7 @@ EXECUTOR = "SINGLE_THREADED_EXECUTOR"
 
 _PIPELINE = ("TensorSliceDataset", "BatchDatasetV2", "MapDataset")
 _CONSUMERS = ("TakeDataset", "ReduceDataset")
+_LARGE_KERNEL = 1 << 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +120,7 @@ def _loop(function: FunctionDef, library: dict[str, FunctionDef], features: int,
 
     step = quicker_step(bodies.from_function(function, library))
     overwritten = [i for i, each in enumerate(step.results) if step.nodes[node_name(each)].op == IN_PLACE]
-    if any("Conv" in node.op for node in step.nodes.values()):
+    if any(_gains_from_onednn(node, step) for node in step.nodes.values()):
         step = _as_call(step, library[define("step", step)])
     carried = len(step.results)
     batch, captured = step.arguments[carried : carried + features], step.arguments[carried + features :]
@@ -145,8 +147,17 @@ def _loop(function: FunctionDef, library: dict[str, FunctionDef], features: int,
     return _Loop(define("condition", condition), define("body", body), types, carried, overwritten)
 
 
+def _gains_from_onednn(node: NodeDef, step: Body) -> bool:
+    """TensorFlow's own product reads a large kernel slowly if it is transposed, as all of PyTorch's are."""
+    if node.op != "MatMul" or not node.attr["transpose_b"].b:
+        return "Conv" in node.op
+    kernel = step.nodes[node_name(node.input[1])]
+    sizes = kernel.attr["shape"].shape.dim if kernel.op == "Placeholder" else ()
+    return math.prod(each.size for each in sizes) >= _LARGE_KERNEL
+
+
 def _as_call(step: Body, function: FunctionDef) -> Body:
-    """This kind of call takes time, but only in it does TensorFlow choose oneDNN's convolutions."""
+    """This kind of call takes time, but only in it does TensorFlow choose oneDNN's kernels."""
     call = make_node(
         "whole_step",
         "StatefulPartitionedCall",

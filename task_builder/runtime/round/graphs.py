@@ -124,8 +124,24 @@ class Port:
         return sizes
 
 
-# For each part of a record's vector: its row, or the two whose outer product it is.
-Rows = tuple[tuple[Port, ...], ...]
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """Of a record's vector, as it enters the clip: one row, or two whose outer product it is.
+
+    With `table_rows` it is an embedding's: a row of ids, and the values that are added to those rows of the table.
+    """
+
+    ports: tuple[Port, ...]
+    table_rows: int = 0
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return tuple(port.shape[1] or 0 for port in self.ports)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Once it is written out."""
+        return (self.table_rows, self.widths[1] // self.widths[0]) if self.table_rows else self.widths
 
 
 def with_role(ports: Iterable[Port], *roles: Role) -> tuple[Port, ...]:
@@ -175,7 +191,7 @@ class Round:
     # For the canaries: the noised update as it enters the optimizer, in `result` or else in `steps.step`; and a
     # record's gradient as it enters `steps.clip`.
     released: tuple[Port, ...] = ()
-    gradient_rows: Rows = ()
+    gradient_parts: tuple[Part, ...] = ()
     beside_rows: tuple[Port, ...] = ()  # PERSON and CLIP_SHARE, where that clip takes them.
     excess: tuple[Port, ...] = ()  # EXCESS, in that clip.
 
@@ -218,7 +234,8 @@ def save_round(round_: Round, folder: pathlib.Path) -> None:
     folder.mkdir(parents=True)
     index: dict[str, Any] = {"schema": dataclasses.asdict(round_.schema)}
     index |= {name: [vars(port) for port in getattr(round_, name)] for name in _TAPS}
-    index["gradient_rows"] = [[vars(port) for port in part] for part in round_.gradient_rows]
+    index["gradient_rows"] = [[vars(port) for port in part.ports] for part in round_.gradient_parts]
+    index["table_rows"] = [part.table_rows for part in round_.gradient_parts]
     if round_.steps:
         index["steps"] = {
             name: value for name, value in vars(round_.steps).items() if name not in _STEP_GRAPHS
@@ -248,7 +265,7 @@ def load_round(folder: pathlib.Path) -> Round:
             (folder / f"{name}.pb").read_bytes(), ports(index[name]["inputs"]), ports(index[name]["outputs"])
         )
 
-    steps = None
+    steps, rows = None, [ports(part) for part in index.get("gradient_rows", ())]
     if rules := index.get("steps"):
         begin, clip, step = map(graph, _STEP_GRAPHS)
         steps = Steps(begin, clip, step, **rules | {"odds": tuple(rules["odds"])})
@@ -261,6 +278,6 @@ def load_round(folder: pathlib.Path) -> Round:
         protect=graph("protect") if "protect" in index else None,
         drawing_result=graph("drawing_result") if "drawing_result" in index else None,
         steps=steps,
-        gradient_rows=tuple(map(ports, index.get("gradient_rows", ()))),
+        gradient_parts=tuple(map(Part, rows, index.get("table_rows", [0] * len(rows)))),
         **{name: ports(index.get(name, ())) for name in _TAPS},
     )

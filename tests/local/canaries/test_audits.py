@@ -6,6 +6,7 @@ import json
 import math
 
 import pytest
+import tensorflow as tf
 
 import task_builder
 from task_builder import cli
@@ -43,14 +44,21 @@ def build(folder, mechanism, privacy="", features=FEATURES, **options):
     return builds.build(folder, spec, builds.linear_model(features), targets=["tff"], **options)
 
 
+def embedding_model():
+    layers = tf.keras.layers
+    ids = layers.Input([4], dtype="int64")
+    return tf.keras.Sequential([ids, layers.Embedding(FEATURES, 3), layers.GlobalAveragePooling1D()])
+
+
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     @functools.cache
     def built(kind):
         folder = tmp_path_factory.mktemp("audited")
-        if kind == "RECORD":
+        if kind in ("RECORD", "EMBEDDING"):
             more = "differential_privacy { records_per_site: 10 } policies { model_release_policy { dp_delta: 1e-7 } }"
-            return tasks.build(folder, more, model=builds.linear_model(FEATURES))
+            model = builds.linear_model(FEATURES) if kind == "RECORD" else embedding_model()
+            return tasks.build(folder, more, model=model)
         return build(folder / "bundle", kind)
 
     return built
@@ -97,8 +105,9 @@ def test_with_cyclic_sampling_the_canaries_join_each_of_their_groups_rounds(tmp_
     assert audit.estimated_epsilon == pytest.approx(3, rel=0.2)
 
 
-def test_a_sites_steps_are_held_against_their_epsilon_without_sampling(built):
-    bundle = built("RECORD")
+@pytest.mark.parametrize("kind", ["RECORD", "EMBEDDING"])
+def test_a_sites_steps_are_held_against_their_epsilon_without_sampling(built, kind):
+    bundle = built(kind)
     audit, privacy = task_builder.audit(bundle, seed=1), bundle.report.privacy
     assert all(check.passed for check in audit.checks)
     assert (audit.at_a_site, audit.rounds, audit.tested_scope) == (True, 6, "without sampling")

@@ -7,9 +7,8 @@ import sys
 import time
 from typing import Any
 
-import numpy as np
+import networks
 import torch
-from networks import network
 from pfl.aggregate.simulate import SimulatedBackend
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
 from pfl.callback.base import TrainingProcessCallback
@@ -24,15 +23,7 @@ from pfl.privacy import CentrallyAppliedPrivacyMechanism, GaussianMechanism
 _MOST_ROUNDS = 1000
 
 
-class Classifier(torch.nn.Module):
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self.network, self.padding = network(name), 0 if name == "keyboard" else -1
-
-    def loss(self, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        logits = self.network(x).flatten(end_dim=-2)
-        return torch.nn.functional.cross_entropy(logits, y.flatten(), ignore_index=self.padding)
-
+class Classifier(networks.Classifier):
     @torch.no_grad()
     def metrics(self, x: torch.Tensor, y: torch.Tensor) -> dict[str, Weighted]:
         return {"loss": Weighted(self.loss(x, y).item(), 1)}
@@ -51,11 +42,7 @@ class Clock(TrainingProcessCallback):
 
 
 def main(name: str, path: str, batch_size: int) -> None:
-    data = np.load(path)
-    x, y, owners = torch.from_numpy(data["x"]), torch.from_numpy(data["y"]).long(), data["client"]
-    if x.ndim == 4:
-        x = x.permute(0, 3, 1, 2).contiguous()
-    clients = [[x[owners == each], y[owners == each]] for each in np.unique(owners)]
+    clients = networks.clients(path)
     sampler = get_user_sampler("minimize_reuse", list(range(len(clients))))
     federated = FederatedDataset(lambda index: Dataset(clients[index]), sampler)
     noise = CentrallyAppliedPrivacyMechanism(GaussianMechanism(0.1, 0.1))

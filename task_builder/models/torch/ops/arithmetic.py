@@ -13,6 +13,7 @@ from task_builder.models.torch.ops.table import (
     OPS,
     Size,
     computed_as,
+    elementwise,
     fixed_size,
     floats,
     moved,
@@ -27,7 +28,7 @@ _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def _of_floats(function: Callable[[tf.Tensor], tf.Tensor]) -> Callable[[tf.Tensor], tf.Tensor]:
-    return lambda x: function(floats(x))
+    return lambda x: elementwise(function, floats(x))
 
 
 def _of_two(function: Callable[[tf.Tensor, tf.Tensor], tf.Tensor]) -> Callable[[Any, Any], tf.Tensor]:

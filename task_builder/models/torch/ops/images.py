@@ -78,7 +78,7 @@ def _convolved(
             require(groups <= MOST_PIECES, "too many groups")
             pairs = zip(tf.split(images, groups, 3), tf.split(kernel, groups, 3), strict=True)
             found = tf.concat([tf.nn.conv2d(part, own, strides, "VALID") for part, own in pairs], 3)
-        return found if bias is None else found + bias
+        return found if bias is None else tf.nn.bias_add(found, bias)
 
     require(groups <= fixed_size(x, 1), "more groups than channels")
     return _on_images(convolve, x, widths)

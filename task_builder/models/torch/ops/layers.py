@@ -164,7 +164,9 @@ def batch_norm(
 ) -> tf.Tensor:
     """One that is in training has been refused."""
     scale = tf.math.rsqrt(running_var + eps) * (1 if weight is None else weight)
-    return _affine(x, scale, (0 if bias is None else bias) - running_mean * scale, _by_channel(x))
+    return moved(
+        _affine(moved(x, 1, -1), scale, (0 if bias is None else bias) - running_mean * scale, [-1]), -1, 1
+    )
 
 
 @op("instance_norm")

@@ -96,10 +96,28 @@ def reshaped(x: tf.Tensor, shape: Sequence[Size | None]) -> tf.Tensor:
     )
 
 
-def moved(x: tf.Tensor, source: int, destination: int) -> tf.Tensor:
-    order = list(range(x.shape.rank))
-    order.insert(destination % len(order), order.pop(source))
+def _before_transpose(x: tf.Tensor) -> tuple[tf.Tensor, list[int]]:
+    """A tensor, and the order of its axes that gives `x`."""
+    if tf.is_symbolic_tensor(x) and x.op.type == "Transpose":
+        return x.op.inputs[0], (tf.get_static_value(x.op.inputs[1]) % x.shape.rank).tolist()
+    return x, list(range(x.shape.rank))
+
+
+def _transposed(x: tf.Tensor, order: Sequence[int]) -> tf.Tensor:
     return x if order == sorted(order) else tf.transpose(x, order)
+
+
+def moved(x: tf.Tensor, source: int, destination: int) -> tf.Tensor:
+    """Two moves in a row become one, so images stay channels-last from one convolution to the next."""
+    x, order = _before_transpose(x)
+    order.insert(destination % len(order), order.pop(source))
+    return _transposed(x, order)
+
+
+def elementwise(function: Callable[[tf.Tensor], tf.Tensor], x: tf.Tensor) -> tf.Tensor:
+    """Applies it before any last transpose, which the next move can then undo."""
+    x, order = _before_transpose(x)
+    return _transposed(function(x), order)
 
 
 def times_matrix(x: tf.Tensor, matrix: Any, *, transposed: bool = False) -> tf.Tensor:
