@@ -47,7 +47,7 @@ _FAR_TAIL = (
 )
 
 
-def standard_normals(size: int, random_bytes: Callable[[int], bytes]) -> np.ndarray:
+def standard_normals(size: int, random_bytes: Callable[[int], bytes | memoryview]) -> np.ndarray:
     """189 bits make u in (0, 1), another gives the sign, and the size is −Φ⁻¹(u/2).
 
     So a draw has all of float64's precision unless u is below 2⁻¹³⁶, which is 13.5 standard deviations out.

@@ -1,7 +1,10 @@
+import hashlib
+
 import mpmath
 import numpy as np
 import pytest
 import tensorflow as tf
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from scipy import stats
@@ -61,3 +64,11 @@ def test_a_draw_of_several_blocks_is_filled_and_never_repeats():
     assert draws.shape == (3, 200_001) and np.unique(draws).size == draws.size
     for row in draws:
         assert stats.kstest(row, "norm").pvalue > 0.001
+
+
+def test_draws_come_from_chacha20s_own_stream_with_no_byte_left_out_or_used_twice():
+    key = hashlib.sha256(b"[1]").digest()
+    cipher, stream = Cipher(algorithms.ChaCha20(key, bytes(16)), None).encryptor(), NoiseStream((1,))
+    for size in (1, 2731, 0, 8192, 300_000, 5):
+        expected = standard_normals(size, lambda count: cipher.update(bytes(count)))
+        np.testing.assert_array_equal(stream.draw((size,)), expected)

@@ -11,6 +11,8 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from ..normals import standard_normals
 from .seeding import Seed
 
+_ZEROS = memoryview(bytes(1 << 16))
+
 
 class NoiseStream:
     """ChaCha20, under a key that is never stored."""
@@ -20,6 +22,7 @@ class NoiseStream:
         if seed is not None:
             key = hashlib.sha256(json.dumps([int(number) for number in seed]).encode()).digest()
         self._cipher = Cipher(algorithms.ChaCha20(key, nonce=bytes(16)), mode=None).encryptor()
+        self._buffer = memoryview(bytearray())
 
     def sample(self, count: int, odds: tuple[int, int]) -> np.ndarray:
         """The indices that are drawn, each independently and with a chance of at most the first in the second."""
@@ -36,5 +39,10 @@ class NoiseStream:
     def _words(self, count: int) -> np.ndarray:
         return np.frombuffer(self._bytes(8 * count), "<u8")
 
-    def _bytes(self, count: int) -> bytes:
-        return self._cipher.update(bytes(count))
+    def _bytes(self, count: int) -> memoryview:
+        """Good until the next call. New memory for each would take longer than the cipher does."""
+        if len(self._buffer) < count:
+            self._buffer = memoryview(bytearray(count))
+        for start in range(0, count, len(_ZEROS)):
+            self._cipher.update_into(_ZEROS[: count - start], self._buffer[start:])
+        return self._buffer[:count]
