@@ -1,4 +1,4 @@
-"""The README's and the tutorial's commands run as they are written, and the manual's links lead somewhere."""
+"""The README's and the tutorials' commands run as they are written, and the manual's links lead somewhere."""
 
 import os
 import pathlib
@@ -16,12 +16,15 @@ from tests.namespace import run_isolated
 
 pytestmark = pytest.mark.slow
 ROOT = tutorial.ROOT
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+MANUAL = sorted(ROOT.glob("docs/*.md"))
+BESIDE_THE_CODE = ("*.md", "task_builder/**/*.md", "tools/**/*.md", "plans/*.md", "plans/*/*.md")
+PAGES = [*MANUAL, *sorted(page for pattern in BESIDE_THE_CODE for page in ROOT.glob(pattern))]
 
 
-def test_the_tutorial_runs(tmp_path):
+@pytest.mark.parametrize("route", tutorial.ROUTES)
+def test_the_tutorial_runs(route, tmp_path):
     browser_files()  # The namespace has no network to fetch them over.
-    command, log = [sys.executable, "-m", "tests.tutorial"], tmp_path / "output.txt"
+    command, log = [sys.executable, "-m", "tests.tutorial", route], tmp_path / "output.txt"
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "XDG_STATE_HOME": str(tmp_path / "state")}
     status = run_isolated(command, log, 900, cwd=tmp_path, env=environment)
     assert status == 0, log.read_text()[-4000:]
@@ -40,12 +43,16 @@ def test_a_device_trains_through_nginx_after_the_four_commands_until_the_task_is
     assert run_isolated(command, log, 600, cwd=tmp_path, env=environment) == 0, log.read_text()[-4000:]
 
 
-def test_the_readmes_route_is_the_tutorials_rehearsal():
-    set_up, route = (tutorial.commands(code) for _, code in tutorial.blocks(ROOT / "README.md"))
-    assert set_up == [["make", "demo"], ["make", "test"]]
-    assert route[0] == ["source", ".venv/bin/activate"]
-    steps = [tutorial.commands(code) for kind, code in tutorial.blocks(tutorial.PAGE) if kind == "sh"]
-    assert route[1:] in steps
+def test_the_readmes_routes_are_the_tutorials_commands():
+    set_up, app, hospitals = (code.splitlines() for _, code in tutorial.blocks(ROOT / "README.md"))
+    assert tutorial.commands("\n".join(set_up)) == [["make", "demo"], ["make", "test"]]
+    assert app[0] == "source .venv/bin/activate"
+    assert "\n".join(app[1:]) in tutorial.APP.read_text()
+    assert set(hospitals) <= set(tutorial.HOSPITALS.read_text().splitlines())
+
+
+def test_the_manual_is_short():
+    assert sum(len(page.read_text().split()) for page in MANUAL) < 30_000
 
 
 def test_make_demo_ends_with_a_report(tmp_path):
@@ -77,8 +84,15 @@ def test_each_link_has_its_file_and_heading(page):
             )
 
 
-def test_each_page_that_a_message_names_exists():
-    sources = [path.read_text() for path in ROOT.glob("task_builder/**/*.py")]
-    named = {name for text in sources for name in re.findall(r"docs/[\w/]+\.md", text)}
+def test_each_page_that_the_source_names_exists():
+    patterns = (
+        "task_builder/**/*.py",
+        "task_builder/**/*.js",
+        "tools/**/*.py",
+        "protos/**/*.proto",
+        "plans/*/*.textproto",
+    )
+    sources = [path.read_text() for pattern in patterns for path in ROOT.glob(pattern)]
+    named = {name for text in sources for name in re.findall(r"docs/[\w/-]+\.md", text)}
     assert named
     assert [name for name in named if not (ROOT / name).is_file()] == []

@@ -1,4 +1,4 @@
-"""Follows docs/tutorial.md in the working directory. test_manual.py runs this in its own network."""
+"""Follows one of the two tutorials in the working directory. test_manual.py runs this in its own network."""
 
 import contextlib
 import os
@@ -12,10 +12,11 @@ import time
 
 import numpy as np
 
+import task_builder
 from tests.local.rehearse.scenes import with_a_tab
 
 ROOT = pathlib.Path(__file__).parents[1]
-PAGE = ROOT / "docs/tutorial.md"
+APP, HOSPITALS = ROOT / "docs/tutorial.md", ROOT / "docs/hospitals.md"
 ACCURACY = "eval/sparse_categorical_accuracy"
 
 
@@ -49,10 +50,10 @@ def in_background(words, sign, text=""):
             process.terminate()
 
 
-def main():
+def app():
     said, folder = {}, pathlib.Path.cwd()
     with contextlib.ExitStack() as stack:
-        for kind, code in blocks(PAGE):
+        for kind, code in blocks(APP):
             for words in commands(code) if kind == "sh" else [["python", "-c", code]]:
                 if words[-1] == "--run":
                     stack.enter_context(
@@ -83,5 +84,41 @@ def main():
     assert re.search(r"waiting|running", said["status"])
 
 
+def in_a_shell(code):
+    path = f"{pathlib.Path(sys.executable).parent}:{os.environ['PATH']}"
+    done = subprocess.run(
+        ["sh", "-ec", code], stdout=subprocess.PIPE, text=True, env=os.environ | {"PATH": path}
+    )
+    print(done.stdout, flush=True)
+    done.check_returncode()
+    return done.stdout
+
+
+def hospitals():
+    tables, init, simulate, approve, start, upload, fetch = (code for _, code in blocks(HOSPITALS))
+    run("python", "-c", tables)
+    in_a_shell(init)
+    said = in_a_shell(simulate)
+    assert "Each patient at North and South" in said
+    assert 0.74 < float(re.search(r"All sites +([\d.]+)", said)[1]) < 0.82
+    assert in_a_shell(approve).count("Approved ") == 2
+    with in_background(*commands(start), pathlib.Path("study/root/state/watch.log"), "watching"):
+        in_a_shell(upload)
+        deadline = time.monotonic() + 300
+        while task_builder.status("out/readmissions", "study/admin").state != "completed":
+            assert time.monotonic() < deadline
+            time.sleep(3)
+        assert re.search(r"Rounds done +10 of 10", in_a_shell(fetch))
+    predict = """
+import tensorflow as tf
+from trained_keras_columns import prepare
+print(*tf.keras.models.load_model("trained.keras")(prepare({"age": [25, 85], "smoker": ["no", "yes"]})).numpy()[:, 0])
+"""
+    young, old = map(float, run("python", "-c", predict).split())
+    assert young < 0.1 and old > 0.25  # The true risks are 0.01 and 0.43.
+
+
+ROUTES = {"app": app, "hospitals": hospitals}
+
 if __name__ == "__main__":
-    main()
+    ROUTES[sys.argv[1]]()
