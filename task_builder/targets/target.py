@@ -59,6 +59,11 @@ def reported_targets(targets: Sequence[Target]) -> Sequence[Target]:
     return [target for target in targets if target.noise is not NoiseSource.NONE] or targets
 
 
+def participant(targets: Sequence[Target]) -> str:
+    """What a report calls one of those who take part."""
+    return " or ".join(sorted({target.unit for target in targets}))
+
+
 def serving_of(targets: Sequence[Target]) -> Serving:
     servers = [target for target in targets if target.server]
     return Serving(

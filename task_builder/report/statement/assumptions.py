@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 from task_builder.privacy.accountant import Accountant
 from task_builder.privacy.plan import Condition, PrivacyPlan, Sampling
 from task_builder.report.render.blocks import counted
-from task_builder.report.statement.privacy_wording import participant
 from task_builder.support.diagnostics import sentence
-from task_builder.targets.target import NoiseSource, Target
+from task_builder.targets.target import NoiseSource, Target, participant
 
 _DEVICE_RECORD = (
     "Clearing a browser's storage, or an app's, erases the device's own record of what it has joined. Only the "

@@ -7,7 +7,7 @@ from task_builder.privacy.plan import Unit
 from task_builder.proto.report_pb2 import TaskReport
 from task_builder.report.statement.verdict import unit_of
 from task_builder.targets import targets_named
-from task_builder.targets.target import reported_targets
+from task_builder.targets.target import participant, reported_targets
 
 # A column's name gives the noun only if it holds one of these. Each starts with a consonant, and takes an s.
 _SITES = ("hospital", "clinic", "practice", "centre", "center", "school", "bank", "lab")
@@ -30,7 +30,7 @@ def plural(noun: str) -> str:
 
 def nouns_of(report: TaskReport) -> Nouns:
     task, unit = report.task, unit_of(report)
-    sender = " or ".join(sorted({each.unit for each in reported_targets(targets_named(task.targets))}))
+    sender = participant(reported_targets(targets_named(task.targets)))
     if sender == "site" or unit.within_a_site:
         sender = _named_in(task.client_column, _SITES) or "site"
     if unit is Unit.PERSON:

@@ -8,7 +8,7 @@ from task_builder.privacy.plan import Condition, PrivacyPlan, Sampling
 from task_builder.proto.privacy_report_pb2 import PrivacyReport
 from task_builder.spec.task import Task
 from task_builder.support.diagnostics import sentence
-from task_builder.targets.target import Target
+from task_builder.targets.target import Target, participant
 
 EVALUATION_METRICS = "Evaluation metrics, which are summed over each evaluation round without noise."
 
@@ -29,11 +29,6 @@ def mechanism(plan: PrivacyPlan) -> str:
     if plan.request.only_evaluates:
         return "Each participant's metrics are clipped as one vector, and each sum gets independent Gaussian noise."
     return plan.mechanism.description
-
-
-def participant(targets: Sequence[Target]) -> str:
-    """What the statement calls one unit of privacy."""
-    return " or ".join(sorted({target.unit for target in targets}))
 
 
 def summary(plan: PrivacyPlan, targets: Sequence[Target], guarantee: Guarantee) -> str:
