@@ -7,16 +7,15 @@ from collections.abc import Iterable
 from task_builder.privacy import noise
 from task_builder.privacy.accountant import MOST_NOISE, Accountant
 from task_builder.privacy.figures import at_most, exactly
+from task_builder.privacy.history import DELTA, SEPARATION
 from task_builder.privacy.mechanisms import Mechanism
 from task_builder.privacy.plan import MOST_CHOSEN_BANDS, PrivacyPlan, PrivacyRequest, Sampling
 from task_builder.support.diagnostics import Diagnostic, error, has_errors, warning
 
 _NOISE = "differential_privacy.noise_multiplier"
 _COUNT_STDDEV = "differential_privacy.clipped_count_stddev"
-_SEPARATION = "policies.min_separation_policy.minimum_separation"
 _EPSILON = "policies.model_release_policy.dp_target_epsilon"
 _TOTAL = "policies.model_release_policy.dp_total_epsilon"
-_DELTA = "policies.model_release_policy.dp_delta"
 
 # A noised sum ends in float32. Outside this range it would round to zero or overflow.
 _LEAST_STDDEV = 1e-36
@@ -42,7 +41,7 @@ def plan_privacy(
     noise = request.noise_multiplier or accountant.calibrated_noise()
     if noise is None:
         excused = accountant.delta_excuses_everything
-        return None, [error(*_excused(request), field=_DELTA) if excused else _unreachable(request)]
+        return None, [error(*_excused(request), field=DELTA) if excused else _unreachable(request)]
     if not math.isfinite(accountant.epsilon_without_sampling(noise)):
         return None, [_unrepresentable(request, noise)]
 
@@ -52,7 +51,7 @@ def plan_privacy(
     elif total_limit and accountant.total_epsilon(noise) > total_limit:
         diagnostics.append(_over_total(accountant, noise, total_limit, allow_overspend=allow_overspend))
     if accountant.delta_excuses_everything:
-        diagnostics.append(warning(*_excused(request), field=_DELTA))
+        diagnostics.append(warning(*_excused(request), field=DELTA))
     plan = accountant.plan(noise)
     if plan is None:
         diagnostics.append(_count_noise_too_small(accountant, noise))
@@ -137,7 +136,7 @@ def _needs_separation(request: PrivacyRequest, mechanism: Mechanism) -> Diagnost
         separated = dataclasses.replace(request, minimum_separation=separation)
         if noise := Accountant.for_request(separated, mechanism, Sampling.NONE).calibrated_noise():
             examples.append(f"{at_most(noise)} at a separation of {separation}")
-    advice = f"set {_SEPARATION}, or differential_privacy.max_participations if your server enforces it"
+    advice = f"set {SEPARATION}, or differential_privacy.max_participations if your server enforces it"
     if examples:
         advice += (
             f". For ε = {exactly(request.target_epsilon)}, the noise multiplier is {', '.join(examples)}"
@@ -146,7 +145,7 @@ def _needs_separation(request: PrivacyRequest, mechanism: Mechanism) -> Diagnost
         f"{mechanism.name} needs a limit on how often a device takes part, but minimum_separation is 0, "
         f"so one device could join all {request.rounds:,} rounds",
         advice,
-        field=_SEPARATION,
+        field=SEPARATION,
     )
 
 
@@ -154,10 +153,10 @@ def _rests_too_long(plan: PrivacyPlan) -> Diagnostic:
     chosen, population = plan.sampling_odds
     share = 1 / (1 + chosen / population * (math.ceil(plan.gap / plan.groups) - 1))
     return warning(
-        f"{_SEPARATION} is {plan.gap:,}, but a device's group has its turn every {plan.groups:,} rounds. Devices that "
+        f"{SEPARATION} is {plan.gap:,}, but a device's group has its turn every {plan.groups:,} rounds. Devices that "
         f"must still rest are not replaced, so rounds shrink to about {share:.0%} of their size, with the same noise",
         f"lower it to {plan.groups:,}, or set differential_privacy.bands",
-        field=_SEPARATION,
+        field=SEPARATION,
     )
 
 

@@ -206,7 +206,7 @@ class Rehearsal:
 
     def _caveats(self, datasets: Datasets) -> Iterator[str]:
         if not self.rules.training:
-            yield "The bundle trains nothing, so this run evaluates its initial model."
+            yield caveats.TRAINS_NOTHING
             return
         yield caveats.NO_CLAIM
         yield from caveats.small_clients(datasets, self.rules.min_example_count)

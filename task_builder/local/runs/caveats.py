@@ -22,6 +22,7 @@ from task_builder.runtime.round.graphs import BY_SITE, STANDARD_ERROR
 from task_builder.support.diagnostics import Diagnostic, warning
 
 NO_CLAIM = "The report's ε is that of the real task. None is claimed for this run's checkpoints or metrics."
+TRAINS_NOTHING = "The bundle trains nothing, so this run evaluates its initial model."
 FLATTERED = "Evaluation uses the training clients, which flatters the model. --eval_data gives held-out data."
 
 
@@ -58,7 +59,7 @@ def caveats(scenario: Scenario, options: SimulationOptions, datasets: Datasets) 
             if groups < rules.groups:
                 yield f"The data has too few clients for the task's {rules.groups:,} groups. The noise is the task's."
     else:
-        yield "The bundle trains nothing, so this run evaluates its initial model."
+        yield TRAINS_NOTHING
     if scenario.evaluation:
         yield from _evaluation_caveats(scenario, scenario.evaluation, datasets)
 

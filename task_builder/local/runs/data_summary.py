@@ -59,13 +59,14 @@ def summary(
 def share_below(clients: Clients, examples: int) -> float:
     """Of the clients, or of a sample of many."""
     counts = []
-    for index in _sampled(clients):
+    for index in sampled_clients(clients):
         with contextlib.suppress(DataError):
             counts.append(clients.count(index))
     return statistics.fmean(count < examples for count in counts) if counts else 0.0
 
 
-def _sampled(clients: Clients) -> range:
+def sampled_clients(clients: Clients) -> range:
+    """A stored study is named after the examples of these, so they must stay the same."""
     total = len(clients.ids)
     return range(0, total, -(-total // _SAMPLED_CLIENTS))
 
@@ -73,7 +74,7 @@ def _sampled(clients: Clients) -> range:
 def sampled_examples(clients: Clients, enough: int) -> dict[str, list[bytes]]:
     """By client. A folder of TFRecord files may be too large to read before the first round."""
     sample = {}
-    for index in _sampled(clients):
+    for index in sampled_clients(clients):
         with contextlib.suppress(DataError):  # A bad client stops only a round that it joins.
             sample[clients.ids[index]] = clients.examples(index)
         if sum(map(len, sample.values())) >= enough:

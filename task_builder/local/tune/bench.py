@@ -11,8 +11,9 @@ from collections.abc import Generator, Iterator, Sequence
 import numpy as np
 
 from task_builder.compiler.phases import compile_phases
+from task_builder.local.runs.data_summary import sampled_clients
 from task_builder.local.runs.datasets import Datasets
-from task_builder.local.runs.holding_out import split_within_sites
+from task_builder.local.runs.holding_out import HELD_OUT_SHARE, split_within_sites
 from task_builder.local.runs.metric_names import CLIPPED_SHARE, EVAL, NON_FINITE, is_score
 from task_builder.local.runs.scenario import Scenario
 from task_builder.local.runs.snapshots import Snapshot
@@ -27,10 +28,9 @@ from task_builder.spec.metrics import LOSS
 from task_builder.spec.task import Cohort, Evaluation, Mode, Task
 from task_builder.support.diagnostics import InputError
 
-_FEWEST_TO_HOLD_OUT_FROM, _HELD_OUT_SHARE = 10, 0.2
+_FEWEST_TO_HOLD_OUT_FROM = 10
 _MOST_JUDGES = 200  # Held-out clients.
 _FEWEST_CHECKS, _MOST_CHECKS = 4, 10
-_SAMPLED_CLIENTS = 100
 
 
 class _Some:
@@ -58,7 +58,7 @@ def _with_held_out(datasets: Datasets, task: Task, model: Model) -> Datasets:
     if datasets.held_out:
         judges = clients if datasets.pooled else _Some(clients, order[:_MOST_JUDGES])
         return dataclasses.replace(datasets, evaluation=judges)
-    count = min(round(_HELD_OUT_SHARE * len(order)), _MOST_JUDGES)
+    count = min(round(HELD_OUT_SHARE * len(order)), _MOST_JUDGES)
     if task.unit.within_a_site and not _can_spare_sites(task, len(order), count):
         kept, left_out = split_within_sites(clients, task.schema_for(model.schema).person)
         return dataclasses.replace(datasets, training=kept, evaluation=left_out)
@@ -82,13 +82,9 @@ def portable_digest(datasets: Datasets) -> str:
     digest = hashlib.sha256()
     for clients in (datasets.training, datasets.evaluation):
         digest.update(ascii(list(clients.ids)).encode())
-        for index in _sample(clients):
+        for index in sampled_clients(clients):
             digest.update(b"".join(clients.examples(index)))
     return digest.hexdigest()
-
-
-def _sample(clients: Clients) -> range:
-    return range(0, len(clients.ids), math.ceil(len(clients.ids) / _SAMPLED_CLIENTS))
 
 
 def open_judge(task: Task, model: Model, metrics: Sequence[Metric]) -> RoundPlayer:
@@ -171,7 +167,9 @@ class Bench:
         """How often a trial is measured. If possible, that reads no more examples than its training does."""
         scenario, clients = self.simulated.scenario, self.simulated.datasets.training
         assert scenario.participation
-        per_round = scenario.participation.cohort * statistics.mean(map(clients.count, _sample(clients)))
+        per_round = scenario.participation.cohort * statistics.mean(
+            map(clients.count, sampled_clients(clients))
+        )
         affordable = int(scenario.rounds * per_round / self.held_out_examples)
         return min(max(affordable, _FEWEST_CHECKS), _MOST_CHECKS)
 
