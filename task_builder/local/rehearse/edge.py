@@ -75,8 +75,8 @@ def as_devices(
     folder: pathlib.Path,
     notify: Callable[[str], None],
     warn: Callable[[Diagnostic], None],
-    app: AppHost | None = None,
-    keyholder_keys: str | None = None,
+    app: AppHost | None,
+    keyholder_keys: str | None,
 ) -> Iterator[Participants]:
     """The first `browsers` devices are left for people's tabs, and this process plays the others."""
     sign_in, ports = (app.sign_in, app.ports) if app else (SignIn(rules.name), free_ports(LEAVES))

@@ -60,7 +60,7 @@ def devices_for(datasets: Datasets, rules: Rules) -> list[Device]:
     ]
 
 
-def sites_for(datasets: Datasets, rules: Rules, person: Feature | None = None) -> list[Site]:
+def sites_for(datasets: Datasets, rules: Rules, person: Feature | None) -> list[Site]:
     """The server may ask any site for either phase, so held-out data is dealt out, unless it names the sites."""
     clients = datasets.training if rules.training else datasets.evaluation
     if (count := len(clients.ids)) > MOST_SITES:

@@ -50,8 +50,6 @@ class Space:
     @property
     def probes(self) -> list[Values]:
         """The settings at which to measure the norms, with nothing clipped."""
-        if self.task.unit.within_a_site:  # There it is each record's gradient that is clipped.
-            return []
         unclipped = {**self.start, CLIP: _ABOVE_ANY_UPDATE}
         if CLIENT_RATE not in unclipped:
             return [unclipped]
