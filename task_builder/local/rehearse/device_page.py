@@ -84,19 +84,19 @@ class DevicePage:
 
         @app.get(f"/{secret}/")
         def free_place() -> flask.typing.ResponseReturnValue:
-            """A simulated has an address of its own, so a tab that is reloaded stays the same device."""
+            """Each device has an address of its own, so a tab that is reloaded stays the same device."""
             with self._changed:
                 free = [index for index in range(len(self._players)) if index not in self._taken]
             return flask.redirect(f"{(free or [0])[0] + 1}/")
 
         @app.get(f"/{secret}/<int:number>/")
         def page(number: int) -> str:
-            self._seat(number)
+            self._player(number)
             return flask.render_template("device.html", population=self._population, import_map=IMPORT_MAP)
 
         @app.post(f"/{secret}/<int:number>/take")
         def take(number: int) -> dict[str, object]:
-            simulated = self._seat(number)
+            simulated = self._player(number)
             with self._changed:
                 self._taken.add(number - 1)
                 self._changed.notify()
@@ -125,5 +125,5 @@ class DevicePage:
 
         return app
 
-    def _seat(self, number: int) -> SimulatedDevice:
+    def _player(self, number: int) -> SimulatedDevice:
         return self._players[number - 1] if 1 <= number <= len(self._players) else flask.abort(404)

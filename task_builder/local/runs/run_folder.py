@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 DESCRIPTION, METRICS, BASELINES = "run.json", "metrics.csv", "baselines.json"
 COMMAND = "command"  # In the identity of a run that `simulate` did not make.
 
-Identity = Mapping[str, Any]  # All that decides a run's simulated, by the name that the user knows it by.
+Identity = Mapping[str, Any]  # All that decides a run's course, by the name that the user knows it by.
 
 HASHED = ("bundle", "spec", "model", "noise", "data", "--seed", "--data", "--eval_data")
 _MOST_BYTES = 1 << 26  # A spec may list many class names.

@@ -16,6 +16,10 @@ from task_builder.spec.task import Algorithm, Task, Training
 from task_builder.support.diagnostics import Diagnostic, Location, first_few
 from task_builder.targets.target import Target
 
+if TYPE_CHECKING:
+    from task_builder.compiler.verify.traffic import Traffic
+    from task_builder.models.model import Model
+
 
 def base_report(task: Task, targets: Sequence[str], privacy: PrivacyReport) -> TaskReport:
     """The part that needs no model."""
@@ -94,10 +98,6 @@ def to_json(report: TaskReport) -> str:
     fields = json_format.MessageToDict(report, with_defaults, preserving_proto_field_name=True)
     return json.dumps(fields, indent=2, ensure_ascii=False) + "\n"
 
-
-if TYPE_CHECKING:
-    from task_builder.compiler.verify.traffic import Traffic
-    from task_builder.models.model import Model
 
 _UNNOISED = {
     Role.STATISTIC: "Training metrics (the loss, the number of examples and of devices with non-finite results, "
