@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import math
 import pathlib
+import statistics
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ import task_builder
 from task_builder import InputError, SimulationOptions, TuneOptions, UploadOptions, cli
 from task_builder.bundle.contents import read_round
 from task_builder.models.privacy_record import read_record
+from task_builder.report.statement.restating import current_report
 from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.ledger import open_ledger
 from task_builder.runtime.server.rules import Rules
@@ -60,6 +63,42 @@ def test_a_bundle_is_inspected_and_simulates_as_it_did(computed, name, capfd):
     assert_close(runs.weights(run.checkpoint), computed[name]["weights"])
     for metric, curve in computed[name]["losses"].items():
         assert_close(run.metrics[metric], curve)
+
+
+def holding_mu(name):
+    """From the stored report's figures, with neither the sampling nor the separation that ODP does not keep."""
+    stored = json.loads(pathlib.Path(f"bundles/{name}/report.json").read_bytes())["privacy"]
+    noise = stored["noise_multiplier"]
+    if name != "blt_odp":  # Six rounds, or three of two steps that each take every record.
+        return math.sqrt(6) / noise
+    mechanism, metrics = stored["mechanism"], stored["metrics"]
+    column = [1, *(np.dot(mechanism["blt_scales"], np.power(mechanism["blt_decays"], t)) for t in range(5))]
+    return math.hypot(
+        np.linalg.norm(np.cumsum(column)) / noise,  # For a device that joins all six rounds.
+        math.sqrt(6) / metrics["training_noise_multiplier"],
+        math.sqrt(3) / metrics["evaluation_noise_multiplier"],
+    )
+
+
+@pytest.mark.parametrize("name", ["smallest", "blt_odp", "records"])
+def test_a_bundle_gets_the_odds_of_the_gaussian_mechanism_that_holds(second_release, name, capfd):
+    mu, normal = holding_mu(name), statistics.NormalDist()
+    guess, found = normal.cdf(mu / 2), normal.cdf(mu + normal.inv_cdf(0.01))
+    odds = current_report(task_builder.load_bundle(f"bundles/{name}")).privacy.odds
+    assert (odds.best_guess, odds.most_found, odds.false_alarms) == pytest.approx((guess, found, 0.01))
+    assert cli.run(["inspect", f"bundles/{name}"]) == 0
+    shown = " ".join(capfd.readouterr().out.split())
+    if name == "smallest":
+        assert "may be right almost every time" in shown
+    else:
+        assert f"guess right at most {math.ceil(100 * guess)} times in 100" in shown
+        assert f"rightly pick at most {math.ceil(100 * found)} in 100" in shown
+
+
+@pytest.mark.parametrize("name", ["exact", "assumed"])
+def test_a_job_that_replaces_dropouts_gets_no_odds(second_release, name, capfd):
+    assert cli.run(["inspect", f"bundles/{name}"]) == 0
+    assert "No odds can be given" in " ".join(capfd.readouterr().out.split())
 
 
 def test_a_half_finished_run_is_inspected_found_resumed_and_exported(second_release, computed, capfd):
