@@ -51,6 +51,30 @@ def test_it_keeps_the_specs_policies_and_schedule(data, folder):
     assert seven.metrics["eval/clients"] == [(3, builds.GOAL), (6, builds.GOAL)]
 
 
+def test_the_caveats_count_the_evaluation_after_the_last_round(tmp_path):
+    def built(period):
+        more = f"""federated_learning {{
+            evaluation {{ checkpoint_selector: "every_{period}_round" max_participations: 1 }}
+        }}"""
+        spec = builds.make_spec(privacy="metrics_share: 0.1", more=more)
+        return builds.build(tmp_path / f"every_{period}", spec, targets=["tff"])
+
+    def evaluations_and_caveats(bundle, rounds):
+        run = simulate(
+            bundle, data, SimulationOptions(rounds=rounds, run_dir=bundle.path.with_suffix(".run"))
+        )
+        return [number for number, _ in run.metrics["eval/clients"]], " ".join(run.caveats)
+
+    data, seldom = runs.write_clients(tmp_path / "data.npz", builds.make_clients()), built(20)
+    evaluations, caveats = evaluations_and_caveats(seldom, 7)
+    assert not evaluations and "the first evaluation is due after round 8." in caveats
+    evaluations, caveats = evaluations_and_caveats(seldom, 8)
+    assert evaluations == [8] and "Nothing is evaluated" not in caveats and "flatters the model" in caveats
+    assert "too few clients to keep" not in caveats
+    evaluations, caveats = evaluations_and_caveats(built(5), 8)
+    assert evaluations == [5, 8] and "too few clients to keep the evaluation's max_participations" in caveats
+
+
 def test_stated_sampling_and_hours_are_followed_and_labelled(data, folder):
     simulation = runs.run("sampled", data, folder, cohort=2, seed=1)
     assert len(set(runs.values(simulation, "train/clients"))) > 1

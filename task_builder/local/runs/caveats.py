@@ -90,8 +90,11 @@ def _evaluation_caveats(
 ) -> Iterator[str]:
     if schedule.in_hours:
         yield "The spec schedules evaluation by the hour. Here a round counts as one hour."
-    if schedule.period > scenario.rounds:
-        yield f"Nothing is evaluated: the first evaluation is due after round {schedule.period:,}."
+    share = scenario.rounds / schedule.period
+    evaluations = math.ceil(share) if scenario.rounds == schedule.last_round else math.floor(share)
+    if not evaluations:
+        first = min(schedule.period, schedule.last_round)
+        yield f"Nothing is evaluated: the first evaluation is due after round {first:,}."
     elif scenario.participation and not datasets.held_out:
         yield FLATTERED
     if not datasets.pooled and (clients := len(datasets.evaluation.ids)) < schedule.goal:
@@ -100,9 +103,8 @@ def _evaluation_caveats(
     taken = clients if datasets.pooled else min(clients, schedule.goal)
     if schedule.noised_for and taken != schedule.noised_for:
         yield f"Evaluation has the noise of a report goal of {schedule.noised_for:,}, which the data stands in for."
-    if (most := schedule.most_evaluations) and (taken + schedule.over_selected) * (
-        scenario.rounds // schedule.period
-    ) > most * clients:
+    most = schedule.most_evaluations
+    if most and (taken + schedule.over_selected) * evaluations > most * clients:
         yield f"The data has too few clients to keep the evaluation's max_participations of {most:,}."
 
 
