@@ -15,12 +15,13 @@ WEIGHT_READS = frozenset({"ReadVariableOp", "ResourceGather"})
 
 # Any other op that TensorFlow marks as stateful is refused.
 _HARMLESS_STATEFUL = CALLS | RANDOM_OPS | WEIGHT_READS | {"Assert", "Case", "CheckNumerics", "If", "While"}
-# These reach outside the graph although TensorFlow does not mark them as stateful.
+# These reach outside the graph, or write over their input, although TensorFlow does not mark them as stateful.
 _STATELESS_WITH_EFFECTS = re.compile(
     r"^_|^Abort$|^Copy|^Debug|^ImmutableConst$|^Xla|^TPU|^Nccl|^Collective|^Remote|^Batch(Function)?$"
-    r"|File|PyFunc|Dataset|Reader|Remap|Checkpoint|Save|Restore|Send|Recv|Rpc|Table|Proto|Unbatch|TensorArray"
+    r"|^Inplace|File|PyFunc|Dataset|Reader|Remap|Checkpoint|Save|Restore|Send|Recv|Rpc|Table|Proto|Unbatch"
+    r"|TensorArray"
 )
-_KEEPS_STATE = re.compile(r"^Assign|^Resource|Variable|^Var[A-Z]|^Rng|^Stateful")
+_KEEPS_STATE = re.compile(r"^Assign|^Inplace|^Resource|Variable|^Var[A-Z]|^Rng|^Stateful")
 
 
 class StateError(InputError):

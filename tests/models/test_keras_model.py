@@ -149,6 +149,12 @@ class _Counter(layers.Layer):
         return x
 
 
+def _adds_in_place(x):
+    """It would carry one record into the gradient of every later one."""
+    rows = tf.stop_gradient(tf.reduce_sum(x, 0, keepdims=True))
+    return x + tf.raw_ops.InplaceAdd(x=tf.zeros(rows.shape), i=[0], v=rows)
+
+
 def _python_call(x):
     return tf.reshape(tf.numpy_function(np.sin, [x], tf.float32, stateful=False), [-1, 4])
 
@@ -161,6 +167,7 @@ def _python_call(x):
         (lambda: sequential(layers.Dense(1, trainable=False)), "no trainable weights"),
         (lambda: sequential(layers.Lambda(_own_table()), layers.Dense(1), dtype="int64"), "lookup table"),
         (lambda: sequential(_Counter(), layers.Dense(1)), "keeps state"),
+        (lambda: sequential(layers.Lambda(_adds_in_place), layers.Dense(1)), "keeps state"),
         (lambda: sequential(layers.Lambda(_python_call), layers.Dense(1)), "PyFuncStateless"),
         (lambda: sequential(layers.Dense(1), shape=(None, 2)), "fixed sizes"),
         (lambda: tf.keras.Sequential([layers.Input((2,), 8), layers.Dense(1)]), "fixes the batch size at 8"),
