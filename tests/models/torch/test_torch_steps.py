@@ -16,6 +16,7 @@ from task_builder.compiler.litert.export import checked_tflite
 from task_builder.models.export import export_model
 from task_builder.models.loading import load_model
 from task_builder.models.saving import read_weights
+from task_builder.models.torch.ops import OPS
 from task_builder.runtime.data import encode_examples
 from task_builder.runtime.round.runner import Runner
 from task_builder.spec.task import ModelSettings
@@ -93,6 +94,12 @@ def test_a_sigmoid_is_seen_behind_a_squeeze():
         NEWER / "sigmoid_then_squeeze.pt2", ModelSettings(None, "binary_crossentropy", None, "y")
     )
     assert [(each.last_op, each.logits) for each in model.outputs] == [("Sigmoid", False)]
+
+
+def test_a_sigmoid_after_a_convolution_stays_the_last_op():
+    with tf.Graph().as_default():
+        convolved = OPS["conv1d"](tf.zeros([4, 2, 5]), tf.ones([1, 2, 3]))
+        assert OPS["sigmoid"](convolved).op.type == "Sigmoid"
 
 
 def test_dropout_acts_in_training_alone_and_keeps_the_mean():

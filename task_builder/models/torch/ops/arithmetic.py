@@ -84,7 +84,7 @@ OPS |= {
     for name, function in {
         **{
             name: getattr(tf.math, name)
-            for name in ("exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf", "sigmoid")
+            for name in ("exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "erf")
         },
         "log1p": lambda x: tf.math.log(1 + x),
         "expm1": lambda x: tf.exp(x) - 1,
@@ -101,6 +101,7 @@ OPS |= {
     }.items()
 }
 OPS |= {
+    "sigmoid": lambda x: tf.sigmoid(floats(x)),  # After any transpose, since a loss looks for it there.
     "neg": lambda x: -x,
     "abs": _magnitude,
     "square": lambda x: x * x,
