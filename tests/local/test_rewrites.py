@@ -6,6 +6,7 @@ import dataclasses
 import numpy as np
 import pytest
 import tensorflow as tf
+import tensorflow_federated as tff
 
 from task_builder.local.simulate import devices
 from task_builder.local.simulate.devices import GraphDevice, aligned
@@ -140,6 +141,33 @@ def test_an_unrolled_layer_keeps_only_the_products_that_wait_for_the_step_before
 @pytest.mark.parametrize("most", [1, 3, 100])
 def test_it_stops_after_as_many_batches_as_the_graph_does(most):
     check(*client_of("embedding", training.recipe(epochs=2), max_batches=most))
+
+
+def client_by_hand(logits_of):
+    """`logits_of` takes the ids and their rows of a table. Its ops keep their names, with no layer's scope."""
+    table = np.random.default_rng(0).normal(size=(ROWS, CLASSES)).astype(np.float32)
+
+    def predict(weights, x, training=True):
+        return logits_of(x, tf.gather(weights[0][0], x))
+
+    def loss(output, label, sample_weight=None):
+        return tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(label, output))
+
+    model = tff.learning.models.FunctionalModel(
+        initial_weights=((table,), ()),
+        predict_on_batch_fn=tf.function(predict, autograph=False),
+        loss_fn=tf.function(loss, autograph=False),
+        input_spec=(tf.TensorSpec([None, STEPS], tf.int64), tf.TensorSpec([None], tf.int64)),
+    )
+    return training.training_client(training.load(model))
+
+
+@pytest.mark.parametrize("name", ["batch_size", "loop_batch_size"])
+def test_a_model_may_name_its_ops_as_the_loop_does(name):
+    def logits_of(_, rows):
+        return tf.reduce_mean(rows, 1) * tf.cast(tf.constant(2, tf.int64, name=name), tf.float32)
+
+    check(*client_by_hand(logits_of))
 
 
 class CountedClients:

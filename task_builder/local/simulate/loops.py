@@ -124,24 +124,27 @@ def _loop(function: FunctionDef, library: dict[str, FunctionDef], features: int,
         step = _as_call(step, library[define("step", step)])
     carried = len(step.results)
     batch, captured = step.arguments[carried : carried + features], step.arguments[carried + features :]
-    wholes = [placeholder(f"all_{n.name}", _dtype(n), n.attr["shape"].shape) for n in batch]
-    first, stop = placeholder("first_row", tf.int64, []), placeholder("stop_row", tf.int64, [])
+    own = "loop_"  # Starts each new name, and none of the model's.
+    while any(name.startswith(own) for name in step.nodes):
+        own += "_"
+    wholes = [placeholder(f"{own}all_{n.name}", _dtype(n), n.attr["shape"].shape) for n in batch]
+    first, stop = placeholder(f"{own}first_row", tf.int64, []), placeholder(f"{own}stop_row", tf.int64, [])
     arguments = (*step.arguments[:carried], *wholes, *captured, first, stop)
-    window = ["batch_begin:0", "batch_end:0", "batch_stride:0"]
-    reading = [
-        constant("batch_size", size, tf.int64),
-        constant("batch_stride", [1], tf.int64),
-        make_node("next_row", "AddV2", ["first_row:0", "batch_size:0"], T=tf.int64),
-        make_node("batch_begin", "Pack", ["first_row:0"], T=tf.int64, N=1),
-        make_node("batch_end", "Pack", ["next_row:0"], T=tf.int64, N=1),
-        *(
-            make_node(part.name, "StridedSlice", [whole, *window], T=_dtype(part), Index=tf.int64)
-            for part, whole in zip(batch, _outputs(wholes), strict=True)
-        ),
+    batch_size = constant(f"{own}batch_size", size, tf.int64)
+    next_row = make_node(f"{own}next_row", "AddV2", _outputs([first, batch_size]), T=tf.int64)
+    window = [
+        make_node(f"{own}begin", "Pack", _outputs([first]), T=tf.int64, N=1),
+        make_node(f"{own}end", "Pack", _outputs([next_row]), T=tf.int64, N=1),
+        constant(f"{own}stride", [1], tf.int64),
     ]
-    results = (*step.results, *_outputs([*wholes, *captured]), "next_row:0", "stop_row:0")
+    slices = (
+        make_node(part.name, "StridedSlice", _outputs([whole, *window]), T=_dtype(part), Index=tf.int64)
+        for part, whole in zip(batch, wholes, strict=True)
+    )
+    reading = [batch_size, next_row, *window, *slices]
+    results = (*step.results, *_outputs([*wholes, *captured, next_row, stop]))
     body = Body({}, results, arguments).reconnected(step.nodes | _by_name([*arguments, *reading]), {})
-    more = make_node("has_more", "Less", ["first_row:0", "stop_row:0"], T=tf.int64)
+    more = make_node("has_more", "Less", _outputs([first, stop]), T=tf.int64)
     condition = Body(_by_name([more]), ("has_more:0",), arguments)
     types = [_dtype(node) for node in arguments]
     return _Loop(define("condition", condition), define("body", body), types, carried, overwritten)
