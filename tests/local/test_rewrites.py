@@ -170,6 +170,17 @@ def test_a_model_may_name_its_ops_as_the_loop_does(name):
     check(*client_by_hand(logits_of))
 
 
+def test_masks_of_an_unknown_number_of_steps_are_left_alone():
+    def logits_of(ids, rows):
+        masks = tf.boolean_mask(tf.transpose(ids > 0)[:, :, None], tf.reduce_all(ids >= 0, 0))
+        state = rows[:, 0]
+        for mask, row in zip(tf.unstack(masks, STEPS), tf.unstack(rows, axis=1), strict=True):
+            state = tf.where(tf.tile(mask, [1, CLASSES]), tf.tanh(state + row), state)
+        return state
+
+    check(*client_by_hand(logits_of))
+
+
 class CountedClients:
     def __init__(self):
         x = np.random.default_rng(0).normal(size=(2, 4, 16))

@@ -35,15 +35,16 @@ class Unrolled:
         return self._made[key]
 
     def _slice(self, tensor: tf.Tensor) -> tuple[tf.Tensor, int] | None:
-        if tensor.op.type == "Unpack" and tensor.op.get_attr("axis") == 0 and tensor.shape.rank == 2:
-            return tensor.op.inputs[0], tensor.value_index
+        if tensor.op.type == "Unpack" and tensor.op.get_attr("axis") == 0:
+            whole = tensor.op.inputs[0]
+            return (whole, tensor.value_index) if whole.shape.rank == 3 and whole.shape[0] else None
         return self._slices.get(tensor.name)
 
     def _for_all_steps(
         self, op: tf.Operation, place: int, do: Callable[[tf.Tensor], Sequence[tf.Tensor]]
     ) -> Outputs:
         """If that input of the op is one step's, `do` takes the tensor of all steps in its place."""
-        if not (found := self._slice(op.inputs[place])) or not found[0].shape[::2].is_fully_defined():
+        if not (found := self._slice(op.inputs[place])) or not found[0].shape[2]:
             return None
         whole, step = found
         others = (each.name for index, each in enumerate(op.inputs) if index != place)
