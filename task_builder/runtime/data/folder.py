@@ -57,7 +57,7 @@ class FolderClients:
         pass
 
 
-def hash_files(folder: pathlib.Path) -> dict[str, str]:
+def record_files(folder: pathlib.Path) -> dict[str, str]:
     """File names by client id. A file that is named like a client's is never passed over in silence."""
     with reading(folder):
         visible = sorted(name for name in os.listdir(folder) if not name.startswith("."))

@@ -14,7 +14,7 @@ from .clients import Clients, Findings
 from .columns import USUAL_CLIENT_NAME, Names, Wanted, find_columns
 from .errors import DataError, LeftOut, quoted, reading
 from .examples import chunk_rows
-from .folder import FolderClients, hash_files, table_files, table_source
+from .folder import FolderClients, record_files, table_files, table_source
 from .formats import KINDS, open_table
 from .records import checked_records, values_of
 from .rows import Batch, RowReader
@@ -43,7 +43,7 @@ def open_clients(
     reader = _Reader(Wanted(schema, settings, needs_clients=split is None, client_flag=flag), Findings())
     if not os.path.isdir(source.path):
         batches = reader.whole_file(source)
-    elif names := hash_files(source.path):
+    elif names := record_files(source.path):
         folder = FolderClients(source.path, names, schema)
         if split is None:
             return folder

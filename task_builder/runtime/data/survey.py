@@ -15,7 +15,7 @@ from . import cells, data_warnings, files
 from .clients import Findings
 from .columns import Names
 from .errors import DataError, reading
-from .folder import hash_files, table_files, table_source
+from .folder import record_files, table_files, table_source
 from .formats import open_table
 from .numerals import read_number
 from .rows import names_of
@@ -125,7 +125,7 @@ def survey(path: str | os.PathLike[str], encoding: str | None, expected: Sequenc
 def _tables(source: Source) -> Iterator[Table]:
     paths = [source.path]
     if os.path.isdir(source.path):
-        paths = [] if hash_files(source.path) else list(table_files(source.path, Findings()).values())
+        paths = [] if record_files(source.path) else list(table_files(source.path, Findings()).values())
     for path in paths:
         with reading(path):
             require_a_file(path)

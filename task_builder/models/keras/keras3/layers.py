@@ -120,7 +120,7 @@ MERGES = _each("Add Average Maximum Minimum Multiply Subtract", LayerRule()) | {
     "Dot": LayerRule("axes normalize"),
 }
 _LOOKUP = "max_tokens output_mode pad_to_max_tokens"
-_VOCABULARY = "dtype vocabulary vocabulary_size idf_weights"  # lookups.py reads these.
+_VOCABULARY = "dtype vocabulary vocabulary_size idf_weights"  # building.py reads these.
 _TOKENS = f"{_LOOKUP} num_oov_indices oov_token mask_token invert"
 LOOKUPS = {
     "StringLookup": LayerRule(

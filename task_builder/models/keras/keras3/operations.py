@@ -41,7 +41,7 @@ def _divide(x1: Any, x2: Any) -> tf.Tensor:
     return tf.cast(x1, tf.float32) / tf.cast(x2, tf.float32)
 
 
-def _participants(x: tf.Tensor, dtype: Any = None) -> tf.Tensor:
+def _cast(x: tf.Tensor, dtype: Any = None) -> tf.Tensor:
     if not isinstance(dtype, str):  # Early releases keep an operation's policy under this name.
         return x
     return tf.cast(x, tf.float32 if "float" in dtype else dtype)
@@ -59,7 +59,7 @@ def _over_an_axis(function: Callable[..., tf.Tensor]) -> Callable[..., tf.Tensor
 def _cumsum(x: tf.Tensor, axis: int | None = None, dtype: Any = None) -> tf.Tensor:
     if axis is None:
         raise ValueError("a cumsum without an axis would mix the examples of a batch")
-    x = _participants(x, dtype)
+    x = _cast(x, dtype)
     return tf.cumsum(tf.cast(x, tf.int32) if x.dtype == tf.bool else x, axis)
 
 
@@ -122,9 +122,9 @@ OPERATIONS: Mapping[str, Callable[..., tf.Tensor]] = {
     "Any": _reduction(tf.reduce_any, tf.bool),
     "All": _reduction(tf.reduce_all, tf.bool),
     "Cumsum": _cumsum,
-    "Cast": _participants,
-    "OnesLike": lambda x, dtype=None: _participants(tf.ones_like(x), dtype),
-    "ZerosLike": lambda x, dtype=None: _participants(tf.zeros_like(x), dtype),
+    "Cast": _cast,
+    "OnesLike": lambda x, dtype=None: _cast(tf.ones_like(x), dtype),
+    "ZerosLike": lambda x, dtype=None: _cast(tf.zeros_like(x), dtype),
     "ExpandDims": lambda x, axis: tf.expand_dims(x, axis),
     "Squeeze": lambda x, axis: tf.squeeze(x, axis),
     "Reshape": lambda x, newshape: tf.reshape(x, newshape),
