@@ -181,8 +181,8 @@ def _client_work(model: Model, meter: Meter, training: Training, weights_type: t
     def work(state: tff.Value, weights: tff.Value, client_data: tff.Value) -> Any:
         kept = tff.sequence_reduce(client_data, tff.federated_map(begin, weights), step)
         metrics = tff.federated_value((), tff.SERVER)
-        if isinstance(meter, NoisedMeter) and training.privacy:
-            draws = training.privacy.request.steps_in_a_round * training.cohort.report_goal
+        if isinstance(meter, NoisedMeter):
+            draws = plan.request.steps_in_a_round * training.cohort.report_goal
             metrics = tff.federated_zip(
                 collections.OrderedDict(train=_estimates(meter, kept.statistics, draws))
             )

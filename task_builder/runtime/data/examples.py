@@ -52,9 +52,9 @@ def why_unfit(feature: Feature, value: float) -> str:
     return ""
 
 
-def encode_examples(schema: ExampleSchema, arrays: Mapping[str, Any], *, first_row: int = 0) -> list[bytes]:
-    """Serializes each row of the arrays, which are given by feature name. Errors count from first_row."""
-    tables = [_table(feature, arrays, first_row) for feature in schema.features]
+def encode_examples(schema: ExampleSchema, arrays: Mapping[str, Any]) -> list[bytes]:
+    """Serializes each row of the arrays, which are given by feature name."""
+    tables = [_table(feature, arrays) for feature in schema.features]
     require_equal_lengths({f.name: len(table) for f, table in zip(schema.features, tables, strict=True)})
     return serialize(schema.features, tables)
 
@@ -81,7 +81,7 @@ def _packed_header(size: int) -> bytes:
     return tf.train.FloatList(value=[0.0] * size).SerializeToString()[: -4 * size]
 
 
-def _table(feature: Feature, arrays: Mapping[str, Any], first_row: int) -> np.ndarray:
+def _table(feature: Feature, arrays: Mapping[str, Any]) -> np.ndarray:
     """The feature's values as they are stored, in the shape [examples, values]."""
     if feature.name not in arrays:
         raise DataError(f"there is no array {feature.name!r}, only {listed(list(arrays))}")
@@ -94,23 +94,21 @@ def _table(feature: Feature, arrays: Mapping[str, Any], first_row: int) -> np.nd
         )
     table = array.reshape(len(array), size_of(feature))
     if is_text:
-        return _text_table(feature, table, first_row)
+        return _text_table(feature, table)
     if table.dtype.kind not in "biuf":
         raise DataError(f"{feature.name!r} holds {table.dtype}, but the model takes numbers; convert it")
     if fault := first_unfit(feature, table):
         row, column, reason = fault
-        index = f"{first_row + row}, {column}" if table.shape[1] > 1 else first_row + row
+        index = f"{row}, {column}" if table.shape[1] > 1 else row
         raise DataError(f"{feature.name}[{index}]: the value {table[row, column]} {reason}")
     return table.astype(stored_type(feature), copy=False)
 
 
-def _text_table(feature: Feature, table: np.ndarray, first_row: int) -> np.ndarray:
+def _text_table(feature: Feature, table: np.ndarray) -> np.ndarray:
     encoded = np.empty(table.shape, object)
     for index, value in np.ndenumerate(table):
         if not isinstance(value, str | bytes):
-            raise DataError(
-                f"{feature.name}[{first_row + index[0]}] is {value!r}, but the model takes text; convert it"
-            )
+            raise DataError(f"{feature.name}[{index[0]}] is {value!r}, but the model takes text; convert it")
         encoded[index] = value.encode(errors="surrogatepass") if isinstance(value, str) else bytes(value)
     return encoded
 
