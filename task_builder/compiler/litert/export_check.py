@@ -11,7 +11,7 @@ import tensorflow as tf
 from task_builder.compiler.graph import internals
 from task_builder.models.failures import summary_of
 from task_builder.models.inference import Predictor
-from task_builder.runtime.round.seeding import RANDOM_OPS, all_nodes
+from task_builder.runtime.round.seeding import is_random
 from task_builder.support.diagnostics import TaskBuilderError
 
 Arrays = Mapping[str, np.ndarray]
@@ -52,7 +52,7 @@ class _Reference:
         }
         results = predictor.graph([*self._weights, *self._inputs.values()])
         self._outputs = dict(zip(predictor.output_names or ["output_0"], results, strict=False))
-        self.is_random = any(node.op in RANDOM_OPS for node in all_nodes(predictor.graph.graph_def))
+        self.is_random = is_random(predictor.graph.graph_def)
 
     def run(self, weights: Sequence[np.ndarray], inputs: Arrays) -> Arrays:
         feeds = dict(zip(self._weights, weights, strict=True))

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from task_builder.models import features, flattening
 from task_builder.models.failures import summary_of
-from task_builder.models.losses.choice import choose_loss
+from task_builder.models.losses.choice import choose_loss, subject_of
 from task_builder.models.losses.known import PROBABILITY_OPS, CompiledLoss, Label, Loss
 from task_builder.models.scoring import Output
 from task_builder.runtime.schema import Feature
@@ -176,9 +176,8 @@ def _output(
 
 def _refuse_constant_softmax(traced: TracedOutput, settings: OutputSettings) -> None:
     if traced.last_op == "Softmax" and traced.spec.shape[-1] == 1:
-        subject = f"the output {quoted(settings.name)}" if settings.name else "the model"
         raise InputError.of(
-            f"{subject} ends in a softmax over one unit, which is always 1, so nothing would be learnt",
+            f"{subject_of(settings)} ends in a softmax over one unit, which is always 1, so nothing would be learnt",
             "use a sigmoid, or give the last layer one unit for each class",
         )
 

@@ -53,7 +53,7 @@ def _named_loss(compiled: Loss | None, settings: OutputSettings) -> tuple[Loss, 
     return loss, [replaced]
 
 
-def _subject(settings: OutputSettings) -> str:
+def subject_of(settings: OutputSettings) -> str:
     return f"the output {quoted(settings.name)}" if settings.name else "the model"
 
 
@@ -63,7 +63,7 @@ def _refuse_other_activation(loss: Loss, settings: OutputSettings, last_op: str)
     fitting, other_loss = ("Sigmoid", "categorical") if is_binary else ("Softmax", "binary")
     if last_op in PROBABILITY_OPS and last_op != fitting:
         raise InputError.of(
-            f"{_subject(settings)} ends in a {last_op.lower()}, but {loss.name} is for a {fitting.lower()}, "
+            f"{subject_of(settings)} ends in a {last_op.lower()}, but {loss.name} is for a {fitting.lower()}, "
             "and Keras's back ends compute different losses for that pair",
             f"end it in a {fitting.lower()}, or use {other_loss}_crossentropy",
             field=settings.field("loss"),
@@ -74,7 +74,7 @@ def _takes_logits(
     stated: bool | None, settings: OutputSettings, last_op: str, warnings: list[Diagnostic]
 ) -> bool:
     field = settings.field("from_logits")
-    subject = _subject(settings)
+    subject = subject_of(settings)
     if stated and last_op in PROBABILITY_OPS:
         # Keras, too, then takes the logits from before the activation.
         source = (

@@ -1,7 +1,6 @@
 """Reads a Keras 3 .keras file, and writes it again with other weights."""
 
 import functools
-import itertools
 import json
 import pathlib
 import shutil
@@ -18,12 +17,11 @@ from task_builder.models import containers, weights
 from task_builder.models.formats import Format
 from task_builder.models.keras.keras2.precision import policy_warnings
 from task_builder.models.keras.keras3.adapters import adapted_layers
-from task_builder.models.keras.keras3.building import IDF_WEIGHTS, Builder
+from task_builder.models.keras.keras3.building import IDF_WEIGHTS, Builder, stored_value, weight_positions
 from task_builder.models.keras.keras3.values import release_of
 from task_builder.models.keras.tracing import KerasSource, finalize_layers
 from task_builder.models.losses import known
 from task_builder.models.saving import Origin
-from task_builder.models.vocabularies import task_weights
 
 _KEPT_MEMBERS = (containers.METADATA_MEMBER, containers.CONFIG_MEMBER)
 _LAYOUT_FILE = "keras3/layout.json"
@@ -72,18 +70,14 @@ def _assign(variables: Mapping[str, tf.Variable], entries: Mapping[str, Any]) ->
     if unused := sorted(stored - variables.keys()):
         raise ValueError(f"its weights file has {unused[0]!r}, which no layer uses")
     for name, variable in variables.items():
-        if entries[name].shape != tuple(variable.shape):
-            raise ValueError(
-                f"{name!r} has the shape {entries[name].shape}, where its layer needs {variable.shape}"
-            )
-        variable.assign(entries[name][()].astype(variable.dtype.as_numpy_dtype))
+        variable.assign(stored_value(name, entries[name], variable))
 
 
 def _layout(
     model: tf.keras.Model, variables: Mapping[str, tf.Variable], entries: Mapping[str, Any]
 ) -> dict[str, Any]:
     """Describes the weights file without its arrays, so that a bundle holds the weights only once."""
-    positions = {id(weight): index for index, weight in enumerate(itertools.chain(*task_weights(model)))}
+    positions = weight_positions(model)
     adapted = {id(layer.frozen_matrix): layer for layer in adapted_layers(model)}
     layout: dict[str, Any] = {}
     for name, entry in entries.items():

@@ -1,6 +1,7 @@
 """Builds the Keras 2 twin of a Keras 3 model, and finds each of its weights in the weights file."""
 
 import collections
+import itertools
 import json
 import pathlib
 import re
@@ -19,6 +20,7 @@ from task_builder.models.keras.keras3.layers import scope_name
 from task_builder.models.keras.keras3.running import Run, Value
 from task_builder.models.keras.keras3.values import Release
 from task_builder.models.keras.keras3.wiring import Item, Network
+from task_builder.models.vocabularies import task_weights
 from task_builder.support.diagnostics import Diagnostic, InputError
 
 _MODELS = {"Functional": wiring.functional, "Sequential": wiring.sequential}
@@ -171,6 +173,17 @@ class Builder:
             self.assets.get(names[0]),
             None if idf_weights is None else idf_weights[()],
         )
+
+
+def stored_value(path: str, dataset: Any, variable: tf.Variable) -> np.ndarray:
+    if dataset.shape != tuple(variable.shape):
+        raise ValueError(f"{path!r} has the shape {dataset.shape}, where its layer needs {variable.shape}")
+    return dataset[()].astype(variable.dtype.as_numpy_dtype)
+
+
+def weight_positions(model: tf.keras.Model) -> dict[int, int]:
+    """By a variable's id: its place among the task's weights, with the trainable ones first."""
+    return {id(weight): index for index, weight in enumerate(itertools.chain(*task_weights(model)))}
 
 
 def _identity(item: Item) -> str:

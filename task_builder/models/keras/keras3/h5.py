@@ -3,7 +3,6 @@
 It has the configuration of a .keras file without the modules, and one list of weights for each outermost layer.
 """
 
-import itertools
 import json
 import pathlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,11 +17,10 @@ from task_builder.models.formats import Format
 from task_builder.models.keras.keras2.precision import policy_warnings
 from task_builder.models.keras.keras3 import values
 from task_builder.models.keras.keras3.adapters import adapted_layers
-from task_builder.models.keras.keras3.building import Builder
+from task_builder.models.keras.keras3.building import Builder, stored_value, weight_positions
 from task_builder.models.keras.tracing import KerasSource, finalize_layers
 from task_builder.models.losses import known
 from task_builder.models.saving import Origin
-from task_builder.models.vocabularies import task_weights
 from task_builder.support.diagnostics import InputError
 
 _LAYOUT_FILE = "keras3/h5_layout.json"
@@ -98,11 +96,7 @@ def _weight_paths(
 def _assign(file: h5py.File, variables: Mapping[str, tf.Variable]) -> None:
     first_paths: dict[int, str] = {}
     for path, variable in variables.items():
-        if file[path].shape != tuple(variable.shape):
-            raise ValueError(
-                f"{path!r} has the shape {file[path].shape}, where its layer needs {variable.shape}"
-            )
-        value = file[path][()].astype(variable.dtype.as_numpy_dtype)
+        value = stored_value(path, file[path], variable)
         # Only its name shows that a layer is shared between inner models.
         first = first_paths.setdefault(id(variable), path)
         if first != path and not np.array_equal(variable.numpy(), value):
@@ -116,7 +110,7 @@ def _assign(file: h5py.File, variables: Mapping[str, tf.Variable]) -> None:
 
 def _layout(file: h5py.File, model: tf.keras.Model, variables: Mapping[str, tf.Variable]) -> dict[str, Any]:
     """The file without its arrays. The optimizer's are left out, so that it starts afresh."""
-    positions = {id(weight): index for index, weight in enumerate(itertools.chain(*task_weights(model)))}
+    positions = weight_positions(model)
     groups = ["/", _WEIGHTS, *(f"{_WEIGHTS}/{name}" for name in file[_WEIGHTS])]
     return {
         "attributes": {name: _attributes(file[name]) for name in groups},
