@@ -11,7 +11,7 @@ import { isCount, readTerms } from "./terms.js";
 import { resultOf } from "./uploads.js";
 import { between, sleep, unlessAborted } from "./waiting.js";
 
-/** @import { Access } from "./connection.js" */
+/** @import { Access, Fields } from "./connection.js" */
 /** @import { Listener } from "./events.js" */
 /** @import { Invitation, PrivacyRecord } from "./limits.js" */
 /** @import { ProgramFiles } from "./loaded.js" */
@@ -21,6 +21,7 @@ import { between, sleep, unlessAborted } from "./waiting.js";
 
 const PHASES = ["training", "evaluation"];
 const RECHECK_SECONDS = 5; // Of the app's conditions.
+const MOST_RESENDS = 3;
 
 /**
  * @typedef {object} Parts
@@ -244,7 +245,7 @@ export class Participant {
   async #round(job, signal) {
     const { record, tell } = this.#parts;
     const phases = await record.openPhases(job.terms, [...job.offers.keys()]);
-    // Asked before a result is sent again too, so that a large one is not sent after its round has closed.
+    // Asked before a lost result is sent again too, so that a large one is not sent after its round.
     const task = await this.#connection.post(
       "task",
       { job_id: job.id, phases },
@@ -266,9 +267,28 @@ export class Participant {
       throw new Interrupted(`this device declines round ${round}: ${failure.message}`);
     }
     const fields = { job_id: job.id, task_id, task_name: phase, cookie, result };
-    const { status } = await this.#connection.post("result", fields, signal, this.#requireConsent);
+    const { status } = await this.#send(fields, signal);
     tell({ type: "result", phase, round, taken: status === "OK" });
     return status === "DONE";
+  }
+
+  /**
+   * A result that is told to come back does so with no poll, which might be shed until after the round's deadline.
+   * @param {Fields} fields
+   * @param {AbortSignal} signal
+   */
+  async #send(fields, signal) {
+    for (let resends = 0; ; resends++) {
+      try {
+        return await this.#connection.post("result", fields, signal, this.#requireConsent);
+      } catch (failure) {
+        const mayResend = failure instanceof Interrupted && failure.status === "RETRY";
+        if (!mayResend || resends === MOST_RESENDS) throw failure;
+        const seconds = failure.pause(0);
+        this.#parts.tell({ type: "waiting", seconds, reason: failure.message });
+        await sleep(seconds, signal);
+      }
+    }
   }
 
   /**

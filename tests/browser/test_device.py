@@ -13,6 +13,7 @@ import pytest
 from task_builder import DeviceClient
 from task_builder.support.toolchain.browser import PACKAGES
 from tests import builds
+from tests.browser.mock_gateway import WAIT
 from tests.chromium import client_page
 from tests.runtime.edge.tree import Tree, bundle, token, until
 
@@ -155,6 +156,32 @@ def test_it_heeds_proxies_and_doubts_the_token_function(gateway, new_tab, progra
     assert 100 <= first <= 120 and 200 <= second <= 240
     hanging = "{ ...defaults, token: () => new Promise(() => {}), signal: AbortSignal.timeout(50) }"
     assert tab.run(f"joinTask({hanging}).catch(String)").startswith("TimeoutError")
+
+
+@pytest.mark.parametrize(("refusals", "expected"), [(3, ["result"] * 4), (4, ["result"] * 4 + ["task"])])
+def test_a_result_that_is_told_to_come_back_does_so_with_no_poll(
+    refusals, expected, gateway, new_tab, program
+):
+    gateway.offer(program)
+    gateway.invite(1, 1)
+    gateway.answers["result"].extend([lambda: WAIT] * refusals)
+    tab = new_tab().start().agree()
+    assert tab.until("result")[0]["taken"] and len(tab.events("working")) == 1
+    assert gateway.requests[gateway.requests.index("result") :][: len(expected)] == expected
+    assert all(1 <= each["seconds"] <= 1.2 for each in tab.events("waiting")[:refusals])
+
+
+def test_a_result_does_not_come_back_once_consent_is_withdrawn(gateway, new_tab, program):
+    gateway.offer(program)
+    tab, other, withdrawn = new_tab().start().agree(), new_tab(), threading.Event()
+    gateway.answers["result"].append(lambda: withdrawn.wait(60) and WAIT)
+    gateway.invite(1)
+    until(lambda: not gateway.answers["result"])
+    other.run("() => { BroadcastChannel.prototype.postMessage = () => {}; }")
+    other.start().call("setConsent", False)
+    withdrawn.set()
+    until(lambda: any("not agreed" in each["reason"] for each in tab.events("waiting")))
+    assert gateway.requests.count("result") == 1
 
 
 def test_it_recovers_when_the_webassembly_arrives_late(gateway, new_tab, program):
