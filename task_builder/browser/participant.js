@@ -193,7 +193,9 @@ export class Participant {
     for (const [phase, { files }] of offers) {
       if (this.#checked.has(phase)) continue;
       this.#checked.add(phase); // Once, or a server could time the examples as often as it liked.
-      const problem = await trainer.check({ phase, files }, signal);
+      const problem = await trainer
+        .check({ phase, files }, signal)
+        .catch((cause) => asProblem(cause, signal));
       if (problem) problems.push({ phase, ...problem });
     }
     tell({ type: "joined", phases });
@@ -310,16 +312,24 @@ export class Participant {
     const mask = terms && (await newMask(terms, phase, round));
     const work = { phase, files, broadcast, bounds: terms && terms.phases[phase].bounds, mask };
     const { result, problem } = await trainer.play(work, signal).catch(async (failure) => {
-      signal.throwIfAborted();
-      // The examples may be what ended the worker, so the server must not see a difference.
-      const reason = `this device sends zeros: ${messageOf(failure)}`;
-      const result = await resultOf(new Float32Array(uploadSize), mask);
-      return { result, problem: { reason, misfits: 0, usable: 0, sendsZeros: true } };
+      const problem = asProblem(failure, signal);
+      return { result: await resultOf(new Float32Array(uploadSize), mask), problem };
     });
     if (problem) tell({ type: "problem", phase, ...problem });
     signal.throwIfAborted();
     return record.commit(invitation, result, Boolean(hasConsent));
   }
+}
+
+/**
+ * The examples may be what ended the worker, so the server must not see a difference.
+ * @param {unknown} failure
+ * @param {AbortSignal} signal
+ */
+function asProblem(failure, signal) {
+  signal.throwIfAborted();
+  const reason = `this device sends zeros: ${messageOf(failure)}`;
+  return { reason, misfits: 0, usable: 0, sendsZeros: true };
 }
 
 /**
