@@ -1,6 +1,6 @@
 /** Turns raw values into a model's input, as runtime/raw_columns.py does. docs/columns.md gives the steps. */
 
-import { DeviceError } from "./errors.js";
+import { DeviceError, shown } from "./errors.js";
 
 /**
  * @typedef {object} RawColumn
@@ -60,10 +60,9 @@ function valuesOf(column, rows) {
   return Array.from(rows[name], (value, number) => {
     const read = kind === "number" ? asNumber(value) : canonical(value);
     if (read === null) {
-      const shown = typeof value === "string" ? JSON.stringify(value) : String(value);
       const wanted = kind === "number" ? "finite numbers" : "text, or plain numbers";
       throw new DeviceError(
-        `example ${number} has ${shown.slice(0, 100)} in the column '${name}', which takes ${wanted}`,
+        `example ${number} has ${shown(value)} in the column '${name}', which takes ${wanted}`,
       );
     }
     return typeof read === "number" ? ofNumber(column, read) : ofText(column, places, read);

@@ -195,6 +195,11 @@ export class Connection {
   }
 }
 
+/** @param {boolean} holds */
+export function requireProtocol(holds) {
+  if (!holds) throw new DeviceError("the server's answer is not in the protocol");
+}
+
 /** @param {Fields} fields */
 function bodyOf({ result, ...others }) {
   const text = JSON.stringify(others);

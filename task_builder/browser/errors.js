@@ -10,3 +10,8 @@ export class Refused extends DeviceError {}
 export function messageOf(failure) {
   return failure instanceof Error ? failure.message : String(failure);
 }
+
+/** @param {unknown} value Of an example, for a message. */
+export function shown(value) {
+  return (typeof value === "string" ? JSON.stringify(value) : String(value)).slice(0, 100);
+}

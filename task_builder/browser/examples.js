@@ -1,7 +1,7 @@
 /** Checks an app's examples against a manifest, and flattens them into the arrays that a program takes. */
 
 import { prepare } from "./columns.js";
-import { DeviceError } from "./errors.js";
+import { DeviceError, shown } from "./errors.js";
 import { applyVocabulary, UnknownToken } from "./vocabulary.js";
 
 /** @import { Feature, Manifest } from "./manifest.js" */
@@ -108,8 +108,9 @@ function numbered(label, number, classNames, rowSize) {
   if (typeof label !== "string") return label;
   const index = classNames.indexOf(label);
   if (index < 0) {
-    const shown = JSON.stringify(label).slice(0, 100);
-    throw new DeviceError(`example ${number} has the label ${shown}, which names none of the task's classes`);
+    throw new DeviceError(
+      `example ${number} has the label ${shown(label)}, which names none of the task's classes`,
+    );
   }
   return rowSize === 1 ? index : classNames.map((_, each) => Number(each === index));
 }
@@ -127,13 +128,11 @@ function lookedUp(title, feature, vocabulary, given) {
   requireRows(title, given, vocabulary.shape);
   const [width, rowSize] = [vocabulary.shape, feature.shape].map(sizeOf);
   const count = values.length / width;
-  const column = new (feature.dtype === "int32" ? Int32Array : Float32Array)(count * rowSize);
+  const column = zerosFor(feature, count * rowSize);
   for (let number = 0; number < count; number++) {
     /** @type {(value: unknown, why: string) => DeviceError} */
-    const refusal = (value, why) => {
-      const shown = typeof value === "string" ? JSON.stringify(value) : String(value);
-      return new DeviceError(`example ${number} has ${shown.slice(0, 100)} in ${title}, ${why}`);
-    };
+    const refusal = (value, why) =>
+      new DeviceError(`example ${number} has ${shown(value)} in ${title}, ${why}`);
     const texts = values.slice(number * width, (number + 1) * width).map((value) => {
       const text = asText(value, vocabulary.takes);
       if (text === null) throw refusal(value, `which takes ${vocabulary.takes === "string" ? TEXT : WHOLE}`);
@@ -246,6 +245,14 @@ function isNumber(value) {
  */
 export function isList(value) {
   return Array.isArray(value) || (ArrayBuffer.isView(value) && "length" in value);
+}
+
+/**
+ * @param {Feature} feature
+ * @param {number} length
+ */
+export function zerosFor({ dtype }, length) {
+  return dtype === "int32" ? new Int32Array(length) : new Float32Array(length);
 }
 
 /** @param {number[]} shape */

@@ -1,6 +1,6 @@
 /** Keeps the newest released model of one population, in memory and in the browser's storage. */
 
-import { Connection, Interrupted } from "./connection.js";
+import { Connection, Interrupted, requireProtocol } from "./connection.js";
 import { resultOfRequest } from "./database.js";
 import { DeviceError, messageOf } from "./errors.js";
 import { bytesOf, requireProgram } from "./hashing.js";
@@ -129,7 +129,7 @@ export class ModelCache {
   async #update() {
     const answer = await this.#connection.post("model", { job_name: this.#population }, this.#signal);
     const { job_id: jobId, round } = answer;
-    if (!isCount(round)) throw new DeviceError("the server's answer is not in the protocol");
+    requireProtocol(isCount(round));
     const old = this.#model;
     // A gateway may lag behind the last one. But if every answer is older, the task has started again.
     this.#olderOffers = old && old.jobId === jobId && round < old.round ? this.#olderOffers + 1 : 0;

@@ -1,6 +1,6 @@
 /** One device's side of the protocol: poll, keep the limits, report, and carry on after a lost connection. */
 
-import { Connection, Interrupted } from "./connection.js";
+import { Connection, Interrupted, requireProtocol } from "./connection.js";
 import { DeviceError, messageOf, Refused } from "./errors.js";
 import { bytesOf } from "./hashing.js";
 import { isSigned, signingKeys } from "./keys.js";
@@ -343,11 +343,6 @@ function requireAgreement(terms, phase, { upload_encoding: encoding, upload }) {
     ? encoding === MASKED && runs.reduce((sum, { size }) => sum + size, 0) === upload.size
     : encoding !== MASKED;
   if (!agree) throw new DeviceError("the task's terms and its program disagree about secure aggregation");
-}
-
-/** @param {boolean} holds */
-function requireProtocol(holds) {
-  if (!holds) throw new DeviceError("the server's answer is not in the protocol");
 }
 
 /** @param {unknown} value */

@@ -1,5 +1,6 @@
 /** The three calls of a device program, over one device's examples. */
 
+import { zerosFor } from "./examples.js";
 import { yieldToEvents } from "./waiting.js";
 
 /** @import { Column } from "./examples.js" */
@@ -38,7 +39,7 @@ export async function playRound(manifest, program, broadcast, { columns, count }
  * @param {number} size
  */
 function padded({ feature, values, rowSize }, start, size) {
-  const batch = new (feature.dtype === "int32" ? Int32Array : Float32Array)(size * rowSize);
+  const batch = zerosFor(feature, size * rowSize);
   batch.set(values.subarray(start * rowSize, (start + size) * rowSize));
   return batch;
 }

@@ -1,7 +1,7 @@
 /** Reads examples one at a time, so that one which does not fit costs only itself. */
 
 import { DeviceError } from "./errors.js";
-import { isList, readExamples, sizeOf } from "./examples.js";
+import { isList, readExamples, sizeOf, zerosFor } from "./examples.js";
 
 /** @import { Column, Example, Examples, Inputs } from "./examples.js" */
 
@@ -41,7 +41,7 @@ export function usableRows(manifest, examples) {
   const columns = (rows[0] ?? []).map(({ feature, rowSize }) => ({
     feature,
     rowSize,
-    values: new (feature.dtype === "int32" ? Int32Array : Float32Array)(count * rowSize),
+    values: zerosFor(feature, count * rowSize),
   }));
   for (const [number, row] of rows.entries()) {
     columns.forEach(({ values, rowSize }, place) => values.set(row[place].values, number * rowSize));
