@@ -45,7 +45,7 @@ _AWAY_SECONDS = 300
 _LAG_SECONDS = 2 * SILENCE_SECONDS + 2  # `status` may name a leaf for this long after it has stopped.
 
 
-def build(folder: pathlib.Path, rounds: int = ROUNDS) -> None:
+def build(folder: pathlib.Path) -> None:
     """Two tasks: `noised`, and `exact`, whose weights count its results."""
     import tensorflow as tf
 
@@ -53,7 +53,7 @@ def build(folder: pathlib.Path, rounds: int = ROUNDS) -> None:
     model.compile(loss=tf.keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     for name, noise in (("noised", "type: BLT"), ("exact", "type: FIXED_GAUSSIAN noise_multiplier: 0")):
         (spec := folder / f"{name}.textproto").write_text(
-            _SPEC.format(name=name, gap=GAP, rounds=rounds, goal=GOAL, noise=noise)
+            _SPEC.format(name=name, gap=GAP, rounds=ROUNDS, goal=GOAL, noise=noise)
         )
         options = task_builder.Options(targets=["edge"], skip_dp_check=name == "exact")
         task_builder.build(spec, options, model=model, output_dir=folder / name)
@@ -173,8 +173,9 @@ def _results_applied(task: Task) -> int:
     return round(-float(trainable(weights_of(state))["trainable/0"].mean()) * GOAL / swarm.STEP)
 
 
-async def _play(running: Running, bundles: pathlib.Path, scene: str, with_both: bool) -> None:
-    tasks = [running.upload(bundles / name) for name in ("noised", "exact")[: 1 + with_both]]
+async def _play(running: Running, bundles: pathlib.Path, scene: str) -> None:
+    counts_results = scene in ("none", "gateway")
+    tasks = [running.upload(bundles / name) for name in ("noised", "exact")[: 1 + counts_results]]
     swarms = [Swarm(running, task, renews_tokens=True, working_seconds=2) for task in tasks]
     async with contextlib.AsyncExitStack() as stack, asyncio.TaskGroup() as group:
         for each in swarms:
@@ -192,7 +193,7 @@ async def _play(running: Running, bundles: pathlib.Path, scene: str, with_both: 
             f"{task.rules.name}: {invited} invitations, {taken} results taken, {each.unanswered} requests unanswered"
         )
         assert not each.unanswered
-        if scene in ("none", "gateway"):
+        if counts_results:
             # A kill may lose the answer, though not the result.
             assert taken >= invited - (scene == "gateway") * GOAL
             assert task.rules.terms or _results_applied(task) == invited
@@ -203,13 +204,13 @@ async def _play(running: Running, bundles: pathlib.Path, scene: str, with_both: 
     assert "eyJ" not in logs and "device-" not in logs
 
 
-def play(bundles: pathlib.Path, scene: str, folder: pathlib.Path, *, with_both: bool) -> None:
+def play(bundles: pathlib.Path, scene: str, folder: pathlib.Path) -> None:
     folder.mkdir(exist_ok=True)
     os.chdir(folder)
     os.environ["XDG_STATE_HOME"] = str(folder)
     try:
         with swarm.deployed(folder / "deployment", inviting_timeout=1, device_timeout=20) as running:
-            asyncio.run(_play(running, bundles, scene, with_both))
+            asyncio.run(_play(running, bundles, scene))
     finally:
         print((folder / "deployment/root/state/watch.log").read_text())
 
@@ -225,7 +226,6 @@ def main(scenes: list[str]) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--play"]:
-        both = sys.argv[3] in ("none", "gateway")
-        play(pathlib.Path(sys.argv[2]), sys.argv[3], pathlib.Path(sys.argv[4]), with_both=both)
+        play(pathlib.Path(sys.argv[2]), sys.argv[3], pathlib.Path(sys.argv[4]))
     else:
         main(sys.argv[1:])
