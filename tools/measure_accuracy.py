@@ -72,8 +72,7 @@ class Plan:
         return 100 * metrics.get(f"{name}_exact", metrics[name])[-1][1]
 
     def held_out(self, bundle: task_builder.Bundle, seeds: tuple[int, ...]) -> str:
-        found = [self.accuracy(bundle, seed, "data/held_out.npz") for seed in seeds]
-        return f"{statistics.mean(found):.1f}% ({min(found):.1f} to {max(found):.1f})"
+        return spread([self.accuracy(bundle, seed, "data/held_out.npz") for seed in seeds])
 
 
 def compare(plan: Plan, epsilon: float, mechanism: str) -> list[str]:
@@ -113,6 +112,11 @@ def print_secure_aggregation(plan: Plan, scratch: pathlib.Path) -> None:
             }}"""
         found = (plan.held_out(plan.build(changes + more), SEEDS) for more in ("", secure))
         print_row(str(epsilon), f"{goal:,}", *found)
+
+
+def spread(found: list[float]) -> str:
+    mean = f"{statistics.mean(found):.1f}%"
+    return f"{mean} ({min(found):.1f} to {max(found):.1f})" if len(found) > 1 else mean
 
 
 def print_row(*cells: str) -> None:

@@ -16,7 +16,7 @@ import task_builder
 from task_builder.spec.text.reading import read_spec
 from task_builder.targets.nvflare.job import settings
 from tools.isolation import run_isolated
-from tools.measure_accuracy import PLANS, print_header, print_row
+from tools.measure_accuracy import PLANS, print_header, print_row, spread
 
 SITES, RUNS, SEEDS = 6, 5, 20
 _RATE = "federated_learning {{ learning_process {{ client_learning_rate: {} }} }}"
@@ -79,10 +79,6 @@ class Hospitals:
             sys.exit((folder / "log").read_text()[-3000:])
         (checkpoint,) = folder.glob(f"run/server/tasks/*/*/round_{bundle.report.task.rounds:06d}.ckp")
         return self.accuracy(bundle, checkpoint, "evaluation")
-
-
-def spread(found: Sequence[float]) -> str:
-    return f"{statistics.mean(found):.1f}% ({min(found):.1f} to {max(found):.1f})"
 
 
 def main() -> None:

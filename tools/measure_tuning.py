@@ -5,7 +5,6 @@ import json
 import os
 import pathlib
 import runpy
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,7 +14,7 @@ import task_builder
 from task_builder.runtime.round.kernels import set_tensorflow_defaults
 from task_builder.spec.text.editing import edited
 from task_builder.spec.text.reading import read_spec
-from tools.measure_accuracy import PLANS, print_header, print_row
+from tools.measure_accuracy import PLANS, print_header, print_row, spread
 
 OFF = 30
 DIRECTIONS = ((1, 1, 1), (-1, -1, -1), (-1, 1, 1), (1, -1, -1))  # Up or down, for each of SETTINGS.
@@ -66,7 +65,7 @@ def simulated(
             seed=seed, cohort=cohort, eval_data=held_out, run_dir=scratch / str(seed)
         )
         found.append(100 * task_builder.simulate(bundle, data, run).metrics[ACCURACY][-1][1])
-    return f"{statistics.mean(found):.1f}%" + f" ({min(found):.1f} to {max(found):.1f})" * (len(found) > 1)
+    return spread(found)
 
 
 def digits(folder: pathlib.Path) -> None:

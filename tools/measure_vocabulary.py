@@ -12,8 +12,9 @@ import tempfile
 import task_builder
 from task_builder.runtime.round.kernels import set_tensorflow_defaults
 from task_builder.spec.statistics import read_statistics
+from tools.measure_accuracy import PLANS
 
-PLAN = pathlib.Path(__file__).parents[1] / "plans/keyboard"
+PLAN = PLANS / "keyboard"
 
 
 def main(play: pathlib.Path, folder: pathlib.Path) -> None:
