@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from task_builder.api.check import Options as Options
     from task_builder.api.check import check as check
     from task_builder.api.deploy import Deployment as Deployment
-    from task_builder.api.deploy import DeployOptions as DeployOptions
     from task_builder.api.deploy import deploy as deploy
+    from task_builder.api.deploy.options import DeployOptions as DeployOptions
     from task_builder.api.export import export as export
     from task_builder.api.keyholder import Keyholder as Keyholder
     from task_builder.api.plan import plan as plan
@@ -66,7 +66,7 @@ _MODULES = {
     "ApproveOptions": "api.approve",
     "Audit": "report.sections.canaries",
     "Bundle": "bundle.reading",
-    "DeployOptions": "api.deploy",
+    "DeployOptions": "api.deploy.options",
     "Deployment": "api.deploy",
     "DeviceClient": "runtime.device.client",
     "DeviceError": "runtime.device.manifest",
