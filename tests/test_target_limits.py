@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import task_builder
 from task_builder import InputError
-from task_builder.api.starter import starter_spec
+from task_builder.api.starter.spec import starter_spec
 from task_builder.compiler.graph.internals import GraphDef
 from task_builder.compiler.litert import blame, tflite
 from task_builder.runtime.round import graphs

@@ -1,8 +1,8 @@
 import pytest
 import tensorflow as tf
 
-from task_builder.api.starter import starter_spec
-from task_builder.api.starter_data import DataRequest
+from task_builder.api.starter.spec import starter_spec
+from task_builder.api.starter.table import DataRequest
 from task_builder.models.loading import load_model
 from task_builder.models.metrics.fitting import fit_metrics
 from task_builder.spec.resolve.options import ResolveOptions

@@ -5,7 +5,8 @@ import functools
 import pytest
 import tensorflow as tf
 
-from task_builder.api.starter_data import DataRequest, data_lines, try_reading
+from task_builder.api.starter.given_model import data_lines, try_reading
+from task_builder.api.starter.table import DataRequest
 from task_builder.models.data_fit import check_data_fit
 from task_builder.models.loading import load_model
 from task_builder.runtime.data_settings import DataSettings

@@ -13,7 +13,7 @@ import pytest
 import task_builder
 from task_builder import InputError, TuneOptions, cli
 from task_builder.api import plan as planning
-from task_builder.api import starter
+from task_builder.api.starter import spec as starter
 from task_builder.bundle.manifest import content_hash
 from tests import builds
 from tests.namespace import run_isolated

@@ -93,9 +93,9 @@ def run(flags: argparse.Namespace, console: Console) -> None:
         )
     toolchain.ensure_tff(console.progress)
     console.progress("Reading the table" if new_model else "Loading the model")
-    from task_builder.api.starter import made_model, starter_spec
-    from task_builder.api.starter_data import DataRequest
-    from task_builder.api.starter_sites import Study, with_people
+    from task_builder.api.starter.sites import Study, with_people
+    from task_builder.api.starter.spec import made_model, starter_spec
+    from task_builder.api.starter.table import DataRequest
 
     ignored, classes = (
         [name for name in each.split(",") if name.strip()]

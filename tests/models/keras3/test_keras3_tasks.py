@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import task_builder
-from task_builder.api.starter import starter_spec
+from task_builder.api.starter.spec import starter_spec
 from task_builder.bundle.contents import initial_weights, read_round
 from task_builder.models.loading import load_model
 from task_builder.runtime.data import encode_examples

@@ -12,18 +12,13 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from task_builder.api.starter_data import (
-    GUESS,
+from task_builder.api.starter.lines import GUESS, OR_PUBLIC, DataLines, data_block, listing, person_lines
+from task_builder.api.starter.table import (
     LABEL_NAMES,
-    OR_PUBLIC,
-    DataLines,
     DataRequest,
     client_source,
-    data_block,
-    listing,
     outcome_share,
     person_index,
-    person_lines,
     stated_column,
     surveyed,
     usual_clients,

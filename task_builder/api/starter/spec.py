@@ -12,9 +12,11 @@ from collections.abc import Callable, Iterator, Mapping
 
 from google.protobuf import text_encoding
 
-from task_builder.api.starter_data import DataLines, DataRequest, data_block, data_lines, try_reading
-from task_builder.api.starter_model import starter_model
-from task_builder.api.starter_sites import TEMPLATE, SiteLines, Study
+from task_builder.api.starter.given_model import data_lines, try_reading
+from task_builder.api.starter.lines import DataLines, data_block
+from task_builder.api.starter.new_model import starter_model
+from task_builder.api.starter.sites import TEMPLATE, SiteLines, Study
+from task_builder.api.starter.table import DataRequest
 from task_builder.models.keras.keras3 import adapters
 from task_builder.models.loading import load_model
 from task_builder.models.losses.known import LOGIT_OPS, LOSSES, PROBABILITY_OPS

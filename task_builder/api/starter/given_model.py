@@ -1,142 +1,33 @@
-"""Guesses a spec's `data` block and class names from a table, for the user to check.
-
-A spec is published with its task. So unless the table is public, the spec gets only its columns' names.
-"""
+"""For a model and a table: guesses the spec's `data` block and class names, for the user to check."""
 
 import dataclasses
 import math
-import os
-import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from task_builder.api.starter_cells import rows_of
+from task_builder.api.starter.lines import GUESS, OR_PUBLIC, DataLines, data_block, listing, person_lines
+from task_builder.api.starter.table import (
+    CLIENT_NAMES,
+    LABEL_NAMES,
+    DataRequest,
+    client_source,
+    outcome_share,
+    person_index,
+    stated_column,
+    surveyed,
+    usual_clients,
+)
 from task_builder.models.features import weight_feature
 from task_builder.models.model import Model
 from task_builder.models.scoring import Output
 from task_builder.runtime.data import DataError, Split, open_clients
-from task_builder.runtime.data.cells import is_missing
-from task_builder.runtime.data.columns import USUAL_CLIENT_NAME, USUAL_LABEL_NAMES, USUAL_WEIGHT_NAMES
+from task_builder.runtime.data.columns import USUAL_LABEL_NAMES, USUAL_WEIGHT_NAMES
 from task_builder.runtime.data.errors import spec_string
-from task_builder.runtime.data.numerals import is_number
-from task_builder.runtime.data.survey import Column, Survey, survey
+from task_builder.runtime.data.survey import Column, Survey
 from task_builder.runtime.data_settings import folded
-from task_builder.runtime.raw_columns import canonical
 from task_builder.runtime.schema import Feature
 from task_builder.spec.resolve.data import data_settings
 from task_builder.spec.text.reading import parse_spec
 from task_builder.support.diagnostics import Diagnostic, InputError, printable, warning
-
-LABEL_NAMES = (*USUAL_LABEL_NAMES, "class", "outcome")
-CLIENT_NAMES = [
-    f"{owner}{ending}"
-    for owner in (USUAL_CLIENT_NAME, "user", "device", "site", "hospital", "patient", "subject", "writer")
-    for ending in ("", "_id")
-]
-SITE_NAMES = [
-    f"{owner}{ending}"
-    for owner in (USUAL_CLIENT_NAME, "site", "hospital", "clinic", "centre", "center", "institution")
-    for ending in ("", "_id", "_name")
-]
-OR_PUBLIC = "or, if the table may be published, run init again with --public_data"
-GUESS = "  # A guess: check it."
-
-
-@dataclasses.dataclass(frozen=True)
-class DataRequest:
-    path: str | os.PathLike[str]
-    label_column: str = ""
-    client_column: str = ""
-    encoding: str | None = None
-    is_public: bool = False
-    ignore_columns: Sequence[str] = ()
-    class_names: Sequence[str] = ()  # For a starter model.
-    is_for_sites: bool = False
-    person_column: str = ""
-    is_person_guessed: bool = False
-    outcome_share: float | None = None  # As the user states it.
-
-
-@dataclasses.dataclass(frozen=True)
-class DataLines:
-    # For its block in `model`.
-    by_output: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
-    block: str = ""
-    to_state: Sequence[Diagnostic] = ()  # What the table needs, and the spec may not take from it.
-    # For a label that is a number, in place of the usual ones.
-    learning_rate: float | None = None
-    metrics_cap: float | None = None  # It fits only the loss, so the spec then asks for no other metric.
-    client_column: str | None = None  # Empty if each file is a client.
-    label_column: str = ""
-    columns: int = 0  # The raw ones of a starter model.
-    outcome_share: float | None = None
-
-
-def surveyed(
-    request: DataRequest, features: Sequence[Feature], labels: Sequence[Feature] = ()
-) -> Survey | None:
-    """None for TFRecord files. `features` are the model's, if there is one."""
-    stated = [name for name in (request.label_column, request.client_column, request.person_column) if name]
-    try:
-        table = survey(
-            request.path, request.encoding, [*stated, *(each.name for each in labels), *LABEL_NAMES]
-        )
-    except DataError as problem:
-        raise InputError.of(str(problem)) from None
-    known = [*(feature.name for feature in features), *LABEL_NAMES]
-    if table and not (request.is_public or _has_header(table, stated, known)):
-        message = "what was read as the columns' names may be a row of data, which must not get into the spec"
-        help = "add a header; if there is one, name a column with --label_column or --client_column"
-        raise InputError.of(message, help, at=request.path)
-    for name in request.ignore_columns:
-        if table and not table.header.matches(name):
-            raise InputError.of(table.header.lacks(name), "correct --ignore_columns", at=request.path)
-    return table
-
-
-def stated_column(table: Survey, request: DataRequest, flag: str) -> int:
-    try:
-        return table.header.require(getattr(request, flag), f"correct --{flag}")
-    except DataError as problem:
-        raise InputError.of(f"{request.path}: {problem}") from None
-
-
-def usual_clients(table: Survey, request: DataRequest) -> Sequence[str]:
-    """Where each file is a client, a column of patients or users lies within the clients."""
-    if table.has_own_clients:
-        return [USUAL_CLIENT_NAME]
-    return SITE_NAMES if request.is_for_sites else CLIENT_NAMES
-
-
-def person_index(table: Survey, request: DataRequest) -> int | None:
-    return stated_column(table, request, "person_column") if request.person_column else None
-
-
-def person_lines(table: Survey, request: DataRequest) -> Iterator[str]:
-    if (index := person_index(table, request)) is not None:
-        name = spec_string(table.columns[index].name)
-        yield f"person_column: {name}{GUESS if request.is_person_guessed else ''}"
-
-
-def client_source(table: Survey, request: DataRequest, client: int | None) -> str | None:
-    """For DataLines.client_column."""
-    if client is not None:
-        return table.columns[client].name
-    return "" if os.path.isdir(request.path) else None
-
-
-def outcome_share(request: DataRequest, label: Column, classes: Sequence[str]) -> float | None:
-    """That of the second of two classes, if it is stated or may be taken from the table."""
-    if request.outcome_share or not (request.is_public and request.is_for_sites and len(classes) == 2):
-        return request.outcome_share
-    labels = [canonical(text) for _, text in rows_of(request.path, request.encoding, [label.name]) if text]
-    share = labels.count(canonical(classes[1])) / max(len(labels), 1)
-    # Two digits of the rarer class's.
-    return round(share, 1 - math.floor(math.log10(min(share, 1 - share)))) if 0 < share < 1 else None
-
-
-def data_block(lines: Iterable[str]) -> str:
-    body = textwrap.indent("\n".join(lines), "  ")
-    return f"\n# How a table becomes examples.\ndata {{\n{body}\n}}\n"
 
 
 def data_lines(model: Model, request: DataRequest) -> DataLines:
@@ -160,28 +51,6 @@ def data_lines(model: Model, request: DataRequest) -> DataLines:
         label_column=table.columns[guess.label or 0].name,
         outcome_share=guess.outcome_share(),
     )
-
-
-def _has_header(table: Survey, stated: Sequence[str], known: Sequence[str]) -> bool:
-    """Whether something shows that the names are no row of data. `stated` are those that the user gave."""
-    header, names = table.header, [column.name.strip() for column in table.columns]
-    if header.lists or header.of_arrays:
-        return True
-    pairs = list(zip(names, table.columns, strict=True))
-    if any(name in (column.distinct or ()) and not is_number(name) for name, column in pairs):
-        return False
-    if any(map(header.matches, stated)):
-        return True
-    # Numbers are names only where they count the columns.
-    numbers = [name for name in names if is_number(name)]
-    if numbers and not (
-        len(numbers) > 1 and any(numbers == [str(first + i) for i in range(len(numbers))] for first in (0, 1))
-    ):
-        return False
-    words_over_numbers = [
-        name for name, column in pairs if column.is_numeric and name[:1].isalpha() and not is_missing(name)
-    ]
-    return len(words_over_numbers) > 1 or numbers == names or any(map(header.matches, known))
 
 
 def try_reading(model: Model, request: DataRequest, spec: str) -> list[Diagnostic]:
@@ -415,18 +284,3 @@ def _distinct(column: Column) -> list[str]:
     """One spelling of each value, in order. Empty if there are too many."""
     by_form = {folded(value): value for value in sorted(column.values, reverse=True)}
     return [by_form[form] for form in sorted(by_form)]
-
-
-def listing(field: str, names: Iterable[str]) -> Iterator[str]:
-    """On one line if they fit. A name is never broken."""
-    rows = [""]
-    for name in names:
-        if rows[-1] and len(rows[-1]) + len(name) > 90:
-            rows.append("")
-        rows[-1] += f"{name}, "
-    rows[-1] = rows[-1].removesuffix(", ")
-    yield from (
-        [f"{field}: [{rows[0]}]"]
-        if len(rows) == 1
-        else [f"{field}: [", *(f"  {row.rstrip()}" for row in rows), "]"]
-    )

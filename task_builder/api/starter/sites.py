@@ -6,8 +6,8 @@ import re
 import string
 from collections.abc import Iterator, Mapping
 
-from task_builder.api.starter_cells import rows_of
-from task_builder.api.starter_data import OR_PUBLIC, DataLines, DataRequest, stated_column, surveyed
+from task_builder.api.starter.lines import OR_PUBLIC, DataLines
+from task_builder.api.starter.table import DataRequest, rows_of, stated_column, surveyed
 from task_builder.privacy.plan import Unit
 from task_builder.runtime.data.errors import spec_string
 from task_builder.runtime.data.survey import Survey
