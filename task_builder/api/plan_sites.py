@@ -7,7 +7,6 @@ from task_builder.api.check import Checked, Options, run_front_end
 from task_builder.api.plan_changes import changed_spec, differences, value_of
 from task_builder.report.sections.planning import Choice, Planning, Variation
 from task_builder.spec.model_noise import model_noise
-from task_builder.spec.site_steps import ENOUGH_STEPS, first_clip_norm
 from task_builder.spec.text.editing import Changes
 from task_builder.spec.text.spec import Spec
 from task_builder.support.diagnostics import InputError, Severity, error
@@ -17,6 +16,7 @@ _BATCH, _STEPS = (
 )
 _CLIP, _RATE = "differential_privacy.clip_norm", "federated_learning.learning_process.client_learning_rate"
 _BUDGET = "policies.model_release_policy"
+ENOUGH_STEPS = 100  # In a whole task. At the same total length, more of them add no noise.
 _DRAWN_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 # Drawing everyone has the least noise, and the most work. Within this of it, the smallest batch wins.
 _TIE = 1.05
@@ -84,6 +84,15 @@ def plan_sites(spec: Spec, options: Options) -> Planning:
         warnings=checked(best).warnings.found,
         changed=differences(spec.config, best),
     )
+
+
+def first_clip_norm(columns: int) -> float:
+    """For a classifier of so many raw columns, or 0 if it reads none.
+
+    A scaled number or a category adds about 1 to an input's squared norm, and so does the bias. A linear model's
+    gradient is that input times its error, so this clips an example once the error is over a half.
+    """
+    return math.sqrt(columns + 1) / 2 if columns else 1.0
 
 
 def _steps_and_clip(spec: Spec) -> dict[str, float]:

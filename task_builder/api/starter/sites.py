@@ -6,13 +6,13 @@ import re
 import string
 from collections.abc import Iterator, Mapping
 
+from task_builder.api.plan_sites import ENOUGH_STEPS, first_clip_norm
 from task_builder.api.starter.lines import OR_PUBLIC, DataLines
 from task_builder.api.starter.table import DataRequest, rows_of, stated_column, surveyed
 from task_builder.privacy.plan import Unit
 from task_builder.runtime.data.errors import spec_string
 from task_builder.runtime.data.survey import Survey
 from task_builder.spec.resolve.records import DEFAULT_MOST_ROWS, SIZE_FIELDS, site_name
-from task_builder.spec.site_steps import ENOUGH_STEPS, first_clip_norm
 from task_builder.support.diagnostics import Diagnostic, InputError, printable, quoted, warning
 
 TEMPLATE = string.Template("""\
