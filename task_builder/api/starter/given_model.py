@@ -4,12 +4,23 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 
-from task_builder.api.starter.lines import GUESS, OR_PUBLIC, DataLines, data_block, listing, person_lines
+from task_builder.api.starter.lines import (
+    CLASSES_FROM_DATA,
+    CLASSES_TO_STATE,
+    GUESS,
+    OR_PUBLIC,
+    DataLines,
+    client_lines,
+    data_block,
+    listing,
+    person_lines,
+)
 from task_builder.api.starter.table import (
     CLIENT_NAMES,
     LABEL_NAMES,
     DataRequest,
     client_source,
+    columns_named,
     outcome_share,
     person_index,
     stated_column,
@@ -85,9 +96,9 @@ class _Guess:
         self.client = (
             stated_column(table, request, "client_column") if request.client_column else self._first_of(usual)
         )
-        ids = [i for name in CLIENT_NAMES if name.endswith("_id") for i in header.matches(name)]
+        ids = columns_named(table, (name for name in CLIENT_NAMES if name.endswith("_id")))
         self._weight = self._first_of(USUAL_WEIGHT_NAMES) if model.outputs[0].loss_name else None
-        ids += [i for name in request.ignore_columns for i in header.matches(name)]
+        ids += columns_named(table, request.ignore_columns)
         taken = {self.client, self._person, self._weight, *self._named, *header.indices, *ids}
         self._free = [
             i for i, column in enumerate(self._columns) if i not in taken and not column.counts_rows
@@ -111,20 +122,14 @@ class _Guess:
 
     def label_lines(self) -> Iterator[str]:
         if self.label is not None:
-            usual = [i for name in self._usual_labels for i in self._table.header.matches(name)]
+            usual = columns_named(self._table, self._usual_labels)
             is_certain = self._request.label_column or set(usual) == {self.label}
             yield f"label_column: {self._name(self.label)}{'' if is_certain else GUESS}"
 
     def client_lines(self) -> Iterator[str]:
-        if self.client is not None:
-            yield f"client_column: {self._name(self.client)}{'' if self._request.client_column else GUESS}"
-        elif not self._table.has_own_clients:
-            # It decides whose privacy is protected, so a column that merely could be it stays a comment.
-            likely = [i for i in self._free if i not in self._inputs]
-            if self._request.is_public:
-                likely = [i for i in likely if not self._columns[i].missing]
-            yield "# Name the column that says whose example a row is, or simulate with --split."
-            yield f"# client_column: {self._name(likely[0]) if likely else spec_string('NAME')}"
+        unused = (self._columns[i] for i in self._free if i not in self._inputs)
+        likely = (column.name for column in unused if not (self._request.is_public and column.missing))
+        return client_lines(self._table, self._request, self.client, next(likely, "NAME"))
 
     def weight_lines(self) -> Iterator[str]:
         if self._weight is not None:
@@ -161,10 +166,10 @@ class _Guess:
             return
         if not self._request.is_public:
             # Not a comment: a loss would take labels such as 1 and 2 as they are. One name does not build.
-            yield "# State the label of each class, in the order of the model's outputs. They are published."
+            yield CLASSES_TO_STATE
             yield 'class_names: ["NAME"]'
         else:
-            yield "# In the order of the model's outputs. They are from your data, and are published with the task."
+            yield CLASSES_FROM_DATA
             yield from listing("class_names", map(spec_string, names))
 
     def outcome_share(self) -> float | None:
@@ -237,7 +242,7 @@ class _Guess:
             return named
         (output,) = self._model.outputs
         possible = [i for i, column in enumerate(self._columns) if _may_be_label(column, output)]
-        named_like = (i for name in LABEL_NAMES for i in self._table.header.matches(name))
+        named_like = columns_named(self._table, LABEL_NAMES)
         if likely := [i for i in named_like if i in possible and i not in self._named]:
             return likely[0]
         free = [i for i in self._free if i in possible] or self._free
@@ -258,9 +263,7 @@ class _Guess:
         return column.is_numeric != (self._model.schema.inputs[0].dtype == "string")
 
     def _first_of(self, names: Sequence[str]) -> int | None:
-        return next(
-            (i for name in names for i in self._table.header.matches(name) if i not in self._named), None
-        )
+        return next((i for i in columns_named(self._table, names) if i not in self._named), None)
 
     def _name(self, column: int) -> str:
         return spec_string(self._columns[column].name)

@@ -14,6 +14,10 @@ from task_builder.support.diagnostics import Diagnostic
 
 OR_PUBLIC = "or, if the table may be published, run init again with --public_data"
 GUESS = "  # A guess: check it."
+CLASSES_FROM_DATA = (
+    "# In the order of the model's outputs. They are from your data, and are published with the task."
+)
+CLASSES_TO_STATE = "# State the label of each class, in the order of the model's outputs. They are published."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +33,18 @@ class DataLines:
     label_column: str = ""
     columns: int = 0  # The raw ones of a starter model.
     outcome_share: float | None = None
+
+
+def client_lines(
+    table: Survey, request: DataRequest, client: int | None, likely: str = "NAME"
+) -> Iterator[str]:
+    """The client decides whose privacy is protected, so a column that is merely `likely` stays a comment."""
+    if client is not None:
+        name = spec_string(table.columns[client].name)
+        yield f"client_column: {name}{'' if request.client_column else GUESS}"
+    elif not table.has_own_clients:
+        yield "# Name the column that says whose example a row is, or simulate with --split."
+        yield f"# client_column: {spec_string(likely)}"
 
 
 def person_lines(table: Survey, request: DataRequest) -> Iterator[str]:

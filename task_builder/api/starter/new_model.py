@@ -12,11 +12,22 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from task_builder.api.starter.lines import GUESS, OR_PUBLIC, DataLines, data_block, listing, person_lines
+from task_builder.api.starter.lines import (
+    CLASSES_FROM_DATA,
+    CLASSES_TO_STATE,
+    GUESS,
+    OR_PUBLIC,
+    DataLines,
+    client_lines,
+    data_block,
+    listing,
+    person_lines,
+)
 from task_builder.api.starter.table import (
     LABEL_NAMES,
     DataRequest,
     client_source,
+    columns_named,
     outcome_share,
     person_index,
     stated_column,
@@ -127,7 +138,7 @@ class _Roles:
             stated_column(table, request, "client_column") if request.client_column else self._first(usual)
         )
         self._weight = self._first(USUAL_WEIGHT_NAMES)
-        self._ignored = {i for name in request.ignore_columns for i in table.header.matches(name)}
+        self._ignored = set(columns_named(table, request.ignore_columns))
         self._ignored.discard(person := person_index(table, request))
         taken = {self.client, person, self._weight, *self._ignored}
         free = [i for i in range(len(table.columns)) if i not in taken]
@@ -139,7 +150,7 @@ class _Roles:
             raise InputError.of(message, "give a model of your own with --saved_model", at=request.path)
 
     def _first(self, names: Sequence[str]) -> int | None:
-        return next((i for name in names for i in self._table.header.matches(name)), None)
+        return next(iter(columns_named(self._table, names)), None)
 
     def _choose_label(self, free: Sequence[int], loss: str | None) -> int:
         columns, request = self._table.columns, self._request
@@ -160,7 +171,7 @@ class _Roles:
             raise InputError.of(
                 f"{printable(what)} be the label{f' for {loss}' if loss else ''}", help, at=request.path
             )
-        named = (i for name in LABEL_NAMES for i in self._table.header.matches(name) if i in fitting)
+        named = (i for i in columns_named(self._table, LABEL_NAMES) if i in fitting)
         return next(named, fitting[-1])
 
     def _is_id(self, index: int) -> bool:
@@ -193,11 +204,7 @@ class _Roles:
 
     def lines(self) -> Iterator[str]:
         yield f"label_column: {self._name(self.label)}{'' if self._request.label_column else GUESS}"
-        if self.client is not None:
-            yield f"client_column: {self._name(self.client)}{'' if self._request.client_column else GUESS}"
-        elif not self._table.has_own_clients:
-            yield "# Name the column that says whose example a row is, or simulate with --split."
-            yield '# client_column: "NAME"'
+        yield from client_lines(self._table, self._request, self.client)
         yield from person_lines(self._table, self._request)
         if self._weight is not None:
             yield f"weight_column: {self._name(self._weight)}{GUESS}"
@@ -301,10 +308,10 @@ def _class_lines(label: Column, request: DataRequest) -> Iterator[str]:
     elif not _needs_names(label):
         return
     elif request.is_public:
-        yield "# In the order of the model's outputs. They are from your data, and are published with the task."
+        yield CLASSES_FROM_DATA
         yield from listing("class_names", map(spec_string, _values(label)))
     else:
-        yield "# State the label of each class, in the order of the model's outputs. They are published."
+        yield CLASSES_TO_STATE
         yield "# The model may have outputs to spare. With --class_names, init makes one that has none."
         yield 'class_names: ["NAME"]'
 

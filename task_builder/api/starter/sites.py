@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 
 from task_builder.api.plan_sites import ENOUGH_STEPS, first_clip_norm
 from task_builder.api.starter.lines import OR_PUBLIC, DataLines
-from task_builder.api.starter.table import DataRequest, rows_of, stated_column, surveyed
+from task_builder.api.starter.table import DataRequest, columns_named, rows_of, stated_column, surveyed
 from task_builder.privacy.plan import Unit
 from task_builder.runtime.data.errors import spec_string
 from task_builder.runtime.data.survey import Survey
@@ -76,7 +76,7 @@ def with_people(request: DataRequest, study: Study) -> DataRequest:
     if request.person_column and stated[0] in stated[1:]:
         other = flags[stated.index(stated[0], 1)]
         raise InputError.of(f"--person_column and --{other} name the same column", "correct one of them")
-    stated += [i for name in request.ignore_columns for i in table.header.matches(name)]
+    stated += columns_named(table, request.ignore_columns)
     ids = [table.columns[i].name for i in _named_like_people(table) if i not in stated]
     person = request.person_column or next((name for name in ids if _repeats(request, name)), "")
     return dataclasses.replace(

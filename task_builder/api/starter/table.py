@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from task_builder.runtime.data import DataError, cells
 from task_builder.runtime.data.cells import is_missing
@@ -98,6 +98,11 @@ def stated_column(table: Survey, request: DataRequest, flag: str) -> int:
         return table.header.require(getattr(request, flag), f"correct --{flag}")
     except DataError as problem:
         raise InputError.of(f"{request.path}: {problem}") from None
+
+
+def columns_named(table: Survey, names: Iterable[str]) -> list[int]:
+    """In the order of the names."""
+    return [i for name in names for i in table.header.matches(name)]
 
 
 def usual_clients(table: Survey, request: DataRequest) -> Sequence[str]:
