@@ -9,16 +9,23 @@ import math
 from collections.abc import Iterator, Sequence
 
 from task_builder.api.check import Checked, Options, SpecSource, load_spec, run_front_end
-from task_builder.api.plan_changes import changed_spec, differences, value_of
+from task_builder.api.plan_changes import (
+    changed_spec,
+    choice_of,
+    differences,
+    other_budgets,
+    ranked,
+    value_of,
+    variation,
+)
 from task_builder.api.plan_sites import plan_sites
 from task_builder.privacy.figures import at_most
 from task_builder.privacy.mechanisms import Mechanism
-from task_builder.privacy.plan import MOST_CHOSEN_BANDS, PrivacyPlan, PrivacyRequest, Sampling
+from task_builder.privacy.plan import MOST_CHOSEN_BANDS, PrivacyRequest
 from task_builder.privacy.planner import plan_privacy
 from task_builder.proto import spec_pb2
-from task_builder.report.sections.planning import Choice, Planning, Variation
+from task_builder.report.sections.planning import Choice, Planning
 from task_builder.runtime.round.participation import Limits
-from task_builder.spec.model_noise import model_noise
 from task_builder.spec.resolve.limits import RANGES
 from task_builder.spec.resolve.options import ResolveOptions
 from task_builder.spec.resolve.privacy import ADAPTIVE, DEFAULT_INITIAL_CLIP
@@ -26,7 +33,7 @@ from task_builder.spec.resolve.resolver import draft_task, resolve
 from task_builder.spec.resolve.serving import as_written, why_no_dropouts
 from task_builder.spec.text.editing import Changes
 from task_builder.spec.text.spec import Spec
-from task_builder.support.diagnostics import Diagnostic, InputError, Severity, error
+from task_builder.support.diagnostics import Diagnostic, InputError, Severity, error, has_errors
 from task_builder.targets import targets_named
 from task_builder.targets.target import serving_of
 
@@ -115,7 +122,10 @@ def plan_spec(spec: Spec, options: Options, available: float, dropouts: float | 
         request=request,
         available=available,
         choices=choices,
-        variations=[search.variation(label, changes, bands) for label, changes in _variations(request)],
+        variations=[
+            variation(label, changes, lambda varied: search.best(varied, bands))
+            for label, changes in _variations(request)
+        ],
         notes=[*notes, *_notes(spec.config, request, choices[0])],
         warnings=warnings_of(choices[0]),
         changed=changed,
@@ -124,7 +134,7 @@ def plan_spec(spec: Spec, options: Options, available: float, dropouts: float | 
 
 def _require_something_to_plan(spec: Spec) -> None:
     privacy = spec.config.differential_privacy
-    if spec.problems and any(found.severity is Severity.ERROR for found in spec.problems):
+    if has_errors(spec.problems):
         return  # The front end reports them.
     if spec.config.mode == spec_pb2.TaskMode.EVAL_ONLY:
         found = error(
@@ -156,8 +166,7 @@ def _adapts(config: spec_pb2.TaskConfig) -> bool:
 
 
 def _ranked(choices: Sequence[Choice]) -> list[Choice]:
-    least = min(each.noise.stddev for each in choices)
-    return sorted(choices, key=lambda each: max(each.noise.stddev, least * _TIE))
+    return ranked(choices, _TIE)
 
 
 def _rate(goal: int, share: fractions.Fraction) -> float:
@@ -174,10 +183,8 @@ def _variations(request: PrivacyRequest) -> Iterator[tuple[str, Changes]]:
         for other in (value // 2, value * 2):
             if other:
                 yield f"{label} {other:,}", {path: other}
-    for epsilon in (
-        () if request.noise_multiplier else (request.target_epsilon / 2, request.target_epsilon * 2)
-    ):
-        yield f"ε = {epsilon:g}", {f"{_BUDGET}.dp_target_epsilon": epsilon}
+    if not request.noise_multiplier:
+        yield from other_budgets(request)
     if request.keyholder_key:
         yield "No secure aggregation", {f"{_PRIVACY}.secure_aggregation": None}
 
@@ -237,22 +244,9 @@ class _Search:
             changes = {**_cleared(self._spec.config), **changes}
             if kind == "FIXED_GAUSSIAN":
                 changes[f"{_PRIVACY}.noise_tuned_for"] = None
-        training = resolve(changed_spec(self._spec, changes), self._options).task.training
-        assert training and training.privacy
-        found: PrivacyPlan = training.privacy
-        changes = {**changes, **({_BANDS: found.strategy.bands or None} if kind else {}), **self._targets}
-        return Choice(
-            changes={
-                path: value for path, value in changes.items() if value != value_of(self._spec.config, path)
-            },
-            mechanism=found.mechanism.name,
-            is_sampled=found.sampling is Sampling.POISSON,
-            separation=found.gap,
-            bands=found.strategy.bands,
-            noise_multiplier=found.noise_multiplier,
-            noise=model_noise(training),
-            epsilon=found.epsilon,
-        )
+        task = resolve(changed_spec(self._spec, changes), self._options).task
+        chosen = {_BANDS: task.bands or None} if kind else {}
+        return choice_of(self._spec, {**changes, **chosen, **self._targets}, task)
 
     def _over_selection(self, goal: int) -> Changes:
         """Invites enough that those who answer make up each goal, on average."""
@@ -361,11 +355,6 @@ class _Search:
                 found.append(self._choice({**common, **kind}))
         return found
 
-    def variation(self, label: str, varied: Changes, bands: int) -> Variation:
+    def best(self, varied: Changes, bands: int) -> Choice:
         """With sampling it keeps `bands`, since searching them again gains little and takes a second."""
-        try:
-            found = [*self.unsampled(varied), *(self.sampled(varied, bands) if bands else [])]
-        except InputError as failure:
-            cause = next(each for each in failure.diagnostics if each.severity is Severity.ERROR)
-            return Variation(label, None, cause.message)
-        return Variation(label, _ranked(found)[0])
+        return _ranked([*self.unsampled(varied), *(self.sampled(varied, bands) if bands else [])])[0]

@@ -4,18 +4,24 @@ import math
 from collections.abc import Iterator
 
 from task_builder.api.check import Checked, Options, run_front_end
-from task_builder.api.plan_changes import changed_spec, differences, value_of
-from task_builder.report.sections.planning import Choice, Planning, Variation
-from task_builder.spec.model_noise import model_noise
+from task_builder.api.plan_changes import (
+    changed_spec,
+    choice_of,
+    differences,
+    other_budgets,
+    ranked,
+    value_of,
+    variation,
+)
+from task_builder.report.sections.planning import Choice, Planning
 from task_builder.spec.text.editing import Changes
 from task_builder.spec.text.spec import Spec
-from task_builder.support.diagnostics import InputError, Severity, error
+from task_builder.support.diagnostics import InputError, error
 
 _BATCH, _STEPS = (
     f"policies.dataset_policy.{name}" for name in ("batch_size", "max_training_batches_per_client")
 )
 _CLIP, _RATE = "differential_privacy.clip_norm", "federated_learning.learning_process.client_learning_rate"
-_BUDGET = "policies.model_release_policy"
 ENOUGH_STEPS = 100  # In a whole task. At the same total length, more of them add no noise.
 _DRAWN_SHARES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 # Drawing everyone has the least noise, and the most work. Within this of it, the smallest batch wins.
@@ -32,28 +38,7 @@ def plan_sites(spec: Spec, options: Options) -> Planning:
         return run_front_end(changed_spec(spec, changes), options, None)
 
     def choice(changes: Changes) -> Choice:
-        training = checked(changes).resolution.task.training
-        assert training and training.privacy
-        plan = training.privacy
-        return Choice(
-            changes={path: value for path, value in changes.items() if value != value_of(spec.config, path)},
-            mechanism=plan.mechanism.name,
-            is_sampled=True,
-            separation=plan.gap,
-            bands=0,
-            noise_multiplier=plan.noise_multiplier,
-            noise=model_noise(training),
-            epsilon=plan.epsilon,
-            steps=plan.request.records,
-        )
-
-    def variation(label: str, changes: Changes) -> Variation:
-        try:
-            return Variation(label, choice(changes))
-        except InputError as failure:
-            return Variation(
-                label, None, next(d.message for d in failure.diagnostics if d.severity is Severity.ERROR)
-            )
+        return choice_of(spec, changes, checked(changes).resolution.task)
 
     common = _steps_and_clip(spec)
     # No batch may be larger than a site, whose size only the resolver knows. A batch of 1 fits any.
@@ -66,9 +51,7 @@ def plan_sites(spec: Spec, options: Options) -> Planning:
     ):  # A round then goes as far as before.
         common[_RATE] = float(f"{training.client_optimizer.learning_rate * own / common[_STEPS]:.3g}")
     batches = sorted({math.ceil(share * size) for share in _DRAWN_SHARES})
-    choices = [choice({**common, _BATCH: batch}) for batch in batches]
-    least = min(each.noise.stddev for each in choices)
-    choices.sort(key=lambda each: max(each.noise.stddev, least * _TIE))
+    choices = ranked([choice({**common, _BATCH: batch}) for batch in batches], _TIE)
     best = choices[0].changes
     return Planning(
         name=probe.resolution.task.population_name,
@@ -76,10 +59,7 @@ def plan_sites(spec: Spec, options: Options) -> Planning:
         request=request,
         available=1.0,
         choices=choices,
-        variations=[
-            variation(f"ε = {epsilon:g}", {**best, f"{_BUDGET}.dp_target_epsilon": epsilon})
-            for epsilon in (request.target_epsilon / 2, request.target_epsilon * 2)
-        ],
+        variations=[variation(label, {**best, **other}, choice) for label, other in other_budgets(request)],
         notes=list(_notes(best)),
         warnings=checked(best).warnings.found,
         changed=differences(spec.config, best),
