@@ -28,7 +28,7 @@ from task_builder.report.sections.planning import Choice, Planning
 from task_builder.runtime.round.participation import Limits
 from task_builder.spec.resolve.limits import RANGES
 from task_builder.spec.resolve.options import ResolveOptions
-from task_builder.spec.resolve.privacy import ADAPTIVE, DEFAULT_INITIAL_CLIP
+from task_builder.spec.resolve.privacy import DEFAULT_INITIAL_CLIP, adapts_clip_norm
 from task_builder.spec.resolve.resolver import draft_task, resolve
 from task_builder.spec.resolve.serving import as_written, why_no_dropouts
 from task_builder.spec.text.editing import Changes
@@ -156,13 +156,9 @@ def _require_something_to_plan(spec: Spec) -> None:
 
 def _cleared(config: spec_pb2.TaskConfig) -> Changes:
     changes: dict[str, object] = dict.fromkeys(f"{_PRIVACY}.{name}" for name in _REMOVED)
-    if _adapts(config):
+    if adapts_clip_norm(config.differential_privacy):
         changes[f"{_PRIVACY}.clip_norm"] = config.differential_privacy.init_clip_norm or DEFAULT_INITIAL_CLIP
     return changes
-
-
-def _adapts(config: spec_pb2.TaskConfig) -> bool:
-    return spec_pb2.DpAggregator.Enum.Name(config.differential_privacy.type) in ADAPTIVE
 
 
 def _ranked(choices: Sequence[Choice]) -> list[Choice]:
@@ -190,7 +186,7 @@ def _variations(request: PrivacyRequest) -> Iterator[tuple[str, Changes]]:
 
 
 def _notes(config: spec_pb2.TaskConfig, request: PrivacyRequest, best: Choice) -> Iterator[str]:
-    if _adapts(config) and not request.noise_multiplier:
+    if adapts_clip_norm(config.differential_privacy) and not request.noise_multiplier:
         yield "The plan has a fixed clip norm, at your initial one. `build_task tune` finds a good one."
     if request.keyholder_key:
         yield (

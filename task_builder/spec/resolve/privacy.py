@@ -24,6 +24,10 @@ DEFAULT_METRICS_CAP = 10.0
 _MOST_TUNED_ROUNDS = 20_000  # The fit takes a time in proportion.
 
 
+def adapts_clip_norm(settings: spec_pb2.DifferentialPrivacy) -> bool:
+    return settings.type in map(spec_pb2.DpAggregator.Enum.Value, ADAPTIVE)
+
+
 def resolve_request(
     root: Section, training: Training, evaluation: Evaluation | None, options: ResolveOptions
 ) -> PrivacyRequest | None:

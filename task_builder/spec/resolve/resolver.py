@@ -184,7 +184,7 @@ def _training(
 
 def _describes_training(root: Section, options: ResolveOptions) -> bool:
     settings = root["differential_privacy"]
-    is_adaptive = spec_pb2.DpAggregator.Enum.Name(settings.message.type) in privacy.ADAPTIVE
+    is_adaptive = privacy.adapts_clip_norm(settings.message)
     has_clip = options.skip_dp_aggregator or is_adaptive or settings.has("clip_norm")
     return has_clip and root[_PROCESS]["runtime_config"].has("report_goal")
 

@@ -1,7 +1,7 @@
 """Resolves secure_aggregation, and refuses what it cannot protect."""
 
 from task_builder.spec.resolve.options import ResolveOptions
-from task_builder.spec.resolve.privacy import ADAPTIVE
+from task_builder.spec.resolve.privacy import adapts_clip_norm
 from task_builder.spec.resolve.records import stated_unit
 from task_builder.spec.resolve.section import Section
 from task_builder.spec.resolve.total import local_path
@@ -17,8 +17,7 @@ def resolve_keyholder(root: Section, options: ResolveOptions) -> str:
     privacy = root["differential_privacy"]
     if not privacy.message.HasField(FIELD):
         return ""
-    kinds = privacy.message.DESCRIPTOR.fields_by_name["type"].enum_type.values_by_number
-    if privacy.message.type in kinds and kinds[privacy.message.type].name in ADAPTIVE:
+    if adapts_clip_norm(privacy.message):
         message = (
             "adapts its clip norm, which the server would then choose, so secure_aggregation cannot bound it"
         )
