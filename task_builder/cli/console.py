@@ -1,13 +1,15 @@
 """The user's terminal, kept free of what TensorFlow and its friends write to it."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import signal
 import sys
+import time
 import unicodedata
 from collections.abc import Iterator
-from typing import TextIO
+from typing import Any, TextIO
 
 from task_builder.support.diagnostics import TaskBuilderError
 
@@ -30,10 +32,25 @@ class Console:
         except OSError as failure:
             raise TaskBuilderError.of(f"cannot write to standard output: {failure.strerror}") from None
 
+    def show_result(self, result: Any, format_: str) -> None:
+        """Prints a dataclass as JSON, or else its `summary`."""
+        if format_ == "json":
+            self.show(json.dumps(dataclasses.asdict(result), indent=2, default=str))
+        else:
+            self.show(result.summary)
+
     def tell(self, text: str) -> None:
         """Prints a diagnostic or a notice, on standard error. If it cannot, the work goes on."""
         with contextlib.suppress(OSError):
             self._write(self.err, text)
+
+    def log(self, news: str) -> None:
+        """Tells it with the time, for a command that runs until it is stopped."""
+        self.tell(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {news}")
+
+    def ask(self, question: str) -> bool:
+        self.tell(question)
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
 
     def progress(self, stage: str) -> None:
         if self.interrupted:  # A library swallowed the first one.

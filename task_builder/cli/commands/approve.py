@@ -56,8 +56,7 @@ def _approve(flags: argparse.Namespace, console: Console, *, as_json: bool) -> N
             console.tell(review.summary)
         if not asks:
             return flags.yes and not flags.dry_run
-        console.tell("\nAllow this job at this site? Type yes or no.")
-        return sys.stdin.readline().strip().lower() in ("y", "yes")
+        return console.ask("\nAllow this job at this site? Type yes or no.")
 
     console.progress("Reading the job and the data")
     options = from_flags(task_builder.ApproveOptions, flags)

@@ -1,8 +1,6 @@
 """build_task deploy"""
 
 import argparse
-import dataclasses
-import json
 
 import task_builder
 from task_builder.cli.console import Console
@@ -66,11 +64,7 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     done = task_builder.deploy(flags.output, from_flags(task_builder.DeployOptions, flags))
     for warning in done.warnings:
         console.tell(str(warning))
-    console.show(
-        json.dumps(dataclasses.asdict(done), indent=2, default=str)
-        if flags.format == "json"
-        else done.summary
-    )
+    console.show_result(done, flags.format)
     if flags.run:
         console.after_interruption = "the deployment has stopped, and the same command resumes its tasks"
         console.tell(f"Running until Ctrl-C. Each service's log is in {done.folder}/*/state.")

@@ -1,10 +1,8 @@
 """build_task keyholder"""
 
 import argparse
-import dataclasses
 import json
 import sys
-import time
 
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser, add_format_flag
@@ -58,8 +56,7 @@ def run(flags: argparse.Namespace, console: Console) -> None:
         console.tell(f"{report.summary}\n")
         if not sys.stdin.isatty():
             raise InputError.of("nothing was approved, since there is no terminal to ask on", "add --yes")
-        console.tell("Approve this task? That cannot be undone. [y/N]")
-        return sys.stdin.readline().strip().lower() in ("y", "yes")
+        return console.ask("Approve this task? That cannot be undone. [y/N]")
 
     if flags.action == "init":
         public = Keyholder.init(flags.dir, **given).public_keys
@@ -68,9 +65,7 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     keyholder = Keyholder(flags.dir)
     if flags.action == "serve":
         console.after_interruption = "rounds wait until the keyholder serves again"
-        return keyholder.serve(
-            **given, notify=lambda news: console.tell(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {news}")
-        )
+        return keyholder.serve(**given, notify=console.log)
     if flags.action == "approve" and not flags.task:
         raise InputError.of("approve needs a bundle, or its terms.json")
     report = (
@@ -78,6 +73,4 @@ def run(flags: argparse.Namespace, console: Console) -> None:
         if flags.action == "approve"
         else keyholder.show(flags.task)
     )
-    console.show(
-        json.dumps(dataclasses.asdict(report), indent=2) if flags.format == "json" else report.summary
-    )
+    console.show_result(report, flags.format)

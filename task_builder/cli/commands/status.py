@@ -47,5 +47,4 @@ def _list_tasks(flags: argparse.Namespace, console: Console) -> None:
     found = task_builder.server_status(flags.nvflare)
     for warning in found.warnings:
         console.tell(str(warning))
-    as_json = json.dumps(dataclasses.asdict(found), indent=2, default=str)
-    console.show(as_json if flags.format == "json" else found.summary)
+    console.show_result(found, flags.format)

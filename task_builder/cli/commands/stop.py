@@ -1,8 +1,6 @@
 """build_task stop"""
 
 import argparse
-import dataclasses
-import json
 
 import task_builder
 from task_builder.cli.commands.upload import add_nvflare_flags
@@ -19,4 +17,4 @@ def add_flags(parser: Parser) -> None:
 def run(flags: argparse.Namespace, console: Console) -> None:
     console.after_interruption = "run the same command again to be sure that the task is stopped"
     done = task_builder.stop(flags.bundle, flags.nvflare, target=flags.target, progress=console.progress)
-    console.show(json.dumps(dataclasses.asdict(done), indent=2) if flags.format == "json" else done.summary)
+    console.show_result(done, flags.format)

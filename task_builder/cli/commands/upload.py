@@ -1,8 +1,6 @@
 """build_task upload"""
 
 import argparse
-import dataclasses
-import json
 
 from task_builder.cli.console import Console
 from task_builder.cli.flags import Parser, add_format_flag, from_flags
@@ -54,5 +52,4 @@ def run(flags: argparse.Namespace, console: Console) -> None:
     done = upload(
         flags.bundle, from_flags(UploadOptions, flags), progress=console.progress, notify=console.tell
     )
-    as_json = json.dumps(dataclasses.asdict(done), indent=2)
-    console.show(as_json if flags.format == "json" else done.summary)
+    console.show_result(done, flags.format)

@@ -1,7 +1,6 @@
 """build_task watch"""
 
 import argparse
-import time
 
 import task_builder
 from task_builder.cli.commands.upload import add_kit_flag
@@ -18,8 +17,4 @@ def add_flags(parser: Parser) -> None:
 
 def run(flags: argparse.Namespace, console: Console) -> None:
     console.after_interruption = "the jobs go on, and none that fails is submitted again"
-    task_builder.watch(
-        flags.nvflare,
-        metrics_port=flags.metrics_port,
-        notify=lambda news: console.tell(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {news}"),
-    )
+    task_builder.watch(flags.nvflare, metrics_port=flags.metrics_port, notify=console.log)
