@@ -67,7 +67,7 @@ class Checked:
     warnings: Warnings
     history: History
     model_hash: str  # Empty unless the model is a local file or folder.
-    statistics: Statistics | None = None
+    statistics: Statistics | None
 
 
 def run_front_end(

@@ -61,7 +61,7 @@ def read_history(
     model: pathlib.Path | None,
     units: Collection[str],
     public: Collection[str],
-    statistics: FoundStatistics = FoundStatistics(),
+    statistics: FoundStatistics,
 ) -> History:
     """`units` are the new task's, and `public` its public_data_tasks. A file's faults go into `problems`."""
     problems = list(statistics.problems)

@@ -152,9 +152,9 @@ def export_weights(
 ) -> tuple[Diagnostic, ...]:
     """Writes the weights in a server's state or, without one, those that the task starts from.
 
-    `checkpoint` is the file that held the state. Without one, the state is from the ledger of the bundle's job.
+    `output` is from `claim_model`. `checkpoint` is the file that held the state. Without one, the state is from
+    the ledger of the bundle's job.
     """
-    toolchain.ensure_tff(lambda message: None)
     from task_builder.api.checkpoint_record import checkpoint_record
     from task_builder.bundle.contents import initial_weights
     from task_builder.compiler.litert.export import checked_tflite
