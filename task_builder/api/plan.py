@@ -26,7 +26,7 @@ from task_builder.privacy.planner import plan_privacy
 from task_builder.proto import spec_pb2
 from task_builder.report.sections.planning import Choice, Planning
 from task_builder.runtime.round.participation import Limits
-from task_builder.spec.resolve.limits import RANGES
+from task_builder.spec.resolve.limits import RANGES, remove_bad_values
 from task_builder.spec.resolve.options import ResolveOptions
 from task_builder.spec.resolve.privacy import DEFAULT_INITIAL_CLIP, adapts_clip_norm
 from task_builder.spec.resolve.resolver import draft_task, resolve
@@ -83,6 +83,9 @@ def plan_spec(spec: Spec, options: Options, available: float, dropouts: float | 
             message = "--available and --dropouts have no effect where each site adds its own noise"
             raise InputError.of(message, "leave them out")
         return plan_sites(spec, options)
+    # Each candidate has a type of its own, so the resolver never sees the spec's.
+    if faults := [each for each in remove_bad_values(changed_spec(spec, {}).config) if each.field == _TYPE]:
+        raise InputError(*map(spec.locate, faults))
     # The spec's own separation may be one that cannot be filled.
     probe = {**_cleared(spec.config), _TYPE: "FIXED_GAUSSIAN", _SAMPLING: "NONE", _SEPARATION: 1}
     probe |= dict.fromkeys((_MULTIPLIER, f"{_PRIVACY}.noise_tuned_for"))

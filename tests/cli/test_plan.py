@@ -237,6 +237,14 @@ def test_a_mistake_is_named_and_nothing_is_written(capfd, tmp_path, settings, fl
     assert [path.name for path in tmp_path.iterdir()] == ["spec.textproto"]
 
 
+def test_a_message_with_an_unknown_mechanism_is_refused():
+    write()
+    config = read_spec("spec.textproto").config
+    config.differential_privacy.type = 99
+    with pytest.raises(task_builder.InputError, match="type is 99, which is not one of its values"):
+        task_builder.plan(config)
+
+
 def test_the_python_function_gives_the_commands_choice(capfd):
     write()
     expected = plan(capfd, "--available=0.5")["choices"][0]
