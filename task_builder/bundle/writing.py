@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from task_builder.bundle import layout
 from task_builder.bundle.manifest import FileHash, file_names, read_manifest
 from task_builder.runtime.files import staged
-from task_builder.support.diagnostics import InputError
+from task_builder.support.diagnostics import InputError, TaskBuilderError
 from task_builder.support.user_files import check_outside_bundles, copy_permissions
 
 
@@ -22,12 +22,30 @@ def staged_bundle(output_dir: pathlib.Path) -> Iterator[pathlib.Path]:
         destination.parent.mkdir(parents=True, exist_ok=True)
         with staged(destination, sweep=True) as folder:
             folder.mkdir()
-            yield folder
+            with _naming_other_files(folder):
+                yield folder
             _check_replaceable(destination, output_dir)
             if destination.exists():
                 copy_permissions(destination, folder)
     except OSError as failure:
         raise _refusal(output_dir, f"cannot write the bundle: {failure.strerror or failure}") from failure
+
+
+@contextlib.contextmanager
+def _naming_other_files(folder: pathlib.Path) -> Iterator[None]:
+    """Another --output_dir does not mend a failure outside `folder`, such as that of an import."""
+    try:
+        yield
+    except OSError as failure:
+        if failure.errno is None:  # A library's own words, as when a shared object cannot be loaded.
+            raise TaskBuilderError.of(f"the build failed: {failure}") from failure
+        names = (failure.filename, failure.filename2)
+        paths = [os.fsdecode(name) for name in names if isinstance(name, str | bytes | os.PathLike)]
+        # A failed write names no file.
+        if paths and not any(pathlib.Path(os.path.realpath(path)).is_relative_to(folder) for path in paths):
+            message = f"the build cannot use this file: {failure.strerror}"
+            raise TaskBuilderError.of(message, at=paths[0]) from failure
+        raise
 
 
 def _refusal(output_dir: pathlib.Path, message: str, help: str = "choose another --output_dir") -> InputError:

@@ -1,3 +1,5 @@
+import ctypes
+import errno
 import os
 import signal
 import subprocess
@@ -5,10 +7,11 @@ import sys
 
 import pytest
 
-from task_builder import InputError
+from task_builder import InputError, TaskBuilderError
 from task_builder.bundle.manifest import FORMAT_VERSION, Manifest, hash_files
 from task_builder.bundle.writing import staged_bundle
 from task_builder.runtime import files
+from task_builder.support.disk import explaining_full_disk
 
 
 def write_bundle(path, text):
@@ -55,6 +58,28 @@ def test_a_failed_build_leaves_the_earlier_bundle(bundle, failure):
         (folder / "file").write_text("half")
         raise failure
     assert_holds(bundle, "old")
+
+
+@pytest.mark.parametrize("use", [open, ctypes.CDLL])
+def test_a_failure_about_another_file_names_that_file(bundle, tmp_path, use):
+    with pytest.raises(TaskBuilderError) as failure, staged_bundle(bundle):
+        use(str(tmp_path / "missing.so"))
+    assert str(tmp_path / "missing.so") in str(failure.value)
+    assert "--output_dir" not in str(failure.value)
+    assert_holds(bundle, "old")
+
+
+def test_a_failure_to_write_is_the_bundles(bundle):
+    with pytest.raises(InputError, match="cannot write the bundle: No such"), staged_bundle(bundle) as folder:
+        (folder / "missing" / "file").touch()
+    with pytest.raises(InputError, match="cannot write the bundle: File too large"), staged_bundle(bundle):
+        raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
+
+
+def test_a_full_disk_elsewhere_is_still_recognised(bundle, tmp_path):
+    expected = pytest.raises(TaskBuilderError, match="the disk is full")
+    with expected, explaining_full_disk(bundle), staged_bundle(bundle):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(tmp_path / "scratch"))
 
 
 def test_the_next_build_clears_up_after_a_killed_one(bundle):
