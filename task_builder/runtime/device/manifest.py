@@ -1,10 +1,12 @@
 """program.json: all that an app must know to call a device program. docs/devices.md describes each field."""
 
+import contextlib
 import dataclasses
 import enum
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -36,6 +38,17 @@ class DeviceError(Exception):
 
 class VocabularyError(DeviceError):
     """An example has a value that a vocabulary cannot take."""
+
+
+@contextlib.contextmanager
+def reading(name: str, other_cause: str) -> Iterator[None]:
+    """For a JSON file that a device is given. `other_cause` is what it may be, if it is not damaged."""
+    try:
+        yield
+    except NewerFormatError as failure:
+        raise DeviceError(f"{name} {failure}; upgrade it") from None
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as cause:
+        raise DeviceError(f"{name} is damaged, or is {other_cause}") from cause
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,23 +113,22 @@ class Manifest:
     upload_encoding: Encoding = Encoding.FLOAT32
 
     def to_json(self) -> str:
-        fields = to_plain(self)
-        for feature in fields["features"]:
-            for name in ("vocabulary", "columns"):
-                if not feature[name]:
-                    del feature[name]
-        has_columns = any(each.columns for each in self.features)
-        # A vocabulary would double in size.
-        indent = None if has_columns or any(each.vocabulary for each in self.features) else 2
         # Apps that are already shipped can run any task without raw columns.
-        version = FORMAT_VERSION if has_columns else 2
-        return json.dumps({"format_version": version, **fields}, indent=indent) + "\n"
+        version = FORMAT_VERSION if any(each.columns for each in self.features) else 2
+        return manifest_json(to_plain(self), version)
 
     @classmethod
     def from_json(cls, data: bytes) -> "Manifest":
-        try:
+        with reading(MANIFEST, "not a device program's"):
             return from_plain(cls, versioned(data, FORMAT_VERSION))
-        except NewerFormatError as failure:
-            raise DeviceError(f"{MANIFEST} {failure}; upgrade it") from None
-        except (ValueError, TypeError, KeyError, AttributeError) as cause:
-            raise DeviceError(f"{MANIFEST} is damaged, or is not a device program's") from cause
+
+
+def manifest_json(fields: dict[str, Any], version: int) -> str:
+    """A feature has a vocabulary or columns only if it uses them. Indenting would double those in size."""
+    optional = ("vocabulary", "columns")
+    features = [
+        {name: value for name, value in each.items() if value or name not in optional}
+        for each in fields["features"]
+    ]
+    indent = None if any(name in each for each in features for name in optional) else 2
+    return json.dumps({"format_version": version, **fields, "features": features}, indent=indent) + "\n"

@@ -1,15 +1,14 @@
 """The program that predicts: its program.json, and the call. docs/devices.md describes each field."""
 
 import dataclasses
-import json
 from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..stored import NewerFormatError, from_plain, to_plain, versioned
+from ..stored import from_plain, to_plain, versioned
 from .client import Call, checked_columns
-from .manifest import ECHO, MANIFEST, TICKET, DeviceError, Feature
+from .manifest import ECHO, MANIFEST, TICKET, DeviceError, Feature, manifest_json, reading
 
 FORMAT_VERSION = 1
 PREDICT, WEIGHTS = "predict", "weights"  # The signature, and its input beside the features and the ticket.
@@ -37,22 +36,12 @@ class PredictionManifest:
     outputs: tuple[ModelOutput, ...]
 
     def to_json(self) -> str:
-        fields = to_plain(self)
-        fields["features"] = [
-            {key: value for key, value in each.items() if value or key not in ("vocabulary", "columns")}
-            for each in fields["features"]
-        ]
-        is_long = any(each.vocabulary or each.columns for each in self.features)
-        return json.dumps({"format_version": FORMAT_VERSION, **fields}, indent=None if is_long else 2) + "\n"
+        return manifest_json(to_plain(self), FORMAT_VERSION)
 
     @classmethod
     def from_json(cls, data: bytes) -> "PredictionManifest":
-        try:
+        with reading(f"the model's {MANIFEST}", "another program's"):
             return from_plain(cls, versioned(data, FORMAT_VERSION))
-        except NewerFormatError as failure:
-            raise DeviceError(f"the model's {MANIFEST} {failure}; upgrade it") from None
-        except (ValueError, TypeError, KeyError, AttributeError) as cause:
-            raise DeviceError(f"the model's {MANIFEST} is damaged, or is another program's") from cause
 
 
 def output_values(

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..stored import NewerFormatError, from_plain, to_plain, versioned
-from .manifest import DeviceError
+from ..stored import from_plain, to_plain, versioned
+from .manifest import reading
 
 FORMAT_VERSION = 1
 TERMS = "terms.json"
@@ -117,16 +117,12 @@ class TaskTerms:
 
     @classmethod
     def from_json(cls, data: bytes) -> "TaskTerms":
-        try:
+        with reading(TERMS, "not a task's"):
             terms = from_plain(
                 cls, versioned(data, FORMAT_VERSION) | {"digest": hashlib.sha256(data).hexdigest()}
             )
             if not terms._is_sound():
                 raise ValueError("a figure is out of range")
-        except NewerFormatError as failure:
-            raise DeviceError(f"{TERMS} {failure}; upgrade it") from None
-        except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError) as cause:
-            raise DeviceError(f"{TERMS} is damaged, or is not a task's") from cause
         return terms
 
     def _is_sound(self) -> bool:
