@@ -168,7 +168,6 @@ class Root:
         folder = layout.task_folder(server_dir, Rules.load(self._assets))
         if self._predicts and (rounds_done := layout.newest_checkpoint_round(folder)):
             self._release(rounds_done, decode_checkpoint(layout.checkpoint(folder, rounds_done).read_bytes()))
-        (folder / layout.MASKED).unlink(missing_ok=True)
         self._is_done = True
 
     def _release(self, rounds_done: int, state: Arrays) -> None:

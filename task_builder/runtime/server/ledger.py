@@ -65,6 +65,8 @@ class Ledger:
         if (latest := self._summary.latest) and not self._has_metrics(latest["round"], latest["phase"]):
             self._add_metrics(latest)
         self._remove_old_secrets()
+        if self.is_over:  # A crash may have come just after the last commit.
+            self._forget_masked_round()
 
     @property
     def rounds_done(self) -> int:
@@ -73,7 +75,20 @@ class Ledger:
     @property
     def is_finished(self) -> bool:
         """Whether the last round of training is done. Its evaluation may still be due."""
-        return bool(self._rules.training and self.rounds_done >= self._rules.training.rounds)
+        return self._is_last(self.rounds_done)
+
+    def _is_last(self, round_number: int) -> bool:
+        return bool(self._rules.training and round_number >= self._rules.training.rounds)
+
+    def _trains_no_more(self, rounds_done: int) -> bool:
+        return self.is_stopped or self._is_last(rounds_done)
+
+    @property
+    def is_over(self) -> bool:
+        """Whether no round of either phase may run. A task that only evaluates, with exact metrics, may run again."""
+        if self._rules.training:
+            return self.is_stopped or (self.is_finished and not self.owes_evaluation)
+        return self.is_stopped or (self._rules.noised_metrics and self.has_evaluated)
 
     @property
     def is_stopped(self) -> bool:
@@ -157,9 +172,7 @@ class Ledger:
         return dataclasses.replace(self._summary, latest=line, entry=entry, **changes)
 
     def _commit_with_checkpoint(self, summary: Summary, state: Arrays, invited: Sequence[str] = ()) -> None:
-        if summary.is_stopped or (
-            self._rules.training and summary.rounds_done >= self._rules.training.rounds
-        ):
+        if self._trains_no_more(summary.rounds_done):
             state = public_part(state)
         write_private(self.folder / layout.PENDING, data := encode_checkpoint(state))
         summary = dataclasses.replace(summary, checkpoint_sha256=_digest(data))
@@ -172,13 +185,13 @@ class Ledger:
             self._population = self._population.with_task(entry)
         write_population(self.folder.parent, self._population)
 
+    @property
+    def _is_sampled(self) -> bool:
+        return bool(self._rules.training and self._rules.training.sampling_odds)
+
     def _forget_draws(self) -> None:
         """Once no limit is left to enforce, the counts would only show who was drawn."""
-        if (
-            (self.is_finished or self.is_stopped)
-            and self._rules.training
-            and self._rules.training.sampling_odds
-        ):
+        if self._trains_no_more(self.rounds_done) and self._is_sampled:
             self._file.forget_training()
 
     def _keep_only_weights(self, rounds_done: int) -> None:
@@ -201,11 +214,11 @@ class Ledger:
         # Oldest first, so that all before a checkpoint with only weights have only weights.
         for number in reversed(list(itertools.takewhile(self._may_follow_secrets, reversed(older)))):
             self._keep_only_weights(number)
-        if (self.is_finished or self.is_stopped) and _has_secrets(self._state(self.rounds_done)):
+        if self._trains_no_more(self.rounds_done) and _has_secrets(self._state(self.rounds_done)):
             self._commit_with_checkpoint(self._summary, self._newest())
         self._forget_draws()
         remove(*self.folder.glob(".*.building-*"))  # What a killed writer had not yet put in place.
-        if self._rules.training and self._rules.training.sampling_odds:
+        if self._is_sampled:
             remove(*self.folder.glob(f"*{_COHORT}"))
 
     def list_cohort(self, devices: Iterable[str]) -> None:

@@ -49,19 +49,23 @@ def run_rounds(
     """Runs the rounds that are left. Raises JobError if it cannot finish them."""
     rules = Rules.load(assets)
     with open_ledger(server_dir, rules) as ledger:
-        if ledger.is_stopped:
-            raise TaskOver(f"this task was stopped for good after {ledger.rounds_done} rounds")
-        if rules.training and ledger.is_finished and not ledger.owes_evaluation:
-            raise TaskOver(
-                f"all {rules.training.rounds} rounds of this task have run, so its privacy budget is spent; "
-                f"the result is {ledger.checkpoint(ledger.rounds_done)}"
-            )
-        if not rules.training and rules.noised_metrics and ledger.has_evaluated:
-            raise TaskOver(
-                "this task's evaluation has run, so its privacy budget is spent; "
-                f"the result is in {ledger.folder / layout.METRICS}"
-            )
+        if ledger.is_over:
+            raise TaskOver(_why_over(rules, ledger))
         _Server(assets, rules, ledger, participants(rules, ledger)).run()
+
+
+def _why_over(rules: Rules, ledger: Ledger) -> str:
+    if ledger.is_stopped:
+        return f"this task was stopped for good after {ledger.rounds_done} rounds"
+    if rules.training:
+        return (
+            f"all {rules.training.rounds} rounds of this task have run, so its privacy budget is spent; "
+            f"the result is {ledger.checkpoint(ledger.rounds_done)}"
+        )
+    return (
+        "this task's evaluation has run, so its privacy budget is spent; "
+        f"the result is in {ledger.folder / layout.METRICS}"
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,7 @@ import pytest
 import task_builder
 from task_builder.runtime.round.checkpoints import ORIGIN, decode_checkpoint
 from task_builder.runtime.round.graphs import WEIGHTS
+from task_builder.runtime.server import layout
 from task_builder.runtime.server.errors import JobError
 from task_builder.runtime.server.ledger import Ledger, open_ledger
 from task_builder.runtime.server.ledger_file import LedgerFile, read_summary
@@ -53,6 +54,14 @@ def test_a_crash_leaves_no_second_copy_of_the_noise_for_the_next_job(bundles, tm
     shutil.copy(job.home / "round_000002.ckp", half_written / "new")
     assert hold_secrets(job.home) == [True, True]
     assert hold_secrets(job.run(until=2).home) == [False, True] and not half_written.exists()
+
+
+def test_a_masked_round_that_a_crash_has_left_is_kept_only_while_a_round_may_run(bundles, tmp_path):
+    job = Job(bundles("blt"), tmp_path)
+    for until, is_kept in ((2, True), (None, False)):
+        (masked := job.run(until=until).home / layout.MASKED).touch()
+        with open_ledger(job.home.parents[1], Rules.load(job.assets)):
+            assert masked.exists() == is_kept
 
 
 def test_the_next_job_clears_away_the_state_that_a_kill_left_in_the_temporary_folder(
