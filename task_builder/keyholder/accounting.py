@@ -7,7 +7,7 @@ from task_builder.privacy.mechanisms import Mechanism
 from task_builder.privacy.mechanisms.independent import Strategy
 from task_builder.runtime.accounting import gaussian
 from task_builder.runtime.accounting.cost import TAIL_SHARE
-from task_builder.runtime.device.terms import SLACK, PhaseTerms, SecureAggregation, TaskTerms
+from task_builder.runtime.device.terms import AGREEMENT_SLACK, PhaseTerms, SecureAggregation, TaskTerms
 from task_builder.runtime.secure.noise import CORRELATIONS
 
 TRAINING, EVALUATION = "training", "evaluation"
@@ -28,7 +28,11 @@ def mu_of(terms: TaskTerms) -> float:
     strategy = _strategy(secure)
     mu = math.sqrt(sum(_mu_squared(terms, name, phase, strategy) for name, phase in terms.phases.items()))
     # Devices show their users these figures, and add them up.
-    if not (terms.mu and mu <= terms.mu * SLACK and epsilon_of(mu, terms.delta) <= terms.epsilon * SLACK):
+    if not (
+        terms.mu
+        and mu <= terms.mu * AGREEMENT_SLACK
+        and epsilon_of(mu, terms.delta) <= terms.epsilon * AGREEMENT_SLACK
+    ):
         raise Unsound(
             f"they state ε = {terms.epsilon:.6g}, and their noise gives ε = {epsilon_of(mu, terms.delta):.6g}"
         )

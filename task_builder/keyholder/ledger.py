@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from task_builder.keyholder.accounting import TRAINING, Unsound, epsilon_of, mu_of
 from task_builder.runtime.device.manifest import DeviceError
-from task_builder.runtime.device.terms import SLACK, TERMS, TaskTerms
+from task_builder.runtime.device.terms import AGREEMENT_SLACK, TERMS, TaskTerms
 from task_builder.runtime.files import locked, remove, staged, write_private
 from task_builder.runtime.secure.keys import public_pem, signed_message
 from task_builder.runtime.secure.masks import opened, seed_info, sum_of_streams
@@ -151,7 +151,7 @@ class Keyholder:
         )
 
     def require_room(self, review: Review) -> None:
-        if not review.is_approved and review.with_task > self.total_epsilon * SLACK:
+        if not review.is_approved and review.with_task > self.total_epsilon * AGREEMENT_SLACK:
             message = (
                 f"this task would bring the keyholder's tasks to ε = {review.with_task:.6g} at δ = {self.delta:g}, "
                 f"over its total of {self.total_epsilon:g}"

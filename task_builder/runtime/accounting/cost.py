@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 # This share of δ is kept back for draws so far out that they lose precision. See `Accountant.covers_tails`.
 TAIL_SHARE = 1e-9
-SLACK = 1 + 1e-9  # For rounding, where a budget is checked: δ = 1e-5 fits three times into 3e-5.
+ROUNDING_SLACK = 1 + 1e-9  # For rounding, where a budget is checked: δ = 1e-5 fits three times into 3e-5.
 
 
 class Sampled(NamedTuple):

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .manifest import DeviceError
-from .terms import SLACK, TaskTerms
+from .terms import AGREEMENT_SLACK, TaskTerms
 
 FORMAT_VERSION = 1
 _FILE = "privacy.sqlite"
@@ -86,7 +86,7 @@ def total_epsilon(costs: Sequence[tuple[float, float, float | None]], delta: flo
     from ..accounting import gaussian  # It imports SciPy.
 
     mus = [mu for *_, mu in costs if mu is not None]
-    left = delta * SLACK - sum(each for _, each, mu in costs if mu is None)
+    left = delta * AGREEMENT_SLACK - sum(each for _, each, mu in costs if mu is None)
     if left <= 0:
         return math.inf
     gaussians = gaussian.epsilon(math.hypot(*mus), min(left, delta)) if mus else 0.0
@@ -164,7 +164,7 @@ class Record:
                 f"the task of {terms.population_name!r} has δ = {terms.delta:.4g}, which with its earlier tasks "
                 f"would pass this device's total δ of {self._limits.delta:.4g}"
             )
-        if total > most * SLACK:
+        if total > most * AGREEMENT_SLACK:
             raise DeviceError(
                 f"the task of {terms.population_name!r} would bring this device to ε = {total:.4g} at "
                 f"δ = {self._limits.delta:.4g}, over its total of {most:g}"

@@ -14,7 +14,7 @@ from .manifest import reading
 
 FORMAT_VERSION = 1
 TERMS = "terms.json"
-SLACK = 1 + 1e-6  # In comparing figures that two parties have each worked out.
+AGREEMENT_SLACK = 1 + 1e-6  # In comparing figures that two parties have each worked out.
 _MARGIN = 2**-20  # For rounding to float32. It would not cover a subnormal number, hence the least figure.
 _LEAST, _MOST = 1e-13, 1e60
 

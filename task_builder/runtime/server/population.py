@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from ..accounting.cost import SLACK, Cost
+from ..accounting.cost import ROUNDING_SLACK, Cost
 from ..files import write_private
 from ..stored import versioned
 from .errors import JobError, needing_scipy, reading_ledger, shown
@@ -138,7 +138,7 @@ class Population:
                 "protects another unit than the population's first task" if task.terms else "has no guarantee"
             )
             return f"this task {lack}, so it would pass the population's total of ε = {after.total:g}"
-        if (spent := after.spent()) <= after.total * SLACK:
+        if (spent := after.spent()) <= after.total * ROUNDING_SLACK:
             return ""
         assert after.terms
         return (

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..accounting.cost import SLACK, Cost
+from ..accounting.cost import ROUNDING_SLACK, Cost
 from ..files import locked, remove, write_private
 from ..round.graphs import TRAINING
 from ..server.errors import JobError, needing_scipy, reading_ledger
@@ -135,7 +135,7 @@ class SiteLedger:
 
     def _admit(self, tasks: dict[str, Any], rules: RecordRules) -> bool:
         """Whether the task is new, or is a rebuild that spends more, as by evaluations with less noise."""
-        if rules.key in tasks and rules.epsilon <= tasks[rules.key]["epsilon"] * SLACK:
+        if rules.key in tasks and rules.epsilon <= tasks[rules.key]["epsilon"] * ROUNDING_SLACK:
             return False
         others = [task for key, task in tasks.items() if key != rules.key]
         if units := {task.get("unit", "record") for task in others} - {rules.unit}:
@@ -155,7 +155,7 @@ class SiteLedger:
                 f"the tasks that an earlier release counted have used up the δ of {BUDGET_SETTING}, "
                 f"which is {self.budget.delta:g}"
             )
-        if epsilon > self.budget.epsilon * SLACK:
+        if epsilon > self.budget.epsilon * ROUNDING_SLACK:
             raise JobError(
                 f"this task would bring the site's total to ε = {epsilon:.6g} at δ = {self.budget.delta:g}, "
                 f"over its {BUDGET_SETTING} of {self.budget.epsilon:g}"
@@ -175,12 +175,12 @@ def _spending(rules: RecordRules) -> dict[str, Any]:
 def _total(tasks: Sequence[dict[str, Any]], budget: Budget, *, tight: bool = False) -> float:
     """An upper bound on ε at the budget's δ. Unless `tight`, it needs SciPy only if the plain sum does not fit."""
     plain = sum(task["epsilon"] for task in tasks)
-    if sum(task["delta"] for task in tasks) > budget.delta * SLACK:
+    if sum(task["delta"] for task in tasks) > budget.delta * ROUNDING_SLACK:
         plain = math.inf
     # The second release recorded only an ε and a δ, which can only be added.
     earlier = [task for task in tasks if not task.get("cost")]
     delta = budget.delta - sum(task["delta"] for task in earlier)
-    if plain <= (0 if tight else budget.epsilon * SLACK) or delta <= 0:
+    if plain <= (0 if tight else budget.epsilon * ROUNDING_SLACK) or delta <= 0:
         return plain
     cost = sum((Cost.from_json(task["cost"]) for task in tasks if task.get("cost")), Cost())
     with needing_scipy():
