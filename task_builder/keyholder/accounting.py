@@ -8,9 +8,9 @@ from task_builder.privacy.mechanisms.independent import Strategy
 from task_builder.runtime.accounting import gaussian
 from task_builder.runtime.accounting.cost import TAIL_SHARE
 from task_builder.runtime.device.terms import AGREEMENT_SLACK, PhaseTerms, SecureAggregation, TaskTerms
+from task_builder.runtime.round.graphs import EVALUATION, TRAINING
 from task_builder.runtime.secure.noise import CORRELATIONS
 
-TRAINING, EVALUATION = "training", "evaluation"
 _MOST_ROUNDS, _MOST_ELEMENTS = 1_000_000, 1 << 28
 _MOST_COEFFICIENTS = {"blt_decays": 64, "blt_scales": 64, "band_coefficients": 100_000}
 

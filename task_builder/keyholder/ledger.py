@@ -16,10 +16,11 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from task_builder.keyholder.accounting import TRAINING, Unsound, epsilon_of, mu_of
+from task_builder.keyholder.accounting import Unsound, epsilon_of, mu_of
 from task_builder.runtime.device.manifest import DeviceError
 from task_builder.runtime.device.terms import AGREEMENT_SLACK, TERMS, TaskTerms
 from task_builder.runtime.files import locked, remove, staged, write_private
+from task_builder.runtime.round.graphs import TRAINING
 from task_builder.runtime.secure.keys import public_pem, signed_message
 from task_builder.runtime.secure.masks import opened, seed_info, sum_of_streams
 from task_builder.runtime.secure.noise import round_noise

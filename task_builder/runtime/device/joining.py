@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..round.graphs import EVALUATION, TRAINING
 from ..secure.keys import is_signed, signing_keys
 from ..secure.masks import masked, seed_info
 from .client import Call, checked_manifest, in_litert, play_columns, usable_columns
@@ -26,7 +27,7 @@ Examples = Mapping[str, ArrayLike] | Callable[[], Mapping[str, ArrayLike]]
 OnResult = Callable[[str, int, bool], None]
 OnProblem = Callable[[str, str], None]
 
-_PHASES = ("training", "evaluation")
+_PHASES = (TRAINING, EVALUATION)
 _LONGEST_BACKOFF = 60.0
 _MOST_RESENDS = 3
 

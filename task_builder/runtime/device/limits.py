@@ -13,6 +13,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..round.graphs import EVALUATION, TRAINING
 from .manifest import DeviceError
 from .terms import AGREEMENT_SLACK, TaskTerms
 
@@ -243,9 +244,7 @@ class Record:
                 "SELECT key, population, epsilon, delta, mu FROM tasks ORDER BY rowid"
             ).fetchall()
         tasks = tuple(
-            JoinedTask(
-                name, epsilon, delta, joined.get((key, "training"), 0), joined.get((key, "evaluation"), 0)
-            )
+            JoinedTask(name, epsilon, delta, joined.get((key, TRAINING), 0), joined.get((key, EVALUATION), 0))
             for key, name, epsilon, delta, _ in rows
         )
         spent = total_epsilon([row[2:] for row in rows if row[3]], self._limits.delta)
