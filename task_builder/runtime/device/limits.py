@@ -94,13 +94,18 @@ def total_epsilon(costs: Sequence[tuple[float, float, float | None]], delta: flo
     return gaussians + sum(epsilon for epsilon, _, mu in costs if mu is None)
 
 
+def state_home() -> pathlib.Path:
+    return pathlib.Path(
+        os.environ.get("XDG_STATE_HOME") or pathlib.Path.home() / ".local/state", "task_builder"
+    )
+
+
 def default_state_dir(token: str | None, device_id: str | None) -> pathlib.Path:
     """One for each name that a device signs in under, so that one machine can play several."""
     name = device_id or token or ""
     with contextlib.suppress(ValueError, IndexError, KeyError, TypeError):
         name = str(json.loads(base64.urlsafe_b64decode((token or "").split(".")[1] + "=="))["sub"])
-    home = pathlib.Path(os.environ.get("XDG_STATE_HOME") or pathlib.Path.home() / ".local/state")
-    return home / "task_builder/devices" / hashlib.sha256(name.encode(errors="replace")).hexdigest()[:32]
+    return state_home() / "devices" / hashlib.sha256(name.encode(errors="replace")).hexdigest()[:32]
 
 
 class Record:

@@ -22,6 +22,7 @@ from ..stored import NewerFormatError, from_plain, to_plain, versioned
 from . import prediction as names
 from .client import Call, in_litert
 from .connection import Connection, Interrupted, Token
+from .limits import state_home
 from .manifest import DeviceError
 from .prediction import ModelOutput, PredictionManifest, output_values
 
@@ -282,7 +283,6 @@ def _reason(pause: Interrupted) -> str:
 def _cache_folder(state_dir: str | os.PathLike[str] | None, url: str, population: str) -> pathlib.Path:
     """It does not go by the token, which may be out of reach offline."""
     if state_dir is None:
-        home = os.environ.get("XDG_STATE_HOME") or pathlib.Path.home() / ".local/state"
-        state_dir = pathlib.Path(home, "task_builder")
+        state_dir = state_home()
     name = hashlib.sha256(json.dumps([url.rstrip("/"), population]).encode()).hexdigest()[:32]
     return pathlib.Path(state_dir).expanduser() / "models" / name

@@ -18,7 +18,6 @@ _LARGEST_NORM = np.float32(3e18)  # With no clip norm. A device's own program ze
 
 @dataclasses.dataclass(frozen=True)
 class Phase:
-    folder: pathlib.Path  # Of the device program.
     manifest: Manifest
     round: graphs.Round
 
@@ -26,9 +25,7 @@ class Phase:
     def load_all(cls, assets: pathlib.Path) -> dict[str, "Phase"]:
         folders = {name: assets / LITERT / name for name in (graphs.TRAINING, graphs.EVALUATION)}
         return {
-            name: cls(
-                folder, Manifest.from_json((folder / MANIFEST).read_bytes()), graphs.load_round(assets / name)
-            )
+            name: cls(Manifest.from_json((folder / MANIFEST).read_bytes()), graphs.load_round(assets / name))
             for name, folder in folders.items()
             if folder.is_dir()
         }

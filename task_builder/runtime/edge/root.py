@@ -19,7 +19,7 @@ from ..round.graphs import TRAINING, Role
 from ..round.runner import Runner
 from ..server import layout
 from ..server.activity import Activity
-from ..server.errors import MADE_WAY, JobError, TaskOver, TooFewParticipants
+from ..server.errors import CUT_SHORT, MADE_WAY, JobError, TaskOver, TooFewParticipants
 from ..server.ledger import Ledger
 from ..server.replies import Arrays, trainable, weights_of
 from ..server.rounds import Gathered, run_rounds
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from .unmasking import KeyholderClient, Unmasker
 
 _TICK_SECONDS, _KEYHOLDER_SECONDS = 0.1, 1
-_STOPPED = "the job was stopped in the middle of a round; submit it again to go on"
 _SECONDS_BETWEEN_WARNINGS = 300
 
 _log = logging.getLogger(__name__)
@@ -261,7 +260,7 @@ class Root:
                         _log.warning(f"the task waits for {away}")
                     self._awaited = str(away)
                 if self._is_stopped or self._is_leaving:
-                    raise JobError(_STOPPED if self._is_stopped else MADE_WAY)
+                    raise JobError(CUT_SHORT if self._is_stopped else MADE_WAY)
                 time.sleep(_KEYHOLDER_SECONDS)
         finally:
             self._awaited = ""
@@ -315,7 +314,7 @@ class Root:
             try:
                 while not attempt.is_over(now := time.monotonic()):
                     if self._is_stopped:
-                        raise JobError(_STOPPED)
+                        raise JobError(CUT_SHORT)
                     if self._is_leaving and not (attempt.will_close and self._serving()):
                         raise JobError(MADE_WAY)
                     if not notice.odds and len(attempt.invited) < attempt.goal:

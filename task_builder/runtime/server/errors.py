@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from ..stored import NewerFormatError
 
 MADE_WAY = "the job ended to make way for one that has every client; the next goes on from the ledger"
+CUT_SHORT = "the job was stopped in the middle of a round; submit it again to go on"
 
 
 class JobError(Exception):

@@ -1,1 +1,1 @@
-"""The nvflare target: a job folder for NVIDIA FLARE. Only job/ and admin/server.py import nvflare."""
+"""The nvflare target: a job folder for NVIDIA FLARE. Building one does not import nvflare."""

@@ -3,8 +3,8 @@
 import time
 
 import jwt
-from cryptography.hazmat.primitives import serialization
 
+from task_builder.runtime.secure.keys import public_pem
 from task_builder.support.certificates import loaded_key, new_key
 
 TOKEN_DAYS = 30
@@ -16,8 +16,7 @@ class SignIn:
 
     @property
     def public_key(self) -> bytes:
-        forms = serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo
-        return self._key.public_key().public_bytes(*forms)
+        return public_pem(self._key.public_key())
 
     def token(self, subject: str) -> str:
         claims = {"sub": subject, "aud": self._audience, "exp": int(time.time()) + TOKEN_DAYS * 86400}

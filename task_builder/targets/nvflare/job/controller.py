@@ -15,7 +15,7 @@ from nvflare.app_common.decomposers import numpy_decomposers
 
 from ....runtime.round.graphs import TRAINING
 from ....runtime.server.activity import Activity
-from ....runtime.server.errors import MADE_WAY, BadReply, JobError
+from ....runtime.server.errors import CUT_SHORT, MADE_WAY, BadReply, JobError
 from ....runtime.server.replies import Readiness, Reply, Request
 from . import messages, settings
 from .reporter import ServerJob, reporter_of
@@ -98,5 +98,5 @@ class _Network:
         )
         self.asked = frozenset()
         if self.abort_signal.triggered or task.completion_status not in _ENDED_IN_ORDER:
-            raise JobError("the job was stopped in the middle of a round; submit it again to go on")
+            raise JobError(CUT_SHORT)
         return dict(answers)
