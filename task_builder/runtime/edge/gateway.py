@@ -48,11 +48,13 @@ class Pacer:
     def __init__(self, polls_a_second: float) -> None:
         self._rate = polls_a_second
         self._last_turn = self._busy_until = 0.0
+        self._last_return = 0.0  # By when those who were shed could all be back, at the rate.
 
     def admits(self) -> bool:
         """Whether a poll that arrives now is served. Up to a second's worth may come at once."""
         now = time.monotonic()
         if self._busy_until > now + 1:
+            self._last_return = min(max(self._last_return, now) + 1 / self._rate, now + _LONGEST_WAIT)
             return False
         self._busy_until = max(self._busy_until, now) + 1 / (_HEADROOM * self._rate)
         return True
@@ -68,8 +70,9 @@ class Pacer:
         return self._last_turn - now
 
     def when_shed(self) -> float:
-        """It takes no turn, or a flood would put everyone's far off."""
-        return random.uniform(SOON, max(self._last_turn - time.monotonic(), _SPREAD_SECONDS))
+        """It takes no turn, or a flood would put everyone's far off. The larger the crowd, the wider it is spread."""
+        last = max(self._last_turn, self._last_return)
+        return random.uniform(SOON, max(last - time.monotonic(), _SPREAD_SECONDS))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -176,6 +176,18 @@ def test_polls_are_spaced_out_and_a_flood_is_shed_while_results_still_count(tmp_
         assert tree.post("result", token("a"), tree.result(tickets["a"], tree.upload()))[1]["status"] == "OK"
 
 
+def test_a_crowd_that_is_shed_comes_back_at_about_the_gateways_rate(monkeypatch):
+    now = 100.0
+    monkeypatch.setattr(gateway, "time", type("Time", (), {"monotonic": lambda: now}))
+    pacer = gateway.Pacer(200)
+    waits = np.array([pacer.when_shed() for _ in range(25_000) if not pacer.admits()])
+    assert (waits < 10).mean() < 0.33 and 100 < waits.max() < 125
+    assert pacer.next_turn() == gateway.SOON  # No device's turn is put off.
+    assert max(pacer.when_shed() for _ in range(200_000) if not pacer.admits()) <= 600
+    now += 600
+    assert pacer.admits() and pacer.when_shed() <= 10
+
+
 def send(tree, device, ticket, leaf):
     return tree.post("result", token(device), tree.result(ticket, tree.upload(0.01)), leaf)
 
