@@ -8,6 +8,7 @@ import pytest
 from nvflare.apis.event_type import EventType
 from nvflare.apis.fl_constant import FLContextKey
 from nvflare.apis.fl_context import FLContextManager
+from nvflare.fuel.hci.client.api import AdminAPI
 
 import task_builder
 from task_builder import InputError, TaskBuilderError, cli
@@ -196,3 +197,14 @@ def test_another_tasks_job_and_bad_paths_are_refused(ended, bundles, kit, tmp_pa
         task_builder.status(bundles("blt"), kit, report=tmp_path / "index.html")
     with pytest.raises(InputError, match="the same file"):
         task_builder.status(bundles("blt"), kit, report="model.npz", output="./model.npz")
+
+
+def test_nvflare_prints_nothing_as_it_connects(kit, session, monkeypatch, capsys):
+    def connect(*arguments, **options):
+        (api := AdminAPI.__new__(AdminAPI)).cell = object()  # With a cell, it returns just after its message.
+        api.connect(1.0)
+        return session
+
+    monkeypatch.setattr("task_builder.targets.nvflare.admin.server.new_secure_session", connect)
+    assert not task_builder.server_status(kit).tasks
+    assert capsys.readouterr().out == ""

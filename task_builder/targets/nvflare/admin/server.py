@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import logging
 import pathlib
 import tempfile
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from typing import Any
 
 from nvflare.fuel.flare_api import api_spec
 from nvflare.fuel.flare_api.flare_api import Session, new_secure_session
+from nvflare.fuel.hci.client import api as admin_api
 
 from task_builder.support.diagnostics import TaskBuilderError, error, printable
 from task_builder.targets.nvflare.admin.jobs import Job
@@ -20,6 +22,9 @@ _CONNECT_SECONDS = 20
 _COMMAND_SECONDS = 120  # A command may carry a whole model.
 _CLIENT_SECONDS = 5  # The server waits as long as it may for a client that dies while it is asked.
 _LONGEST_REASON = 300
+
+# NVFlare prints on standard output as it connects. Redirecting that would also take other threads' output.
+admin_api._print_hci_message = logging.getLogger(__name__).info
 
 
 class RefusedError(TaskBuilderError):
