@@ -309,7 +309,7 @@ class Gateway:
             raise _Busy
         try:
             identity = await self._identity(request)
-        except Unauthorized:
+        except (Unauthorized, _Busy):  # The second for an unknown key, while the keys are being read.
             self._pacer.give_back()
             self._count("unauthorized")
             raise

@@ -7,6 +7,7 @@ import logging
 import pathlib
 import re
 import time
+import types
 import urllib.request
 
 import jwt
@@ -18,7 +19,7 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry
 
 from task_builder.runtime.device.joining import EdgeDevice
-from task_builder.runtime.edge import gateway, nodes
+from task_builder.runtime.edge import gateway, nodes, tokens
 from task_builder.runtime.edge.gateway import GatewaySettings, listening_socket, open_gateway
 from task_builder.runtime.edge.programs import Phase
 from task_builder.runtime.server.errors import JobError
@@ -174,6 +175,23 @@ def test_polls_are_spaced_out_and_a_flood_is_shed_while_results_still_count(tmp_
         assert waits == pytest.approx([1 + number / 8 for number in range(17)], abs=0.006)
         assert tree.post("task", None, {})[1]["status"] == "RETRY"  # Before any work is done for it.
         assert tree.post("result", token("a"), tree.result(tickets["a"], tree.upload()))[1]["status"] == "OK"
+
+
+def test_unknown_keys_crowd_out_no_device_while_the_keys_are_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(gateway, "time", type("Time", (), {"monotonic": lambda: 100.0}))
+
+    def identity(text):
+        if text != "known":
+            raise tokens.UnknownKey
+        return tokens.Identity("a")
+
+    verifier = types.SimpleNamespace(identity=identity, refresh=lambda: None)
+    own = GatewaySettings(tmp_path, port=0, verifier=verifier, polls_a_second=2)
+    with open_gateway(own, listening := listening_socket(own)) as running, running._one_of("reading keys"):
+        url = f"http://127.0.0.1:{listening.getsockname()[1]}/job"
+        for text, status in [("unknown", "RETRY")] * 10 + [("known", "NO_JOB")]:
+            request = urllib.request.Request(url, b"{}", {"Authorization": f"Bearer {text}"})
+            assert json.load(urllib.request.urlopen(request))["status"] == status
 
 
 def test_a_crowd_that_is_shed_comes_back_at_about_the_gateways_rate(monkeypatch):
