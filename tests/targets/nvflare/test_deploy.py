@@ -2,6 +2,7 @@
 
 import json
 import os
+import pathlib
 import stat
 import subprocess
 import sys
@@ -60,6 +61,12 @@ def test_nginx_and_systemd_accept_it_and_only_its_owner_reads_it(options, tmp_pa
         json.loads((folder / "authority/kits.json").read_text())["root_pri_key"].splitlines()[1].encode()
     )
     assert [name for name, data in snapshot(folder).items() if authority in data] == ["authority/kits.json"]
+
+
+def test_the_root_asks_for_the_cryptography_that_secure_aggregation_needs(tmp_path):
+    listed = (deploy(tmp_path).folder / "root/requirements.txt").read_text().splitlines()
+    (wanted,) = (line for line in listed if line.startswith("cryptography"))
+    assert f'"{wanted}"' in (pathlib.Path(__file__).parents[3] / "pyproject.toml").read_text()
 
 
 def test_a_server_needs_no_compiler(tmp_path):
