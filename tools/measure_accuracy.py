@@ -1,4 +1,4 @@
-"""Prints the tables of docs/accuracy.md: the example plans, the mechanisms at equal ε, and secure aggregation."""
+"""Prints the tables of plans/README.md: the example plans, the mechanisms at equal ε, and secure aggregation."""
 
 import argparse
 import itertools

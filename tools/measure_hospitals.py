@@ -1,4 +1,4 @@
-"""Prints the table of docs/hospitals.md: what `init` and `tune` reach on plans/hospitals, beside pooled training."""
+"""Prints the hospitals' table of plans/README.md: what `init` and `tune` reach, beside pooled training."""
 
 import argparse
 import csv

@@ -1,4 +1,4 @@
-"""Prints the keyboard table of docs/accuracy.md: python -m tools.measure_keyboard PLAY.txt"""
+"""Prints the keyboard table of plans/README.md: python -m tools.measure_keyboard PLAY.txt"""
 
 import pathlib
 import runpy

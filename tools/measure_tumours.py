@@ -1,4 +1,4 @@
-"""Prints the table of docs/accuracy.md that sets record-level privacy beside site-level privacy."""
+"""Prints the table of plans/README.md that sets record-level privacy beside site-level privacy."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""Prints the tables of docs/tune.md: `tune` from settings that are far off, and from those that `init` writes."""
+"""Prints the tuning table of plans/README.md: from settings that are far off, and from those of `init`."""
 
 import argparse
 import json

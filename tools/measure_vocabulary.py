@@ -1,4 +1,4 @@
-"""Prints the words table of docs/statistics.md: python -m tools.measure_vocabulary PLAY.txt"""
+"""Prints the words table of plans/README.md: python -m tools.measure_vocabulary PLAY.txt"""
 
 import argparse
 import collections

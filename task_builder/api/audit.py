@@ -21,7 +21,7 @@ def audit(
     seed: int | None = None,
     notify: Callable[[str], None] | None = None,
 ) -> Audit:
-    """Measures ε on a bundle's own graphs, with canaries and no data. Passing proves nothing: see docs/canaries.md.
+    """Measures ε on a bundle's own graphs, with canaries and no data. Passing proves nothing: see docs/audit.md.
 
     Args:
       bundle: A bundle, or its folder. Its files are verified either way.

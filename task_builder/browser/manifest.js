@@ -1,4 +1,4 @@
-/** program.json: all that an app must know to call a device program. docs/devices.md describes each field. */
+/** program.json: all that an app must know to call a device program. runtime/device/README.md describes each field. */
 
 import { DeviceError } from "./errors.js";
 

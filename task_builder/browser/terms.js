@@ -1,4 +1,4 @@
-/** terms.json: what a task's guarantee asks of each device. docs/devices.md describes each field. */
+/** terms.json: what a task's guarantee asks of each device. runtime/device/README.md describes each field. */
 
 import { sha256 } from "./hashing.js";
 import { readVersioned } from "./manifest.js";

@@ -1,4 +1,4 @@
-"""statistics.json: what a STATISTICS task found. docs/statistics.md describes each field."""
+"""statistics.json: what a STATISTICS task found. bundle/README.md describes each field."""
 
 import dataclasses
 import json

@@ -67,8 +67,9 @@ def test_size_does_not_grow_with_the_weights(optimizer):
     assert len(build_flatbuffer(client, b"").flatbuffer) < 50_000  # The weights take 1 MB.
 
 
-def test_without_rewriting_android_lacks_the_loss():
-    check = check_android(build_flatbuffer(dense_client(), b"", rewrite=False))
+def test_without_rewriting_android_lacks_the_loss(monkeypatch):
+    monkeypatch.setattr("task_builder.compiler.litert.rewrite.RULES", {})
+    check = check_android(build_flatbuffer(dense_client(), b""))
     assert check.unsupported == ("SparseSoftmaxCrossEntropyWithLogits",)
     (diagnostic,) = check.diagnostics
     assert diagnostic.message.endswith("SparseSoftmaxCrossEntropyWithLogits, which comes from the loss")

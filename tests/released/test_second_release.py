@@ -92,7 +92,7 @@ def test_a_bundle_gets_the_odds_of_the_gaussian_mechanism_that_holds(second_rele
         assert "may be right almost every time" in shown
     else:
         assert f"guess right at most {math.ceil(100 * guess)} times in 100" in shown
-        assert f"rightly pick at most {math.ceil(100 * found)} in 100" in shown
+        assert f"they find at most {math.ceil(100 * found)} in 100" in shown
 
 
 @pytest.mark.parametrize("name", ["exact", "assumed"])

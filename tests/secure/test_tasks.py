@@ -361,6 +361,11 @@ def test_a_device_runs_nothing_and_sends_nothing_without_its_keyholders_signatur
             assert "sends nothing unmasked" in refusal(tree)
 
 
+def test_a_client_that_cannot_mask_refuses_the_program():
+    with pytest.raises(task_builder.DeviceError, match="only join_task can mask"):
+        task_builder.DeviceClient(bundle(more=TRAINING).path / "litert/training")
+
+
 def test_simulate_rounds_as_a_device_does(tmp_path):
     x, y = (np.concatenate(part) for part in zip(*CLIENTS, strict=True))
     np.savez(tmp_path / "data.npz", x=x, y=y, client=np.repeat([0, 1, 2], [len(each[1]) for each in CLIENTS]))

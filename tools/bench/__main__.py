@@ -48,7 +48,6 @@ GROUPS: dict[str, Callable[[pathlib.Path, int], Iterator[Row]]] = {
     "ledger": functools.partial(_in_own_process, "ledger"),
     "device_client": functools.partial(_in_own_process, "device_client"),
     "browser": browser.rows,
-    "noise": functools.partial(_in_own_process, "noise"),
     "private_steps": functools.partial(_in_own_process, "private_steps"),
     "largest": commands.largest,
     "recurrent": commands.recurrent,

@@ -7,7 +7,7 @@ import os
 import pathlib
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import task_builder
@@ -18,7 +18,6 @@ from tools.bench.rounds import (
     BATCH,
     against_flower,
     against_pfl,
-    build_for_rounds,
     embedding,
     from_pytorch,
     made_up,
@@ -93,22 +92,8 @@ def _device_inputs(bundle: task_builder.Bundle, folder: pathlib.Path) -> tuple[p
 
 
 def device(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
-    from task_builder.bundle.contents import read_round
-    from task_builder.targets.odp.flatbuffer import build_flatbuffer
-    from task_builder.targets.odp.phone import DeviceRunner
-
     if inputs.ODP_SAMPLE.is_dir():
         yield _against_odps_plan(folder, repeats)
-    bundle = build_for_rounds(folder, "cnn")
-    paths = (*_device_inputs(bundle, folder), folder / "update")
-    client = read_round(bundle, "training").client
-    rewritten, original = (
-        DeviceRunner(build_flatbuffer(client, b"", rewrite=r).flatbuffer) for r in (True, False)
-    )
-    ours, theirs = in_turns(
-        [call(lambda: rewritten.run(*paths)), call(lambda: original.run(*paths))], 3 * repeats
-    )
-    yield at_most("A rewritten CNN on the device, against TensorFlow's ops", ours, theirs, 1.5)
 
 
 def _against_odps_plan(folder: pathlib.Path, repeats: int) -> Row:
@@ -211,37 +196,6 @@ def device_client(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     )
 
 
-def noise(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
-    """The server's step with BLT, the costliest noise, less the same step without DP."""
-    from task_builder.bundle.contents import initial_weights, read_round
-    from task_builder.runtime.round.runner import Runner
-
-    spec = inputs.write_spec(folder / "noise.textproto", mechanism="BLT", separation=100)
-
-    def step(*, private: bool, fed: bool) -> Callable[[], Figure]:
-        options = task_builder.Options(targets=["tff"], skip_dp_aggregator=not private)
-        bundle = task_builder.build(spec, options, model=folder / "2.5M.keras", output_dir=folder / "noise")
-        round_ = read_round(bundle, "training")
-        runner = Runner(round_ if fed else round_.self_drawing())
-        sums = runner.add_up([])
-        state, _ = runner.finish(runner.initialize(initial_weights(bundle)), sums)
-        return call(lambda: runner.finish(state, sums))
-
-    steps = [step(private=False, fed=True), step(private=True, fed=True), step(private=True, fed=False)]
-    plain, *noised = in_turns(steps, 3 * repeats)
-    for form, figure in zip(("fed by our runtime", "drawn in the graph"), noised, strict=True):
-        cost = (figure.seconds - plain.seconds) / 2.511  # Millions of parameters.
-        yield Row(
-            f"BLT's noise for a million parameters, {form}",
-            f"{1000 * cost:.0f} ms",
-            "",
-            "",
-            "≤ 150 ms",
-            cost <= 0.15,
-            figure.peak_mib,
-        )
-
-
 def edge(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     from tools.bench import edge  # It imports NVFlare, which would add to the other rows' memory.
 
@@ -252,7 +206,6 @@ GROUPS = {
     "device_client": device_client,
     "edge": edge,
     "ledger": ledger,
-    "noise": noise,
     "secure": secure,
     "private_steps": private_steps,
     "calibration": calibration,

@@ -71,14 +71,11 @@ def scaling(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
         "100 to 1,000 tensors": [_build(folder, spec, folder / f"{n}_layers.keras") for n in (50, 500)],
         "2.5M to 25M parameters": [_build(folder, spec, folder / f"{n}.keras") for n in ("2.5M", "25M")],
     }
-    for mechanism in ("FIXED_GAUSSIAN", "TREE_AGGREGATION", "BLT"):
-        specs = [
-            inputs.write_spec(
-                folder / f"{mechanism}{n}.textproto", mechanism=mechanism, rounds=n, separation=100
-            )
-            for n in (1000, 10_000)
-        ]
-        pairs[f"1,000 to 10,000 rounds, {mechanism}"] = [_build(folder, each, model) for each in specs]
+    specs = (
+        inputs.write_spec(folder / f"{n}.textproto", mechanism="BLT", rounds=n, separation=100)
+        for n in (1000, 10_000)
+    )
+    pairs["1,000 to 10,000 rounds with BLT"] = [_build(folder, each, model) for each in specs]
     for name, measures in pairs.items():
         usual, large = in_turns(measures, repeats)
         growth = large.peak_mib / usual.peak_mib

@@ -44,9 +44,7 @@ def cut_client(
     `frozen` has the value of each port of frozen weights. `from_host` has the model's nodes whose values the step
     is to be given, each with the shape of one example's.
     """
-    graph, results = prepare(
-        GraphDef.FromString(client.graph_def), [p.tensor for p in client.outputs], rewrite=True
-    )
+    graph, results = prepare(GraphDef.FromString(client.graph_def), [p.tensor for p in client.outputs])
     pool = NodePool()
     pool.nodes, pool.library = {node.name: node for node in graph.node}, library_of(graph)
     for port in with_role(client.inputs, Role.FROZEN_WEIGHTS):

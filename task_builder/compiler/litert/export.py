@@ -57,7 +57,7 @@ def _placeholders(graph: PureGraph) -> list[Any]:
 def _rewritten(predictor: Predictor) -> PureGraph:
     original = predictor.graph.graph_def
     outputs = original.node[-1].input[: predictor.output_count]
-    prepared, results = prepare(original, outputs, rewrite=True, takes_a_batch=True)
+    prepared, results = prepare(original, outputs, takes_a_batch=True)
     nodes = [
         *_placeholders(predictor.graph),
         *(node for node in prepared.node if node.op != "Placeholder"),

@@ -47,7 +47,6 @@ def cut_inference(model: Model, exported: Graph, shapes: Mapping[str, tuple[int,
     graph, results = prepare(
         GraphDef.FromString(exported.graph_def),
         [port.tensor for port in exported.outputs],
-        rewrite=True,
         takes_a_batch=True,
     )
     trained, held = len(model.trainable), len(model.trainable) + len(model.non_trainable)

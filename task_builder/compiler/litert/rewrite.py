@@ -57,9 +57,9 @@ _PASS_THROUGH = ("Identity", "IdentityN", "Snapshot", "StopGradient", "PreventGr
 
 
 def prepare(
-    graph: GraphDef, results: Sequence[str], *, rewrite: bool, takes_a_batch: bool = False
+    graph: GraphDef, results: Sequence[str], *, takes_a_batch: bool = False
 ) -> tuple[GraphDef, tuple[str, ...]]:
-    """Returns what the results need, with calls inlined and, if asked, the rules applied; and their names in it.
+    """Returns what the results need, with calls inlined and the rules applied; and their names in it.
 
     Functions are named afresh, since TensorFlow's names count everything the process has traced.
     With `takes_a_batch`, the unknown first dimension of any Placeholder is the batch.
@@ -69,7 +69,7 @@ def prepare(
     new_names: dict[str, str] = {}
 
     def finish(body: Body) -> Body:
-        body = (bodies.with_rules(body, RULES) if rewrite else body).bypassing(_PASS_THROUGH)
+        body = bodies.with_rules(body, RULES).bypassing(_PASS_THROUGH)
         for node in body.nodes.values():
             unseed(node)
             for reference in function_references(node):

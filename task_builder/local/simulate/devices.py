@@ -13,7 +13,7 @@ from task_builder.compiler.graph.internals import bound_run, quietly
 from task_builder.compiler.lowering.examples import parse_stored
 from task_builder.local.simulate.loops import EXECUTOR, with_plain_loops
 from task_builder.runtime.data import Clients
-from task_builder.runtime.device.client import DeviceClient
+from task_builder.runtime.device.client import load_program, play
 from task_builder.runtime.raw_columns import (
     CATEGORY,
     FIRST_WORD,
@@ -139,20 +139,21 @@ class GraphDevice:
 
 
 class LiteRtDevice:
-    """Runs the litert target's program with the Python device client. Threads may share it."""
+    """Runs the litert target's program as the Python device client does. Threads may share it."""
 
     def __init__(self, folder: pathlib.Path, schema: ExampleSchema) -> None:
         self._folder, self._own = folder, threading.local()
         self._schema = schema
         with quietly():  # A process's first interpreter announces its delegate.
-            DeviceClient(folder)
+            load_program(folder)
 
     def run(self, broadcast: Values, examples: Sequence[bytes], seed: Seed) -> Values:
-        if not hasattr(self._own, "client"):
-            self._own.client = DeviceClient(self._folder)
-        client, manifest = self._own.client, self._own.client.manifest
+        if not hasattr(self._own, "program"):
+            self._own.program = load_program(self._folder)
+        manifest, call = self._own.program
         arrays = as_arrays(
             examples, self._schema, {f.name: f.columns for f in manifest.features if f.columns}
         )
         number = None if seed is None else int(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
-        return manifest.upload.unpack(client.run(manifest.broadcast.pack(broadcast), arrays, seed=number))
+        vector, random = manifest.broadcast.pack(broadcast), np.random.default_rng(number)
+        return manifest.upload.unpack(play(manifest, call, vector, arrays, random))

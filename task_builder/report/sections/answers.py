@@ -72,7 +72,9 @@ def _who(report: TaskReport, nouns: Nouns) -> str:
             return f"Each {nouns.protected} {place}, with all of their records."
         case Unit.RECORD:
             return f"Each single record {place}. A person with several records is protected less."
-    return f"Each {sender}, with all of its data. A person with data on two is protected less."
+    return (
+        f"Each {sender}, with all of its data. A person with data on two {nouns.senders} is protected less."
+    )
 
 
 def _data(report: TaskReport) -> str:
@@ -84,6 +86,8 @@ def _data(report: TaskReport) -> str:
     labels = (
         [report.task.label_column] if report.task.label_column else [e.name for e in features if e.is_label]
     )
+    if (inputs, labels) == (["x"], ["y"]):  # These default names tell a reader nothing.
+        return "The task reads each stored example's input, to predict its label."
     aim = f", to predict {_listed(labels)}" if labels and report.task.mode != TaskMode.STATISTICS else ""
     return f"The task reads {_listed(inputs)}{aim}." if inputs else ""
 
@@ -100,10 +104,10 @@ def _from_whom(report: TaskReport, nouns: Nouns) -> str:
         excepted.insert(0, f"a {nouns.sender} that holds the {nouns.protected}'s data")
     elif report.privacy.keyholder_key:
         others = f"the server's operator, the keyholder (a separate party that unlocks only totals), {others}"
-        excepted.insert(0, "the operator and the keyholder, if they share what they hold")
+        excepted.insert(0, "the operator and the keyholder, if the two pool what they hold")
     else:
         excepted.insert(
-            0, f"the server's operator, who could work out a {nouns.sender}'s data from what it sends"
+            0, f"the server's operator, who could work out a {nouns.sender}'s data from its upload"
         )
     return f"Protected from {others}. Not protected from {'; or from '.join(excepted)}."
 
@@ -122,11 +126,11 @@ def _how_strongly(report: TaskReport, nouns: Nouns) -> str:
         text += "This guarantee is too weak to stop that: they may be right almost every time."
     else:
         text += (
-            f"Starting from 50:50, they guess right at most {guess} times in 100; a coin gets 50. If they wrongly pick "
-            f"{100 * odds.false_alarms:g} in 100 whose data was not {state}, they rightly pick at most {found} in 100 "
-            "whose data was."
+            f"Starting from 50:50, they guess right at most {guess} times in 100; a coin gets 50. If they take "
+            f"care to be wrong about only {100 * odds.false_alarms:g} in 100 of the others, they find at most "
+            f"{found} in 100 of those whose data was {state}."
         )
-    text += f" The technical measure is ε = {at_most(_holding_epsilon(report))}"
+    text += f" The technical measure, where less is stronger, is ε = {at_most(_holding_epsilon(report))}"
     text += ", with the earlier tasks" * bool(earlier)
     text += ", without the condition above" * any(not each.unbounded for each in privacy.conditions)
     budget = privacy.total_target_epsilon if earlier else privacy.target_epsilon
@@ -151,7 +155,7 @@ def _what_leaves(report: TaskReport, nouns: Nouns) -> str:
         finds_words = any(each.finds_words for each in report.columns)
         sent = "counts and sums" + ", and which words or parts of words it holds" * finds_words
     if unit_of(report).within_a_site:
-        how = "It adds random noise to them first."
+        how = f"The {nouns.sender} adds random noise to them before the server sees them."
     elif report.privacy.keyholder_key:
         how = "They are scrambled, so only the total over all devices can be read, with random noise in it."
     else:
@@ -160,7 +164,7 @@ def _what_leaves(report: TaskReport, nouns: Nouns) -> str:
         how += f" The {_SCORES} get no noise."
     return (
         f"No whole records, but {sent}, worked out from its data. {how} Which {nouns.senders} take part, and how long "
-        "each takes, is not hidden from the server, and can show how much data one has."
+        "each takes, is not hidden from the server, and can show how much data each has."
     )
 
 
@@ -168,16 +172,16 @@ def _what_must_be_true(report: TaskReport, nouns: Nouns) -> Iterator[str]:
     privacy, sender, who = report.privacy, nouns.sender, nouns.protected
     if unit_of(report).within_a_site:
         yield f"Whoever built this job is honest, and each {sender} approves exactly this job."
-        secret = f", and does not disclose which {plural(who)} it drew" * _is_drawn(report)
-        yield f"Each {sender} keeps its log of the rounds that it ran{secret}."
+        secret = f", and does not disclose which {plural(who)} it picked at random" * _is_drawn(report)
+        yield f"Each {sender} preserves its log of the training that it has done{secret}."
         if most := privacy.records.sites_per_person:
             yield f"Each {who} has one id, and has records at no more than {counted(most, sender)}."
         yield f"No record's values were worked out from another {who}'s."
     else:
         if privacy.keyholder_key:
             yield "The keyholder has checked this task, shares no key or noise, and never sees an upload."
-            yield "The app works as described, and accepts only this keyholder. (It has had no outside audit.)"
-            yield "A device keeps its log of the rounds that it joined, or it may join too often."
+            yield "The app works as described, and accepts only this keyholder. The method has had no outside audit."
+            yield "Each device preserves its log of the times that it joined. One that loses it may join too often."
         else:
             has_server = any(each.server for each in targets_named(report.task.targets))
             limits = "as built" if has_server else f"keeps its limits on how often a {sender} joins"

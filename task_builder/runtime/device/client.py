@@ -37,14 +37,9 @@ class DeviceClient:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         """`folder` holds program.tflite and program.json. Raises DeviceError if they cannot be used."""
-        try:
-            listing, program = (
-                pathlib.Path(folder, name).read_bytes() for name in (names.MANIFEST, names.PROGRAM)
-            )
-        except OSError as failure:
-            raise DeviceError(f"cannot read {failure.filename}: {failure.strerror}") from None
-        self.manifest = checked_manifest(listing, program)
-        self._call = in_litert(program)
+        self.manifest, self._call = load_program(folder)
+        if self.manifest.upload_encoding is names.Encoding.MASKED_INT32:
+            raise DeviceError("this task uses secure aggregation, and only join_task can mask an upload")
 
     def run(
         self, broadcast: ArrayLike, examples: Mapping[str, ArrayLike], *, seed: int | None = None
@@ -61,6 +56,16 @@ class DeviceClient:
             DeviceError: A value has the wrong shape or is out of range, or a kernel failed.
         """
         return play(self.manifest, self._call, broadcast, examples, np.random.default_rng(seed))
+
+
+def load_program(folder: str | os.PathLike[str]) -> tuple[Manifest, Call]:
+    try:
+        listing, program = (
+            pathlib.Path(folder, name).read_bytes() for name in (names.MANIFEST, names.PROGRAM)
+        )
+    except OSError as failure:
+        raise DeviceError(f"cannot read {failure.filename}: {failure.strerror}") from None
+    return checked_manifest(listing, program), in_litert(program)
 
 
 def checked_manifest(listing: bytes, program: bytes) -> Manifest:

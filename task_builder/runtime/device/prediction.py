@@ -1,4 +1,4 @@
-"""The program that predicts: its program.json, and the call. docs/devices.md describes each field."""
+"""The program that predicts: its program.json, and the call. README.md describes each field."""
 
 import dataclasses
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""terms.json: what a task's guarantee asks of each device. docs/devices.md describes each field."""
+"""terms.json: what a task's guarantee asks of each device. README.md describes each field."""
 
 import dataclasses
 import hashlib

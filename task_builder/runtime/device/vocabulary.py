@@ -1,4 +1,4 @@
-"""Does the work of a Keras lookup layer, for which a device program has no ops. docs/devices.md gives the steps."""
+"""Does the work of a Keras lookup layer, for which a device program has no ops. README.md gives the steps."""
 
 import dataclasses
 import functools

@@ -2,6 +2,7 @@
 
 import contextlib
 import pathlib
+import zipfile
 from collections.abc import Iterator
 
 from ..stored import NewerFormatError
@@ -58,5 +59,13 @@ def reading_ledger(
         yield
     except NewerFormatError:
         raise JobError(f"a newer task_builder's job wrote {path}; build this job with that release") from None
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as cause:
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        EOFError,
+        zipfile.BadZipFile,
+    ) as cause:
         raise JobError(f"{path} is damaged; {way_out}") from cause

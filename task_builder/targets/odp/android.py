@@ -66,7 +66,7 @@ def check_android(program: DeviceProgram) -> AndroidCheck:
         diagnostics=tuple(
             error(
                 f"Android does not have the TensorFlow op {op.name}, which comes from {places(op.nodes)}",
-                "replace that part of the model (docs/odp/android.md lists what runs), leave odp out of "
+                "replace that part of the model (docs/odp.md lists what runs), leave odp out of "
                 "--targets, or pass --skip_flex_ops_check if your devices have this op",
                 field="model",
             )

@@ -31,26 +31,23 @@ class DeviceProgram:
     ops: tuple[TensorFlowOp, ...]  # Sorted by name.
 
 
-def build_flatbuffer(client: Graph, selector: bytes, *, rewrite: bool = True) -> DeviceProgram:
+def build_flatbuffer(client: Graph, selector: bytes) -> DeviceProgram:
     """Returns the same bytes for the same arguments.
 
     Args:
       client: The work of one device.
       selector: The serialized ExampleSelector that the device hands to its example store.
-      rewrite: Whether to replace the ops that Android lacks. Turn it off only to compare: some rules
-        also work round faults in TFLite.
     """
     graph = tf.compat.v1.GraphDef.FromString(client.graph_def)
     read_checkpoint_and_write_update(graph, client)
-    graph, _ = prepare(graph, [TARGET], rewrite=rewrite)
+    graph, _ = prepare(graph, [TARGET])
     read_example_store(graph, selector)
     try:
         model = tflite.unpack(internals.convert(graph, _INPUTS, TARGET))
     except internals.ConverterError as failure:
         raise InputError.of(
             f"TensorFlow Lite cannot convert the device's graph: {first_cause(str(failure))}",
-            "replace that part of the model (docs/odp/android.md lists what runs), "
-            "or leave odp out of --targets",
+            "replace that part of the model (docs/odp.md lists what runs), or leave odp out of --targets",
             field="model",
         ) from failure
     ops = tensorflow_ops(model)

@@ -152,6 +152,6 @@ def try_on_device(flatbuffer: bytes, runner: Runner, state: Values, batch_size: 
 def _refusal(reason: str) -> InputError:
     return InputError.of(
         f"the device's program failed its trial run on made-up examples: {reason}",
-        "replace that part of the model (docs/odp/android.md lists what runs), or leave odp out of --targets",
+        "replace that part of the model (docs/odp.md lists what runs), or leave odp out of --targets",
         field="model",
     )

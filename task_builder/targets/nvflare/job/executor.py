@@ -188,7 +188,8 @@ def site_ledger(
     if missing and not simulated:
         raise JobError(
             f"this task would spend ε = {rules.epsilon:.6g} and δ = {rules.delta:.6g} of each {rules.unit}'s privacy, "
-            f"and this site has not agreed to that; its operator must set {', and '.join(missing)}"
+            f"and this site has not agreed to that; its operator must set {', and '.join(missing)}. "
+            "In the kit's local/task_builder.toml, write such a name in lower case and without TASK_BUILDER_"
         )
     return SiteLedger(folder or home / LEDGERS / site, budget)
 
