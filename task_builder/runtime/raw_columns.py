@@ -5,7 +5,7 @@
     from model_keras_columns import prepare
     model.predict(prepare({"age": [31, None], "sex": ["female", "male"]}))
 
-browser/columns.js does the same, and docs/columns.md gives the steps.
+browser/columns.js does the same, and docs/columns.md and data/README.md give the steps.
 """
 
 from __future__ import annotations

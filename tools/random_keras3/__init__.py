@@ -1,1 +1,1 @@
-"""Looks for Keras 3 files that train differently here than in Keras 3. docs/keras3.md has the commands."""
+"""Looks for Keras 3 files that train differently here than in Keras 3. task_builder/models/README.md has more."""

@@ -1,5 +1,6 @@
 """The runtimes that can play a device. Each takes a broadcast, examples and a seed, and gives uploads."""
 
+import contextlib
 import pathlib
 import threading
 import weakref
@@ -26,7 +27,7 @@ from task_builder.runtime.raw_columns import (
     Column,
 )
 from task_builder.runtime.round import graphs
-from task_builder.runtime.round.runner import Program, Values, session_config
+from task_builder.runtime.round.runner import MISFITS, Program, Values, session_config
 from task_builder.runtime.round.seeding import Seed
 from task_builder.runtime.schema import ExampleSchema
 
@@ -107,7 +108,7 @@ class GraphDevice:
     """Runs the client graph in TensorFlow, on the caller's thread: each core has a client of its own."""
 
     def __init__(self, client: graphs.Graph) -> None:
-        plain = with_plain_loops(client)
+        self._client, plain = client, with_plain_loops(client)
         self._parse = plain and _QuickProgram(plain.parse)
         self._work = _QuickProgram(plain.work if plain else client)
         self._parsed: weakref.WeakKeyDictionary[Clients, dict[int, Values]] = weakref.WeakKeyDictionary()
@@ -117,7 +118,16 @@ class GraphDevice:
         return self._work.run(broadcast | self._read(examples), seed)
 
     def run_client(self, broadcast: Values, clients: Clients, index: int, seed: Seed) -> Values:
-        """Keeps the arrays of the first clients that it meets, for the next time that they take part."""
+        try:
+            return self._work.run(broadcast | self._arrays(clients, index), seed)
+        except MISFITS:
+            pass
+        # The quick executor does not say which op failed, and the message for the user goes by that.
+        with contextlib.closing(Program(self._client)) as built:
+            return built.run(broadcast | {graphs.EXAMPLES: np.array(clients.examples(index), object)}, seed)
+
+    def _arrays(self, clients: Clients, index: int) -> Values:
+        """It keeps those of the first clients that it meets, for the next time that they take part."""
         kept = self._parsed.setdefault(clients, {})
         if (arrays := kept.get(index)) is None:
             arrays = self._read(examples := clients.examples(index))
@@ -126,7 +136,7 @@ class GraphDevice:
                 size += sum(map(len, examples))
             if size <= self._room:
                 kept[index], self._room = arrays, self._room - size
-        return self._work.run(broadcast | arrays, seed)
+        return arrays
 
     def _read(self, examples: Sequence[bytes]) -> Values:
         serialized = {graphs.EXAMPLES: np.array(examples, object)}

@@ -71,7 +71,7 @@ class Run:
                     warning(
                         f"{self._keras} drops the padding mask at the layer {output.lost_at!r}, so the loss and "
                         "the metrics count the padding too",
-                        "set ignore_class to the label of padding (docs/keras3.md lists where masks end)",
+                        "set ignore_class to the label of padding (see docs/keras3.md)",
                         field="model.ignore_class",
                     )
                 )
