@@ -99,11 +99,14 @@ def ops_of(client):
     return [node.op for node in all_nodes(tf.compat.v1.GraphDef.FromString(client.graph_def))]
 
 
-def check(client, broadcast):
+def check(client, broadcast, labels=()):
     generator, untouched = np.random.default_rng(0), {name: v.copy() for name, v in broadcast.items()}
     with contextlib.closing(GraphDevice(client)) as device, contextlib.closing(Program(client)) as built:
         for count in (0, 1, 7):
-            x, y = generator.integers(0, ROWS, (count, STEPS)), generator.integers(0, CLASSES, count)
+            x, y = (
+                generator.integers(0, ROWS, (count, STEPS)),
+                generator.integers(0, CLASSES, (count, *labels)),
+            )
             x[::2, 2:] = 0  # Padding, and an id that comes twice.
             examples = clients.serialize(x=x, y=y) if count else []
             found = device.run(broadcast, examples, [1])
@@ -141,6 +144,22 @@ def test_an_unrolled_layer_keeps_only_the_products_that_wait_for_the_step_before
 @pytest.mark.parametrize("most", [1, 3, 100])
 def test_it_stops_after_as_many_batches_as_the_graph_does(most):
     check(*client_of("embedding", training.recipe(epochs=2), max_batches=most))
+
+
+def test_a_sequences_loss_is_the_same_and_still_refuses_a_label_out_of_range():
+    model = chain(tf.keras.Input([STEPS], dtype="int32"), table(), layers.Dense(CLASSES))
+    client, broadcast = training.training_client(
+        training.load(model, "sparse_categorical_crossentropy", True)
+    )
+    assert "SparseSoftmaxCrossEntropyWithLogits" not in ops_of(with_plain_loops(client).work)
+    check(client, broadcast, labels=(STEPS,))
+    with contextlib.closing(GraphDevice(client)) as device:
+        for label in (-1, CLASSES):
+            examples = clients.serialize(
+                x=np.ones((2, STEPS), int), y=np.array([[0, 1, label, 1], [0] * STEPS])
+            )
+            with pytest.raises(tf.errors.InvalidArgumentError):
+                device.run(broadcast, examples, None)
 
 
 def client_by_hand(logits_of):

@@ -12,18 +12,10 @@ from typing import Any
 
 import task_builder
 from tools.bench import inputs
-from tools.bench.ledger import ledger
-from tools.bench.private_steps import private_steps
 from tools.bench.rounds import (
     BATCH,
-    against_flower,
-    against_pfl,
-    embedding,
-    from_pytorch,
     made_up,
-    simulated_round,
 )
-from tools.bench.secure import secure
 from tools.bench.timing import Figure, Row, and_also, at_most, call, faster, in_turns
 
 DEVICE_EXAMPLES = 300
@@ -55,7 +47,7 @@ def calibration(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
 
     def ours() -> None:
         for name, module in list(sys.modules.items()):  # Or every run but the first would be a look-up.
-            for value in vars(module).values() if name.startswith("task_builder.privacy") else ():
+            for value in vars(module).values() if name.startswith("task_builder.") else ():
                 getattr(value, "cache_clear", lambda: None)()
         plan, _ = plan_privacy(request, allow_overspend=False)
         assert plan is not None
@@ -106,7 +98,8 @@ def _against_odps_plan(folder: pathlib.Path, repeats: int) -> Row:
     found.loader.exec_module(odp_round)
 
     spec, model = inputs.sample(folder)
-    bundle = task_builder.build(spec, model=model, output_dir=folder / "sample")
+    options = task_builder.Options(targets=["odp"])
+    bundle = task_builder.build(spec, options, model=model, output_dir=folder / "sample")
     broadcast, records = _device_inputs(bundle, folder)
     their_plans = inputs.ODP_SAMPLE / "plans"
     server = odp_round.server_for((their_plans / "plan.pb").read_bytes())
@@ -196,29 +189,21 @@ def device_client(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
     )
 
 
-def edge(folder: pathlib.Path, repeats: int) -> Iterator[Row]:
-    from tools.bench import edge  # It imports NVFlare, which would add to the other rows' memory.
-
-    return edge.edge(folder, repeats)
-
-
-GROUPS = {
-    "device_client": device_client,
-    "edge": edge,
-    "ledger": ledger,
-    "secure": secure,
-    "private_steps": private_steps,
-    "calibration": calibration,
-    "simulated_round": simulated_round,
-    "against_pfl": against_pfl,
-    "against_flower": against_flower,
-    "from_pytorch": from_pytorch,
-    "embedding": embedding,
-    "device": device,
+# By group, the module with the function of that name. It is imported alone: TensorFlow reads its settings as it
+# loads, and whatever else is loaded adds to a row's memory.
+_MODULES = {
+    "calibration": "calls",
+    "device": "calls",
+    "device_client": "calls",
+    "edge": "edge",
+    "ledger": "ledger",
+    "private_steps": "private_steps",
+    "secure": "secure",
 }
 
 if __name__ == "__main__":
     _, group, scratch, times = sys.argv
-    rows = [dataclasses.asdict(row) for row in GROUPS[group](pathlib.Path(scratch), int(times))]
+    measure = getattr(importlib.import_module(f"tools.bench.{_MODULES.get(group, 'rounds')}"), group)
+    rows = [dataclasses.asdict(row) for row in measure(pathlib.Path(scratch), int(times))]
     pathlib.Path(scratch, "rows.json").write_text(json.dumps(rows))
     os._exit(0)  # TFF's executor would be waited for.

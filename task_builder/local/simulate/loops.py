@@ -31,6 +31,7 @@ EXECUTOR = "SINGLE_THREADED_EXECUTOR"
 _PIPELINE = ("TensorSliceDataset", "BatchDatasetV2", "MapDataset")
 _CONSUMERS = ("TakeDataset", "ReduceDataset")
 _LARGE_KERNEL = 1 << 16
+_LONG_STEP = 500  # Beside so many ops, the time of a call does not count.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +121,7 @@ def _loop(function: FunctionDef, library: dict[str, FunctionDef], features: int,
 
     step = quicker_step(bodies.from_function(function, library))
     overwritten = [i for i, each in enumerate(step.results) if step.nodes[node_name(each)].op == IN_PLACE]
-    if any(_gains_from_onednn(node, step) for node in step.nodes.values()):
+    if len(step.nodes) > _LONG_STEP or any(_gains_from_onednn(node, step) for node in step.nodes.values()):
         step = _as_call(step, library[define("step", step)])
     carried = len(step.results)
     batch, captured = step.arguments[carried : carried + features], step.arguments[carried + features :]

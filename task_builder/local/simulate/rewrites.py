@@ -23,6 +23,7 @@ def quicker_step(step: Body) -> Body:
     rules: dict[str, Rule] = unrolled | {
         "Reshape": _reshape_to_itself,
         "SelectV2": lambda op: _all_or_nothing(op) or unrolled["SelectV2"](op),
+        "SparseSoftmaxCrossEntropyWithLogits": _cross_entropy_by_softmax,
         "Sub": functools.partial(_update_of_rows, _updates_of_tables(step)),
         "Sum": _sum_over_no_axis,
     }
@@ -68,6 +69,17 @@ def _all_or_nothing(op: tf.Operation) -> Outputs:
 def _sum_over_no_axis(op: tf.Operation) -> Outputs:
     """The gradient of each elementwise op has one, in case an operand was broadcast."""
     return [op.inputs[0]] if op.inputs[1].shape.num_elements() == 0 else None
+
+
+def _cross_entropy_by_softmax(op: tf.Operation) -> Outputs:
+    """For a sequence's many rows. The fused op visits each value alone, and a metric may need this softmax too."""
+    logits, labels = op.inputs
+    if logits.op.type != "Reshape" or logits.op.inputs[0].shape.rank in (None, 2) or not logits.shape[1]:
+        return None
+    logs = tf.nn.log_softmax(logits)
+    # Like the fused op, this fails for a label that is out of range.
+    loss = -tf.gather(logs, labels, batch_dims=1)
+    return [loss, tf.exp(logs) - tf.one_hot(labels, logits.shape[1], dtype=logits.dtype)]
 
 
 def _reshape_to_itself(op: tf.Operation) -> Outputs:

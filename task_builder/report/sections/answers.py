@@ -127,8 +127,8 @@ def _how_strongly(report: TaskReport, nouns: Nouns) -> str:
     else:
         text += (
             f"Starting from 50:50, they guess right at most {guess} times in 100; a coin gets 50. If they wrongly "
-            f"flag only {100 * odds.false_alarms:g} in 100 whose data was not {state}, they find at most {found} in 100 "
-            f"whose data was {state}."
+            f"flag only {100 * odds.false_alarms:g} in 100 whose data was not {state}, they find at most {found} "
+            f"in 100 whose data was {state}."
         )
     text += f" The technical measure, where less is stronger, is ε = {at_most(_holding_epsilon(report))}"
     text += ", with the earlier tasks" * bool(earlier)
