@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from task_builder.compiler.graph.nodes import Mark
@@ -240,6 +241,11 @@ def clipped_sum(parts: Sequence[Part], bound: float, name: str, beside: Mapping[
         scales = tf.gather(scales / counts, owners)
     total = tf.concat([tf.reshape(each.total(scales), [-1]) for each in rows], 0)
     return Mark.RECORD_SUM.on(tf.ensure_shape(total, [sum(each.size for each in rows)]), name)
+
+
+def each_alone(count: int) -> dict[str, np.ndarray]:
+    """What a clip may take beside the rows of so many records, if each is another person's and has the whole norm."""
+    return {PERSON: np.array([b"%d" % number for number in range(count)], object), CLIP_SHARE: np.ones(count)}
 
 
 def clip_scales(norms: tf.Tensor, bounds: tf.Tensor, name: str) -> tf.Tensor:

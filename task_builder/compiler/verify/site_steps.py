@@ -15,6 +15,7 @@ from task_builder.compiler.graph.internals import GraphDef
 from task_builder.compiler.graph.nodes import node_name
 from task_builder.compiler.graph.pool import NodePool
 from task_builder.compiler.lowering.rounds import Lowered, RecordSum
+from task_builder.compiler.processes.record_gradients import each_alone
 from task_builder.compiler.verify import dataflow, mixing, probes
 from task_builder.compiler.verify.traffic import Traffic
 from task_builder.compiler.verify.verifier import NoisySumClaim, audit_failure, verify, wrong_noise
@@ -138,11 +139,6 @@ def _clip_fault(pool: NodePool, summed: RecordSum, bound: float) -> str:
             if not probes.l2_norm([total(huge, opposite, **{PERSON: np.array([b"a"] * 2, object)})]) <= bound:
                 return "lets a person whose records nearly cancel add more than the clip norm"
     return ""
-
-
-def each_alone(count: int) -> Values:
-    """What a clip may take beside the rows of so many records, if each is another person's and has the whole norm."""
-    return {PERSON: np.array([b"%d" % number for number in range(count)], object), CLIP_SHARE: np.ones(count)}
 
 
 def _knows_people(lowered: Lowered, steps: graphs.Steps, summed: RecordSum) -> bool:

@@ -11,8 +11,7 @@ import numpy as np
 
 from task_builder.compiler.graph.nodes import node_name
 from task_builder.compiler.graph.pool import pool_of
-from task_builder.compiler.processes.record_gradients import GRADIENT
-from task_builder.compiler.verify.site_steps import each_alone
+from task_builder.compiler.processes.record_gradients import GRADIENT, each_alone
 from task_builder.privacy.plan import PrivacyRequest
 from task_builder.runtime.round.graphs import MODEL_ROLES, Graph, Port, Role, Round, Steps, with_role
 from task_builder.runtime.round.noise import NoiseStream

@@ -13,8 +13,8 @@ from task_builder.runtime.server.rules import Rules
 from task_builder.support.diagnostics import InputError
 from task_builder.targets.nvflare.admin.job_folder import choose_job
 from task_builder.targets.nvflare.approval import gate
-from task_builder.targets.nvflare.emitter import write_site_code
 from task_builder.targets.nvflare.job.settings import ASSETS
+from task_builder.targets.nvflare.job_code import write_site_code
 
 _TOLERANCE = 1.001  # Two processors account a little differently.
 
