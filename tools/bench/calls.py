@@ -12,10 +12,7 @@ from typing import Any
 
 import task_builder
 from tools.bench import inputs
-from tools.bench.rounds import (
-    BATCH,
-    made_up,
-)
+from tools.bench.rounds import BATCH, made_up
 from tools.bench.timing import Figure, Row, and_also, at_most, call, faster, in_turns
 
 DEVICE_EXAMPLES = 300

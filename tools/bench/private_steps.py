@@ -60,12 +60,8 @@ def _rows(model: str, folder: pathlib.Path, repeats: int) -> Iterator[Row]:
         schema, random = runner.round.schema, np.random.default_rng(0)
         (feature,), (label,) = schema.inputs, schema.labels
         shape = (RECORDS, *feature.shape)
-        arrays = {
-            feature.name: random.integers(0, 10_000, shape)
-            if "int" in feature.dtype
-            else random.random(shape, "f"),
-            label.name: random.integers(0, 10, (RECORDS, *label.shape)),
-        }
+        x = random.integers(0, 10_000, shape) if "int" in feature.dtype else random.random(shape, np.float32)
+        arrays = {feature.name: x, label.name: random.integers(0, 10, (RECORDS, *label.shape))}
         broadcast, examples = runner.broadcast(initial_weights(bundle)), encode_examples(schema, arrays)
 
         def ours() -> Figure:
