@@ -78,7 +78,8 @@ def with_the_example_app(flags):
         press("Tab", *seven, "7", *["Tab"] * 12, "Space")
         expect(consent).to_be_checked()
         wait_for(process, "The rounds are over")
-        expect(tab.locator("#cost")).to_contain_text(re.compile("You joined [12] round"))
+        # Every second round: 1 and 3, and 5 if the job opens that before the rehearsal has stopped it.
+        expect(tab.locator("#cost")).to_contain_text(re.compile("You joined [123] round"))
 
         tab.reload()  # NVFlare has gone by now.
         expect(tab.locator("#round")).to_have_text("4 of 4")
