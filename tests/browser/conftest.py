@@ -32,6 +32,17 @@ class Tab:
     def call(self, method, *arguments):
         return self.run("([method, given]) => device[method](...given)", [method, list(arguments)])
 
+    def break_worker(self, call):
+        """From now on, that call to the worker fails."""
+        script = """(call) => {
+          const post = Worker.prototype.postMessage;
+          Worker.prototype.postMessage = function (message) {
+            if (message.name === call) throw new Error("the worker has gone");
+            post.call(this, message);
+          };
+        }"""
+        self.run(script, call)
+
     def agree(self, examples=None):
         x, y = builds.make_clients()[0]
         for each in examples or [

@@ -187,13 +187,7 @@ def test_a_result_does_not_come_back_once_consent_is_withdrawn(gateway, new_tab,
 def test_a_worker_that_fails_on_the_examples_at_joining_is_kept_from_the_server(gateway, new_tab, program):
     gateway.offer(program)
     tab = new_tab()
-    tab.run("""() => {
-      const post = Worker.prototype.postMessage;
-      Worker.prototype.postMessage = function (message) {
-        if (message.name === "check") throw new Error("the worker has gone");
-        post.call(this, message);
-      };
-    }""")
+    tab.break_worker("check")
     tab.start().agree().until("waiting")
     assert gateway.requests.count("job") == 1 and not tab.events("failed")
     assert "the worker has gone" in tab.events("problem")[0]["reason"]

@@ -96,13 +96,7 @@ def test_python_unmasks_the_bounded_upload_and_a_round_is_sealed_once(gateway, n
     assert 0.000999 < np.linalg.norm(found[:10]) <= 0.001
 
     # The zeros that stand in for a worker that has failed are masked too.
-    tab.run("""() => {
-      const post = Worker.prototype.postMessage;
-      Worker.prototype.postMessage = function (message) {
-        if (message.name === "play") throw new Error("the worker has gone");
-        post.call(this, message);
-      };
-    }""")
+    tab.break_worker("play")
     gateway.invite(2)
     tab.until("result", 2)
     assert not unmasked(gateway.results[2], terms).any()
