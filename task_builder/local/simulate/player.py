@@ -190,8 +190,10 @@ class RoundPlayer:
             metrics |= {n: math.nan for n in metrics if is_score(n)}
         if self._tells_clipped:
             norms = np.array([norm for each in seen for norm in each.norms])
-            limit = self._clip_norm and broadcast[self._clip_norm] * (1 - 2 * CLIP_MARGIN)
-            clipped = norms >= limit if self._clip_norm else norms > 1
+            # A site gives each norm divided by its limit.
+            clipped = (
+                norms >= broadcast[self._clip_norm] * (1 - 2 * CLIP_MARGIN) if self._clip_norm else norms > 1
+            )
             metrics[CLIPPED_SHARE] = float(np.mean(clipped)) if norms.size else math.nan
             on_norms(norms.tolist())
         return state, metrics | local

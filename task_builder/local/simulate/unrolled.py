@@ -3,6 +3,7 @@
 Most of such a layer's time is TensorFlow's own work for each small op, so fewer ops make it quicker.
 """
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -145,4 +146,4 @@ def _is_product(op: tf.Operation, *transposes: bool) -> bool:
 
 def _is_shared(kernel: tf.Tensor, *transposes: bool) -> bool:
     uses = (each for each in kernel.consumers() if _is_product(each, *transposes))
-    return kernel.shape.is_fully_defined() and next(uses, None) is not None and next(uses, None) is not None
+    return kernel.shape.is_fully_defined() and len(list(itertools.islice(uses, 2))) == 2
